@@ -1,0 +1,1 @@
+"""The six tk packages under one import."""

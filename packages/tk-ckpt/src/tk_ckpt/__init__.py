@@ -1,0 +1,1 @@
+"""Atomic, checksummed PyTorch checkpoints, written in the background."""

@@ -1,0 +1,1 @@
+"""A PyTorch data loader that resumes at the exact batch."""

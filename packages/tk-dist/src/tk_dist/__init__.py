@@ -1,0 +1,1 @@
+"""One PyTorch script under python, torchrun, Slurm and MPI, with repeatable sums."""

@@ -1,0 +1,1 @@
+"""Run folders, meters and logs for PyTorch that stay true through restarts."""

@@ -1,0 +1,1 @@
+"""PyTorch optimizers, schedules, clipping and weight averages from a config."""

@@ -1,0 +1,1 @@
+"""Seeds, derived streams and resumable generator state for PyTorch."""
