@@ -1,1 +1,16 @@
 """PyTorch optimizers, schedules, clipping and weight averages from a config."""
+
+from tk_optim._batchnorm import freeze_batchnorm, unfreeze_batchnorm
+from tk_optim._clip import clip_grads
+from tk_optim._curves import schedule
+from tk_optim._optimizer import build_optimizer
+from tk_optim._scheduler import build_lr_scheduler
+
+__all__ = [
+    "build_lr_scheduler",
+    "build_optimizer",
+    "clip_grads",
+    "freeze_batchnorm",
+    "schedule",
+    "unfreeze_batchnorm",
+]

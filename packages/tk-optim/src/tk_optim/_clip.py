@@ -1,0 +1,134 @@
+"""Clipping gradients by their total norm."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tk_optim._config import number
+from tk_optim._modules import local, mesh_of
+
+
+@torch.no_grad()
+def clip_grads(
+    parameters: nn.Module | Tensor | Iterable[Tensor], max_norm: float = 35, norm_type: float = 2
+) -> Tensor | None:
+    """Scale gradients in place so that their total norm is at most `max_norm`.
+
+    Returns the norm before clipping as a plain tensor of float32 or wider, or `None` if there is
+    no gradient. If the norm is not finite, the gradients stay as they are. `max_norm=math.inf`
+    only measures. Nothing waits for the device, unless gradients are sparse or partly on the CPU.
+
+    With DTensor gradients (FSDP2), all ranks must call this, and all get the same norm.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> weight.grad = torch.tensor([3.0, 4.0])
+    >>> clip_grads([weight], max_norm=1), weight.grad
+    (tensor(5.), tensor([0.6000, 0.8000]))
+    """
+    limit, order = number(max_norm, "max_norm"), number(norm_type, "norm_type")
+    if limit <= 0:
+        raise ValueError(f"max_norm must be above 0, not {max_norm}; math.inf turns clipping off.")
+    if order <= 0:
+        raise ValueError(f"norm_type must be above 0, such as 2 or math.inf, not {norm_type}.")
+
+    # Multi-tensor kernels take one device and dtype at a time.
+    plain, sharded = defaultdict(list), defaultdict(list)
+    for parameter in _unique(parameters):
+        grad: Any = parameter.grad
+        if grad is None:
+            continue
+        if mesh_of(grad) is not None:
+            sharded[grad.device_mesh, grad.placements, grad.dtype].append(grad)
+            continue
+        if grad.layout is not torch.strided:
+            if grad.is_sparse:  # Entries of one index must be added before they are squared.
+                grad = parameter.grad = grad.coalesce()
+            grad = grad.values()
+        plain[grad.device, grad.dtype].append(grad)
+    if not plain and not sharded:
+        return None
+
+    norms = [_norm(grads, order, torch.float32) for grads in plain.values()]
+    norms += [_sharded_norm(grads, order) for grads in sharded.values()]
+    norm = norms[0]
+    if len(norms) > 1:
+        norm = torch.linalg.vector_norm(torch.stack([n.to(norm.device) for n in norms]), order)
+
+    # The 1e-6 is torch's, so that a run that switches to this function keeps its course.
+    scale = torch.where((norm > limit) & (norm < torch.inf), limit / (norm + 1e-6), 1.0)
+    for grads in plain.values():
+        _scale(grads, scale)
+    for grads in sharded.values():
+        _scale([local(grad) for grad in grads], scale)
+    return norm
+
+
+def _unique(parameters: nn.Module | Tensor | Iterable[Tensor]) -> Iterable[Tensor]:
+    """Return each parameter once: a tied one must not be counted or scaled twice."""
+    if isinstance(parameters, Tensor):
+        return [parameters]
+    if isinstance(parameters, nn.Module):
+        # `parameters()` builds every name, which takes longer than clipping does on a GPU.
+        found: dict[int, Tensor] = {}
+        _collect(parameters, found)
+        return found.values()
+    found = {id(parameter): parameter for parameter in parameters}
+    for parameter in found.values():
+        if not isinstance(parameter, Tensor):
+            raise TypeError(
+                f"Expected a model or its parameters(), but got a {type(parameter).__name__} "
+                "among the parameters."
+            )
+    return found.values()
+
+
+def _collect(module: nn.Module, found: dict[int, Tensor]) -> None:
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            found[id(parameter)] = parameter
+    for child in module._modules.values():
+        if child is not None:
+            _collect(child, found)
+
+
+def _norm(grads: list[Tensor], order: float, at_least: torch.dtype) -> Tensor:
+    dtype = torch.promote_types(grads[0].dtype, at_least)
+    if order == torch.inf:  # An empty tensor, such as a small parameter's shard, has no maximum.
+        grads = [grad for grad in grads if grad.numel()] or [grads[0].new_zeros(1)]
+    norms = torch._foreach_norm(grads, order, dtype=None if dtype == grads[0].dtype else dtype)
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
+    return total
+
+
+def _sharded_norm(grads: list[Any], order: float) -> Tensor:
+    from torch.distributed.tensor import Replicate
+
+    mesh = grads[0].device_mesh
+    placements = [Replicate() if p.is_partial() else p for p in grads[0].placements]
+    if tuple(placements) != grads[0].placements:
+        grads = [grad.redistribute(placements=placements) for grad in grads]
+    # In float64, how the gradients are cut is lost when the norm is rounded at the end.
+    norm = _norm([local(grad) for grad in grads], order, torch.float64).to(mesh.device_type)
+    for dimension, placement in enumerate(placements):
+        if not placement.is_replicate():
+            # Not all_reduce, whose maximum drops a NaN on some ranks.
+            parts = norm.new_empty(mesh.size(dimension), 1)
+            dist.all_gather(list(parts), norm.reshape(1), group=mesh.get_group(dimension))
+            norm = torch.linalg.vector_norm(parts, order)
+    return norm.to(torch.promote_types(grads[0].dtype, torch.float32).to_real())
+
+
+def _scale(grads: list[Tensor], scale: Tensor) -> None:
+    if grads[0].is_complex():  # Even times 1, a complex infinity would turn into NaN.
+        grads = [torch.view_as_real(grad.conj() if grad.is_conj() else grad) for grad in grads]
+    scale = scale.to(grads[0].device)
+    if grads[0].dtype == torch.float16:
+        for grad in grads:  # A scale without dimensions would be rounded to float16, perhaps to 0.
+            grad.mul_(scale.expand_as(grad))
+    else:
+        # A GPU's multi-tensor kernel needs equal dtypes.
+        torch._foreach_mul_(grads, scale if scale.is_cpu else scale.to(grads[0].dtype))

@@ -1,0 +1,145 @@
+"""Reading configs as people type them."""
+
+import contextlib
+import dataclasses
+import difflib
+import math
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+
+# What other libraries call our keys, where the spelling gives no hint.
+_FOREIGN_KEYS = {
+    "learning_rate": ("lr",),
+    "wd": ("weight_decay",),
+    "opt": ("name",),
+    "optimizer": ("name",),
+    "type": ("name", "policy"),
+    "name": ("policy", "match"),
+    "params": ("match",),
+    "min_lr": ("lr_min",),
+    "eta_min": ("lr_min",),
+}
+
+
+def read_config(config: Any, what: str) -> dict[str, Any]:
+    """Return the entries of a mapping or namespace that are not `None`."""
+    if hasattr(config, "keys"):
+        entries = {key: config[key] for key in config.keys()}  # noqa: SIM118
+    elif dataclasses.is_dataclass(config):
+        entries = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    elif hasattr(config, "_asdict"):
+        entries = config._asdict()
+    elif hasattr(config, "model_dump"):  # pydantic
+        entries = config.model_dump()
+    elif config is None or isinstance(config, Iterable | float | int | os.PathLike):
+        raise TypeError(f"{what} must be a mapping or a namespace, not {config!r}.")
+    else:
+        # Not vars(), which misses what a class defines for its instances.
+        entries = {key: getattr(config, key) for key in dir(config) if not key.startswith("_")}
+        entries = {key: value for key, value in entries.items() if not callable(value)}
+    return {str(key): value for key, value in entries.items() if not _is_none(value)}
+
+
+def _is_none(value: Any) -> bool:
+    # YAML reads Python's spelling as text, and argparse reads YAML's as text.
+    return value is None or (isinstance(value, str) and value in ("None", "null"))
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest known word, or nothing if none is near."""
+    spellings = {name.lower(): name for name in known}
+    near = [key for key in _FOREIGN_KEYS.get(word, ()) if key in spellings]
+    near += difflib.get_close_matches(word.lower(), spellings, n=1)
+    return f" Did you mean {spellings[near[0]]!r}?" if near else ""
+
+
+def check_keys(entries: Iterable[str], known: Collection[str], what: str) -> None:
+    problems = [
+        f"Unknown key {key!r} in {what}.{suggest(key, known)}"
+        for key in entries
+        if key not in known
+    ]
+    if problems:
+        raise ValueError(f"{' '.join(problems)} The keys are: {', '.join(sorted(known))}.")
+
+
+def number(value: Any, key: str) -> float:
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if not math.isnan(result := float(value)):
+                return result
+    raise ValueError(f"{key} must be a number, such as 0.5 or 1e-3, not {value!r}.")
+
+
+def non_negative(value: Any, key: str) -> float:
+    result = number(value, key)
+    if not 0 <= result < math.inf:
+        raise ValueError(f"{key} must be finite and at least 0, not {value!r}.")
+    return result
+
+
+def count(value: Any, key: str) -> int:
+    result = non_negative(value, key)
+    if not result.is_integer():
+        raise ValueError(f"{key} must be a whole number, not {value!r}.")
+    return int(result)
+
+
+def flag(value: Any, key: str) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError(f"{key} must be true or false, not {value!r}.")
+    return word in _TRUE
+
+
+def is_list(value: Any) -> bool:
+    zero_dimensional = getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not (
+        zero_dimensional or isinstance(value, str | bytes | Mapping)
+    )
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return the items of a list, of text such as `"(0.9, 0.95)"`, or a lone value."""
+    if isinstance(value, str):
+        return re.findall(r"[^\s,()\[\]]+", value)
+    return list(value) if is_list(value) else [value]
+
+
+def option(value: Any, key: str, default: Any) -> Any:
+    """Return an optimizer's option as plain Python data of its default's kind."""
+    if key in ("lr", "weight_decay"):
+        return non_negative(value, key)
+    if isinstance(default, bool) or key in ("foreach", "fused"):
+        return flag(value, key)
+    if isinstance(default, tuple) or key == "betas":
+        items = as_list(value)
+        if isinstance(default, tuple) and len(items) != len(default):
+            raise ValueError(
+                f"{key} takes {len(default)} numbers, such as {list(default)}, not {value!r}."
+            )
+        return tuple(None if _is_none(item) else number(item, key) for item in items)
+    if isinstance(default, float):
+        return number(value, key)
+    if isinstance(default, int):  # `momentum=0` takes fractions, `max_iter=20` does not.
+        return _int_if_whole(number(value, key))
+    return _guess(value, key)
+
+
+def _guess(value: Any, key: str) -> Any:
+    if is_list(value):
+        return tuple(_guess(item, key) for item in value)
+    if str(value).lower() in ("true", "false"):
+        return flag(value, key)
+    with contextlib.suppress(ValueError):
+        return _int_if_whole(number(value, key))
+    return value
+
+
+def _int_if_whole(value: float) -> float:
+    return int(value) if value.is_integer() else value

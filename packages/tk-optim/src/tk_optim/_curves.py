@@ -1,0 +1,150 @@
+"""The policies, as functions of the step."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tk_optim._config import as_list, check_keys, count, non_negative, number, read_config, suggest
+
+_COMMON_KEYS = ("policy", "epochs", "steps", "warmup_epochs", "warmup_steps", "warmup_lr")
+_POLICY_KEYS = {
+    "MultiStepLR": ("milestones", "milestone_steps", "gamma"),
+    "CosineAnnealingWarm": ("lr_min",),
+    "Cosine": ("lr_min",),
+    "Linear": ("lr_min",),
+    "WarmupStableDecay": ("lr_min", "decay_epochs", "decay_steps"),
+    "Constant": (),
+}
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A line from `first` to a peak, then drops at milestones or one fall to `last`."""
+
+    first: float
+    last: float
+    warmup: int
+    milestones: tuple[tuple[int, float], ...] = ()  # Steps and factors.
+    fall: range | None = None
+    cosine: bool = False
+
+    def value(self, step: int, first: float, peak: float, last: float) -> float:
+        # The order of operations is timm's and torch's, so that the bits are theirs too.
+        if step < self.warmup:
+            return first + step * ((peak - first) / self.warmup)
+        if self.fall is None or step < self.fall.start:
+            factors = (factor for milestone, factor in self.milestones if milestone <= step)
+            return math.prod(factors, start=peak)
+        if step >= self.fall.stop:
+            return last
+        done, length = step - self.fall.start, len(self.fall)
+        if self.cosine:
+            return last + 0.5 * (peak - last) * (1 + math.cos(math.pi * done / length))
+        return peak + (last - peak) * done / length
+
+
+def read_curve(config: Any, steps_per_epoch: int | None) -> Curve:
+    entries = read_config(config, "The schedule's config")
+    policy = _policy(entries)
+    check_keys(entries, _COMMON_KEYS + _POLICY_KEYS[policy], f"the config of {policy}")
+    if steps_per_epoch is not None and not count(steps_per_epoch, "steps_per_epoch"):
+        raise ValueError("steps_per_epoch is 0. Is the dataset smaller than one batch?")
+
+    def in_steps(epochs: Any, key: str, steps_key: str) -> int:
+        epochs = non_negative(epochs, key)
+        if epochs and steps_per_epoch is None:
+            raise ValueError(
+                f"{key} counts epochs, so pass steps_per_epoch, or give {steps_key} instead."
+            )
+        return round(epochs * float(steps_per_epoch or 0))
+
+    def read_steps(key: str, steps_key: str, *, required: bool) -> list[int]:
+        """Read what may be given in epochs, in steps or, if they agree, in both."""
+        split = as_list if key == "milestones" else lambda value: [value]
+        given = []
+        if key in entries:
+            given.append(sorted(in_steps(item, key, steps_key) for item in split(entries[key])))
+        if steps_key in entries:
+            given.append(sorted(count(item, steps_key) for item in split(entries[steps_key])))
+        if not given:
+            if required:
+                raise ValueError(f"The policy {policy} needs {key!r}, or else {steps_key!r}.")
+            return [0]
+        if given[0] != given[-1]:
+            raise ValueError(
+                f"{key}={entries[key]!r} and {steps_key}={entries[steps_key]!r} disagree at "
+                f"steps_per_epoch={steps_per_epoch}; give only one of them."
+            )
+        return given[0]
+
+    first = non_negative(entries.get("warmup_lr", 0), "warmup_lr")
+    last = non_negative(entries.get("lr_min", 0), "lr_min")
+    [warmup] = read_steps("warmup_epochs", "warmup_steps", required=False)
+    if policy == "Constant":
+        return Curve(first, last, warmup)
+    if policy == "MultiStepLR":
+        gamma = non_negative(entries.get("gamma", 0.1), "gamma")
+        drops = Counter(read_steps("milestones", "milestone_steps", required=True))
+        return Curve(first, last, warmup, tuple((step, gamma**n) for step, n in drops.items()))
+
+    [length] = read_steps("epochs", "steps", required=True)
+    if not length:
+        raise ValueError(f"The policy {policy} needs at least one step; raise 'epochs' or 'steps'.")
+    if warmup > length:
+        raise ValueError(
+            f"The warmup of {warmup} steps is longer than the run of {length}; "
+            "lower warmup_epochs or warmup_steps."
+        )
+    start = 0 if policy == "CosineAnnealingWarm" else warmup
+    if policy == "WarmupStableDecay":
+        [decay] = read_steps("decay_epochs", "decay_steps", required=True)
+        start = length - decay
+        if start < warmup:
+            raise ValueError(
+                f"A warmup of {warmup} steps and a decay of {decay} do not fit in a run of "
+                f"{length}; lower decay_epochs or decay_steps."
+            )
+    return Curve(first, last, warmup, fall=range(start, length), cosine="Cosine" in policy)
+
+
+def _policy(entries: dict[str, Any]) -> str:
+    if "policy" not in entries:  # A misspelt "policy" must not get the default's complaints.
+        check_keys(entries, set(_COMMON_KEYS).union(*_POLICY_KEYS.values()), "the schedule")
+    name = str(entries.get("policy", "MultiStepLR")).strip()
+    for policy in _POLICY_KEYS:
+        if policy.lower() == name.lower():
+            return policy
+    raise ValueError(
+        f"Unknown policy {name!r}.{suggest(name, _POLICY_KEYS)} "
+        f"The policies are: {', '.join(_POLICY_KEYS)}."
+    )
+
+
+def schedule(
+    config: Any, start: float, steps_per_epoch: int | None = None
+) -> Callable[[int], float]:
+    """Return a policy of `build_lr_scheduler` as a function of the step, counted from 0.
+
+    It suits weight decay, momentum or an EMA's decay, and has no state to save. `start` takes
+    the place of the learning rate. `lr_min` is the final value, and may lie above `start`.
+
+    >>> momentum = schedule({"policy": "Linear", "steps": 4, "lr_min": 1.0}, start=0.5)
+    >>> [momentum(step) for step in range(6)]
+    [0.5, 0.625, 0.75, 0.875, 1.0, 1.0]
+    """
+    return _Schedule(read_curve(config, steps_per_epoch), number(start, "start"))
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    """Not a closure, so that it can be pickled for another process."""
+
+    _curve: Curve
+    _start: float
+
+    def __call__(self, step: int) -> float:
+        if step < 0:
+            raise ValueError(f"Steps count from 0, so there is no step {step}.")
+        return self._curve.value(step, self._curve.first, self._start, self._curve.last)
