@@ -39,8 +39,12 @@ def _cut(module: nn.Module) -> Iterator[tuple[list[Tensor], bool]]:
     if _has_matcher(module):
         yield from _cut_by_matcher(module)
         return
-    yield list(module.parameters(recurse=False)), True
-    parts = [child for child in children(module).values() if list(child.parameters())]
+    named = children(module)
+    own = list(module.parameters(recurse=False))
+    if "parametrizations" in named:  # weight_norm and its kin keep a layer's weight there.
+        own += named.pop("parametrizations").parameters()
+    yield list(own), True
+    parts = [child for child in named.values() if list(child.parameters())]
     kinds = Counter(_kind(child) for child in parts)
     for child in parts:
         # The repeated blocks of a stack stay whole, whatever they hold.

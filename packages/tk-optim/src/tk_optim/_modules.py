@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 # By name, since importing these classes takes seconds.
@@ -54,6 +55,11 @@ def check_module(model: object) -> None:
         raise TypeError(f"Pass the model itself, a torch.nn.Module, not a {type(model).__name__}.")
 
 
+def is_fsdp(module: nn.Module) -> bool:
+    """Tell a module that `fully_shard` was called on."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def is_norm(module: nn.Module) -> bool:
     """Tell a normalization layer by its name, as every library has classes of its own."""
     endings = ("Norm", "Norm1d", "Norm2d", "Norm3d")
@@ -72,3 +78,10 @@ def local(tensor: Any) -> Tensor:
     """Return this rank's part of a tensor, sharing its memory. Call it under `no_grad`."""
     part: Tensor = tensor if mesh_of(tensor) is None else tensor.to_local()
     return part
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """Return float32 for a narrower float, and any other dtype as it is."""
+    if dtype == torch.complex32:
+        return torch.complex64
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype

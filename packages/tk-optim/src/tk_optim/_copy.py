@@ -1,0 +1,120 @@
+"""Copying a model to hold its average."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tk_optim._modules import is_fsdp, local, mesh_of, unwrap, widened
+
+# What `fully_shard` adds to a module, besides hooks.
+_FSDP_ATTRIBUTES = ("__composable_api_state_key", "_is_fsdp_", "_fsdp_")
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """Return an unwrapped copy in eval mode, of float32 at least, that needs no gradients.
+
+    The copy of a sharded model is sharded alike, and its parameters are left uninitialized.
+    """
+    modules = list(model.modules())
+    units = [module for module in modules if is_fsdp(module)]
+    for unit in units:
+        unit.reshard()  # type: ignore[operator]
+
+    # deepcopy takes whatever is in its memo as already copied.
+    memo: dict[int, Any] = {}
+    for module in modules:
+        for value in (*module._buffers.values(), *vars(module).values()):
+            if isinstance(value, Tensor):  # deepcopy refuses one that has a history.
+                memo[id(value)] = value.detach().to(widened(value.dtype), copy=True)
+            elif dist.is_available() and isinstance(value, dist.ProcessGroup):
+                memo[id(value)] = value  # SyncBatchNorm's.
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter or mesh_of(parameter) is not None:
+            memo[id(parameter)] = _copy_parameter(parameter, in_fsdp=bool(units))
+    if units:
+        _copy_without_fsdp(modules, memo)
+    else:
+        for module in reversed(modules):
+            if unwrap(module) is not module:
+                memo[id(module)] = copy.deepcopy(unwrap(module), memo)
+
+    result = copy.deepcopy(model, memo)
+    for module in result.modules():
+        # After `model.forward = torch.compile(model.forward)`, it would run the live weights.
+        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+            del module.forward
+    if units:
+        _shard_alike(model, units, memo)
+    return result.eval().requires_grad_(False)
+
+
+def _copy_parameter(parameter: Tensor, *, in_fsdp: bool) -> nn.Parameter:
+    dtype = widened(parameter.dtype)
+    if in_fsdp and mesh_of(parameter) is not None:
+        # fully_shard takes whole tensors, for which there may be no room.
+        return nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), False)
+    return nn.Parameter(parameter.detach().to(dtype, copy=True), False)
+
+
+def _copy_without_fsdp(modules: list[nn.Module], memo: dict[int, Any]) -> None:
+    """Copy each module as it was before `fully_shard`, which refuses `deepcopy`."""
+    inner = [module for module in modules if unwrap(module) is module]
+    for module in inner:
+        kind = next(base for base in type(module).__mro__ if not hasattr(base, "_get_fsdp_state"))
+        memo[id(module)] = object.__new__(kind)
+    for module in modules:
+        memo[id(module)] = memo[id(unwrap(module))]
+    for module in inner:
+        attributes = {
+            name: _without_fsdp_hooks(value) if name.endswith("_hooks") else value
+            for name, value in nn.Module.__getstate__(module).items()
+            if not name.startswith(_FSDP_ATTRIBUTES)
+        }
+        vars(memo[id(module)]).update(copy.deepcopy(attributes, memo))
+
+
+def _without_fsdp_hooks(hooks: dict[int, Any]) -> dict[int, Any]:
+    def is_fsdp_hook(hook: Any) -> bool:
+        return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+    return type(hooks)({key: hook for key, hook in hooks.items() if not is_fsdp_hook(hook)})
+
+
+def _shard_alike(model: nn.Module, units: list[Any], memo: dict[int, Any]) -> None:
+    from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+    sharded: list[Any] = [p for p in model.parameters() if mesh_of(p) is not None]
+    mesh, device = sharded[0].device_mesh, local(sharded[0]).device
+    for parameter in sharded:
+        *outer, last = parameter.placements
+        if (
+            parameter.device_mesh != mesh
+            or last.is_replicate()
+            or not all(placement.is_replicate() for placement in outer)
+        ):
+            raise ValueError(
+                "EMA cannot copy a model that combines fully_shard with other sharding. Build "
+                "and shard a second model in the same way, and pass it as module=."
+            )
+    placement_of = {memo[id(parameter)]: parameter.placements[-1] for parameter in sharded}
+    options: dict[str, Any] = {
+        "mesh": mesh,
+        "shard_placement_fn": placement_of.get,
+        "offload_policy": OffloadPolicy()
+        if device.type == mesh.device_type
+        else CPUOffloadPolicy(),
+    }
+    if ignored := {memo[id(p)] for p in model.parameters() if mesh_of(p) is None}:
+        options["ignored_params"] = ignored
+
+    copies_of = defaultdict(list)  # Modules that were sharded in one call share a state.
+    for unit in units:
+        copies_of[unit._get_fsdp_state()].append(memo[id(unit)])
+    for state, copies in reversed(copies_of.items()):
+        fully_shard(copies if len(copies) > 1 else copies[0], mp_policy=state._mp_policy, **options)
+    # Not to_empty(), which would wipe the buffers.
+    memo[id(model)]._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
