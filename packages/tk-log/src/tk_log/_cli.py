@@ -1,0 +1,59 @@
+"""The `tk-log` command. It imports no torch, so it starts at once."""
+
+import argparse
+import importlib.util
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tk_log._report import compare, show
+from tk_log._values import printable
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tk-log", description="Look at run folders, also while they are being written."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in [
+        ("show", "print a run's config and each metric's last, least and greatest value"),
+        ("compare", "print where the configs differ, beside the metrics"),
+        ("plot", "draw a panel for each metric and a line for each run"),
+    ]:
+        command = commands.add_parser(name, help=summary, description=summary)
+        count: int | str = 1 if name == "show" else "+"
+        command.add_argument("runs", nargs=count, type=Path, metavar="RUN", help="a run folder")
+    plot = commands.choices["plot"]
+    plot.add_argument(
+        "-o", "--output", required=True, type=Path, metavar="FILE", help="a .png, .svg or .pdf file"
+    )
+    plot.add_argument(
+        "-m", "--metric", action="append", metavar="KEY", help="draw only this; may be repeated"
+    )
+    plot.add_argument("--log", action="store_true", help="use a logarithmic scale for the values")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if arguments.command == "show":
+            print(show(arguments.runs[0]), flush=True)
+        elif arguments.command == "compare":
+            print(compare(arguments.runs), flush=True)
+        else:
+            if not importlib.util.find_spec("matplotlib"):
+                raise ValueError("plot needs `pip install matplotlib`.")
+            from tk_log._plot import plot
+
+            plot(arguments.runs, arguments.output, arguments.metric or (), arguments.log)
+    except BrokenPipeError:  # Piped into `head`. Python would flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, ValueError) as error:
+        print(f"tk-log: {printable(str(error))}", file=sys.stderr)
+        return 2
+    return 0

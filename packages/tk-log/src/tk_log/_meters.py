@@ -1,0 +1,248 @@
+"""Running means that neither wait for the device nor keep graphs alive."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from tk_log._rank import distributed
+from tk_log._values import only_element, require_mapping, scalar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Sums = dict[str, list[float]]  # By key: the total of value x n, and the total of n.
+
+
+class Meters:
+    """Named means over the steps since the last flush, and over all ranks.
+
+    Each key has one float64 sum, added up in the order of the updates. Its bits therefore do not
+    depend on when it was read, saved or restored.
+
+    Examples:
+        >>> meters = Meters()
+        >>> meters.update(loss=1.0, n=3)
+        >>> meters.update(loss=5.0, n=1)
+        >>> meters.peek("sum"), meters.flush(), meters.flush()
+        ({'loss': 8.0}, {'loss': 2.0}, {})
+    """
+
+    def __init__(self) -> None:
+        # A sum moves to a device with the first value that lives there.
+        self._sums: dict[str, tuple[float | Tensor, float | Tensor]] = {}
+
+    def update(
+        self, mapping: Mapping[str, Any] | None = None, /, *, n: Any = 1, **values: Any
+    ) -> None:
+        """Add values, each the mean over `n` samples. It never waits for a GPU.
+
+        The values and `n` are numbers or tensors of one element. With `n=0` the values count for
+        nothing, even NaN, which is the mean of an empty batch. Use `mapping` for keys that are
+        not Python names, or are `"n"`.
+        """
+        if mapping is not None:
+            require_mapping(mapping)
+            for key in mapping:
+                if not isinstance(key, str):
+                    raise TypeError(f"The key {key!r} is not a string; name each value with text.")
+                if key in values:
+                    raise ValueError(f"{key!r} is in the mapping and a keyword; give it once.")
+            values = {**mapping, **values}
+        n = _operand("n", n)
+        if isinstance(n, float):
+            _check_weight(n)
+        sums = self._sums
+        # Built first and stored after, so that a bad value leaves the other keys as they were.
+        sums.update(
+            {
+                key: _add(*sums.get(key, (0.0, 0.0)), _operand(key, value), n)
+                for key, value in values.items()
+            }
+        )
+
+    def peek(self, reduce: Literal["mean", "sum"] = "mean") -> dict[str, float]:
+        """Return this rank's values as `flush` would, without a reset or a collective call."""
+        _check_reduce(reduce)
+        return _reduced(self._read(), reduce)
+
+    def flush(self, reduce: Literal["mean", "sum"] = "mean") -> dict[str, float]:
+        """Return the means weighted by `n` over all ranks, and start afresh.
+
+        Call this on every rank, also one with no updates; the others block until you do. All get
+        the same keys and bits. `"sum"` gives the totals of value times `n`. The mean of a key
+        whose `n` add up to 0 is NaN.
+        """
+        _check_reduce(reduce)
+        sums = self._read()
+        if (group := distributed()) and group.get_world_size() > 1:
+            import torch
+
+            # Gathered, not reduced: keys may differ by rank, and a backend picks its own order.
+            gathered: list[Sums] = [{}] * group.get_world_size()
+            with torch.inference_mode(False):  # gloo's threads cannot fill inference tensors.
+                group.all_gather_object(gathered, sums)
+            sums = _merged(gathered)
+        self._sums = {}
+        return _reduced(sums, reduce)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's sums since the last flush."""
+        return {"sums": self._read()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace this rank's sums."""
+        self._sums = {key: (float(total), float(n)) for key, (total, n) in state["sums"].items()}
+
+    def reshard_state(
+        self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
+    ) -> dict[str, Any]:
+        """Deal the old ranks' sums out to the new ranks, each exactly once."""
+        return {"sums": _merged(state["sums"] for state in states[rank::world_size])}
+
+    def _read(self) -> Sums:
+        return {key: [float(total), float(n)] for key, (total, n) in self._sums.items()}
+
+
+class AverageMeter:
+    """The mean of one value on this rank, over all updates or over the last `window` of them.
+
+    Unlike `Meters`, it reads a tensor at once, and so waits for its device.
+
+    Examples:
+        >>> meter = AverageMeter(window=2)
+        >>> for value in (1, 2, 6):
+        ...     meter.update(value)
+        >>> meter.val, meter.avg, meter.sum, meter.count
+        (6.0, 4.0, 8.0, 2)
+    """
+
+    def __init__(self, window: int = 0) -> None:
+        if not isinstance(window, int) or window < 0:
+            raise ValueError(f"window={window!r}; give a number of updates, or 0 for all.")
+        self._window = window
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all updates."""
+        self._last = 0.0
+        # Pairs of value x n and n: one for each update or, without a window, one for all.
+        self._parts = collections.deque[tuple[float, float]](maxlen=self._window or 1)
+
+    def update(self, value: Any, n: Any = 1) -> None:
+        """Add a value that is the mean over `n` samples. With `n=0` it counts for nothing."""
+        value, n = float(_number("value", value)), _number("n", n)
+        _check_weight(n)
+        if n:
+            self._last = value
+            self._append(value * n, n)
+
+    def _append(self, total: float, n: float) -> None:
+        if self._parts and not self._window:
+            total, n = self._parts[0][0] + total, self._parts[0][1] + n
+        self._parts.append((total, n))
+
+    @property
+    def val(self) -> float:
+        """The last value; 0 before the first."""
+        return self._last
+
+    @property
+    def sum(self) -> float:
+        """The total of value times `n`, within the window if there is one."""
+        return sum((total for total, _ in self._parts), 0.0)
+
+    @property
+    def count(self) -> float:
+        """The total of `n`, within the window if there is one."""
+        return sum(n for _, n in self._parts)
+
+    @property
+    def avg(self) -> float:
+        """`sum / count`; 0 before the first update."""
+        return self.sum / self.count if self._parts else 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's state."""
+        return {"val": self._last, "parts": [list(part) for part in self._parts]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace this rank's state."""
+        self.reset()
+        self._last = state["val"]
+        for total, n in state["parts"]:
+            self._append(total, n)
+
+    def reshard_state(
+        self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
+    ) -> dict[str, Any]:
+        """Deal the old ranks' updates out to the new ranks, each exactly once."""
+        mine = states[rank::world_size]
+        # A rank's own come last, so that they are the ones that a window keeps.
+        parts = [part for state in reversed(mine) for part in state["parts"]]
+        return {"val": mine[0]["val"] if mine else 0.0, "parts": parts}
+
+
+def _number(key: str, value: Any) -> float:
+    number = scalar(key, value)
+    if number is None or isinstance(number, str):
+        raise TypeError(f"{key!r} is {number!r}, but a meter needs a number or a tensor.")
+    return number
+
+
+def _operand(key: str, value: Any) -> float | Tensor:
+    """Return a value as a float if that takes no waiting, else as a tensor without a graph."""
+    if type(value) is float or type(value) is int:
+        return float(value)
+    # MPS has no float64, so its values are read too.
+    if getattr(value, "is_cpu", True) or value.is_mps or value.is_complex():
+        return float(_number(key, value))
+    return only_element(key, value.detach())  # type: ignore[no-any-return]
+
+
+def _add(
+    total: float | Tensor, weight: float | Tensor, value: float | Tensor, n: float | Tensor
+) -> tuple[float | Tensor, float | Tensor]:
+    """Return the sums after one more update.
+
+    Which operation runs depends only on the update, never on where the sums live, for a restore
+    brings them back as floats. None is in place, which tensors from inference mode would refuse.
+    """
+    if not isinstance(n, float):
+        n = n.double()
+        return total + (n * value).masked_fill(n == 0, 0.0), weight + n
+    if n == 0:
+        return total, weight
+    if isinstance(value, float):
+        return total + value * n, weight + n
+    if isinstance(total, float):
+        total = value.double().new_full((), total)
+    return total.add(value, alpha=n), weight + n
+
+
+def _merged(parts: Iterable[Sums]) -> Sums:
+    merged: Sums = {}
+    for part in parts:
+        for key, (total, n) in part.items():
+            sums = merged.setdefault(key, [0.0, 0.0])
+            sums[0] += total
+            sums[1] += n
+    return merged
+
+
+def _reduced(sums: Sums, reduce: str) -> dict[str, float]:
+    if reduce == "sum":
+        return {key: total for key, (total, _) in sums.items()}
+    return {key: total / n if n else math.nan for key, (total, n) in sums.items()}
+
+
+def _check_reduce(reduce: str) -> None:
+    if reduce not in ("mean", "sum"):
+        raise ValueError(f"reduce={reduce!r}; use 'mean' or 'sum'.")
+
+
+def _check_weight(n: float) -> None:
+    if not 0 <= n < math.inf:
+        raise ValueError(f"n={n}, but it counts samples: it must be finite and not negative.")

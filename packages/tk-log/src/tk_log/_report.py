@@ -1,0 +1,102 @@
+"""What `tk-log show` and `tk-log compare` print."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tk_log import _folder
+from tk_log._config import differences
+from tk_log._files import read_json
+from tk_log._helpers import columns
+from tk_log._rows import iter_rows
+from tk_log._values import brief, printable
+
+
+@dataclasses.dataclass
+class Series:
+    """The values of one key, and their steps."""
+
+    steps: list[int] = dataclasses.field(default_factory=list)
+    values: list[Any] = dataclasses.field(default_factory=list)
+
+    def summary(self) -> list[str]:
+        """Return the last, the least and the greatest value, each with its step."""
+        numbers = [v for v in self.values if isinstance(v, int | float) and v == v]
+        extremes = [self.values.index(pick(numbers)) for pick in (min, max) if numbers]
+        cells = [f"{_short(self.values[i])} @{self.steps[i]}" for i in (-1, *extremes)]
+        return [*cells, "-", "-"][:3]
+
+
+def read_series(directory: Path) -> dict[str, Series]:
+    """Return each key's values. The key "step" has one for every row."""
+    found: dict[str, Series] = {}
+    for row in iter_rows(directory):
+        step = row["step"]
+        for key, value in row.items():
+            series = found.get(key) or found.setdefault(key, Series())
+            series.steps.append(step)
+            series.values.append(value)
+    found.pop("time", None)
+    return found
+
+
+def labels(directories: Sequence[Path]) -> list[str]:
+    """Return the shortest ends of the paths that tell the runs apart."""
+    paths = [directory.resolve().parts for directory in directories]
+    length = 1
+    while len({path[-length:] for path in paths}) < len(set(paths)):
+        length += 1
+    return [printable(str(Path(*path[-length:]))) for path in paths]
+
+
+def show(directory: Path) -> str:
+    series = read_series(directory)
+    steps = series.pop("step", Series()).steps
+    environment = read_json(directory / _folder.ENVIRONMENT)
+    facts = {
+        "run": directory,
+        "rows": f"{len(steps)}, steps {steps[0]} to {steps[-1]}" if steps else 0,
+        "attempts": _folder.read_identity(directory).get("attempts"),
+        **{key: environment.get(key) for key in ("command", "device", "world_size")},
+    }
+    if isinstance(git := environment.get("git"), dict):
+        facts["commit"] = f"{git.get('commit')}{' (dirty)' if git.get('dirty') else ''}"
+    config = [
+        [key, json.dumps(value, ensure_ascii=False)]
+        for key, value in read_json(directory / _folder.CONFIG).items()
+    ]
+    return _blocks(
+        [[key, str(value)] for key, value in facts.items() if value is not None],
+        [["config", ""], *config],
+        [["metric", *_STATISTICS], *([key, *values.summary()] for key, values in series.items())],
+    )
+
+
+def compare(directories: Sequence[Path]) -> str:
+    summaries = [
+        {key: series.summary() for key, series in read_series(directory).items() if key != "step"}
+        for directory in directories
+    ]
+    configs = [read_json(directory / _folder.CONFIG) for directory in directories]
+    rows = [["", "", *labels(directories)]]
+    rows += [[key, "config", *values] for key, values in differences(configs).items()]
+    for key in dict.fromkeys(key for summary in summaries for key in summary):
+        for index, statistic in enumerate(_STATISTICS):
+            cells = [summary[key][index] if key in summary else "-" for summary in summaries]
+            if set(cells) != {"-"}:
+                rows.append([key, statistic, *cells])
+    return columns(rows)
+
+
+_STATISTICS = ("last", "least", "greatest")
+
+
+def _blocks(*tables: list[list[str]]) -> str:
+    return "\n\n".join(columns(table) for table in tables if len(table) > 1)
+
+
+def _short(value: object) -> str:
+    text = brief(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,215 @@
+"""A TSV file that a spreadsheet can open, and that restarts keep true."""
+
+import csv
+import io
+import logging
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from tk_log._files import AppendFile, make_folder, read_json, set_aside, sync_path, write_json
+from tk_log._values import Scalar, require_mapping, scalar
+
+logger = logging.getLogger("tk.log")
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_MAX_CELL = 131_072  # What the csv module reads by default.
+
+
+class Table:
+    """A TSV file in UTF-8, quoted as the `csv` module does, written by the process that makes it.
+
+    Text that a spreadsheet would take for a formula gets an apostrophe in front. The class is
+    also a context manager that closes the file.
+
+    Args:
+        path: The file. If it exists, it must have the same header.
+        header: The names of the columns.
+        append: True adds to the rows that the file has. Pass False for a table in a checkpoint's
+            state: the first `log` then cuts the file to the restored row count, or to 0 if
+            nothing was restored. Rows cut from `name.tsv` move to `name.superseded.tsv`.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "epochs.tsv")
+        ...     with Table(path, ["epoch", "note"]) as table:
+        ...         table.log({"epoch": 0, "note": "=1+1"})
+        ...     path.read_text().split()
+        ['epoch', 'note', '0', "'=1+1"]
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], header: Iterable[str], *, append: bool = True
+    ) -> None:
+        self._path = Path(path).absolute()
+        self._header = _checked_header(header)
+        self._file: AppendFile | None = None  # Opened by the first log after a start or a restore.
+        self._is_closed = False
+        make_folder(self._path.parent)
+        self._write_header()
+        _, ends = self._read()
+        self._rows = len(ends) - 1 if append else 0
+        self._is_cut_due = not append
+        self._newline = "\n"
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Append a row. Each column needs a number, a tensor of one element, text or None."""
+        if self._is_closed:
+            raise RuntimeError(f"The Table for {self._path} is closed; make a new one.")
+        require_mapping(values)
+        missing = [name for name in self._header if name not in values]
+        extra = [name for name in values if name not in self._header]
+        if missing or extra:
+            raise ValueError(
+                f"A row of {self._path} must have just the columns of its header; "
+                f"missing: {missing}, extra: {extra}."
+            )
+        line = _line({name: scalar(name, values[name]) for name in self._header})
+        self._file = self._file or self._open()
+        self._file.write(line + self._newline.encode())
+        self._rows += 1
+
+    def close(self) -> None:
+        """Flush the rows to disk and close the file."""
+        self._release()
+        self._is_closed = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the row count, after flushing any new rows to disk."""
+        if self._file:
+            self._file.sync()
+        return {"rows": self._rows}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go back to that row count. The file does not change before the next `log`."""
+        self._rows, self._is_cut_due = state["rows"], True
+        self._release()
+
+    def reshard_state(
+        self, states: Sequence[Mapping[str, Any] | None], rank: int, world_size: int
+    ) -> dict[str, Any]:
+        """Return this rank's old count. A new rank gets rank 0's, as it may share its file."""
+        return dict((states[rank] if rank < len(states) else states[0]) or {"rows": 0})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _release(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+    def _header_line(self) -> bytes:
+        return _line({name: name for name in self._header}) + b"\n"
+
+    def _write_header(self) -> None:
+        if not self._path.exists() or not self._path.stat().st_size:
+            # Written in place, not appended: several ranks may be doing this at once.
+            with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.write(self._header_line())
+            sync_path(self._path)
+            sync_path(self._path.parent)
+
+    def _read(self) -> tuple[bytes, list[int]]:
+        """Return the file, and where its header and each whole row end."""
+        data = self._path.read_bytes()
+        offset = 0
+
+        def lines() -> Iterable[str]:
+            nonlocal offset
+            for line in data.splitlines(keepends=True):
+                is_first, offset = not offset, offset + len(line)
+                yield line.decode("utf-8-sig" if is_first else "utf-8", "backslashreplace")
+
+        reader = csv.reader(lines(), delimiter="\t", strict=True)
+        ends: list[int] = []
+        try:
+            for cells in reader:
+                is_torn = len(cells) < len(self._header) and data[offset - 1] not in b"\r\n"
+                if cells and not ends:
+                    self._check_header(cells)
+                    ends.append(offset)
+                elif cells and not is_torn:
+                    ends.append(offset)
+        except csv.Error as error:
+            # A kill tears only the last row, which then ends inside its quotes.
+            if "unexpected end" not in str(error):
+                raise ValueError(
+                    f"{self._path}, line {reader.line_num}, is not valid TSV: {error}."
+                ) from None
+        if not ends:
+            self._check_header([])
+        return data, ends
+
+    def _check_header(self, found: list[str]) -> None:
+        # A spreadsheet may drop the apostrophe that keeps a name from being a formula.
+        if [_cell(name) for name in found] != [_cell(name) for name in self._header]:
+            raise ValueError(
+                f"{self._path} has the header {found}, but this Table has {self._header}. "
+                "Use another path, or save the file as tab-separated UTF-8 with these columns."
+            )
+
+    def _open(self) -> AppendFile:
+        """Open the file, cut to the rows that stay and ending in a newline."""
+        self._write_header()
+        data, ends = self._read()
+        self._newline = "\r\n" if data[: ends[0]].endswith(b"\r\n") else "\n"
+        end = ends[self._rows_to_keep(len(ends) - 1) if self._is_cut_due else -1]
+        if replaced := data[end:].lstrip(b"\r\n"):
+            aside = self._path.with_suffix(f".superseded{self._path.suffix}")
+            if data[ends[-1] :].strip():
+                logger.warning("The last row of %s was torn; moved it to %s.", self._path, aside)
+            if not aside.exists():
+                set_aside(aside, self._header_line())
+            set_aside(aside, replaced if replaced.endswith(b"\n") else replaced + b"\n")
+        file = AppendFile(self._path)
+        if end < len(data):
+            file.truncate(end)
+        if data[end - 1] not in b"\r\n":
+            file.write(self._newline.encode())
+        return file
+
+    def _rows_to_keep(self, present: int) -> int:
+        # A state from another folder counts rows that this file never had. Their number is
+        # noted, so that this state and those after it find their place at the next restart.
+        note = self._path.with_name(f".{self._path.name}.json")
+        absent = read_json(note).get("absent_rows", 0)
+        keep = min(max(self._rows - absent, 0), present)
+        if self._rows - keep != absent:
+            write_json(note, {"absent_rows": self._rows - keep})
+            if keep < self._rows:
+                logger.warning("%s has %d of the %d restored rows.", self._path, keep, self._rows)
+        return keep
+
+
+def _checked_header(header: Iterable[str]) -> list[str]:
+    names = [] if isinstance(header, str | set | frozenset) else list(header)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"header must be a list of one or more column names; got {header!r}.")
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise ValueError(f"The header repeats {repeated}; give each column a name of its own.")
+    return names
+
+
+def _cell(value: Scalar) -> Scalar:
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
+
+
+def _line(row: Mapping[str, Scalar]) -> bytes:
+    """Return a row without its line end."""
+    for name, value in row.items():
+        if isinstance(value, str) and len(value) >= _MAX_CELL:
+            raise ValueError(f"{name!r} has {len(value)} characters; a cell has under {_MAX_CELL}.")
+    text = io.StringIO()
+    # The dialect's own CRLF makes it quote either character.
+    csv.writer(text, dialect="excel-tab").writerow(map(_cell, row.values()))
+    return text.getvalue().removesuffix("\r\n").encode(errors="backslashreplace")

@@ -1,0 +1,102 @@
+"""TensorBoard's event files, kept as a mirror of metrics.jsonl with one event for each row.
+
+TensorBoard's readers disagree on how a restart purges old events, and none can purge half a
+step. So replaced events are cut from the files, and missing ones are written again.
+"""
+
+import bisect
+import struct
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto import event_pb2, types_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from tk_log._files import AppendFile
+from tk_log._rows import Row, decode
+from tk_log._sinks import Sink
+
+_NAME = "events.out.tfevents.{}.tk"
+_PREAMBLE = 2  # The events that open each file: its version and the restart.
+_LENGTH = struct.Struct("<Q")
+_HEAD, _TAIL = 12, 4  # A record is its length, a checksum, the event and a checksum.
+
+
+class TensorBoard(Sink):
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(exist_ok=True)
+        self._directory = directory
+        self._writer: RecordWriter | None = None
+
+    def rewind(self, lines: list[bytes]) -> None:
+        self.close(failed=False)
+        # Only the steps and times are held: a million rows as dicts would fill the memory.
+        stamps = [
+            (row["step"], row.get("time", 0), line) for line in lines if (row := decode(line))
+        ]
+        paths = sorted(self._directory.glob(_NAME.format("*")))
+        times = [time for _, time, _ in stamps]
+        mirrored = 0
+        for path in paths:
+            mirrored += _cut(path, times, mirrored)
+
+        # A new file, as a running TensorBoard would not reread an old one. It reads them in
+        # the order of their names, so they are numbered, not dated.
+        number = int(paths[-1].name.split(".")[-2]) + 1 if paths else 1
+        self._writer = RecordWriter(AppendFile(self._directory / _NAME.format(f"{number:010}")))
+        self._add(event_pb2.Event(file_version="brain.Event:2"))
+        next_step = max((step + 1 for step, _, _ in stamps[:mirrored]), default=0)
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._add(event_pb2.Event(step=next_step, session_log=restart))
+        for _, _, line in stamps[mirrored:]:
+            self.write(decode(line) or {})
+
+    def write(self, row: Row) -> None:
+        event = event_pb2.Event(step=row["step"], wall_time=row.get("time", 0))
+        for key, value in row.items():
+            if key in ("step", "time") or not isinstance(value, str | int | float):
+                continue
+            entry = event.summary.value.add(tag=key.encode(errors="backslashreplace"))
+            if isinstance(value, str):
+                entry.metadata.plugin_data.plugin_name = "text"
+                entry.tensor.dtype = types_pb2.DT_STRING
+                entry.tensor.string_val.append(value.encode(errors="backslashreplace"))
+            else:
+                entry.simple_value = float(str(value + 0))  # Via text, a huge int is inf.
+        self._add(event)
+
+    def close(self, failed: bool) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
+
+    def _add(self, event: event_pb2.Event) -> None:
+        if self._writer:
+            self._writer.write(event.SerializeToString())
+
+
+def _cut(path: Path, times: list[float], first: int) -> int:
+    """Cut a file after its events for the rows from `first` on, and return how many it has."""
+    data = path.read_bytes()
+    ends = [0]
+    while ends[-1] + _HEAD < len(data):
+        (length,) = _LENGTH.unpack_from(data, ends[-1])
+        end = ends[-1] + _HEAD + length + _TAIL
+        if not length or end > len(data):  # Torn by a kill or a power cut.
+            break
+        ends.append(end)
+    ends = ends[_PREAMBLE:]
+
+    def is_replaced(index: int) -> bool:
+        try:
+            event = event_pb2.Event.FromString(data[ends[index] + _HEAD : ends[index + 1] - _TAIL])
+        except DecodeError:
+            return True
+        return bool(event.wall_time != times[first + index])
+
+    count = bisect.bisect(range(min(len(ends) - 1, len(times) - first)), False, key=is_replaced)
+    size = ends[count] if count else 0
+    if size < len(data):
+        with AppendFile(path) as file:
+            file.truncate(size)
+    return count
