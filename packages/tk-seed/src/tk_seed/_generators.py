@@ -1,0 +1,41 @@
+"""What a 64-bit seed means to each generator. Saved runs depend on these streams."""
+
+import hashlib
+
+import numpy as np
+import torch
+
+STOCK_LIMIT = 2**32
+
+# In the state of torch's CPU generator, each of the twister's 624 words takes 8 bytes.
+_TORCH_WORDS = slice(24, 24 + 624 * 8)
+
+
+def numpy_seed(seed: int) -> int | list[int]:
+    """Return what to pass to `numpy.random.seed`."""
+    if seed < STOCK_LIMIT:
+        return seed
+    # Without the third word, NumPy's stream would be that of Python's `random.seed(seed)`.
+    return [seed % STOCK_LIMIT, seed // STOCK_LIMIT, 1]
+
+
+def seed_torch_cpu(generator: torch.Generator, seed: int) -> None:
+    """Seed a CPU generator with all bits of `seed`; `manual_seed` keeps the low 32."""
+    generator.manual_seed(seed)
+    if seed >= STOCK_LIMIT:
+        words = hashlib.shake_128(seed.to_bytes(8, "little")).digest(624 * 4)
+        state = generator.get_state()
+        state.numpy()[_TORCH_WORDS].view(np.uint64)[:] = np.frombuffer(words, "<u4")
+        generator.set_state(state)
+
+
+def accelerator() -> str | None:
+    """Return the type of accelerator that this process can use, such as `"cuda"`.
+
+    Its generators live on the host, so reading or setting one opens no context on its device.
+    """
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    # A forked loader worker cannot use its parent's accelerator.
+    if device is None or torch.get_device_module(device)._is_in_bad_fork():
+        return None
+    return device.type

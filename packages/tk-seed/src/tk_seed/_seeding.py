@@ -1,0 +1,138 @@
+"""Seeding the global generators: for good, for a block, and in a loader worker."""
+
+import contextlib
+import logging
+import operator
+import os
+import random
+import secrets
+import warnings
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tk_seed import _generators
+from tk_seed._derive import derive_seed
+from tk_seed._deterministic import set_deterministic
+
+logger = logging.getLogger("tk.seed")
+
+
+def seed_everything(
+    seed: int | None = None,
+    *,
+    deterministic: bool | Literal["warn"] | None = None,
+    benchmark: bool | None = None,
+    per_rank: bool = False,
+) -> int:
+    """Seed Python, NumPy, torch and every accelerator; log the seed and return it.
+
+    Also sets `PYTHONHASHSEED`, which only interpreters that start later can read.
+    An option left `None` touches nothing.
+
+    Args:
+        seed: Below 2**32, the streams are those of `random.seed`, `numpy.random.seed` and
+            `torch.manual_seed`. Each larger seed, below 2**64, has streams of its own. `None` or a
+            negative seed draws a fresh one, the same on all ranks; **all ranks must then call**.
+        deterministic: The mode for `set_deterministic`.
+        benchmark: Turns cuDNN autotuning on or off.
+        per_rank: Give each rank but rank 0 an unrelated stream, so that dropout differs between
+            ranks. The process group must have been started. All ranks return the same seed.
+
+    Examples:
+        >>> seed_everything(7)
+        7
+        >>> random.random() == random.Random(7).random()
+        True
+    """
+    try:
+        seed = -1 if seed is None else operator.index(seed)
+    except TypeError:
+        raise TypeError(f"seed must be an integer or None, not {seed!r}.") from None
+    if seed >= 2**64:
+        raise ValueError(f"seed={seed} is not below 2**64; shorten it with derive_seed(seed).")
+
+    if deterministic is not None:
+        set_deterministic(deterministic)
+    if benchmark is not None:
+        torch.backends.cudnn.benchmark = bool(benchmark)
+    if deterministic and benchmark:
+        warnings.warn(
+            "benchmark=True lets cuDNN pick other kernels on each run, which defeats "
+            f"deterministic={deterministic!r}; leave benchmark out.",
+            stacklevel=2,
+        )
+
+    grouped = dist.is_available() and dist.is_initialized()
+    if (seed < 0 or per_rank) and not grouped and os.environ.get("WORLD_SIZE", "1") != "1":
+        warnings.warn(
+            f"WORLD_SIZE={os.environ['WORLD_SIZE']}, but there is no process group yet, so each "
+            "process is seeded as if it were alone; start the group before seed_everything.",
+            stacklevel=2,
+        )
+    if seed < 0:
+        fresh = [secrets.randbelow(_generators.STOCK_LIMIT)]
+        if grouped:
+            dist.broadcast_object_list(fresh, src=0)
+        seed = fresh[0]
+
+    rank = dist.get_rank() if grouped and per_rank else 0
+    own = derive_seed(seed, "rank", rank) if rank else seed
+    torch.manual_seed(own)  # Reaches every kind of accelerator, and starts none.
+    _seed_host(own)
+    os.environ["PYTHONHASHSEED"] = str(seed % _generators.STOCK_LIMIT)
+    logger.info("Seed %d%s", seed, ", with a stream for each rank" if per_rank else "")
+    return seed
+
+
+@contextlib.contextmanager
+def seeded(seed: int, *keys: int | str) -> Iterator[None]:
+    """Make all global generators follow a key inside the block, and put them back afterwards.
+
+    The streams inside are those of `seed_everything(derive_seed(seed, *keys))`, on every rank
+    alike. Blocks may nest. The generators belong to the process, so other threads are affected.
+
+    Examples:
+        >>> with seeded(0, "validation noise"):
+        ...     first = torch.rand(3)
+        >>> with seeded(0, "validation noise"):
+        ...     torch.equal(first, torch.rand(3))
+        True
+    """
+    key = derive_seed(seed, *keys)
+    kind = _generators.accelerator()
+    module = torch.get_device_module(kind or "cpu")
+    devices = [module.get_rng_state(index) for index in range(module.device_count() if kind else 0)]
+    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    try:
+        _seed_host(key)
+        if kind:
+            # Not torch.manual_seed, which formats a traceback for each backend that is not in use.
+            getattr(module, "manual_seed_all", module.manual_seed)(key)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        for index, state in enumerate(devices):
+            module.set_rng_state(state, index)
+
+
+def seed_worker(worker_id: int) -> None:
+    """Seed Python and NumPy in a worker of a stock `DataLoader`; pass it as `worker_init_fn`.
+
+    The streams follow the seed that `DataLoader` gave torch in that worker, so they differ by
+    worker and epoch and repeat on a rerun. They change with the number of workers.
+    """
+    seed = derive_seed(torch.initial_seed(), "worker", worker_id)
+    random.seed(seed)
+    np.random.seed(_generators.numpy_seed(seed))
+
+
+def _seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(_generators.numpy_seed(seed))
+    _generators.seed_torch_cpu(torch.default_generator, seed)

@@ -1,0 +1,146 @@
+"""The global generators as something that a checkpoint can hold."""
+
+import hashlib
+import logging
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tk_seed import _generators
+from tk_seed._derive import derive_seed
+
+logger = logging.getLogger("tk.seed")
+
+_VERSION = 1
+_ENTRIES = ("version", "python", "numpy", "torch", "accelerator")
+
+
+class RandomState:
+    """The generators of Python, NumPy, torch and this rank's accelerator, as one stateful object.
+
+    It holds nothing itself: `state_dict` reads the generators as they are at that moment.
+    The state differs by rank. No context is opened on any device.
+
+    Examples:
+        >>> state = RandomState().state_dict()
+        >>> first = torch.rand(3)
+        >>> RandomState().load_state_dict(state)
+        >>> torch.equal(first, torch.rand(3))
+        True
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state, as tensors and plain data that `weights_only=True` accepts."""
+        kind = _generators.accelerator()
+        return _pack(
+            random.getstate(),
+            np.random.get_state(legacy=False),
+            torch.get_rng_state(),
+            {kind: _device_state(kind)} if kind else {},
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue the saved streams. The tensors in `state` may be on any device.
+
+        The saved accelerator stream goes to the current device, whichever one it came from.
+        """
+        _check(state)
+        python = state["python"]
+        np.random.set_state(_to_arrays(state["numpy"]))
+        random.setstate((python["version"], tuple(python["words"].tolist()), python["gauss"]))
+        torch.set_rng_state(_own_copy(state["torch"]))
+        kind, saved = _generators.accelerator(), state["accelerator"]
+        if kind in saved:
+            torch.get_device_module(kind).set_rng_state(_own_copy(saved[kind]))
+        elif kind or saved:
+            logger.warning(
+                "The generators were saved on %s, but this process has %s; only those on the CPU "
+                "continue.",
+                next(iter(saved), "no accelerator"),
+                kind or "no accelerator",
+            )
+
+    def reshard_state(
+        self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
+    ) -> dict[str, Any]:
+        """Return the state for `rank` in a world of another size, given all saved ranks' states.
+
+        A rank that was there before keeps its streams. A new one gets unrelated streams, which
+        depend only on `states` and its rank. No generator is changed.
+        """
+        if not states or not 0 <= rank < world_size:
+            raise ValueError(
+                f"Cannot make a state for rank {rank} of {world_size} from {len(states)} states."
+            )
+        if rank < len(states):
+            return dict(states[rank])
+
+        digest = hashlib.blake2b()
+        for state in states:
+            _check(state)
+            for tensor in (
+                state["python"]["words"],
+                state["torch"],
+                *state["accelerator"].values(),
+            ):
+                digest.update(tensor.cpu().numpy().tobytes())
+        seed = derive_seed(rank, "new rank", digest.hexdigest())
+        cpu = torch.Generator()
+        _generators.seed_torch_cpu(cpu, seed)
+        kind = _generators.accelerator()
+        return _pack(
+            random.Random(seed).getstate(),
+            np.random.RandomState(type(np.random.get_bit_generator())(seed)).get_state(
+                legacy=False
+            ),
+            cpu.get_state(),
+            {kind: torch.Generator(kind).manual_seed(seed).get_state()} if kind else {},
+        )
+
+
+def _device_state(kind: str) -> torch.Tensor:
+    state: torch.Tensor = torch.get_device_module(kind).get_rng_state()
+    return state
+
+
+def _pack(
+    python: tuple[Any, ...], numpy: Any, cpu: torch.Tensor, accelerator: dict[str, torch.Tensor]
+) -> dict[str, Any]:
+    version, words, gauss = python
+    return {
+        "version": _VERSION,
+        "python": {"version": version, "words": _to_tensors(np.array(words)), "gauss": gauss},
+        "numpy": _to_tensors(numpy),
+        "torch": cpu,
+        "accelerator": accelerator,
+    }
+
+
+def _check(state: Mapping[str, Any]) -> None:
+    if state.get("version", _VERSION) != _VERSION:
+        raise ValueError(
+            f"This RandomState state has version {state['version']}, but this release of tk-seed "
+            f"reads version {_VERSION}; use the release that saved it."
+        )
+    if missing := [name for name in _ENTRIES if name not in state]:
+        raise ValueError(f"This is not the state of a RandomState: it lacks {missing}.")
+
+
+def _to_tensors(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _to_tensors(item) for name, item in value.items()}
+    return torch.from_numpy(value.astype(np.int64)) if isinstance(value, np.ndarray) else value
+
+
+def _to_arrays(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _to_arrays(item) for name, item in value.items()}
+    return value.cpu().numpy().astype(np.uint64) if isinstance(value, torch.Tensor) else value
+
+
+def _own_copy(state: torch.Tensor) -> torch.Tensor:
+    # A generator reads raw bytes: it takes neither a device tensor nor a view into a larger one.
+    return state.to("cpu", copy=True)
