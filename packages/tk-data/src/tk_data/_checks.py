@@ -1,0 +1,46 @@
+"""Arguments that `Loader` and `DistributedSampler` have in common."""
+
+import operator
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import IterableDataset
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}.") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}.")
+    return number
+
+
+def dataset_length(dataset: Any) -> int:
+    name = type(dataset).__name__
+    if isinstance(dataset, IterableDataset):
+        raise TypeError(
+            f"{name} is an IterableDataset, which has no index to resume from; "
+            "use a map-style dataset, with __len__ and __getitem__."
+        )
+    if not hasattr(dataset, "__len__"):
+        raise TypeError(f"{name} has no __len__; use a map-style dataset.")
+    if not (length := len(dataset)):
+        raise ValueError(f"The dataset is empty: this {name} has length 0.")
+    return length
+
+
+def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Fill in what is `None` from the process group."""
+    grouped = dist.is_available() and dist.is_initialized()
+    if world_size is None:
+        world_size = dist.get_world_size() if grouped else 1
+    world_size = integer("world_size", world_size, 1)
+    if rank is None:
+        # `world_size=1` alone asks for the whole dataset, on whichever rank.
+        rank = dist.get_rank() if grouped and world_size > 1 else 0
+    rank = integer("rank", rank, 0)
+    if rank >= world_size:
+        raise ValueError(f"rank={rank} must be below world_size={world_size}.")
+    return rank, world_size

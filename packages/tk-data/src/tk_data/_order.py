@@ -1,0 +1,69 @@
+"""The hashing behind orders and streams. Saved runs depend on every constant in this file.
+
+It uses integer arithmetic only, since NumPy and torch may change their sampling routines.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Words = NDArray[np.uint64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SORTED_UP_TO = 4096
+_ROUNDS = 8
+
+
+def epoch_key(purpose: str, seed: int, epoch: int) -> np.uint64:
+    digest = hashlib.blake2b(f"{purpose} {seed} {epoch}".encode(), digest_size=8).digest()
+    return np.uint64(int.from_bytes(digest, "little"))
+
+
+def mix(key: np.uint64 | Words, counters: Indices | Words) -> Words:
+    """Return the outputs numbered `counters` of SplitMix64 started at `key`."""
+    z: Words = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + key
+    z ^= z >> np.uint64(30)
+    z *= np.uint64(0xBF58476D1CE4E5B9)
+    z ^= z >> np.uint64(27)
+    z *= np.uint64(0x94D049BB133111EB)
+    z ^= z >> np.uint64(31)
+    return z
+
+
+def shuffled(positions: Indices, length: int, seed: int, epoch: int) -> Indices:
+    """Return the indices at `positions` of a permutation of `range(length)`."""
+    key = epoch_key("order", seed, epoch)
+    if length <= _SORTED_UP_TO:
+        # A Feistel network mixes a small range poorly. The hashes never tie.
+        return np.argsort(mix(key, np.arange(length)))[positions]
+
+    side = np.uint64(math.isqrt(length - 1) + 1)
+    round_keys = mix(key, np.arange(_ROUNDS))
+    indices = positions.astype(np.uint64)
+    # The network permutes a square; what lands beyond `length` goes through it again.
+    pending = np.arange(len(indices))
+    while len(pending):
+        left, right = np.divmod(indices[pending], side)
+        for round_key in round_keys:
+            left, right = right, (left + (mix(round_key, right) >> np.uint64(1))) % side
+        indices[pending] = left * side + right
+        pending = pending[indices[pending] >= np.uint64(length)]
+    return indices.astype(np.int64)
+
+
+def weighted(cumulative: NDArray[np.float64], seed: int, epoch: int) -> Indices:
+    """Return one draw with replacement for each weight, given their running sum."""
+    bits = mix(epoch_key("weights", seed, epoch), np.arange(len(cumulative))) >> np.uint64(11)
+    return np.searchsorted(cumulative, bits * 2.0**-53 * cumulative[-1], side="right")
+
+
+def count_repeats(indices: Indices) -> Indices:
+    """Return, for each entry, how often its value came earlier."""
+    order = np.argsort(indices, kind="stable")
+    ranked = indices[order]
+    repeats = np.empty_like(indices)
+    repeats[order] = np.arange(len(indices)) - np.searchsorted(ranked, ranked)
+    return repeats

@@ -1,0 +1,92 @@
+"""Makes each epoch's plan from a shuffle, from weights or from the user's own batches."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tk_data._order import Indices, epoch_key, weighted
+from tk_data._plan import Layout, Plan
+from tk_data._streams import Streams, borrowed_globals
+
+Batches = Callable[[int, int], Iterable[Iterable[int]]]
+
+
+class Planner:
+    def __init__(
+        self, layout: Layout, shuffle: bool, weights: Any, batches: Batches | None
+    ) -> None:
+        if batches is not None and not callable(batches):
+            raise TypeError(
+                f"batches must be a function of (seed, epoch), not a {type(batches).__name__}."
+            )
+        if batches is not None and weights is not None:
+            raise ValueError("weights and batches each choose the samples; pass only one of them.")
+        self.layout = layout
+        self._shuffle, self._batches = shuffle, batches
+        self._cumulative = None if weights is None else _cumulative(weights)
+        self._latest: Plan | None = None
+
+    def check_length(self, length: int) -> None:
+        if self._cumulative is not None and len(self._cumulative) != length:
+            raise ValueError(
+                f"There are {len(self._cumulative)} weights for {length} samples; "
+                "give one for each sample."
+            )
+
+    def plan(self, seed: int, epoch: int, length: int) -> Plan:
+        plan = self._latest
+        if plan is None or (plan.seed, plan.epoch, plan.length) != (seed, epoch, length):
+            plan = self._latest = self._make(seed, epoch, length)
+        return plan
+
+    def _make(self, seed: int, epoch: int, length: int) -> Plan:
+        self.check_length(length)
+        order = sizes = None
+        if self._cumulative is not None:
+            order = weighted(self._cumulative, seed, epoch)
+        elif self._batches is not None:
+            # A function that shuffles with the global generators must agree on all ranks too.
+            with borrowed_globals():
+                Streams().follow(epoch_key("batches", seed, epoch))
+                order, sizes = _flatten(self._batches(seed, epoch), length)
+        return Plan(
+            self.layout, seed, epoch, length, shuffle=self._shuffle, order=order, sizes=sizes
+        )
+
+
+def _cumulative(weights: Any) -> NDArray[np.float64]:
+    if isinstance(weights, torch.Tensor):
+        weights = weights.detach().to("cpu", torch.float64).numpy()
+    values = np.asarray(weights, np.float64)
+    if values.ndim != 1:
+        raise ValueError(f"weights must hold one number a sample, but has shape {values.shape}.")
+    if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
+        raise ValueError(
+            f"weights must be finite and not negative, but weights[{bad[0]}] is {values[bad[0]]}."
+        )
+    if not values.any():
+        raise ValueError(f"All {len(values)} weights are zero; at least one must be positive.")
+    cumulative: NDArray[np.float64] = np.cumsum(values / values.max())  # Cannot overflow.
+    return cumulative
+
+
+def _flatten(batches: Iterable[Iterable[int]], length: int) -> tuple[Indices, list[int]]:
+    """Return the indices of the user's batches in one array, and the size of each batch."""
+    arrays = []
+    for number, batch in enumerate(batches):
+        # A copy, since a generator may refill the list or array that it has just yielded.
+        array = np.array(batch.tolist() if isinstance(batch, torch.Tensor) else batch)
+        if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu":
+            raise ValueError(
+                f"batches must return non-empty lists of integers, but batch {number} is {batch!r}."
+            )
+        if len(bad := array[(array < 0) | (array >= length)]):
+            raise ValueError(
+                f"Batch {number} from batches holds the index {bad[0]}, "
+                f"but the dataset has {length} samples."
+            )
+        arrays.append(array.astype(np.int64))
+    return np.concatenate([np.arange(0), *arrays]), [len(array) for array in arrays]

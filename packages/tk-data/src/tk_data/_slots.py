@@ -1,0 +1,133 @@
+"""Reused shared memory, in which workers hand over their batches."""
+
+import contextlib
+import logging
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
+from multiprocessing.reduction import DupFd
+from multiprocessing.util import Finalize
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+logger = logging.getLogger("tk.data")
+
+Bytes = NDArray[np.uint8]
+Span = tuple[int, int]
+
+# Anything smaller is copied, so that keeping a batch's labels does not hold its slot.
+LARGE = 32 * 1024
+# torch's own alignment. The bits of a matrix product can depend on it.
+_ALIGNMENT = 64
+
+
+class Slot:
+    """A growing file in memory. It has no name, so no kill can leave it behind."""
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = _nameless_file() if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._mapping: mmap.mmap | None = None
+        self._lease: weakref.ref[Bytes] | None = None
+        self._unpin: Callable[[], object] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (DupFd(self.descriptor),)
+
+    @property
+    def lent(self) -> bool:
+        return self._lease is not None and self._lease() is not None
+
+    def lend(self, size: int, pin_for: torch.device | None = None) -> Bytes:
+        """Return the contents. The slot counts as lent while any view or tensor of them lives."""
+        if self._mapping is None or len(self._mapping) < size:
+            if self._unpin:
+                self._unpin()
+            self._mapping = mmap.mmap(self.descriptor, 0)
+            if pin_for is not None and _pin(self._mapping, pin_for):
+                # Unlike weakref.finalize, this does nothing in a forked child.
+                self._unpin = Finalize(self, _unpin, (self._mapping, pin_for))
+        contents = np.frombuffer(self._mapping, np.uint8)
+        self._lease = weakref.ref(contents)
+        return contents
+
+
+class Writer:
+    """Fills a slot from its start, through a mapping of its own."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._memory: Bytes = np.empty(0, np.uint8)
+        self.reset()
+
+    def reset(self) -> None:
+        self._end = 0
+        # By address and size. Holding each buffer keeps its address from being used again.
+        self._placed: dict[tuple[int, int], tuple[Span, Bytes]] = {}
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < LARGE:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        span, room = self._reserve(size)
+        self._placed[room.ctypes.data, size] = span, room
+        return torch.frombuffer(room, dtype=dtype).view(shape)
+
+    def place(self, buffer: Any) -> Span:
+        """Return where the bytes of `buffer` are in the slot, copying them there if need be."""
+        data = np.frombuffer(buffer, np.uint8)
+        key = data.ctypes.data, len(data)
+        if key not in self._placed:
+            span, room = self._reserve(len(data))
+            room[:] = data
+            self._placed[key] = span, data
+        return self._placed[key][0]
+
+    def _reserve(self, size: int) -> tuple[Span, Bytes]:
+        start = self._end + -self._end % _ALIGNMENT
+        self._end = start + size
+        if self._end > len(self._memory):
+            descriptor = self._slot.descriptor
+            if self._end > os.fstat(descriptor).st_size:
+                # Pages that are never written cost nothing, and mapping anew is slow.
+                os.ftruncate(descriptor, self._end + self._end // 4 + LARGE)
+            self._memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        return (start, self._end), self._memory[start : self._end]
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):  # Does not count against the size of /dev/shm.
+        return os.memfd_create("tk-data")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _inherit(duplicate: Any) -> Slot:
+    return Slot(duplicate.detach())
+
+
+def _pin(mapping: mmap.mmap, device: torch.device) -> bool:
+    """Page-lock the mapping, so that the GPU reads batches where the worker wrote them."""
+    with torch.cuda.device(device):
+        error = int(torch.cuda.cudart().cudaHostRegister(_address(mapping), len(mapping), 0))
+        if error:
+            logger.warning("CUDA error %d on pinning a batch; it is copied once more.", error)
+            # CUDA reports the error again at the next kernel, which must not be the model's.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=device)
+    return not error
+
+
+def _unpin(mapping: mmap.mmap, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(_address(mapping))
+
+
+def _address(mapping: mmap.mmap) -> int:
+    return np.frombuffer(mapping, np.uint8).ctypes.data
