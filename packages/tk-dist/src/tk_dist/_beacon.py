@@ -1,0 +1,74 @@
+"""Finding the store when the launcher names no port.
+
+A port computed from the job's number may be taken, by a stranger or by another job. So the leader
+takes the first free one of a few, and there tells whoever connects which job it is and where its
+store listens. The others try each port, and only read: no stranger is ever sent a byte.
+"""
+
+import contextlib
+import hashlib
+import socket
+import threading
+from collections.abc import Iterator
+
+# Below the ports that Linux hands out by itself, and below torchrun's 29400 and 29500.
+_PORTS = range(20000, 29000)
+_TRIES = 8
+_PATIENCE = 1.0  # Seconds for one connection. The caller tries again.
+
+
+def listens(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection((host, port), _PATIENCE):
+        return True
+    return False
+
+
+class Beacon:
+    def __init__(self, job: str, world_size: int, preferred_port: int | None) -> None:
+        self._token = hashlib.sha256(f"{job} {world_size} {preferred_port}".encode()).digest()
+        ports = [] if preferred_port is None else [preferred_port]
+        for n in range(_TRIES):
+            ports.append(_PORTS[int.from_bytes(self._token[4 * n : 4 * n + 4]) % len(_PORTS)])
+        # Two jobs without a name would take each other's ranks if both found a port.
+        self.ports = ports if job else ports[:1]
+
+    @contextlib.contextmanager
+    def announce(self, store_port: int) -> Iterator[None]:
+        done = threading.Event()
+
+        def answer() -> None:
+            while not done.is_set():
+                with contextlib.suppress(OSError), server.accept()[0] as connection:
+                    connection.sendall(self._token + store_port.to_bytes(2))
+
+        with self._listen() as server:
+            server.settimeout(0.05)
+            thread = threading.Thread(target=answer, name="tk-dist-beacon")
+            thread.start()
+            try:
+                yield
+            finally:
+                done.set()
+                thread.join()
+
+    def _listen(self) -> socket.socket:
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        for port in self.ports:
+            with contextlib.suppress(OSError):
+                return socket.create_server(
+                    ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+                )
+        raise OSError(f"The ports {self.ports} are taken. Set MASTER_PORT to a free one.")
+
+    def find(self, host: str) -> int | None:
+        """Return the port of this job's store, if its leader is listening yet."""
+        for port in self.ports:
+            with (
+                contextlib.suppress(OSError),
+                socket.create_connection((host, port), _PATIENCE) as connection,
+            ):
+                answer = connection.recv(len(self._token) + 2)
+                if answer[:-2] == self._token:
+                    return int.from_bytes(answer[-2:])
+        return None

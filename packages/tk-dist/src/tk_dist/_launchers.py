@@ -1,0 +1,143 @@
+"""What the environment says about how this process was started."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from ._hostlist import first_host, tasks_per_node
+
+T = TypeVar("T")
+Launcher = Literal["python", "torchrun", "srun", "mpirun"]
+LOOPBACK = "127.0.0.1"
+
+logger = logging.getLogger("tk.dist")
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: Launcher
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    host: str | None = None  # Where the ranks meet, if the launcher tells.
+    leader: bool | None = None  # Whether they meet at this process. None: they meet at rank 0.
+    job: str = ""  # Tells this launch from any other at the same time, if the launcher can.
+
+
+def variable(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _parse(name: str, parser: Callable[[str], T], because: str) -> T:
+    """Read a variable that must be set `because` another one is."""
+    text = variable(name)
+    if text is None:
+        raise ValueError(
+            f"{because} is set, but {name} is not. Set {name} too, or unset {because} to run as "
+            "one process."
+        )
+    try:
+        return parser(text)
+    except ValueError as error:
+        raise ValueError(f"{name}={text!r} {error}.") from None
+
+
+def integer(name: str, low: int, high: int | None = None, *, because: str = "") -> int:
+    def parser(text: str) -> int:
+        if text.isdecimal() and int(text) >= low and (high is None or int(text) <= high):
+            return int(text)
+        limits = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"must be a whole number {limits}")
+
+    return _parse(name, parser, because)
+
+
+def _rank_and_size(rank_name: str, size_name: str) -> tuple[int, int]:
+    size = integer(size_name, 1, because=rank_name)
+    rank = integer(rank_name, 0, because=size_name)
+    if rank >= size:
+        raise ValueError(f"{rank_name}={rank} must be less than {size_name}={size}.")
+    return rank, size
+
+
+def find_launch() -> Launch:
+    """Return the innermost launcher: torchrun and mpirun leave Slurm's variables in place."""
+    if variable("RANK") and variable("WORLD_SIZE"):
+        return _torchrun()
+    if variable("OMPI_COMM_WORLD_RANK") or variable("OMPI_COMM_WORLD_SIZE"):
+        return _mpirun(
+            "OMPI_COMM_WORLD_", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"
+        )
+    in_step = _in_slurm_step()
+    # `srun --mpi=pmi2` sets PMI_RANK too.
+    if variable("MPI_LOCALRANKID") or (variable("PMI_RANK") and not in_step):
+        return _mpirun("PMI_", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+    if in_step:
+        return _srun()
+    # Only now is half of torchrun's set an error: batch scripts often export WORLD_SIZE.
+    if variable("RANK") or variable("WORLD_SIZE"):
+        return _torchrun()
+    if variable("LOCAL_RANK"):
+        integer("RANK", 0, because="LOCAL_RANK")
+    return Launch("python")
+
+
+def warn_of_idle_tasks() -> None:
+    """Warn if Slurm was asked for several tasks, although this process is alone."""
+    for name, things in ("SLURM_NTASKS", "tasks"), ("SLURM_JOB_NUM_NODES", "nodes"):
+        if variable(name) and (count := integer(name, 1)) > 1:
+            logger.warning(
+                f"This Slurm job has {count} {things}, but this process runs alone, as rank 0 of "
+                "1. To use them all, start it with srun: `srun python ...`."
+            )
+            return
+
+
+def _torchrun() -> Launch:
+    rank, size = _rank_and_size("RANK", "WORLD_SIZE")
+    if variable("LOCAL_RANK"):
+        local_rank = integer("LOCAL_RANK", 0)
+    else:
+        # Started by hand on one machine, or by an operator that gives each rank a container.
+        local_rank = rank if variable("MASTER_ADDR") in ("localhost", LOOPBACK) else 0
+    return Launch("torchrun", rank, size, local_rank)
+
+
+def _mpirun(prefix: str, local_rank_name: str, local_size_name: str) -> Launch:
+    rank, size = _rank_and_size(f"{prefix}RANK", f"{prefix}SIZE")
+    local_rank = integer(local_rank_name, 0, size - 1, because=f"{prefix}RANK")
+    host = None
+    if variable(local_size_name) and integer(local_size_name, 1, size) == size:
+        host = LOOPBACK
+    elif variable("SLURM_JOB_NODELIST"):
+        host = _parse("SLURM_JOB_NODELIST", first_host, "")
+    job = _identity("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID")
+    return Launch("mpirun", rank, size, local_rank, host, job=job)
+
+
+def _in_slurm_step() -> bool:
+    if not variable("SLURM_STEP_NUM_TASKS"):
+        return False
+    # The shell of `srun --pty` counts tasks that will never run the script.
+    return not variable("SLURM_PTY_PORT")
+
+
+def _srun() -> Launch:
+    marker = "SLURM_STEP_NUM_TASKS"
+    rank, size = _rank_and_size("SLURM_PROCID", marker)
+    local_rank = integer("SLURM_LOCALID", 0, size - 1, because=marker)
+    host = _parse("SLURM_STEP_NODELIST", first_host, marker)
+    if variable(name := "SLURM_STEP_TASKS_PER_NODE"):
+        tasks = _parse(name, tasks_per_node, marker)
+        if sum(tasks) != size:
+            raise ValueError(f"{name}={variable(name)!r} does not add up to {marker}={size}.")
+    # Under `--distribution=arbitrary` rank 0 need not be on the first node.
+    leader = integer("SLURM_NODEID", 0) == local_rank == 0 if variable("SLURM_NODEID") else None
+    job = _identity("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+    return Launch("srun", rank, size, local_rank, host, leader, job)
+
+
+def _identity(*names: str) -> str:
+    return " ".join(f"{name}={variable(name)}" for name in names if variable(name))

@@ -1,0 +1,117 @@
+"""`all_reduce` of numbers, tensors and dicts of them."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._collectives import Header, header_or_value
+from ._group import gather_objects, get_world_size, plain_tensors
+from ._ordered import Combine, reduce_dense
+
+Op = Literal["sum", "mean", "max", "min"]
+Path = tuple[Any, ...]  # The keys that lead to a value in nested dicts.
+
+_COMBINE: dict[str, Combine] = {
+    "sum": Tensor.add_,
+    "mean": Tensor.add_,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+@plain_tensors()
+def all_reduce(value: Any, op: Op = "sum") -> Any:
+    """Return the `"sum"`, `"mean"`, `"max"` or `"min"` over the ranks. Call this on every rank.
+
+    `value` is a number, a tensor or a dict of them, and is left alone. Dicts may nest, and their
+    keys may be in any order. Every rank gets the same bits, and NaN on one rank gives NaN.
+
+    Integers stay exact: Python's at any size, and tensors are summed as int64, as `torch.sum`
+    does. Their mean is a float64. Tensors come back on their own device, with no autograd history.
+
+    >>> all_reduce({"correct": 7, "loss": torch.tensor(0.5)})
+    {'correct': 7, 'loss': tensor(0.5000)}
+    """
+    if op not in _COMBINE:
+        raise ValueError(f"op={op!r} is not one of 'sum', 'mean', 'max' and 'min'.")
+    own = _flatten(value, ())
+    ranks = gather_objects({path: header_or_value(leaf) for path, leaf in own.items()})
+    for rank, theirs in enumerate(ranks):
+        if odd := theirs.keys() ^ ranks[0].keys():
+            raise ValueError(
+                f"all_reduce needs the same keys on every rank, but only one of ranks 0 and {rank} "
+                f"has {', '.join(sorted(map(_name, odd)))}."
+            )
+
+    results, tensors = {}, {}
+    for path in ranks[0]:
+        leaves = [theirs[path] for theirs in ranks]
+        for rank, leaf in enumerate(leaves):
+            if not isinstance(leaf, Header | int | float):
+                raise TypeError(
+                    "all_reduce takes numbers, dense tensors and dicts of them, but "
+                    f"{_name(path)} on rank {rank} is of type {type(leaf).__name__}."
+                )
+        if any(isinstance(leaf, Header) for leaf in leaves):
+            tensors[path] = _operand(own[path], leaves, op, path)
+        else:
+            results[path] = _reduce_numbers(leaves, op)
+    size = get_world_size()
+    divisor = size if op == "mean" else 1
+    reduce_dense(tensors, [tensors], size, divisor=divisor, combine=_COMBINE[op])
+    return _rebuild(value, (), results | tensors)
+
+
+def _flatten(value: Any, path: Path) -> dict[Path, Any]:
+    if isinstance(value, Mapping):
+        inner = (_flatten(item, (*path, key)) for key, item in value.items())
+        return {where: leaf for leaves in inner for where, leaf in leaves.items()}
+    return {path: value.item() if isinstance(value, np.generic) else value}
+
+
+def _rebuild(value: Any, path: Path, results: Mapping[Path, Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _rebuild(item, (*path, key), results) for key, item in value.items()}
+    return results[path]
+
+
+def _name(path: Path) -> str:
+    return "value" + "".join(f"[{key!r}]" for key in path)
+
+
+def _reduce_numbers(numbers: Sequence[float], op: Op) -> float:
+    if op in ("sum", "mean"):
+        # Not `sum`, whose rounding changed in Python 3.12.
+        total: float = functools.reduce(operator.add, numbers, 0)
+        return total / len(numbers) if op == "mean" else total
+    pick = max if op == "max" else min
+    return next((number for number in numbers if number != number), pick(numbers))
+
+
+def _operand(own: Tensor | float, leaves: Sequence[Header | float], op: Op, path: Path) -> Tensor:
+    """Return a copy of this rank's value, in the shape and dtype of the result.
+
+    A rank that had no batches often still holds the plain 0 that its total started from.
+    """
+    headers = [leaf for leaf in leaves if isinstance(leaf, Header)]
+    if len({header.shape for header in headers}) > 1:
+        shapes = [list(leaf.shape) if isinstance(leaf, Header) else [] for leaf in leaves]
+        raise ValueError(
+            f"all_reduce needs one shape on every rank, but {_name(path)} has the shapes {shapes}. "
+            "all_gather joins tensors of different lengths."
+        )
+    dtype = functools.reduce(torch.promote_types, (header.dtype for header in headers))
+    if not (dtype.is_floating_point or dtype.is_complex):
+        if op == "mean" or any(isinstance(leaf, float) for leaf in leaves):
+            dtype = torch.float64
+        elif op == "sum" or len(headers) < len(leaves):
+            dtype = torch.int64
+    if isinstance(own, Tensor):
+        return own.to(dtype, copy=True)
+    device = "cuda" if headers[0].is_cuda else "cpu"
+    return torch.full(headers[0].shape, own, dtype=dtype, device=device)
