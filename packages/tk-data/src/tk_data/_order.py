@@ -17,14 +17,14 @@ _SORTED_UP_TO = 4096
 _ROUNDS = 8
 
 
-def epoch_key(purpose: str, seed: int, epoch: int) -> np.uint64:
-    digest = hashlib.blake2b(f"{purpose} {seed} {epoch}".encode(), digest_size=8).digest()
-    return np.uint64(int.from_bytes(digest, "little"))
+def text_key(*parts: str | int) -> int:
+    digest = hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
 
 
-def mix(key: np.uint64 | Words, counters: Indices | Words) -> Words:
+def mix(key: int | Words, counters: Indices | Words) -> Words:
     """Return the outputs numbered `counters` of SplitMix64 started at `key`."""
-    z: Words = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + key
+    z: Words = (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN + np.asarray(key, np.uint64)
     z ^= z >> np.uint64(30)
     z *= np.uint64(0xBF58476D1CE4E5B9)
     z ^= z >> np.uint64(27)
@@ -35,7 +35,7 @@ def mix(key: np.uint64 | Words, counters: Indices | Words) -> Words:
 
 def shuffled(positions: Indices, length: int, seed: int, epoch: int) -> Indices:
     """Return the indices at `positions` of a permutation of `range(length)`."""
-    key = epoch_key("order", seed, epoch)
+    key = text_key("order", seed, epoch)
     if length <= _SORTED_UP_TO:
         # A Feistel network mixes a small range poorly. The hashes never tie.
         return np.argsort(mix(key, np.arange(length)))[positions]
@@ -56,7 +56,7 @@ def shuffled(positions: Indices, length: int, seed: int, epoch: int) -> Indices:
 
 def weighted(cumulative: NDArray[np.float64], seed: int, epoch: int) -> Indices:
     """Return one draw with replacement for each weight, given their running sum."""
-    bits = mix(epoch_key("weights", seed, epoch), np.arange(len(cumulative))) >> np.uint64(11)
+    bits = mix(text_key("weights", seed, epoch), np.arange(len(cumulative))) >> np.uint64(11)
     return np.searchsorted(cumulative, bits * 2.0**-53 * cumulative[-1], side="right")
 
 

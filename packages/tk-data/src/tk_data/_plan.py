@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tk_data._order import Indices, Words, count_repeats, epoch_key, mix, shuffled
+from tk_data._order import Indices, count_repeats, mix, shuffled, text_key
 
 # A shuffle is computed this many positions at a time, to spread NumPy's cost per call.
 _BLOCK = 8192
@@ -85,6 +85,7 @@ class Plan:
     ) -> None:
         self.layout, self.seed, self.epoch, self.length = layout, seed, epoch, length
         self._shuffle = shuffle
+        self._sample_key = text_key("sample", seed, epoch)
         self._order = None if order is None else (order, count_repeats(order))
         self._edges = None if sizes is None else np.cumsum([0, *sizes])
         self._block = (0, np.arange(0))
@@ -113,12 +114,12 @@ class Plan:
             pieces.append(Piece(indices[places], repeats[places] + (laps << 32), batch, start))
         return pieces
 
-    def sample_keys(self, piece: Piece) -> Words:
-        return mix(mix(epoch_key("sample", self.seed, self.epoch), piece.indices), piece.draws)
+    def sample_keys(self, piece: Piece) -> list[int]:
+        keys: list[int] = mix(mix(self._sample_key, piece.indices), piece.draws).tolist()
+        return keys
 
-    def collate_key(self, piece: Piece) -> np.uint64:
-        key = mix(epoch_key("collate", self.seed, self.epoch), np.array([piece.batch]))
-        return np.uint64(mix(key, np.array([piece.start]))[0])
+    def collate_key(self, piece: Piece) -> int:
+        return text_key("collate", self.seed, self.epoch, piece.batch, piece.start)
 
     def _span(self, batch: int) -> tuple[int, int]:
         if self._edges is not None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tk_data._order import Indices, epoch_key, weighted
+from tk_data._order import Indices, text_key, weighted
 from tk_data._plan import Layout, Plan
 from tk_data._streams import Streams, borrowed_globals
 
@@ -50,7 +50,7 @@ class Planner:
         elif self._batches is not None:
             # A function that shuffles with the global generators must agree on all ranks too.
             with borrowed_globals():
-                Streams().follow(epoch_key("batches", seed, epoch))
+                Streams().follow(text_key("batches", seed, epoch))
                 order, sizes = _flatten(self._batches(seed, epoch), length)
         return Plan(
             self.layout, seed, epoch, length, shuffle=self._shuffle, order=order, sizes=sizes

@@ -8,7 +8,7 @@ def derive_seed(seed: int, *keys: int | str) -> int:
     """Return a seed below 2**63 that is a hash of `seed` and `keys`.
 
     It is the same in every process and release. The order and the type of the keys count: `1, 2`
-    and `2, 1` are unrelated, and so are `1` and `"1"`. A NumPy or torch integer counts as its value.
+    and `2, 1` are unrelated, and so are `1` and `"1"`. NumPy and torch integers count as ints.
 
     Raises:
         TypeError: For a key that is neither an integer nor a string.

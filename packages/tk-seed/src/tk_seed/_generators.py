@@ -1,6 +1,8 @@
-"""What a 64-bit seed means to each generator. Saved runs depend on these streams."""
+"""Access to each generator, and what a 64-bit seed means to it. Saved runs depend on that."""
 
+import ctypes
 import hashlib
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +19,22 @@ def numpy_seed(seed: int) -> int | list[int]:
         return seed
     # Without the third word, NumPy's stream would be that of Python's `random.seed(seed)`.
     return [seed % STOCK_LIMIT, seed // STOCK_LIMIT, 1]
+
+
+def numpy_state() -> Any:
+    """Return something for `numpy.random.set_state`, several times faster than `get_state` does.
+
+    Until that is set, NumPy's global generator is in no defined state.
+    """
+    twister = np.random.get_bit_generator()
+    if type(twister) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    memory = (ctypes.c_uint32 * 625).from_address(twister.ctypes.state_address)
+    *words, position = np.frombuffer(memory, np.uint32).tolist()
+    gaussian = np.random.standard_normal()
+    if memory[624] == position:  # It took no bits, so it had been cached.
+        return "MT19937", words, position, 1, gaussian
+    return "MT19937", words, position, 0, 0.0
 
 
 def seed_torch_cpu(generator: torch.Generator, seed: int) -> None:

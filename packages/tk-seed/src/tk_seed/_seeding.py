@@ -106,7 +106,7 @@ def seeded(seed: int, *keys: int | str) -> Iterator[None]:
     kind = _generators.accelerator()
     module = torch.get_device_module(kind or "cpu")
     devices = [module.get_rng_state(index) for index in range(module.device_count() if kind else 0)]
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    python, numpy, cpu = random.getstate(), _generators.numpy_state(), torch.get_rng_state()
     try:
         _seed_host(key)
         if kind:

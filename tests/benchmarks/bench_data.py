@@ -1,0 +1,215 @@
+"""tk's Loader beside DataLoader and a floor.
+
+Parts: tensors, images, small, start, seeded, gpu. All run by default.
+"""
+
+import itertools
+import random
+import sys
+import time
+import tracemalloc
+
+import numpy as np
+import torch
+from harness import describe_machine, duration, measure, report
+from torch.utils.data import DataLoader, TensorDataset
+
+from tk_data import Loader
+from tk_seed import seeded
+
+
+def epoch_of(batches):
+    def run():
+        for _ in batches:
+            pass
+
+    return run
+
+
+def reseed(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def tensors():
+    x, y = torch.randn(60_000, 784), torch.arange(60_000)
+    dataset = TensorDataset(x, y)
+
+    def floor():
+        for rows in torch.randperm(len(x)).split(256):
+            x.index_select(0, rows), y.index_select(0, rows)
+
+    contenders = {
+        "DataLoader": epoch_of(DataLoader(dataset, 256, shuffle=True)),
+        "tk": epoch_of(Loader(dataset, 256, shuffle=True, seed=0)),
+        "floor: one index_select a column": floor,
+    }
+    title = "A shuffled epoch of a 60,000 x 784 TensorDataset, batch 256, no workers"
+    report(title, measure(contenders), peer="DataLoader", target=0.25)
+
+
+class Images:
+    def __init__(self, length):
+        self.length, self.pictures = length, torch.randn(16, 3, 224, 224)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.pictures[index % 16].flip(2), index % 1000
+
+
+class SlotFiller:
+    """Stacks batches into a ring, heedless of whether the caller still reads them."""
+
+    def __init__(self, images):
+        self.images, self.ring = images, torch.zeros(6, 64, 3, 224, 224).share_memory_()
+
+    def __len__(self):
+        return len(self.images) // 64
+
+    def __getitem__(self, batch):
+        for row, place in enumerate(self.ring[batch % 6]):
+            place.copy_(self.images[batch * 64 + row][0])
+        return batch % 6
+
+
+def images():
+    dataset = Images(64 * 60)
+    persistent = {"num_workers": 2, "persistent_workers": True}
+    contenders = {
+        "DataLoader, persistent workers": epoch_of(DataLoader(dataset, 64, **persistent)),
+        "tk": epoch_of(Loader(dataset, 64, num_workers=2)),
+        "floor: persistent workers, a ring, no seeding": epoch_of(
+            DataLoader(SlotFiller(dataset), None, **persistent)
+        ),
+    }
+    title = "An epoch of 60 batches of 64 float images, 3 x 224 x 224, 2 workers"
+    report(title, measure(contenders, rounds=3), peer="DataLoader, persistent workers", target=0.5)
+
+
+class Small:
+    def __init__(self):
+        self.rows = torch.randn(20_000, 16)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index], index
+
+
+class SmallReseeding(Small):
+    def __getitem__(self, index):
+        reseed(index)
+        return self.rows[index], index
+
+
+def small():
+    dataset = Small()
+    contenders = {
+        "DataLoader": epoch_of(DataLoader(dataset, 256, shuffle=True)),
+        "tk": epoch_of(Loader(dataset, 256, shuffle=True, seed=0)),
+        "DataLoader, three stock seed calls a sample": epoch_of(
+            DataLoader(SmallReseeding(), 256, shuffle=True)
+        ),
+    }
+    seconds = {name: total / len(dataset) for name, total in measure(contenders).items()}
+    report("A sample of 16 floats and a label, batch 256, no workers", seconds, peer="DataLoader")
+
+
+def start():
+    def first_batch(length, resume):
+        loader = Loader(range(length), 256, shuffle=True, seed=0)
+        if resume:
+            middle = length // 512
+            loader.load_state_dict({**loader.state_dict(), "batch": middle, "step": middle})
+        next(iter(loader))
+
+    print("\nFrom making a shuffled Loader to its first batch of 256 (target: under 0.5 s)")
+    for length, resume in itertools.product([10**6, 10**10], [False, True]):
+        seconds = measure({"tk": lambda case=(length, resume): first_batch(*case)})["tk"]
+        tracemalloc.start()
+        first_batch(length, resume)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        case = f"{length:,} samples{', resumed at the middle' if resume else ''}"
+        verdict = "met" if seconds < 0.5 else "MISSED"
+        print(f"  {case:52}{duration(seconds):>12}{peak / 2**20:8.2f} MiB  {verdict}")
+    stock = DataLoader(range(10**7), 256, shuffle=True)
+    seconds = measure({"stock": lambda: next(iter(stock))}, rounds=1)["stock"]
+    print(f"  {'DataLoader, 10,000,000 samples':52}{duration(seconds):>12}")
+
+
+def seeded_block():
+    def ours():
+        with seeded(0, 12, 3):
+            pass
+
+    def stock():
+        python, numpy = random.getstate(), np.random.get_state()
+        with torch.random.fork_rng():
+            reseed(7)
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+    peer = "stock calls: save, seed with 32 bits, restore"
+    seconds = measure({peer: stock, "tk": ours}, calls=500)
+    report("Entering and leaving `seeded`", seconds, peer=peer)
+
+
+def gpu():
+    if not torch.cuda.is_available():
+        print("\nResNet-50 on a GPU: not run, since there is none")
+        return
+    from torchvision.models import resnet50
+
+    torch.backends.cudnn.benchmark = True
+    model = resnet50().cuda().to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    warm_up, timed = 20, 70
+    dataset = Images(128 * (warm_up + timed))
+
+    def seconds_a_step(batches):
+        for number, (x, y) in enumerate(batches):
+            if number == warm_up:
+                torch.cuda.synchronize()
+                begin = time.perf_counter()
+            x = x.cuda(non_blocking=True).contiguous(memory_format=torch.channels_last)
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = torch.nn.functional.cross_entropy(model(x), y.cuda(non_blocking=True))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if number == warm_up + timed - 1:
+                torch.cuda.synchronize()
+                seconds = (time.perf_counter() - begin) / timed
+        return seconds
+
+    resident = [tensor.cuda() for tensor in next(iter(Loader(dataset, 128)))]
+    sources = {
+        "resident data": [resident] * (warm_up + timed),
+        "tk": Loader(dataset, 128, num_workers=8, device="cuda"),
+        "DataLoader, pin_memory": DataLoader(dataset, 128, num_workers=8, pin_memory=True),
+    }
+    rounds = [{name: seconds_a_step(source) for name, source in sources.items()} for _ in range(3)]
+    seconds = {name: float(np.median([times[name] for times in rounds])) for name in sources}
+    report("A ResNet-50 step, batch 128, bf16", seconds, peer="resident data", target=1.05)
+
+
+PARTS = {
+    "tensors": tensors,
+    "images": images,
+    "small": small,
+    "start": start,
+    "seeded": seeded_block,
+    "gpu": gpu,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"Unknown parts {sorted(unknown)}; choose from {list(PARTS)}.")
+    describe_machine()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()
