@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and sparse lines anywhere else."""
 
 import contextlib
+import inspect
 import logging
 import operator
 import os
@@ -28,24 +29,37 @@ def progress(iterable: Iterable[T], meters: Meters | None = None) -> Iterator[T]
 
     A terminal gets a bar with the rate, the time left and this rank's `meters`; log lines appear
     above it. Any other stderr gets a plain line every 30 seconds and one at the end. A tk
-    `Loader` is counted from its resumed position. It makes no collective call.
+    `Loader`, or its `steps(n)`, is counted from the resumed position. It makes no collective call.
     """
     if rank_and_size()[0] != 0:
         # Not `yield from`: that would close a generator which the caller still wants.
         for item in iterable:
             yield item
         return
+    items = iter(iterable)  # First, as it may move a loader back to the start of its epoch.
     done, total, title = _position(iterable)
     with (_bar if sys.stderr.isatty() else _lines)(done, total, title, _Status(meters)) as advance:
-        for item in iterable:
+        for item in items:
             yield item
             advance()
 
 
 def _position(iterable: Any) -> tuple[int, int | None, str]:
     """Return the items already done, the items in all, and a title."""
+    if _is_loader(iterable):
+        return iterable.state_dict().get("batch", 0), len(iterable), f"epoch {iterable.epoch}"
+    if inspect.isgenerator(iterable) and iterable.__name__ == "steps":
+        # A generator has no length, but `loader.steps(n)` shows its arguments.
+        arguments = inspect.getgeneratorlocals(iterable)
+        if _is_loader(arguments.get("self")) and "n" in arguments:
+            return arguments["self"].step, int(arguments["n"]), ""
     length = operator.length_hint(iterable, -1)
     return 0, None if length < 0 else length, ""
+
+
+def _is_loader(value: object) -> bool:
+    """Tell whether this looks like tk-data's Loader, which this package does not import."""
+    return all(hasattr(value, name) for name in ("epoch", "step", "state_dict", "__len__"))
 
 
 class _Status:
