@@ -40,10 +40,9 @@ def file_kind(path: Path) -> Kind:
         return "legacy"
     if head[6:9] == b"\0\0{":  # The top of the header's length, then the header.
         return "safetensors"
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    # JSON may be UTF-16, as Windows PowerShell writes it.
-    if text.removeprefix(b"\xff\xfe").removeprefix(b"\xfe\xff").lstrip(b"\0").startswith(b"{"):
+    if re.match(rb"[\xef\xbb\xbf\xff\xfe\0\s]*\{", head):  # After any byte-order mark.
         return "json"
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     for pattern, reason in _REFUSED.items():
         if re.match(pattern, text):
             raise ValueError(f"{path} {reason}.")

@@ -1,0 +1,145 @@
+"""Finds the weights among a checkpoint's entries."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from tk_ckpt._keys import strip_wrappers
+from tk_ckpt._rebuild import Placeholder
+from tk_ckpt._weights.report import some
+
+_PREFERRED = ("state_dict", "model")
+_USUAL = {
+    *_PREFERRED,
+    *("model_state", "model_state_dict", "module", "net", "network", "params", "weights"),
+    *("ema", "model_ema", "params_ema", "state_dict_ema", "student", "teacher"),
+    *("generator", "discriminator", "blobs"),
+}
+_MAX_DEPTH = 3
+MAX_PICKLED_MODULES = 100_000
+
+Place = tuple[str, ...]
+
+
+def find_weights(
+    contents: Any, key: str | None, model_names: Collection[str], label: str
+) -> tuple[Mapping[Any, Any], str]:
+    """Return the state dict within `contents`, and the key that leads to it."""
+    contents = _as_mapping(contents)
+    if not isinstance(contents, Mapping):
+        raise ValueError(f"{label} holds {describe(contents)}, not a mapping of weights.")
+    if key is not None and isinstance(chosen := _follow(contents, key), Mapping):
+        # The entry may be a whole checkpoint in its turn.
+        if key and _holds_a_model(chosen):
+            return find_weights(chosen, None, model_names, f"{key!r} of {label}")[0], key
+        return chosen, key
+    found = dict(_candidates(contents, ()))
+    if key is not None:
+        options = f"Weights are under {_listed(found)}" if found else "Leave `key` out"
+        raise ValueError(f"{label} has no weights under key={key!r}. {options}.")
+    usual = [place for place in found if place[-1] in _USUAL]
+    if not usual:
+        names = [str(name) for name, value in contents.items() if _is_array(value)]
+        if names and not found:
+            return contents, ""
+        # Otherwise the tensors at the top are a loss or a generator's state.
+        if any("." in name or strip_wrappers(name) in model_names for name in names):
+            return contents, ""
+    if not found:
+        names = [repr(name) for name in contents]
+        raise ValueError(f"{label} holds no weights; its entries are: {some(names) or 'none'}.")
+    place = _choose(found, usual, label)
+    return found[place], ".".join(place)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Placeholder):
+        return f"an unreadable {value.name}"
+    return f"a {type(value).__name__}"
+
+
+def _choose(found: dict[Place, Mapping[Any, Any]], usual: list[Place], label: str) -> Place:
+    top = min(map(len, usual), default=0)
+    for name in _PREFERRED:
+        if len(named := [p for p in usual if p[-1] == name and len(p) == top]) == 1:
+            return named[0]
+    # An entry of another name competes if it is a copy of the same network.
+    rivals = [
+        place
+        for place, weights in found.items()
+        if not usual or place in usual or not found[usual[0]].keys().isdisjoint(weights)
+    ]
+    if len(rivals) > 1:
+        raise ValueError(
+            f"{label} has weights under {_listed(rivals)}; "
+            f"choose with `key`, as in key={'.'.join(rivals[0])!r:.80}."
+        )
+    return rivals[0]
+
+
+def _listed(places: Collection[Place]) -> str:
+    return some([repr(".".join(place)) for place in places], limit=10)
+
+
+def _follow(contents: Any, key: str) -> Any:
+    """Return the entry `key`, where dots may lead into nested entries."""
+    if key in contents:
+        return _as_mapping(contents[key])
+    for name in key.split(".") if key else ():
+        contents = _as_mapping(contents.get(name)) if isinstance(contents, Mapping) else None
+    return contents
+
+
+def _candidates(
+    entries: Mapping[Any, Any], place: Place
+) -> Iterator[tuple[Place, Mapping[Any, Any]]]:
+    for name, entry in entries.items():
+        if not isinstance(name, str) or name.endswith("_extra_state") or _is_array(entry):
+            continue
+        if isinstance(entry := _as_mapping(entry), Mapping):
+            arrays = sum(map(_is_array, entry.values()))
+            if arrays and 2 * arrays >= len(entry) and not _holds_a_model(entry):
+                yield (*place, name), entry
+            elif len(place) + 1 < _MAX_DEPTH:
+                yield from _candidates(entry, (*place, name))
+
+
+def _holds_a_model(entry: Mapping[Any, Any]) -> bool:
+    return any(isinstance(entry.get(name), Mapping) for name in _PREFERRED)
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, Placeholder):
+        return value.name.startswith("torch._utils._rebuild")
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _as_mapping(value: Any) -> Any:
+    """Return the state dict of a live or a pickled module, and any other value as it is."""
+    if isinstance(value, torch.nn.Module):
+        return value.state_dict()
+    if not _is_pickled_module(value):
+        return value
+    weights: dict[str, Any] = OrderedDict()
+    modules = [("", value)]
+    for prefix, module in modules:
+        if len(modules) + len(weights) > MAX_PICKLED_MODULES or len(prefix) > 2000:
+            raise ValueError(f"The pickled module {value.name} is too large or contains itself.")
+        state = module.state
+        unsaved = state.get("_non_persistent_buffers_set")
+        for name, tensor in (state["_parameters"] | state["_buffers"]).items():
+            if tensor is not None and not (isinstance(unsaved, set) and name in unsaved):
+                weights[f"{prefix}{name}"] = tensor
+        children = state["_modules"].items()
+        modules += [(f"{prefix}{n}.", child) for n, child in children if _is_pickled_module(child)]
+    return weights
+
+
+def _is_pickled_module(value: Any) -> bool:
+    match value:
+        case Placeholder(state={"_parameters": dict(), "_buffers": dict(), "_modules": dict()}):
+            return True
+    return False

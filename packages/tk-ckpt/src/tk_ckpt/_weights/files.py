@@ -1,0 +1,105 @@
+"""From a path to its contents: a file, an index of shards, or a folder that has one of them."""
+
+import json
+import re
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from tk_ckpt._file_kind import file_kind
+from tk_ckpt._torch_file import read_torch_file
+from tk_ckpt._weights.pages import Pages
+from tk_ckpt._weights.report import some
+from tk_ckpt._weights.safetensors_file import read_safetensors
+
+MAX_INDEX_BYTES = 100_000_000
+# In order of preference. The first pattern that matches decides.
+_WEIGHT_FILES = (
+    r"model\.safetensors",
+    r"model\.safetensors\.index\.json",
+    r".*\.safetensors\.index.*\.json",
+    r".*\.safetensors",
+    r"pytorch_model\.bin",
+    r".*\.index\.json",
+    r".*\.(bin|pt|pth|ckpt|pth\.tar)",
+)
+
+
+def read_path(path: Path, pages: Pages) -> Any:
+    """Return what the file or folder holds, with its tensors mapped and not yet read."""
+    if path.is_dir():
+        path = _weight_file(path)
+    if not path.exists():
+        if path.is_symlink():
+            raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing.")
+        raise FileNotFoundError(f"{path} does not exist; load_weights reads local paths only.")
+    return _read_shards(path, pages) if file_kind(path) == "json" else _read_file(path, pages)
+
+
+def _read_file(path: Path, pages: Pages) -> Any:
+    if file_kind(path) == "safetensors":
+        return read_safetensors(path, pages)
+    return read_torch_file(path, pages.map(path))
+
+
+def _weight_file(folder: Path) -> Path:
+    branch = folder / "refs" / "main"
+    if branch.is_file():  # A model's folder in the Hugging Face cache.
+        commit = branch.read_text(encoding="ascii").strip()
+        folder = _inside(folder / "snapshots", commit, branch)
+    # A name that starts with a dot is a download in progress, or macOS's metadata.
+    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    for pattern in _WEIGHT_FILES:
+        found = [name for name in names if re.fullmatch(pattern, name)]
+        if any(re.search(r"-\d+-of-\d+\.\w+$", name) for name in found):
+            raise FileNotFoundError(
+                f"{folder} has shards ({some(found)}) but lacks their .index.json file."
+            )
+        if len(found) > 1:
+            raise ValueError(f"{folder} has several weight files ({some(found)}); pass one.")
+        if found:
+            return folder / found[0]
+    raise FileNotFoundError(
+        f"{folder} has no weight file, index or checkpoint; it holds {some(names) or 'nothing'}."
+    )
+
+
+def _inside(folder: Path, name: str, named_by: Path) -> Path:
+    # Judged by the name alone: the files of a Hugging Face cache are links that leave the folder.
+    parsed = PureWindowsPath(name)  # Knows both kinds of slash.
+    if parsed.anchor or ".." in parsed.parts or not parsed.parts or "\0" in name:
+        raise ValueError(f"{named_by} names {name!r:.200}, a path outside its folder.")
+    return folder / name
+
+
+def _read_index(index: Path) -> dict[str, str]:
+    if index.stat().st_size > MAX_INDEX_BYTES:
+        raise ValueError(f"{index} is too large for an index: over {MAX_INDEX_BYTES:,} bytes.")
+    try:
+        weight_map = json.loads(index.read_bytes()).get("weight_map")
+    except RecursionError:
+        raise ValueError(f"{index} is nested too deeply for an index.") from None
+    except ValueError as error:
+        raise ValueError(f"{index} is cut short or is not valid JSON: {error}.") from error
+    if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
+        raise ValueError(
+            f"{index} is JSON, but not an index of shards: it has no 'weight_map' from tensor "
+            "names to file names. Pass the weight file or its folder."
+        )
+    return weight_map
+
+
+def _read_shards(index: Path, pages: Pages) -> dict[str, Any]:
+    weight_map = _read_index(index)
+    paths = {name: _inside(index.parent, name, index) for name in sorted(set(weight_map.values()))}
+    if missing := [name for name, path in paths.items() if not path.exists()]:
+        raise FileNotFoundError(
+            f"{index} names shards that are missing from its folder: {some(missing)}."
+        )
+    shards = {name: _read_file(path, pages) for name, path in paths.items()}
+    for key, name in weight_map.items():
+        if not isinstance(shards[name], dict) or key not in shards[name]:
+            raise ValueError(
+                f"{index} puts {key!r:.200} in the shard {name}, which lacks it; "
+                "they come from different saves."
+            )
+    return {key: shards[name][key] for key, name in weight_map.items()}

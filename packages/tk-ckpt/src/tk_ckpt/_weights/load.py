@@ -1,0 +1,187 @@
+"""`load_weights`."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from tk_ckpt._weights import names
+from tk_ckpt._weights.entries import find_weights
+from tk_ckpt._weights.files import read_path
+from tk_ckpt._weights.hint import suggest_rename
+from tk_ckpt._weights.model import Survey, survey
+from tk_ckpt._weights.pages import Pages
+from tk_ckpt._weights.plan import Plan
+from tk_ckpt._weights.report import LoadReport, some
+from tk_ckpt._weights.undo import Undo
+
+logger = logging.getLogger("tk.ckpt")
+
+
+def load_weights(
+    model: nn.Module,
+    source: Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    key: str | None = None,
+    drop: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    strict: bool = False,
+    ignore: str | Iterable[str] = (),
+) -> LoadReport:
+    """Copy published or saved weights into `model`, and report what fitted.
+
+    No code from a file runs. Everything is checked before the model is written, so an error
+    leaves it unchanged. Files are read piece by piece, not held in memory beside the model.
+
+    The prefixes of DDP, `torch.compile` and activation checkpointing are ignored on both sides.
+    A prefix matches whole names: `"fc"` and `"fc."` both match `fc.weight` and not `fc2.weight`.
+    Tied weights need only one of their names in the source. Values take the dtype and device
+    of the model's tensors, and tensors on the meta device become CPU tensors.
+
+    Call it on every rank that has the model; each takes its own part of a DTensor. Ranks
+    communicate only if the source itself holds DTensors that are sharded in another way.
+
+    Args:
+        model: The module to fill, wrapped or not.
+        source: A mapping; a `torch.save` or safetensors file; an index of shards; a folder with
+            one of those; or a `Checkpointer`'s folder, which stands for its newest checkpoint.
+        key: The entry that has the weights, such as `"teacher"`; dots lead into nested entries.
+            By default the only such entry, or else `"state_dict"` or `"model"`.
+        drop: Prefixes of the source's keys to leave out. Applied before `rename`.
+        rename: Old prefixes and their replacements. The longest that matches a key applies.
+            `{"backbone.": ""}` removes a prefix, and `{"": "backbone."}` adds one.
+        strict: Whether a missing, unexpected or mismatched entry is an error.
+        ignore: Prefixes of names in the report that `strict` lets pass.
+
+    Returns:
+        The report, which is also logged: as a warning if it has gaps outside `ignore`.
+
+    Raises:
+        FileNotFoundError: The path or one of its shards is missing.
+        ValueError: The source is damaged or ambiguous, two keys collide, nothing matches, or
+            `strict` finds a gap.
+
+    >>> from torch import nn
+    >>> published = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1000)).state_dict()
+    >>> load_weights(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 10)), published)
+    Loaded 2 of the model's 4 entries from the mapping.
+      2 mismatched:
+        1.weight: (1000, 8) in the source, (10, 8) in the model
+        1.bias: (1000,) in the source, (10,) in the model
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
+    if not isinstance(key, str | None):
+        raise TypeError(f"`key` must be the name of one entry, not {key!r}.")
+    dropped, renames = names.parse_prefixes(drop, "drop"), names.parse_renames(rename)
+    ignored = names.parse_prefixes(ignore, "ignore")
+    target, pages = survey(model), Pages()
+    weights, label = _open(source, key, target, pages)
+    values = {str(name): value for name, value in weights.items()}
+    translation = names.translate(values, target.names, dropped, renames)
+    state = {name: values[old] for name, old in translation.keys.items()}
+    if target.with_own_loader:
+        pages.expect_edits(state.values())
+
+    with torch.no_grad():
+        with Undo() as undo:
+            plan = Plan(target, _versions(weights, translation), pages, undo)
+            plan.prepare(model, dict(state))
+            if plan.errors:
+                raise ValueError(f"The model refuses {label}: {' '.join(plan.errors)}")
+            report = _report(plan, state, translation, label)
+            if not report.loaded:
+                raise ValueError(f"Nothing in {label} matches the model.{report._details()}")
+            gaps = _outside(report, ignored, target)
+            has_gaps = bool(gaps.missing or gaps.unexpected or gaps.mismatched)
+            if strict and has_gaps:
+                raise ValueError(
+                    f"With strict=True, {label} does not fit the model, which is unchanged. "
+                    f"List the prefixes of expected gaps in `ignore`.{gaps._details()}"
+                )
+        plan.commit()
+    level = logging.WARNING if has_gaps else logging.INFO
+    is_first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+    logger.log(level if is_first_rank else logging.DEBUG, "%s", report)
+    return report
+
+
+def _open(
+    source: Any, key: str | None, target: Survey, pages: Pages
+) -> tuple[Mapping[Any, Any], str]:
+    """Return the source's state dict, and what to call it in messages."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        contents, label = read_path(path, pages), str(path)
+    elif isinstance(source, Mapping):
+        contents, label = source, "the mapping"
+    else:
+        raise TypeError(
+            f"`source` must be a path or a mapping such as a state dict, "
+            f"not a {type(source).__name__}."
+        )
+    weights, key = find_weights(contents, key, target.names, label)
+    return weights, f"{key!r:.80} of {label}" if key else label
+
+
+def _versions(weights: Mapping[Any, Any], translation: names.Translation) -> dict[str, Any]:
+    """Return the modules' metadata, such as their versions, under their new names."""
+    saved = getattr(weights, "_metadata", None)
+    metadata: dict[str, Any] = {}
+    for new, old in translation.keys.items() if isinstance(saved, Mapping) else ():
+        while new:
+            new, old = new.rpartition(".")[0], old.rpartition(".")[0]
+            if new in metadata or not isinstance(entry := saved.get(old), dict):  # type: ignore[union-attr]
+                break
+            # Assigning is a flag that load_state_dict leaves behind, not a fact about the weights.
+            metadata[new] = {k: v for k, v in entry.items() if k != "assign_to_params_buffers"}
+    return metadata
+
+
+def _report(
+    plan: Plan, state: dict[str, Any], translation: names.Translation, label: str
+) -> LoadReport:
+    def shape(value: Any) -> Any:
+        return None if is_lazy(value) else getattr(value, "shape", None)
+
+    before = translation.before
+    hint = suggest_rename(
+        {before[name]: shape(state[name]) for name in plan.unexpected if name in state},
+        {name: shape(plan.model.tensor(name)) for name in plan.missing},
+        [before[name] for name in plan.loaded if name in before],
+    )
+    notes = [hint] if hint else []
+    if translation.unused:
+        notes.append(f"No key starts with {some(translation.unused)}.")
+    if not state:
+        notes.append("The source has no keys left.")
+    empty = [n for n in (*plan.missing, *plan.mismatched) if _is_meta(plan.model.tensor(n))]
+    if empty:
+        notes.append(f"Still on the meta device: {some(empty)}.")
+    lists = list(plan.loaded), plan.missing, plan.unexpected, list(plan.mismatched)
+    return LoadReport(*lists, label, plan.mismatched, notes)
+
+
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
+
+
+def _outside(report: LoadReport, ignored: list[names.Parts], target: Survey) -> LoadReport:
+    """Return the report without the gaps that the user expects."""
+
+    def kept(gaps: list[str]) -> list[str]:
+        return [name for name in gaps if not names.is_ignored(name, ignored, target.names)]
+
+    return replace(
+        report,
+        missing=kept(report.missing),
+        unexpected=kept(report.unexpected),
+        mismatched=kept(report.mismatched),
+    )

@@ -1,0 +1,96 @@
+"""A model's modules and tensors under their names without wrappers."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from tk_ckpt._keys import WRAPPER_NAMES
+
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def wrapped(module: nn.Module) -> nn.Module | None:
+    """Return the module that `module` only wraps, if it is a wrapper."""
+    if isinstance(module, _DATA_PARALLEL):
+        return module.module
+    for name in WRAPPER_NAMES:
+        if name in module._modules:
+            if name == "_fsdp_wrapped_module":
+                raise TypeError(
+                    "FullyShardedDataParallel flattens the parameters; load the weights before "
+                    "wrapping the model, or shard it with fully_shard."
+                )
+            return module._modules[name]
+    return None
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield what the module itself puts in a state dict."""
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            yield name, parameter
+    for name, buffer in module._buffers.items():
+        if buffer is not None and name not in module._non_persistent_buffers_set:
+            yield name, buffer
+
+
+def is_torchs(hook: Callable[..., Any]) -> bool:
+    """Tell whether a hook is torch's own. Those neither fail nor look at the loaded values."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.")
+
+
+def has_own_loader(module: nn.Module) -> bool:
+    """Tell whether loading `module` runs code that might do anything."""
+    kind = type(module)
+    loader = kind._load_from_state_dict.__module__
+    return (
+        not loader.startswith(("torch.nn.modules.", "torchvision.ops."))
+        or kind.set_extra_state is not nn.Module.set_extra_state
+        or not all(map(is_torchs, module._load_state_dict_pre_hooks.values()))
+        or has_own_post_hook(module)
+    )
+
+
+def has_own_post_hook(module: nn.Module) -> bool:
+    return not all(map(is_torchs, module._load_state_dict_post_hooks.values()))
+
+
+@dataclass
+class Survey:
+    # The path of every module and tensor.
+    names: set[str] = field(default_factory=set)
+    # Each tensor's module, and its name there.
+    slots: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)
+    # The slots of each meta tensor, by its id. A tied one has several.
+    meta: dict[int, list[tuple[nn.Module, str]]] = field(default_factory=dict)
+    with_own_loader: set[int] = field(default_factory=set)  # Modules, by id.
+
+    def tensor(self, name: str) -> Any:
+        """Return the tensor of that name as it is now, or `None`."""
+        return getattr(*self.slots[name], None) if name in self.slots else None
+
+
+def survey(model: nn.Module) -> Survey:
+    found = Survey()
+    modules = [("", model)]
+    for prefix, module in modules:
+        if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+            module.reshard()  # type: ignore[operator]  # A forward pass leaves gathered copies.
+        if has_own_loader(module):
+            found.with_own_loader.add(id(module))
+        if (inner := wrapped(module)) is not None:
+            modules.append((prefix, inner))
+            continue
+        found.names.add(prefix[:-1])
+        for name, tensor in own_tensors(module):
+            found.slots[prefix + name] = module, name
+            if tensor.is_meta:
+                found.meta.setdefault(id(tensor), []).append((module, name))
+        for name, child in module._modules.items():
+            if child is not None:
+                modules.append((f"{prefix}{name}.", child))
+    found.names.update(found.slots)
+    return found

@@ -1,0 +1,186 @@
+"""`load_state_dict` in two steps: all that can fail, and then the copying.
+
+The first step walks the model as torch does, hooks included, but only notes which value goes
+into which tensor. Code of the model's own may look at what it has loaded, so its tensors are
+written at once, and their old values are kept until the load is sure to succeed.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.nn.parameter import is_lazy
+
+from tk_ckpt._weights import tensors
+from tk_ckpt._weights.model import Survey, has_own_post_hook, is_torchs, own_tensors, wrapped
+from tk_ckpt._weights.pages import Pages
+from tk_ckpt._weights.undo import Undo
+
+State = dict[str, Any]
+
+
+class Plan:
+    def __init__(self, model: Survey, metadata: dict[str, Any], pages: Pages, undo: Undo) -> None:
+        self.model, self.metadata, self.pages, self.undo = model, metadata, pages, undo
+        self.loaded: dict[str, None] = {}
+        self.missing: list[str] = []
+        self.unexpected: list[str] = []
+        self.mismatched: dict[str, str] = {}  # With the reason.
+        self.errors: list[str] = []
+        # By the identity of a model's tensor: the names that filled it, and with what.
+        self._given: dict[Hashable, tuple[list[str], torch.Tensor]] = {}
+        self._copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._last_hooks: list[tuple[Callable[..., Any], nn.Module]] = []
+
+    def prepare(self, model: nn.Module, state: State) -> None:
+        self._visit(model, state, "", at_once=False)
+        for name in self.missing:
+            tensor = self.model.tensor(name)
+            if tensor is not None and tensors.identity(tensor) in self._given:
+                self.loaded[name] = None  # Tied to one that the source has.
+        self.missing = [name for name in self.missing if name not in self.loaded]
+
+    def commit(self) -> None:
+        tensors.copy_all(list(self._copies.values()), self.pages)
+        for hook, module in self._last_hooks:
+            hook(module, _IncompatibleKeys([], []))
+
+    def _visit(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
+        own_loader = id(module) in self.model.with_own_loader
+        at_once = at_once or (own_loader and has_own_post_hook(module))
+        if at_once or own_loader:
+            self.undo.keep_module(module)
+        if (inner := wrapped(module)) is not None:
+            for hook in module._load_state_dict_pre_hooks.values():
+                if not is_torchs(hook):  # torch's only put the wrapper's name back in the keys.
+                    hook(*self._arguments(state, prefix))
+            self._visit(inner, state, prefix, at_once=at_once)
+        else:
+            self._load_own(module, state, prefix, at_once=at_once or own_loader)
+            self._visit_children(module, state, prefix, at_once=at_once)
+        for hook in module._load_state_dict_post_hooks.values():
+            if is_torchs(hook):
+                self._last_hooks.append((hook, module))
+            else:
+                hook(module, _IncompatibleKeys(self.missing, self.unexpected))
+
+    def _visit_children(self, module: nn.Module, state: State, prefix: str, at_once: bool) -> None:
+        if not module._modules:
+            return
+        shares: dict[str, State] = defaultdict(dict)
+        for key, value in state.items():
+            name, dot, _ = key[len(prefix) :].partition(".")
+            if dot and key.startswith(prefix):
+                shares[name][key] = value
+        for name, child in module._modules.items():
+            if child is None:
+                self.unexpected += shares[name]
+            else:
+                self._visit(child, shares[name], f"{prefix}{name}.", at_once=at_once)
+
+    def _arguments(self, state: State, prefix: str) -> tuple[Any, ...]:
+        metadata = dict(self.metadata.get(prefix[:-1], {}))
+        return state, prefix, metadata, True, self.missing, self.unexpected, self.errors
+
+    def _load_own(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
+        hooks: Any = module._load_state_dict_pre_hooks
+        own_loader = id(module) in self.model.with_own_loader
+        stock = type(module)._load_from_state_dict is nn.Module._load_from_state_dict
+        if stock and not hooks and not own_loader:
+            own = self._claim(module, state, prefix, at_once=at_once)
+            self.missing += [key for key in own if key not in state]
+            self.unexpected += [k for k in _own_keys(module, state, prefix) if k not in own]
+            return
+
+        # BatchNorm makes up its counter for old files, which is no gap unless all is absent.
+        counter = f"{prefix}num_batches_tracked"
+        made_up = isinstance(module, _NormBase) and counter not in state
+
+        def intercept(state: State, prefix: str, *_: Any) -> None:
+            if made_up and list(state) == [counter]:
+                state.clear()
+            # This runs after all other hooks. torch then copies each tensor onto itself.
+            own = self._claim(module, state, prefix, at_once=at_once)
+            state.update({key: tensor for key, tensor in own.items() if key in state})
+
+        for _, tensor in own_tensors(module):
+            if is_lazy(tensor):
+                self.undo.keep_lazy(tensor)
+        if (extra := f"{prefix}_extra_state") in state:
+            state[extra] = copy.deepcopy(state[extra])  # The module keeps it, and not the file.
+        known = len(self.unexpected)
+        hooks[intercept] = intercept
+        try:
+            module._load_from_state_dict(*self._arguments(state, prefix))
+        finally:
+            del hooks[intercept]
+        if own_loader:  # It has taken whatever it does not complain of.
+            refused = {*self.unexpected[known:], *self.mismatched}
+            self.loaded |= {k: None for k in _own_keys(module, state, prefix) if k not in refused}
+            for value in (*vars(module).values(), *dict(own_tensors(module)).values()):
+                if self.pages.holds(value):
+                    value.data = value.data.clone()
+        if made_up:
+            self.loaded.pop(counter, None)
+
+    def _claim(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> State:
+        """Assign the values in `state` to the module's own tensors, and return those by name."""
+        own = {prefix + name: tensor for name, tensor in own_tensors(module)}
+        for key, target in own.items():
+            if key not in state:
+                continue
+            value = tensors.adapt(state[key], target)
+            if reason := tensors.misfit(value, target):
+                self.mismatched[key] = reason
+                continue
+            own[key] = target = self._materialize(key, target, value)
+            self._assign(key, value, target, at_once=at_once)
+        return own
+
+    def _assign(self, key: str, value: torch.Tensor, target: torch.Tensor, at_once: bool) -> None:
+        tie = tensors.identity(target)
+        names, earlier = self._given.get(tie, ([], value))
+        if names and not tensors.same_values(earlier, value, self.pages):
+            for name in names:  # As in torch, the last one wins.
+                del self.loaded[name]
+                self.mismatched[name] = f"tied to {key} in the model, but differs in the source"
+            names = []
+        self._given[tie] = [*names, key], value
+        self.loaded[key] = None
+        self._copies[tie] = tensors.local_parts(key, value, target)
+        if at_once or not tensors.cannot_fail(value, target):
+            if not at_once:
+                self.undo.keep_values(target)
+            tensors.copy(*self._copies.pop(tie), self.pages)
+
+    def _materialize(self, key: str, target: Any, value: torch.Tensor) -> torch.Tensor:
+        """Give memory to a lazy or meta tensor, and return the tensor to fill."""
+        if is_lazy(target):
+            self.undo.keep_lazy(target)
+            target.materialize(value.shape)
+        if not target.is_meta:
+            return target  # type: ignore[no-any-return]
+        if tensors.is_dtensor(target):
+            raise ValueError(f"{key} is sharded on the meta device; call model.to_empty() first.")
+        real = torch.empty_like(target, device="cpu")
+        if isinstance(target, nn.Parameter):
+            real = nn.Parameter(real, target.requires_grad)
+        for module, name in self.model.meta[id(target)]:
+            self.undo.on_error(setattr, module, name, target)
+            setattr(module, name, real)
+        return real
+
+
+def _own_keys(module: nn.Module, state: State, prefix: str) -> list[str]:
+    """Return the keys under `prefix` that belong to none of the module's children."""
+    return [
+        key
+        for key in state
+        if key.startswith(prefix)
+        and not ((split := key[len(prefix) :].partition("."))[1] and split[0] in module._modules)
+    ]

@@ -1,0 +1,94 @@
+"""Takes back what a load has done to a model before it failed."""
+
+import contextlib
+import copy
+import tempfile
+from collections.abc import Callable
+from typing import IO, Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from tk_ckpt._weights.model import own_tensors
+from tk_ckpt._weights.pages import is_plain
+from tk_ckpt._weights.tensors import is_dtensor
+
+# Old values beyond this go to a temporary file, or they could add up to a second model.
+_MEMORY_BYTES = 2**24
+
+
+class Undo(contextlib.ExitStack):
+    """A context manager that runs the steps it was given, last first, only after an error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._in_memory = 0
+        self._file: IO[bytes] | None = None
+
+    def on_error(self, step: Callable[..., Any], *arguments: Any) -> None:
+        def run(error: type[BaseException] | None, *_: Any) -> None:
+            if error is not None:
+                step(*arguments)
+
+        self.push(run)
+
+    def keep_module(self, module: nn.Module) -> None:
+        """Keep the module's attributes, extra state and own tensors."""
+        for attributes in (vars(module), module._parameters, module._buffers, module._modules):
+            if isinstance(attributes, dict):  # A scripted module's are fixed.
+                self.on_error(_refill, attributes, dict(attributes))
+        for _, tensor in own_tensors(module):
+            self.keep_values(tensor)
+        kind = type(module)
+        if (
+            kind.set_extra_state is not nn.Module.set_extra_state
+            and kind.get_extra_state is not nn.Module.get_extra_state
+        ):
+            self.on_error(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+
+    def keep_lazy(self, tensor: torch.Tensor) -> None:
+        # Materializing changes both in place.
+        self.on_error(setattr, tensor, "__class__", type(tensor))
+        self.on_error(setattr, tensor, "data", tensor.data)
+
+    def keep_values(self, tensor: torch.Tensor) -> None:
+        if is_lazy(tensor):
+            self.keep_lazy(tensor)
+            return
+        if is_dtensor(tensor):
+            tensor = tensor._local_tensor  # type: ignore[attr-defined]
+        if not is_plain(tensor):
+            self.on_error(tensor.copy_, tensor.detach().clone())
+            return
+        data = tensor.data  # Keeps the shape and the storage, which a loader may change.
+        self.on_error(setattr, tensor, "data", data)
+        for dim, stride in enumerate(data.stride()):  # An expanded tensor cannot be written.
+            if stride == 0 and data.shape[dim] > 1:
+                data = data.narrow(dim, 0, 1)
+        if self._in_memory + data.nbytes <= _MEMORY_BYTES or not data.numel():
+            self._in_memory += data.nbytes
+            self.on_error(data.copy_, data.clone())
+            return
+        if self._file is None:
+            self._file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        start = self._file.tell()
+        self._file.write(_bytes(data.resolve_conj().cpu().contiguous()))
+        self._file.flush()
+        self.on_error(_read_back, self._file, start, data)
+
+
+def _refill(mapping: dict[str, Any], items: dict[str, Any]) -> None:
+    mapping.clear()
+    mapping.update(items)
+
+
+def _bytes(tensor: torch.Tensor) -> Any:
+    return tensor.view(-1).view(torch.uint8).numpy()
+
+
+def _read_back(file: Any, start: int, tensor: torch.Tensor) -> None:
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    file.seek(start)
+    file.readinto(_bytes(values))
+    tensor.copy_(values)

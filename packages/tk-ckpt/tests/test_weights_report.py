@@ -1,0 +1,86 @@
+"""The report makes a wrong load obvious."""
+
+import ast
+import logging
+import re
+
+import pytest
+import torch
+from weights_support import assert_unchanged, prefixed, small_net, tree, values_for
+
+from tk_ckpt._weights import load_weights
+
+DEEP = [f"blocks.{i}.{part}.{leaf}" for i in range(100) for part in "abcde" for leaf in "wb"]
+
+
+def suggestion(text):
+    return ast.literal_eval(re.search(r"rename=(\{.*\})", str(text))[1])
+
+
+def test_a_new_head_is_reported_with_both_shapes():
+    report = load_weights(small_net(10), values_for(small_net(1000)))
+    assert report.mismatched == ["fc.weight", "fc.bias"]
+    assert report.missing == report.unexpected == []
+    assert "fc.weight: (1000, 2) in the source, (10, 2) in the model" in str(report)
+    assert "rename" not in str(report)
+
+
+def test_a_thousand_keys_make_a_few_short_lines():
+    source = {name: torch.ones(2) for name in DEEP[:10]}
+    source |= {name: torch.ones(3) for name in DEEP[10:500]}
+    source |= {f"extra{i}.x": torch.ones(2) for i in range(500)}
+    report = load_weights(tree(*DEEP), source)
+    lists = report.loaded, report.mismatched, report.missing, report.unexpected
+    assert list(map(len, lists)) == [10, 490, 500, 500]
+    lines = str(report).splitlines()
+    assert len(lines) <= 8
+    assert max(map(len, lines)) < 120
+    assert "500 missing: blocks.* (500)" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("saved", "wanted"),
+    [("backbone.", ""), ("", "net."), ("module.a.b.", "c."), ("_orig_mod.encoder.", "a.b.")],
+)
+def test_a_load_that_matches_nothing_fails_with_the_rename_that_works(saved, wanted):
+    model = tree(*(wanted + name for name in DEEP))
+    source = prefixed(saved, {name: torch.ones(2) for name in DEEP})
+    with assert_unchanged(model), pytest.raises(ValueError, match="Nothing") as raised:
+        load_weights(model, source)
+    assert len(load_weights(model, source, rename=suggestion(raised.value)).loaded) == 1000
+
+
+def test_a_load_that_matches_little_suggests_the_rename_that_works():
+    model = tree("head.w", *(f"trunk.{name}" for name in DEEP))
+    source = {"head.w": torch.ones(2)} | {f"encoder.{name}": torch.ones(2) for name in DEEP}
+    rename = suggestion(load_weights(model, source))
+    assert rename == {"encoder.": "trunk."}
+    load_weights(model, source, rename=rename, strict=True)
+
+
+def test_a_load_where_only_the_names_match_is_an_error():
+    with pytest.raises(ValueError, match=r"(?s)Nothing.*\(3,\) in the source, \(2,\) in the model"):
+        load_weights(tree("w"), {"w": torch.ones(3)})
+
+
+def test_a_prefix_that_matches_no_key_is_pointed_out():
+    report = load_weights(small_net(), values_for(small_net()), drop="f", rename={"cnv": "x"})
+    assert "No key starts with drop='f', rename='cnv'" in str(report)
+
+
+def test_keys_cannot_forge_lines_or_flood_the_log():
+    source = {"w": torch.ones(2), "a\nERROR\x1b[2J": torch.ones(1), "x" * 10**5: torch.ones(1)}
+    text = str(load_weights(tree("w"), source))
+    assert len(text.splitlines()) == 2
+    assert "\x1b" not in text
+    assert len(text) < 400
+
+
+@pytest.mark.parametrize(
+    ("classes", "ignore", "level"),
+    [(5, (), logging.INFO), (9, (), logging.WARNING), (9, "fc", logging.INFO)],
+)
+def test_the_report_is_logged_once(classes, ignore, level, caplog):
+    with caplog.at_level(logging.DEBUG, "tk.ckpt"):
+        report = load_weights(small_net(classes), values_for(small_net()), ignore=ignore)
+    assert caplog.record_tuples == [("tk.ckpt", level, str(report))]
