@@ -45,11 +45,10 @@ class Meters:
         """
         if mapping is not None:
             require_mapping(mapping)
-            for key in mapping:
-                if not isinstance(key, str):
-                    raise TypeError(f"The key {key!r} is not a string; name each value with text.")
-                if key in values:
-                    raise ValueError(f"{key!r} is in the mapping and a keyword; give it once.")
+            if twice := values.keys() & mapping.keys():
+                raise ValueError(
+                    f"{sorted(twice)} are in the mapping and keywords; give each once."
+                )
             values = {**mapping, **values}
         n = _operand("n", n)
         if isinstance(n, float):

@@ -30,10 +30,8 @@ def checked(step: Any, values: Mapping[str, Any]) -> tuple[int, dict[str, Scalar
     except TypeError:
         raise TypeError(f"step must be an integer, as in log(3, values); got {step!r}.") from None
     require_mapping(values)
-    for key in values:
-        if not isinstance(key, str):
-            raise TypeError(f"The key {key!r} is not a string; name each value with text.")
-        if key in ("step", "time"):
+    for key in ("step", "time"):
+        if key in values:
             raise ValueError(f"Every row has a {key!r} of its own; log yours under another key.")
     return step, {key: scalar(key, value) for key, value in values.items()}
 

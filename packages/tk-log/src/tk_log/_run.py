@@ -118,7 +118,7 @@ class Run:
         The first call after a start or a restore moves rows to metrics.superseded.jsonl: all that
         the restored state did not have or, if none was restored, those from `step` on.
         """
-        if self._is_closed or os.getpid() != self._process:
+        if not self._is_open():
             raise RuntimeError(
                 f"The Run in {self.dir} is closed, or belongs to another process; "
                 "call log inside its `with` block, in the process that made it."
@@ -145,7 +145,7 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """Return how far the history has come, after flushing any new rows to disk."""
-        if self._history and not self._is_closed:
+        if self._history and self._is_open():
             self._history.file.sync()
         return self._position._asdict()
 
@@ -162,7 +162,7 @@ class Run:
 
     def close(self) -> None:
         """Flush the rows, end the sinks, release the folder and put logging back as it was."""
-        if self._is_closed or os.getpid() != self._process:
+        if not self._is_open():
             return
         self._is_closed = True
         del _open_runs[self._path]
@@ -183,6 +183,10 @@ class Run:
         self._record_end(error)
         self.close()
 
+    def _is_open(self) -> bool:
+        # A forked worker inherits this object and its exit handlers, but not the run.
+        return not self._is_closed and os.getpid() == self._process
+
     def _excepthook(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
@@ -190,7 +194,7 @@ class Run:
         self._next_hook(kind, error, traceback)
 
     def _record_end(self, error: BaseException | None) -> None:
-        if self._is_closed:
+        if not self._is_open():
             return
         if error is None:
             logger.info("Finished.", extra=FILE_ONLY)
@@ -210,7 +214,7 @@ def _record_config(path: Path, config: dict[str, Any] | None) -> dict[str, Any]:
         logger.warning("Cannot compare configs, and kept the last as %s: %s", copy.name, error)
         previous = {}
     if config is None:
-        config = previous
+        config = plain_config(previous)
     elif previous and (changes := differences([previous, config])):
         listed = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
         logger.warning("The config differs from the last attempt's:%s", listed)

@@ -130,13 +130,15 @@ class Table:
 
         reader = csv.reader(lines(), delimiter="\t", strict=True)
         ends: list[int] = []
+        start = 0
         try:
             for cells in reader:
-                is_torn = len(cells) < len(self._header) and data[offset - 1] not in b"\r\n"
-                if cells and not ends:
+                record, start = data[start:offset], offset
+                if not record.strip():  # Spreadsheets leave empty rows, with or without tabs.
+                    continue
+                if not ends:
                     self._check_header(cells)
-                    ends.append(offset)
-                elif cells and not is_torn:
+                if len(cells) >= len(self._header) or record[-1] in b"\r\n":  # Else it is torn.
                     ends.append(offset)
         except csv.Error as error:
             # A kill tears only the last row, which then ends inside its quotes.
@@ -162,7 +164,7 @@ class Table:
         data, ends = self._read()
         self._newline = "\r\n" if data[: ends[0]].endswith(b"\r\n") else "\n"
         end = ends[self._rows_to_keep(len(ends) - 1) if self._is_cut_due else -1]
-        if replaced := data[end:].lstrip(b"\r\n"):
+        if (replaced := data[end:]).strip():
             aside = self._path.with_suffix(f".superseded{self._path.suffix}")
             if data[ends[-1] :].strip():
                 logger.warning("The last row of %s was torn; moved it to %s.", self._path, aside)
@@ -210,6 +212,9 @@ def _line(row: Mapping[str, Scalar]) -> bytes:
         if isinstance(value, str) and len(value) >= _MAX_CELL:
             raise ValueError(f"{name!r} has {len(value)} characters; a cell has under {_MAX_CELL}.")
     text = io.StringIO()
+    # Without quotes, a row of empty cells would pass for a spreadsheet's padding.
+    is_blank = all(value is None or not str(value).strip() for value in row.values())
+    quoting = csv.QUOTE_ALL if is_blank else csv.QUOTE_MINIMAL
     # The dialect's own CRLF makes it quote either character.
-    csv.writer(text, dialect="excel-tab").writerow(map(_cell, row.values()))
+    csv.writer(text, "excel-tab", quoting=quoting).writerow(map(_cell, row.values()))
     return text.getvalue().removesuffix("\r\n").encode(errors="backslashreplace")

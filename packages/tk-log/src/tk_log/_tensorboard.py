@@ -5,10 +5,10 @@ step. So replaced events are cut from the files, and missing ones are written ag
 """
 
 import bisect
+import io
 import struct
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -30,7 +30,7 @@ class TensorBoard(Sink):
 
     def rewind(self, lines: list[bytes]) -> None:
         self.close(failed=False)
-        # Only the steps and times are held: a million rows as dicts would fill the memory.
+        # Not held as dicts, which take several times the memory.
         stamps = [
             (row["step"], row.get("time", 0), line) for line in lines if (row := decode(line))
         ]
@@ -88,11 +88,12 @@ def _cut(path: Path, times: list[float], first: int) -> int:
     ends = ends[_PREAMBLE:]
 
     def is_replaced(index: int) -> bool:
-        try:
-            event = event_pb2.Event.FromString(data[ends[index] + _HEAD : ends[index + 1] - _TAIL])
-        except DecodeError:
+        record = data[ends[index] : ends[index + 1]]
+        event, sound = record[_HEAD:-_TAIL], io.BytesIO()
+        RecordWriter(sound).write(event)  # Gives the checksums that it should have.
+        if record != sound.getvalue():
             return True
-        return bool(event.wall_time != times[first + index])
+        return bool(event_pb2.Event.FromString(event).wall_time != times[first + index])
 
     count = bisect.bisect(range(min(len(ends) - 1, len(times) - first)), False, key=is_replaced)
     size = ends[count] if count else 0

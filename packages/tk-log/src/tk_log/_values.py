@@ -48,6 +48,9 @@ def require_mapping(values: object) -> None:
         raise TypeError(
             f"values must map names to values, as in {{'loss': 0.5}}; got {type(values).__name__}."
         )
+    for key in values:
+        if not isinstance(key, str):
+            raise TypeError(f"The key {key!r} is not a string; name each value with text.")
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,140 @@
+"""tk-log show, compare and plot."""
+
+import math
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from log_support import attempt
+from matplotlib.figure import Figure
+
+from tk_log import Run
+from tk_log._cli import main
+
+NASTY = "_$\\nosuch{$\t\x1b[2J\n=1"
+SHOWN = r"_$\nosuch{$\t\x1b[2J\n=1"
+
+
+@pytest.fixture
+def runs(tmp_path):
+    for name, lr, losses in [("a", 0.1, [3, 1, 2]), ("b", 0.2, [math.nan, 5, 4])]:
+        with Run(tmp_path / name, {"optimizer": {"lr": lr}, "seed": 0}) as run:
+            for step, loss in enumerate(losses, 1):
+                run.log(step, {"loss": loss})
+            run.log(3, {f"only_{name}": 0.123456789, "note": "done"})
+    return [str(tmp_path / "a"), str(tmp_path / "b")]
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    found, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda *a, **k: (found.append(a[0]), save(*a, **k)))
+    return found
+
+
+def cells(text):
+    return [re.split(r"  +", line.strip()) for line in text.splitlines()]
+
+
+def test_show_reads_a_run_that_is_being_written(runs):
+    with Run(runs[1]) as run, (run.dir / "metrics.jsonl").open("ab", buffering=0) as file:
+        file.write(b'{"step": 4, "ti')
+        command = [Path(sysconfig.get_path("scripts"), "tk-log"), "show", run.dir]
+        rows = cells(subprocess.check_output(command, text=True, timeout=120))
+    assert ["rows", "4, steps 1 to 3"] in rows
+    assert ["attempts", "2"] in rows
+    assert ["optimizer", '{"lr": 0.2}'] in rows
+    assert rows[-4:] == [
+        ["metric", "last", "least", "greatest"],
+        ["loss", "4 @3", "4 @3", "5 @2"],
+        ["only_b", *["0.12346 @3"] * 3],
+        ["note", "done @3", "-", "-"],
+    ]
+
+
+def test_compare_puts_the_configs_differences_beside_the_metrics(runs, capsys):
+    assert main(["compare", *runs]) == 0
+    rows = cells(capsys.readouterr().out)
+    assert rows[:6] == [
+        ["a", "b"],
+        ["optimizer.lr", "config", "0.1", "0.2"],
+        ["loss", "last", "2 @3", "4 @3"],
+        ["loss", "least", "1 @2", "4 @3"],
+        ["loss", "greatest", "3 @1", "5 @2"],
+        ["only_a", "last", "0.12346 @3", "-"],
+    ]
+
+
+def test_runs_of_the_same_name_are_told_apart(tmp_path, capsys):
+    for parent in "xy":
+        attempt(tmp_path / parent / "run", [])
+    assert main(["compare", str(tmp_path / "x/run"), str(tmp_path / "y/run")]) == 0
+    assert cells(capsys.readouterr().out) == [["x/run", "y/run"]]
+
+
+def test_plot_has_a_panel_per_metric_a_line_per_run_and_marks_restarts(runs, tmp_path, figures):
+    attempt(runs[0], [4, 5], {"rows": 4, "step": 3})
+    attempt(runs[0], [5, 6], {"rows": 5, "step": 4})
+    attempt(runs[0], [4], {"rows": 4, "step": 3})  # The restart at step 4 is history no more.
+    assert main(["plot", *runs, "-o", str(tmp_path / "new/curves.png")]) == 0
+    assert (tmp_path / "new/curves.png").read_bytes().startswith(b"\x89PNG")
+    (figure,) = figures
+    assert [axes.get_title() for axes in figure.axes] == ["loss", "only_a", "only_b"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["a", "b", "restart"]
+    lines = figure.axes[0].get_lines()
+    first, second = (line for line in lines if line.get_marker() == ".")
+    assert first.get_xydata().tolist() == [[1, 3], [2, 1], [3, 2], [4, 0.5]]
+    assert second.get_color() != first.get_color()
+    assert {line.get_xdata()[0] for line in lines if line.get_linestyle() == ":"} == {3}
+    assert [line.get_xdata()[0] for line in lines if line.get_marker() == "x"] == [1]
+
+
+def test_plot_draws_the_chosen_metrics(runs, tmp_path, figures):
+    assert main(["plot", *runs, "-o", str(tmp_path / "a.svg"), "-m", "loss", "--log"]) == 0
+    assert [(axes.get_title(), axes.get_yscale()) for axes in figures[0].axes] == [("loss", "log")]
+    assert "mathdefault" not in (tmp_path / "a.svg").read_text()
+
+
+def test_text_stays_text_in_the_terminal_and_the_plot(tmp_path, runs, capsys):
+    with Run(tmp_path / NASTY, {NASTY: NASTY}) as run:
+        run.log(1, {NASTY: 1, "note": NASTY})
+    capsys.readouterr()
+    for command in (["show"], ["compare", runs[0]]):
+        assert main([*command, str(run.dir)]) == 0
+        printed = capsys.readouterr().out
+        assert printed.replace("\n", "").isprintable()
+        assert [f"{SHOWN} @1"] == [c for row in cells(printed) for c in row if c == f"{SHOWN} @1"]
+    assert main(["plot", str(run.dir), "-o", str(tmp_path / "a.svg")]) == 0
+    texts = [element.text for element in ElementTree.parse(tmp_path / "a.svg").iter()]
+    assert texts.count(SHOWN) == 2  # The panel's title and the legend.
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["show", "missing"], "missing is not a run folder"),
+        (["compare", "a", "broken"], "config.json is not valid JSON"),
+        (["plot", "broken", "-o", "a.png"], "nothing to plot"),
+        (["plot", "a", "-o", "a.png", "-m", "los"], "No run has numbers for ['los']"),
+        (["plot", "a", "-o", "a.doc"], "'doc' is not supported"),
+    ],
+)
+@pytest.mark.usefixtures("runs")
+def test_misuse_exits_2_with_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    attempt("broken", [])
+    Path("broken/config.json").write_text("[" * 100_000)
+    capsys.readouterr()
+    assert main(arguments) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_plot_without_matplotlib_names_it(runs, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["plot", *runs, "-o", "a.png"]) == 2
+    assert "pip install matplotlib" in capsys.readouterr().err

@@ -1,0 +1,153 @@
+"""The sinks, read back with their own libraries."""
+
+import json
+import math
+import os
+import sys
+
+import pytest
+from log_support import attempt, history, python, steps
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
+from tensorboard.util.tensor_util import make_ndarray
+
+from tk_log import Run
+
+BOARD = {"sinks": ["tensorboard"]}
+
+
+def curves(folder):
+    """Return what TensorBoard shows, after checking that its two readers agree."""
+    old = event_accumulator.EventAccumulator(str(folder / "tensorboard")).Reload()
+    new = plugin_event_accumulator.EventAccumulator(str(folder / "tensorboard")).Reload()
+    found = {tag: [(e.step, e.value) for e in old.Scalars(tag)] for tag in old.Tags()["scalars"]}
+    for tag, points in found.items():
+        assert [(e.step, make_ndarray(e.tensor_proto)) for e in new.Tensors(tag)] == points
+    return found
+
+
+def losses(*steps):
+    return {"loss": [(step, step / 8) for step in steps]}
+
+
+def test_tensorboard_gets_numbers_and_text(tmp_path):
+    with Run(tmp_path, **BOARD) as run:
+        run.log(3, {"a": True, "b": -math.inf, "c": 10**400, "note": "é=$", "none": None})
+        assert curves(tmp_path) == {"a": [(3, 1)], "b": [(3, -math.inf)], "c": [(3, math.inf)]}
+    reader = plugin_event_accumulator.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert list(reader.PluginTagToContent("text")) == ["note"]
+    assert make_ndarray(reader.Tensors("note")[0].tensor_proto).item().decode() == "é=$"
+
+
+def test_tensorboard_keeps_the_half_of_a_step_that_the_checkpoint_had(tmp_path):
+    with Run(tmp_path, **BOARD) as run:
+        run.log(2, {"loss": 2})
+        state = run.state_dict()
+        run.log(2, {"accuracy": -1})
+        run.log(3, {"loss": -1, "stale": -1})
+    for _ in range(3):
+        with Run(tmp_path, **BOARD) as run:
+            run.load_state_dict(state)
+            run.log(2, {"accuracy": 1})
+            run.log(4, {"loss": 4})
+        assert curves(tmp_path) == {"loss": [(2, 2), (4, 4)], "accuracy": [(2, 1)]}
+
+
+def test_a_running_tensorboard_follows_a_restart(tmp_path):
+    states = attempt(tmp_path, [1, 2, 3, 4], **BOARD)
+    reader = plugin_event_accumulator.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    attempt(tmp_path, [3, 5], states[2], **BOARD)
+    assert [event.step for event in reader.Reload().Tensors("loss")] == [1, 2, 3, 5]
+
+
+def test_tensorboard_catches_up_with_attempts_that_ran_without_it(tmp_path):
+    states = attempt(tmp_path, [1, 2, 3], **BOARD)
+    states |= attempt(tmp_path, [4, 5, 6], states[1])
+    attempt(tmp_path, [7], states[6], **BOARD)
+    assert curves(tmp_path) == losses(1, 4, 5, 6, 7)
+    attempt(tmp_path, [1], **BOARD)
+    assert curves(tmp_path) == losses(1)
+
+
+@pytest.mark.parametrize("padding", [b"", b"\0" * 64], ids=["short", "zeros"])
+@pytest.mark.parametrize("lost", [1, 10, 50, 1000])
+def test_events_that_a_power_cut_lost_are_written_again(tmp_path, lost, padding):
+    states = attempt(tmp_path, [1, 2, 3], **BOARD)
+    (path,) = (tmp_path / "tensorboard").iterdir()
+    path.write_bytes(path.read_bytes()[:-lost] + padding)
+    attempt(tmp_path, [4], states[3], **BOARD)
+    assert curves(tmp_path) == losses(1, 2, 3, 4)
+
+
+def wandb_attempts(folder):
+    """Return the run id and the rows in each offline file, which is in LevelDB's log format."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        data, offset, records = path.read_bytes(), 7, []
+        assert len(data) < 32768  # One block, so that no record is split.
+        while offset < len(data):
+            end = offset + 7 + int.from_bytes(data[offset + 4 : offset + 6], "little")
+            records.append(Record.FromString(data[offset + 7 : end]))
+            offset = end
+        rows = [
+            {
+                item.key or item.nested_key[0]: json.loads(item.value_json)
+                for item in row.history.item
+            }
+            for row in records
+            if row.HasField("history")
+        ]
+        (run_id,) = {record.run.run_id for record in records if record.HasField("run")}
+        yield run_id, [{k: v for k, v in row.items() if k[0] != "_"} for row in rows]
+
+
+def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
+    source = """
+        import random, time
+        from tk_log import Run
+        before = random.getstate()
+        for rows in [[(1, "loss"), (2, "loss"), (2, "accuracy")], [(2, "accuracy"), (3, "loss")]]:
+            with Run("run", {"lr": 0.1}, sinks=["wandb"]) as run:
+                for step, key in rows:
+                    run.log(step, {key: step / 2})
+            time.sleep(1)  # wandb names its folders by the second.
+        assert random.getstate() == before
+    """
+    home = {name: str(tmp_path) for name in ("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME")}
+    result = python(tmp_path, source, env=os.environ | home)
+    assert result.returncode == 0, result.stderr
+    assert "The sink" not in result.stderr
+    (first_id, first), (second_id, second) = wandb_attempts(tmp_path / "run")
+    assert first_id == second_id
+    assert first == history(tmp_path / "run")[:3]
+    assert second == history(tmp_path / "run")[2:]
+
+
+def test_a_failing_sink_warns_rarely_and_stops_nothing(tmp_path, caplog):
+    def broken(step, values):
+        values.clear()
+        if step < 12:
+            raise ConnectionError("down")
+        seen.append("recovered")
+
+    seen = []
+    attempt(tmp_path, range(13), sinks=[broken, lambda step, values: seen.append((step, values))])
+    assert steps(tmp_path) == list(range(13))
+    assert seen[-3:] == [(11, {"loss": 11 / 8}), "recovered", (12, {"loss": 1.5})]
+    assert caplog.text.count("The sink 'broken' failed") == 2
+
+
+def test_a_sink_that_cannot_start_is_left_out(tmp_path, caplog):
+    (tmp_path / "tensorboard").touch()
+    attempt(tmp_path, [1], sinks="tensorboard")
+    assert steps(tmp_path) == [1]
+    assert "'tensorboard' did not start" in caplog.text
+
+
+def test_an_unknown_or_uninstalled_sink_is_refused_at_once(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="Unknown sink 'board'"):
+        Run(tmp_path / "run", sinks=["board"])
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ImportError, match="pip install wandb"):
+        Run(tmp_path / "run", sinks=["wandb"])
+    assert not (tmp_path / "run").exists()
