@@ -84,7 +84,8 @@ def test_plot_has_a_panel_per_metric_a_line_per_run_and_marks_restarts(runs, tmp
     assert (tmp_path / "new/curves.png").read_bytes().startswith(b"\x89PNG")
     (figure,) = figures
     assert [axes.get_title() for axes in figure.axes] == ["loss", "only_a", "only_b"]
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["a", "b", "restart"]
+    legend = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert legend == ["a", "b", "restart", "NaN or inf"]
     lines = figure.axes[0].get_lines()
     first, second = (line for line in lines if line.get_marker() == ".")
     assert first.get_xydata().tolist() == [[1, 3], [2, 1], [3, 2], [4, 0.5]]
@@ -107,7 +108,7 @@ def test_text_stays_text_in_the_terminal_and_the_plot(tmp_path, runs, capsys):
         assert main([*command, str(run.dir)]) == 0
         printed = capsys.readouterr().out
         assert printed.replace("\n", "").isprintable()
-        assert [f"{SHOWN} @1"] == [c for row in cells(printed) for c in row if c == f"{SHOWN} @1"]
+        assert {SHOWN, f"{SHOWN} @1"} <= {cell for row in cells(printed) for cell in row}
     assert main(["plot", str(run.dir), "-o", str(tmp_path / "a.svg")]) == 0
     texts = [element.text for element in ElementTree.parse(tmp_path / "a.svg").iter()]
     assert texts.count(SHOWN) == 2  # The panel's title and the legend.

@@ -122,6 +122,11 @@ def test_a_file_that_a_spreadsheet_saved_again_is_appended_to(tmp_path, saved, s
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_empty_cells_after_the_header_are_no_other_header(tmp_path):
+    (tmp_path / "table.tsv").write_text("epoch\tnote\t\n0\ta\t\n")
+    assert attempt(tmp_path / "table.tsv", [1]) == {1: {"rows": 2}}
+
+
 @pytest.mark.parametrize("append", [True, False])
 def test_another_header_is_an_error_that_shows_both(path, append):
     attempt(path, [0])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tk_log._files import AppendFile, set_aside
 from tk_log._folder import CUTS, DAMAGED, METRICS, SUPERSEDED
-from tk_log._rows import Row, decode
+from tk_log._rows import Row, decode, decode_all
 
 logger = logging.getLogger("tk.log")
 
@@ -104,14 +104,14 @@ class History:
         with path.open("rb") as file:
             file.seek(cut.start)
             lines = _LINE.findall(file.read(cut.end - cut.start))
-        return [line for line in lines if decode(line)]
+        return [line for line, row in decode_all(lines) if row]
 
     def _without_damage(self, lines: list[bytes]) -> bytes:
         """Move what is no row out of the way, and return the rest."""
         rows: list[bytes] = []
         damaged: list[bytes] = []
-        for line in lines:
-            (rows if decode(line) else damaged).append(line)
+        for line, row in decode_all(lines):
+            (rows if row else damaged).append(line)
         if damaged:
             set_aside(self._directory / DAMAGED, b"".join(damaged))
         return b"".join(rows)
@@ -143,7 +143,7 @@ def _rows_before(first: Row, lines: list[bytes], restored_step: int | None) -> i
     last_true = step if restored_step is None else min(step, restored_step)
     reached, end = None, 0
     unrelated = True
-    for index, row in enumerate(map(decode, lines)):
+    for index, (_, row) in enumerate(decode_all(lines)):
         if row is None:
             continue
         if row["step"] > last_true:

@@ -18,7 +18,8 @@ from tk_log._values import printable
 
 _MAX_PANELS = 100
 _PANEL_INCHES = (4.2, 2.8)
-_RESTART: dict[str, Any] = {"linestyle": ":", "linewidth": 1.1}
+_RESTART: dict[str, Any] = {"label": "restart", "linestyle": ":", "linewidth": 1.1}
+_NOT_FINITE: dict[str, Any] = {"label": "NaN or inf", "linestyle": "", "marker": "x"}
 _STYLE: Any = {
     # A "$" in a key or a folder's name is no formula.
     "text.parse_math": False,
@@ -35,49 +36,63 @@ _STYLE: Any = {
 }
 
 
+class _PlainLogLabels(LogFormatter):
+    """The default labels are formulas, and formulas are switched off."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:g}" if super().__call__(x, pos) else ""
+
+
 def plot(directories: Sequence[Path], output: Path, keys: Sequence[str], log_scale: bool) -> None:
     runs = [read_series(directory) for directory in directories]
     keys = _chosen(runs, keys)
     restarts = [_restarts(directory) for directory in directories]
-    across = min(len(keys), 3 if len(keys) > 4 else 2) if len(keys) <= 9 else math.isqrt(len(keys))
+    across = len(keys) if len(keys) <= 3 else math.ceil(math.sqrt(len(keys)))
     down = math.ceil(len(keys) / across)
 
     with matplotlib.rc_context(_STYLE):
-        handles = [Line2D([], [], **_line_style(index)) for index in range(len(runs))]
-        names = [_clipped(label) for label in labels(directories)]
-        if any(restarts):
-            handles.append(Line2D([], [], color="0.3", **_RESTART))
-            names.append("restart")
-        width = _PANEL_INCHES[0] * across
-        per_row = max(1, int(width / (0.8 + 0.085 * max(map(len, names)))))
-        height = _PANEL_INCHES[1] * down + 0.25 * math.ceil(len(names) / per_row)
-
-        figure = Figure(figsize=(width, height), layout="constrained")
-        panels: list[Axes] = []
+        size = (_PANEL_INCHES[0] * across, _PANEL_INCHES[1] * down)
+        figure = Figure(figsize=size, layout="constrained")
         for number, key in enumerate(keys):
-            axes = figure.add_subplot(down, across, number + 1, sharex=next(iter(panels), None))
-            panels.append(axes)
-            axes.set_title(_clipped(printable(key)))
-            axes.set_yscale("log" if log_scale else "linear")
-            if log_scale:  # The default labels are formulas.
-                axes.yaxis.set_major_formatter("{x:g}")
-                axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
-            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            if number + across >= len(keys):
-                axes.set_xlabel("step")
+            axes = figure.add_subplot(
+                down, across, number + 1, sharex=next(iter(figure.axes), None)
+            )
+            _label(axes, key, log_scale, is_lowest=number + across >= len(keys))
             for index, run in enumerate(runs):
                 if key in run:
                     _draw(axes, run[key], restarts[index], _line_style(index))
-
-        # Labelled afterwards: matplotlib leaves out a label that starts with an underscore.
-        legend = figure.legend(
-            handles, ["run"] * len(names), loc="outside upper center", ncols=per_row, frameon=False
-        )
-        for text, name in zip(legend.get_texts(), names, strict=True):
-            text.set_text(name)
+        _add_legend(figure, labels(directories))
         output.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(output, dpi=130)
+
+
+def _label(axes: Axes, key: str, log_scale: bool, is_lowest: bool) -> None:
+    axes.set_title(_clipped(printable(key)))
+    axes.set_xlabel("step" if is_lowest else "")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if log_scale:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(_PlainLogLabels())
+        axes.yaxis.set_minor_formatter(_PlainLogLabels())
+
+
+def _add_legend(figure: Figure, runs: list[str]) -> None:
+    handles = [Line2D([], [], **_line_style(index)) for index in range(len(runs))]
+    names = [_clipped(name) for name in runs]
+    drawn = {line.get_label() for axes in figure.axes for line in axes.get_lines()}
+    for mark in (_RESTART, _NOT_FINITE):
+        if mark["label"] in drawn:
+            handles.append(Line2D([], [], color="0.3", **mark))
+            names.append(mark["label"])
+    across = max(1, int(figure.get_figwidth() / (0.8 + 0.085 * max(map(len, names)))))
+    figure.set_figheight(figure.get_figheight() + 0.25 * math.ceil(len(names) / across))
+    # Named afterwards: matplotlib leaves out a label that starts with an underscore.
+    legend = figure.legend(
+        handles, ["run"] * len(names), loc="outside upper center", ncols=across, frameon=False
+    )
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(name)
 
 
 def _chosen(runs: list[dict[str, Series]], asked: Sequence[str]) -> list[str]:
@@ -118,10 +133,8 @@ def _draw(axes: Axes, series: Series, restarts: list[int], style: dict[str, Any]
     axes.plot(steps, values, marker="." if len(steps) < 30 else "", linewidth=1.3, **style)
     # A line has only a gap there, which would hide a run that diverged at its end.
     if len(broken := steps[~np.isfinite(values)]):
-        edge = axes.get_xaxis_transform()
-        axes.plot(
-            broken, np.ones_like(broken), "x", color=style["color"], transform=edge, clip_on=False
-        )
+        top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        axes.plot(broken, np.ones_like(broken), color=style["color"], **top, **_NOT_FINITE)
     for step in restarts:
         axes.axvline(step, color=style["color"], zorder=1.8, **_RESTART)
 

@@ -1,12 +1,14 @@
 """The lines of metrics.jsonl."""
 
 import codecs
+import contextlib
+import itertools
 import json
 import logging
 import math
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,6 @@ Row = dict[str, Any]
 # Strict JSON has no NaN, and the string "NaN" could be the user's own text.
 _FLOAT = "$float"
 _encode = json.JSONEncoder(allow_nan=False).encode
-_decode = json.JSONDecoder().decode
 
 
 def checked(step: Any, values: Mapping[str, Any]) -> tuple[int, dict[str, Scalar]]:
@@ -50,17 +51,30 @@ def _tagged(value: object) -> object:
 
 def decode(line: bytes) -> Row | None:
     """Return the row on a line, or None if it holds none."""
-    try:
-        row = _decode(line.removeprefix(codecs.BOM_UTF8).decode())
-        if type(row["step"]) is not int:
-            return None
-        if b'"$float"' in line:
-            for key, value in row.items():
-                if isinstance(value, dict):
-                    row[key] = float(value[_FLOAT])
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
-    return row  # type: ignore[no-any-return]
+    return _decode_together([line.removeprefix(codecs.BOM_UTF8)])[0]
+
+
+def decode_all(lines: Iterable[bytes]) -> Iterator[tuple[bytes, Row | None]]:
+    """Yield each line with its row. Parsing many lines as one array takes half the time."""
+    remaining = iter(lines)
+    while batch := list(itertools.islice(remaining, 500)):
+        rows = _decode_together(batch)
+        yield from zip(batch, rows if rows[0] else map(decode, batch), strict=True)
+
+
+def _decode_together(lines: list[bytes]) -> list[Row] | list[None]:
+    text = b",".join(lines)
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        rows: list[Row] = json.loads(f"[{text.decode()}]")
+        if len(rows) == len(lines) and all(type(row["step"]) is int for row in rows):
+            if _FLOAT.encode() in text:
+                return [{key: _untagged(value) for key, value in row.items()} for row in rows]
+            return rows
+    return [None]
+
+
+def _untagged(value: object) -> object:
+    return float(value[_FLOAT]) if isinstance(value, dict) and _FLOAT in value else value
 
 
 def iter_rows(directory: Path) -> Iterator[Row]:
@@ -71,8 +85,8 @@ def iter_rows(directory: Path) -> Iterator[Row]:
     read_identity(directory)
     damaged, rows = [], 0
     with path.open("rb") as lines:
-        for number, line in enumerate(lines, 1):
-            if (row := decode(line)) is not None:
+        for number, (line, row) in enumerate(decode_all(lines), 1):
+            if row:
                 rows += 1
                 yield row
             elif not line.endswith(b"\n"):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import logging
 import os
 import re
@@ -151,8 +152,9 @@ class Table:
         return data, ends
 
     def _check_header(self, found: list[str]) -> None:
-        # A spreadsheet may drop the apostrophe that keeps a name from being a formula.
-        if [_cell(name) for name in found] != [_cell(name) for name in self._header]:
+        # A spreadsheet may add empty cells, and drop the apostrophe before a would-be formula.
+        pairs = itertools.zip_longest(found, self._header, fillvalue="")
+        if any(_cell(theirs) != _cell(ours) for theirs, ours in pairs):
             raise ValueError(
                 f"{self._path} has the header {found}, but this Table has {self._header}. "
                 "Use another path, or save the file as tab-separated UTF-8 with these columns."
@@ -214,7 +216,7 @@ def _line(row: Mapping[str, Scalar]) -> bytes:
     text = io.StringIO()
     # Without quotes, a row of empty cells would pass for a spreadsheet's padding.
     is_blank = all(value is None or not str(value).strip() for value in row.values())
-    quoting = csv.QUOTE_ALL if is_blank else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_ALL if is_blank else csv.QUOTE_MINIMAL
     # The dialect's own CRLF makes it quote either character.
     csv.writer(text, "excel-tab", quoting=quoting).writerow(map(_cell, row.values()))
     return text.getvalue().removesuffix("\r\n").encode(errors="backslashreplace")

@@ -13,7 +13,7 @@ from tensorboard.compat.proto import event_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tk_log._files import AppendFile
-from tk_log._rows import Row, decode
+from tk_log._rows import Row, decode_all
 from tk_log._sinks import Sink
 
 _NAME = "events.out.tfevents.{}.tk"
@@ -31,9 +31,7 @@ class TensorBoard(Sink):
     def rewind(self, lines: list[bytes]) -> None:
         self.close(failed=False)
         # Not held as dicts, which take several times the memory.
-        stamps = [
-            (row["step"], row.get("time", 0), line) for line in lines if (row := decode(line))
-        ]
+        stamps = [(row["step"], row.get("time", 0), line) for line, row in decode_all(lines) if row]
         paths = sorted(self._directory.glob(_NAME.format("*")))
         times = [time for _, time, _ in stamps]
         mirrored = 0
@@ -48,8 +46,8 @@ class TensorBoard(Sink):
         next_step = max((step + 1 for step, _, _ in stamps[:mirrored]), default=0)
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._add(event_pb2.Event(step=next_step, session_log=restart))
-        for _, _, line in stamps[mirrored:]:
-            self.write(decode(line) or {})
+        for _, row in decode_all(line for _, _, line in stamps[mirrored:]):
+            self.write(row or {})
 
     def write(self, row: Row) -> None:
         event = event_pb2.Event(step=row["step"], wall_time=row.get("time", 0))

@@ -62,4 +62,6 @@ def printable(text: str) -> str:
 
 def brief(value: object) -> str:
     """Return a value as short, printable text."""
-    return format(value, ".5g") if isinstance(value, float) else printable(str(value))
+    if isinstance(value, float):
+        return format(value, ".0f" if 1e4 <= abs(value) < 1e12 else ".5g")
+    return printable(str(value))
