@@ -1,0 +1,81 @@
+"""Checking what users pass to a Checkpointer."""
+
+import math
+import numbers
+import operator
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tk_ckpt._tree import listing
+
+PathLike = str | os.PathLike[str]
+
+
+def path(value: PathLike) -> Path:
+    # Absolute, since the working folder may change during a write.
+    return Path(value).expanduser().absolute()
+
+
+def count(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={value!r} must be an integer.")
+    if not least <= (number := operator.index(value)) < 2**63:
+        raise ValueError(f"{name}={value!r} must be at least {least}, and below 2**63.")
+    return number
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else count(name, value, least=1)
+
+
+def seconds(value: Any) -> float:
+    if value is None:
+        return math.inf
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"every_seconds={value!r} must be a number or None.")
+    if not float(value) > 0:
+        raise ValueError(f"every_seconds={value!r} must be above 0, or None.")
+    return float(value)
+
+
+def best(value: Any) -> tuple[str, str] | None:
+    if value is None:
+        return None
+    match value:
+        case [str(name), "max" | "min" as mode]:
+            return name, mode
+    raise ValueError(
+        f'best={value!r} must be a metric\'s name and "max" or "min", as in ("accuracy", "max").'
+    )
+
+
+def metrics(given: Any, best: tuple[str, str] | None) -> dict[str, Any]:
+    """Return the metrics as built-in numbers and text."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise TypeError(f'metrics={given!r} must map names to numbers, as in {{"loss": 0.5}}.')
+    result = {}
+    for name, value in given.items():
+        if (
+            isinstance(value, torch.Tensor | np.ndarray | np.generic)
+            and math.prod(value.shape) == 1
+        ):
+            value = value.item()
+        allowed = (bool, int, float) if best and name == best[0] else (bool, int, float, str)
+        if not isinstance(name, str) or (value is not None and type(value) not in allowed):
+            raise TypeError(f"The metric {name!r} must be one number by name, not {value!r:.80}.")
+        result[name] = value
+    if best and result and best[0] not in result:
+        warnings.warn(
+            f"best goes by {best[0]!r}, but the metrics are {listing(result)}, so this checkpoint "
+            "cannot be the best.",
+            stacklevel=2,
+        )
+    return result

@@ -1,0 +1,280 @@
+"""Reading a checkpoint's tensors, whole or in part. No byte is handed out unverified."""
+
+import contextlib
+import errno
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+
+from tk_ckpt._folder import find_checkpoints, step_of
+from tk_ckpt._manifest import (
+    ABSENT,
+    DamagedError,
+    Manifest,
+    checksum,
+    open_file,
+    read_bytes,
+    reading,
+)
+from tk_ckpt._records import BLOCK, Piece, Stored
+from tk_ckpt._tensors import Box, memory, with_order
+from tk_ckpt._threads import cores, run_all
+from tk_ckpt._tree import Place, listing, map_leaves
+
+Result = TypeVar("Result")
+
+_JOB = 8 * BLOCK
+_KEPT_OPEN = 128
+
+
+class Reader:
+    """An open checkpoint. `request` hands out empty tensors, and `read` fills them in parallel."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self._requested: set[tuple[str, int]] = set()
+        self._jobs: list[Callable[[], None]] = []
+        self._queued_bytes = 0
+        self._descriptors: dict[str, int] = {}
+        try:
+            for name in manifest.files:
+                descriptor = self._open(name)
+                # An open file stays readable when a writer prunes the folder.
+                if len(self._descriptors) < _KEPT_OPEN:
+                    self._descriptors[name] = descriptor
+                else:
+                    os.close(descriptor)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def request(self, stored: Stored, box: Box | None = None) -> torch.Tensor:
+        """Return a new CPU tensor that will hold `box` of `stored` after the next `read`."""
+        box = box or Box.whole(stored.shape)
+        tensor = torch.empty(box.shape, dtype=stored.dtype, device="cpu")
+        varies = len(self.manifest.tensors[stored.name]) > 1
+        self._requested.add((stored.name, stored.rank if varies else 0))
+        self._queued_bytes += tensor.nbytes
+        for piece in stored.record.pieces:
+            part = box.overlap(piece.box)
+            if part is None or 0 in part.shape:
+                continue
+            if part.shape[1:] != box.shape[1:] or part.shape[1:] != piece.box.shape[1:]:
+                self._jobs.append(functools.partial(self._read_part, piece, part, tensor, box))
+                continue
+            begin, end = _span(part, piece.box, tensor.itemsize)
+            shift = _span(part, box, tensor.itemsize)[0] - begin
+            for cut in range(begin - begin % _JOB, end, _JOB):
+                first, last = max(cut, begin), min(cut + _JOB, end)
+                self._jobs.append(
+                    functools.partial(self._read_rows, piece, first, last, tensor, shift)
+                )
+        return tensor
+
+    def read(self) -> None:
+        jobs, self._jobs = self._jobs, []
+        # On small reads, threads would only pass the interpreter lock back and forth.
+        threads = max(cores(), 4) if self._queued_bytes > len(jobs) * 65536 else 1
+        self._queued_bytes = 0
+        run_all(lambda job: job(), jobs, threads)
+
+    def load(self, value: Any) -> Any:
+        """Return `value` with all that is `Stored` in it read, whole and on the CPU."""
+        tensors: dict[tuple[int, str], torch.Tensor] = {}
+        order = {}
+
+        def request(_: Place, leaf: Any) -> Any:
+            if isinstance(leaf, Stored) and (leaf.rank, leaf.name) not in tensors:
+                tensors[leaf.rank, leaf.name] = self.request(leaf)
+                order[leaf.rank, leaf.name] = leaf.record.order
+            return leaf
+
+        def fill(_: Place, leaf: Any) -> Any:
+            if not isinstance(leaf, Stored):
+                return leaf
+            key = leaf.rank, leaf.name
+            if leaf.convert:
+                return leaf.convert(tensors[key].contiguous())
+            tensors[key] = with_order(tensors[key], order.pop(key, None))
+            return tensors[key]
+
+        map_leaves(request, value)
+        self.read()
+        return map_leaves(fill, value)
+
+    def unread(self) -> list[tuple[str, int]]:
+        """Return the records that nothing was requested of, each as a name and an index."""
+        return [
+            (name, index)
+            for name, records in self.manifest.tensors.items()
+            for index, record in enumerate(records)
+            if record and (name, index) not in self._requested
+        ]
+
+    def verify(self, records: Iterable[tuple[str, int]], files: Iterable[str]) -> None:
+        """Check these records and the headers of these files, and keep nothing."""
+        for name in files:
+            self._jobs.append(functools.partial(self._verify_header, name))
+        tensors = self.manifest.tensors
+        for piece in sorted({p for name, index in records for p in tensors[name][index].pieces}):
+            self._queued_bytes += piece.nbytes
+            for begin in range(0, piece.nbytes, _JOB):
+                self._jobs.append(functools.partial(self._verify_blocks, piece, begin))
+        self.read()
+
+    def verify_rest(self) -> None:
+        """Check all that has not been read."""
+        manifest = self.manifest
+        for entry in manifest.entries:
+            for rank in range(manifest.world_size if manifest.varies(entry) else 1):
+                manifest.value(entry, rank)
+        self.verify(self.unread(), manifest.files)
+
+    def _open(self, name: str) -> int:
+        descriptor, size = open_file(self.manifest.folder, name)
+        if size != (expected := self.manifest.files[name]["size"]):
+            os.close(descriptor)
+            raise DamagedError(self.manifest.folder, f"{name} has {size} bytes, not {expected}")
+        return descriptor
+
+    @contextlib.contextmanager
+    def _file(self, name: str) -> Iterator[int]:
+        kept = name in self._descriptors
+        descriptor = self._descriptors[name] if kept else self._open(name)
+        try:
+            with reading(self.manifest.folder, name):
+                yield descriptor
+        finally:
+            if not kept:
+                os.close(descriptor)
+
+    def _read_checked(self, file: str, offset: int, out: memoryview, expected: str) -> None:
+        with self._file(file) as descriptor:
+            done = 0
+            while done < len(out):
+                if not (count := os.preadv(descriptor, [out[done:]], offset + done)):
+                    raise OSError(errno.EIO, "it ends early")
+                done += count
+        if checksum(out) != expected:
+            reason = f"bytes {offset} to {offset + len(out)} of {file} do not match their checksum"
+            raise DamagedError(self.manifest.folder, reason)
+
+    def _read_range(self, piece: Piece, begin: int, out: memoryview) -> None:
+        """Fill `out` from byte `begin` of a piece, hashing each block while it is in the cache."""
+        end = begin + len(out)
+        for first in range(begin - begin % BLOCK, end, BLOCK):
+            last = min(first + BLOCK, piece.nbytes)
+            inside = begin <= first and last <= end
+            block = out[first - begin : last - begin] if inside else _scratch(last - first)
+            self._read_checked(
+                piece.file, piece.offset + first, block, piece.checksums[first // BLOCK]
+            )
+            if not inside:
+                low, high = max(first, begin), min(last, end)
+                out[low - begin : high - begin] = block[low - first : high - first]
+
+    def _read_rows(self, piece: Piece, begin: int, end: int, to: torch.Tensor, shift: int) -> None:
+        self._read_range(piece, begin, memory(to)[begin + shift : end + shift])
+
+    def _read_part(self, piece: Piece, part: Box, to: torch.Tensor, box: Box) -> None:
+        """Copy a part that is not one run of bytes on both sides, such as some columns."""
+        begin, end = _span(part, piece.box, to.itemsize)
+        data = _scratch(end - begin)
+        self._read_range(piece, begin, data)
+        rows = Box(part.start[:1] + piece.box.start[1:], part.shape[:1] + piece.box.shape[1:])
+        element = np.dtype((np.void, to.itemsize))
+        source = np.frombuffer(data, element).reshape(rows.shape)
+        target = np.frombuffer(memory(to), element).reshape(box.shape)
+        target[part.within(box)] = source[part.within(rows)]
+
+    def _verify_blocks(self, piece: Piece, begin: int) -> None:
+        scratch = _scratch(min(BLOCK, piece.nbytes))
+        for first in range(begin, min(begin + _JOB, piece.nbytes), BLOCK):
+            self._read_range(piece, first, scratch[: piece.nbytes - first])
+
+    def _verify_header(self, name: str) -> None:
+        file = self.manifest.files[name]
+        self._read_checked(name, 0, _scratch(file["header_size"]), file["header_checksum"])
+
+
+def _scratch(nbytes: int) -> memoryview:
+    return np.empty(nbytes, np.uint8).data
+
+
+def _span(part: Box, outer: Box, itemsize: int) -> tuple[int, int]:
+    """Return where the rows of `part` begin and end among the bytes of `outer`."""
+    if not part.shape:
+        return 0, itemsize
+    row = math.prod(outer.shape[1:]) * itemsize
+    begin = (part.start[0] - outer.start[0]) * row
+    return begin, begin + part.shape[0] * row
+
+
+def is_replaced(folder: Path, raw: bytes | None) -> bool:
+    """Tell whether a writer has pruned the checkpoint, or saved it again, since `raw` was read."""
+    try:
+        return raw is not None and read_bytes(folder) != raw
+    except DamagedError:
+        return True
+
+
+def open_manifest(folder: Path, *, listed: bool) -> Manifest:
+    """Read a manifest. One that is `listed` in a folder of checkpoints must be under its name."""
+    manifest = Manifest(folder)
+    if listed and manifest.step != step_of(folder.name):
+        raise DamagedError(folder, f"it holds step {manifest.step}, so it has been renamed")
+    return manifest
+
+
+def with_newest(path: Path, use: Callable[[Reader], Result], *, listed: bool = False) -> Result:
+    """Call `use` on a checkpoint, or on the newest in a folder. Start again if a writer cuts in."""
+    while True:
+        folder, raw = find_checkpoints(path)[-1], None
+        try:
+            manifest = open_manifest(folder, listed=listed or folder != path)
+            raw = manifest.raw
+            with Reader(manifest) as reader:
+                return use(reader)
+        except DamagedError:
+            if folder.exists() and not is_replaced(folder, raw):
+                raise
+
+
+def entry_names(path: Path) -> list[str]:
+    """Return the entries of a checkpoint, or of the newest in a folder of them."""
+    return with_newest(path, lambda reader: list(reader.manifest.entries))
+
+
+def saved_value(manifest: Manifest, entry: str) -> Any:
+    """Return an entry as the first rank that had it saved it, with its tensors unread."""
+    if entry not in manifest.entries:
+        raise ValueError(
+            f"The checkpoint {manifest.folder} has no entry {entry!r}. "
+            f"It has: {listing(manifest.entries, 20)}."
+        )
+    values = (manifest.value(entry, rank) for rank in range(manifest.world_size))
+    return next(value for value in values if value is not ABSENT)
+
+
+def read_entry(path: Path, entry: str) -> Any:
+    """Return an entry of a checkpoint, or of the newest in a folder of them.
+
+    It is verified and on the CPU, with shards joined. Of per-rank state it is rank 0's.
+    """
+    return with_newest(path, lambda reader: reader.load(saved_value(reader.manifest, entry)))

@@ -1,0 +1,135 @@
+"""Facts about tensors: their bytes, their layout, and the part of them that a rank holds."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+DTYPES = {
+    str(value).removeprefix("torch."): value
+    for value in vars(torch).values()
+    if isinstance(value, torch.dtype) and not str(value).startswith(("torch.qint", "torch.quint"))
+}
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    def overlap(self, other: "Box") -> "Box | None":
+        if self == other:
+            return self
+        start = tuple(map(max, self.start, other.start))
+        ends = zip(*self, *other, start, strict=True)
+        shape = tuple(min(a + m, b + n) - first for a, m, b, n, first in ends)
+        return Box(start, shape) if all(size > 0 for size in shape) else None
+
+    def within(self, outer: "Box") -> tuple[slice, ...]:
+        """Return the index of this box in an array that holds `outer`."""
+        sides = zip(*self, outer.start, strict=True)
+        return tuple(slice(start - base, start - base + size) for start, size, base in sides)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def memory(tensor: torch.Tensor) -> memoryview:
+    """Return the bytes of a contiguous CPU tensor, which the caller must keep alive.
+
+    `Tensor.numpy()` lacks some dtypes, and bars the storage from ever being resized.
+    """
+    if not tensor.nbytes:
+        return memoryview(bytearray())
+    # One array type for all sizes, as ctypes takes 20 microseconds to make a new one.
+    return memoryview(_Everything.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
+
+
+_Everything = ctypes.c_char * (1 << 48)
+
+
+def dim_order(tensor: torch.Tensor) -> list[int] | None:
+    """Return the dimensions from the outermost in memory to the innermost; None if row-major."""
+    if tensor.is_contiguous():
+        return None
+    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    return None if 0 in tensor.stride() or order == sorted(order) else order
+
+
+def with_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+    """Return a row-major tensor's values in the layout that `dim_order` described."""
+    if order is None:
+        return tensor
+    result = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+    return result.copy_(tensor)
+
+
+def is_dtensor(value: object) -> bool:
+    # Importing DTensor takes a second, and nobody holds one before that.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """Return the memory that this rank holds of a tensor, outside autograd."""
+    held: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return held.detach() if held.requires_grad or type(held) is not torch.Tensor else held
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Return a key that tied tensors share, for as long as they live."""
+    held = local(tensor)
+    if is_dtensor(tensor):
+        # A rank whose shard is empty must see the same ties as the others.
+        return held.untyped_storage()._cdata, held.storage_offset(), tensor.shape, tensor.stride()
+    if not held.numel():
+        return id(tensor)
+    view = held.dtype, held.shape, held.stride(), held.is_conj(), held.is_neg()
+    return held.device, held.data_ptr(), view
+
+
+def local_box(name: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Box:
+    """Return the part of a DTensor that this rank holds."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    dims = [getattr(placement, "dim", None) for placement in placements]
+    for index, placement in enumerate(placements):
+        # FSDP2 over tensor parallelism strides its shards so that each is one block after all.
+        later = math.prod(
+            mesh.size(other) for other in range(index + 1, len(dims)) if dims[other] == dims[index]
+        )
+        if placement.is_partial() or getattr(placement, "split_factor", later) != later:
+            raise TypeError(
+                f"'{name}' is a DTensor placed as {placement!r}, so a rank holds no single block "
+                "of it. Redistribute it to Shard or Replicate."
+            )
+    if mesh.get_coordinate() is None:
+        return Box.whole((0,) * max(len(shape), 1))
+    size, start = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
+    return Box(tuple(start), tuple(size))
+
+
+def describe(tensor: torch.Tensor) -> dict[str, Any]:
+    """Return what a manifest says of a tensor, its pieces aside."""
+    held = local(tensor)
+    facts: dict[str, Any] = {
+        "dtype": dtype_name(held.dtype),
+        "shape": list(tensor.shape),
+        "device": held.device.type,
+    }
+    # A DTensor's own strides are the same on all ranks; those of a thin shard are not.
+    if order := dim_order(tensor):
+        facts["order"] = order
+    if is_dtensor(tensor):
+        placements = tensor.placements  # type: ignore[attr-defined]
+        facts["sharding"] = [getattr(placement, "dim", None) for placement in placements]
+    return facts

@@ -1,0 +1,146 @@
+"""What the Checkpointer's tests share."""
+
+import copy
+import struct
+from collections import deque
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tk_ckpt import Checkpointer
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def save(directory, state, *steps, metrics=None, **options):
+    with Checkpointer(directory, state, **options) as checkpoints:
+        for step in steps or [1]:
+            checkpoints.save(step, metrics)
+
+
+def restore(directory, state, *args, **options):
+    with Checkpointer(directory, state) as checkpoints:
+        return checkpoints.restore(*args, **options)
+
+
+def loaded(directory, name, *args, **options):
+    """Return an entry as `None` accepts it."""
+    state = {name: None}
+    restore(directory, state, *args, **options)
+    return state[name]
+
+
+def save_counts(directory, *steps, **options):
+    """Save a tensor that holds the step."""
+    state = {}
+    with Checkpointer(directory, state, **options) as checkpoints:
+        for step in steps:
+            state["x"] = torch.full((100,), step)
+            checkpoints.save(step)
+
+
+def restored_count(directory, *args, **options):
+    """Return the restored step, having checked that the tensor of `save_counts` agrees."""
+    state = {"x": torch.zeros(100, dtype=torch.int64)}
+    step = restore(directory, state, *args, **options)
+    assert state["x"].tolist() == [step] * 100
+    return step
+
+
+def folder(directory, step):
+    return directory / f"step-{step:09d}"
+
+
+def steps_in(directory):
+    return sorted(int(path.name[5:]) for path in directory.glob("step-*"))
+
+
+def leftovers(directory):
+    return [p.name for p in directory.iterdir() if p.name[0] == "." and p.name != ".lock"]
+
+
+def data_files(checkpoint):
+    return sorted(checkpoint.glob("*.safetensors"))
+
+
+def flip(path, position=-1, bit=0):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 1 << bit
+    path.write_bytes(data)
+
+
+def network(seed=0, width=7):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(5, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, 2))
+
+
+def training(seed=0, width=7, wrap=lambda model: model):
+    model = wrap(network(seed, width))
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.01)}
+
+
+def train(state, steps):
+    """Take the numbered steps, each on a batch that depends on its number and on the rank."""
+    for step in steps:
+        batch = torch.randn(8, 5, generator=torch.Generator().manual_seed(100 * step + rank()))
+        state["optimizer"].zero_grad()
+        state["model"](batch).square().mean().backward()
+        state["optimizer"].step()
+    return state
+
+
+def contents(state):
+    """Copy the state of each entry."""
+    return {
+        name: copy.deepcopy(value.state_dict() if hasattr(value, "state_dict") else value)
+        for name, value in state.items()
+    }
+
+
+def bits(value):
+    """Return something whose == compares types and bits."""
+    kind = type(value)
+    if isinstance(value, torch.Tensor):
+        dense = (
+            value.detach()
+            .resolve_conj()
+            .resolve_neg()
+            .reshape(-1)
+            .clone(memory_format=torch.contiguous_format)
+        )
+        return "tensor", value.dtype, tuple(value.shape), dense.view(torch.uint8).numpy().tobytes()
+    if isinstance(value, np.ndarray | np.generic):
+        return kind is np.ndarray, value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return kind, [(bits(key), bits(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple | deque):
+        return kind, [bits(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return kind, sorted(repr(bits(item)) for item in value)
+    if isinstance(value, float | complex):
+        return kind, struct.pack("dd", value.real, value.imag)
+    return kind, value
+
+
+class Box:
+    """A stateful object that adopts what it is given."""
+
+    def __init__(self, value=None):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+class Tally(Box):
+    """Per-rank state: on a new world size, rank 0 takes the sum."""
+
+    def reshard_state(self, states, rank, world_size):
+        return {"value": sum(state["value"] for state in states) * (rank == 0)}
