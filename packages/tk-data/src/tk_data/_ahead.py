@@ -3,7 +3,6 @@
 The loader may be hidden inside any generator, so it finds the channel through its thread.
 """
 
-import contextlib
 import os
 import threading
 from collections import deque
@@ -80,11 +79,9 @@ class Channel:
 
 
 def _channel() -> Channel | None:
-    with contextlib.suppress(AttributeError):
-        channel: Channel = _thread.channel
-        if channel._pid == os.getpid():  # A forked worker inherits the thread's values.
-            return channel
-    return None
+    channel: Channel | None = getattr(_thread, "channel", None)
+    # A forked worker inherits the values of the thread that started it.
+    return channel if channel and channel._pid == os.getpid() else None
 
 
 def wait_for_caller() -> None:

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
-from collections import UserDict, UserList, deque
-from collections.abc import Callable, Mapping, MutableMapping
-from types import SimpleNamespace
+import operator
+from collections import UserDict, UserList, UserString, deque
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 Move = Callable[[torch.Tensor], torch.Tensor]
+
+_FLAT = (str, UserString, bytes, bytearray, memoryview, range)
 
 
 def to_device(data: Any, device: torch.device | str | int | None = None) -> Any:
@@ -41,20 +44,12 @@ def map_tensors(data: Any, move: Move) -> Any:
     if isinstance(data, np.ndarray):
         return move(_as_tensor(data)) if _is_numeric(data) else data
     if isinstance(data, Mapping):
-        return _with_values(data, {key: map_tensors(item, move) for key, item in data.items()})
+        return _with_values(data, move)
     if isinstance(data, PackedSequence):  # Its batch sizes must stay on the CPU.
         values, _, *orders = data
         return type(data)(move(values), data.batch_sizes, *map_tensors(orders, move))
-    if isinstance(data, tuple | set | frozenset):
-        items = [map_tensors(item, move) for item in data]
-        if all(new is old for new, old in zip(items, data, strict=True)):
-            return data
-        return getattr(type(data), "_make", type(data))(items)
-    if isinstance(data, list | deque | UserList):
-        clone = copy.copy(data)
-        clone.clear()
-        clone.extend(map_tensors(item, move) for item in data)
-        return clone
+    if isinstance(data, Sequence | set | frozenset) and not isinstance(data, _FLAT):
+        return _with_items(data, move)
     if isinstance(data, SimpleNamespace):
         return _with_attributes(data, list(vars(data)), move)
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
@@ -86,19 +81,46 @@ def _with_attributes(data: Any, names: list[str], move: Move) -> Any:
     return clone
 
 
-def _with_values(data: Mapping[Any, Any], values: dict[Any, Any]) -> Any:
+def _with_items(data: Any, move: Move) -> Any:
+    old = list(data)
+    new = [map_tensors(item, move) for item in old]
+    if isinstance(data, list | deque | UserList):
+        clone = copy.copy(data)
+        clone.clear()
+        clone.extend(new)
+        return clone
+    if all(map(operator.is_, new, old)):
+        return data
+    if not isinstance(data, Sequence) or hasattr(data, "n_fields"):  # As torch.max returns.
+        return type(data)(new)
+    if isinstance(data, tuple):
+        clone = tuple.__new__(type(data), new)
+        getattr(clone, "__dict__", {}).update(getattr(data, "__dict__", {}))
+        return clone
+    return _substitute(data, old, new)
+
+
+def _with_values(data: Mapping[Any, Any], move: Move) -> Any:
+    old = dict(data.items())
+    new = {key: map_tensors(item, move) for key, item in old.items()}
+    if isinstance(data, MappingProxyType):
+        return MappingProxyType(new)
     clone: Any
     if isinstance(data, dict | UserDict):
         clone = copy.copy(data)
-    elif type(data).__name__ == "mappingproxy":
-        return type(data)(values)  # type: ignore[call-arg]
     else:
-        # A shallow copy would share the mapping's inner store with the input. This one has the new
-        # values wherever the old ones were, whatever the constructor takes.
-        old = dict(data)
-        memo = {id(key): key for key in old} | {id(old[key]): values[key] for key in old}
-        clone = copy.deepcopy(data, memo)
-    if isinstance(clone, MutableMapping):
-        for key, value in values.items():
+        clone = _substitute(data, [*old, *old.values()], [*new, *new.values()])
+    try:
+        for key, value in new.items() if isinstance(clone, MutableMapping) else ():
             clone[key] = value
+    except TypeError:  # A frozen subclass of dict.
+        return type(clone)(new)
     return clone
+
+
+def _substitute(data: Any, old: list[Any], new: list[Any]) -> Any:
+    """Copy a container of any class, with each of `new` where it holds that of `old`.
+
+    Its constructor may take anything, and a shallow copy would share its inner store.
+    """
+    return copy.deepcopy(data, dict(zip(map(id, old), new, strict=True)))

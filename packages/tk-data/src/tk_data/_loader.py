@@ -168,7 +168,7 @@ class Loader:
         n = integer("n", n, 0)
         self._rewind()
         while True:
-            if not self._plan(self._start).count:
+            if self.step < n and not self._plan(self._start).count:
                 raise ValueError(f"Epoch {self.epoch} has no batches, so step {n} never comes.")
             batches = self._iterate(n)
             next(batches)

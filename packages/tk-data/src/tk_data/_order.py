@@ -57,7 +57,8 @@ def shuffled(positions: Indices, length: int, seed: int, epoch: int) -> Indices:
 def weighted(cumulative: NDArray[np.float64], seed: int, epoch: int) -> Indices:
     """Return one draw with replacement for each weight, given their running sum."""
     bits = mix(text_key("weights", seed, epoch), np.arange(len(cumulative))) >> np.uint64(11)
-    return np.searchsorted(cumulative, bits * 2.0**-53 * cumulative[-1], side="right")
+    points: NDArray[np.float64] = bits * 2.0**-53 * cumulative[-1]
+    return np.searchsorted(cumulative, points, side="right")
 
 
 def count_repeats(indices: Indices) -> Indices:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tk_data._order import Indices, count_repeats, mix, shuffled, text_key
+from tk_data._order import Indices, Words, count_repeats, mix, shuffled, text_key
 
 # A shuffle is computed this many positions at a time, to spread NumPy's cost per call.
 _BLOCK = 8192
@@ -47,15 +47,19 @@ class Layout:
         micro = self.micro_batch_size
         return self.batch_size // micro if micro else self.world_size
 
+    @property
+    def first_piece(self) -> int:
+        return self.rank * self.pieces // self.world_size
+
     def own_pieces(self, samples: int) -> list[tuple[int, int]]:
         """Return the start and stop of this rank's pieces of a global batch, but no empty ones."""
         size, larger = divmod(samples, self.pieces)
         if self.pad and larger:
             size, larger = size + 1, 0
-        each = self.pieces // self.world_size
+        first = self.first_piece
         return [
             (piece * size + min(piece, larger), (piece + 1) * size + min(piece + 1, larger))
-            for piece in range(self.rank * each, (self.rank + 1) * each)
+            for piece in range(first, first + self.pieces // self.world_size)
             if size or piece < larger
         ]
 
@@ -94,7 +98,7 @@ class Plan:
             self.count -= 1
 
     def has_share(self, batch: int) -> bool:
-        return bool(self.layout.own_pieces(self._size(batch)))
+        return self.layout.pad or self._size(batch) > self.layout.first_piece
 
     def count_shares(self) -> int:
         if self._edges is not None or not self.count:
@@ -109,14 +113,16 @@ class Plan:
             indices, repeats = (array[first:last] for array in self._order)
         pieces = []
         for start, stop in self.layout.own_pieces(last - first):
-            # Padding goes round the same batch, which keeps batches grouped by shape intact.
-            laps, places = np.divmod(np.arange(start, stop), last - first)
-            pieces.append(Piece(indices[places], repeats[places] + (laps << 32), batch, start))
+            if stop <= last - first:
+                pieces.append(Piece(indices[start:stop], repeats[start:stop], batch, start))
+            else:
+                # Padding goes round the same batch, which keeps batches grouped by shape intact.
+                laps, places = np.divmod(np.arange(start, stop), last - first)
+                pieces.append(Piece(indices[places], repeats[places] + (laps << 32), batch, start))
         return pieces
 
-    def sample_keys(self, piece: Piece) -> list[int]:
-        keys: list[int] = mix(mix(self._sample_key, piece.indices), piece.draws).tolist()
-        return keys
+    def sample_keys(self, piece: Piece) -> Words:
+        return mix(mix(self._sample_key, piece.indices), piece.draws)
 
     def collate_key(self, piece: Piece) -> int:
         return text_key("collate", self.seed, self.epoch, piece.batch, piece.start)

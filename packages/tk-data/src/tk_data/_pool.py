@@ -3,14 +3,9 @@
 import contextlib
 import multiprocessing
 import os
-import signal
-import sys
-import threading
-import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
@@ -19,17 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from tk_data._packing import Shipment, unpack
+from tk_data._packing import unpack
 from tk_data._plan import Plan
+from tk_data._process import describe_ending, make_process, start_process, stop_processes
 from tk_data._reading import name_samples
+from tk_data._shipment import Shipment
 from tk_data._slots import Slot
-from tk_data._worker import ignored_signals, work
+from tk_data._worker import work
 
 # Each worker has this many batches on order, and slots for as many more that the caller holds.
 _ON_ORDER = 2
 _LENDABLE = 2
-# A worker gets this long to end by itself: a kill could leave a lock of the dataset's held.
-_GRACE_SECONDS = 0.5
 
 
 @dataclass
@@ -106,7 +101,7 @@ class Workers:
 
         try:
             for _ in range(min(self._count, len(numbers))):
-                workers.append(self._start(shipment))
+                self._start(shipment, workers)
                 order(workers[-1])
             del shipment
             for worker in workers * (_ON_ORDER - 1):
@@ -117,79 +112,41 @@ class Workers:
         finally:
             stop()
 
-    def _start(self, shipment: Shipment) -> _Worker:
+    def _start(self, shipment: Shipment, workers: list[_Worker]) -> None:
         slots = self._idle.pop() if self._idle else [Slot() for _ in range(_ON_ORDER + _LENDABLE)]
-        context = _context()
-        ours, theirs = context.Pipe()
-        from_main = threading.current_thread() is threading.main_thread()
-        process = context.Process(
-            target=work,
-            args=(theirs, shipment, slots, os.getpid(), from_main),
-            name="tk-loader",
-            daemon=True,
-        )
-        if context.get_start_method() == "spawn":
-            with _signals_blocked():
-                resource_tracker.ensure_running()  # Unblocks SIGTERM if it has to start.
-        with theirs, _signals_blocked():
-            process.start()
-        return _Worker(process, ours, slots)
+        ours, theirs = multiprocessing.Pipe()
+        process = make_process(work, (theirs, shipment, slots, os.getpid()))
+        workers.append(_Worker(process, ours, slots))  # First, in case Ctrl-C comes in between.
+        with theirs:
+            start_process(process)
 
     def _receive(self, worker: _Worker, plan: Plan, batch: int) -> Any:
         answer = worker.answer()
         if answer is None:
             indices = np.concatenate([piece.indices for piece in plan.share(batch)])
             raise RuntimeError(
-                f"A loader worker (pid {worker.process.pid}) {_ending(worker.process)} before it "
-                f"had delivered {name_samples(indices)}."
+                f"A loader worker (pid {worker.process.pid}) {describe_ending(worker.process)} "
+                f"before it had delivered {name_samples(indices)}."
             )
         if isinstance(answer, Exception):
             try:
                 raise answer
             finally:
                 del answer  # A cycle through this frame would keep the caller's batches alive.
+        slot = worker.slots[worker.filling.popleft()]
+        contents = slot.contents(max(stop for _, stop in answer), self._pin_for)
         # A caller who keeps many batches gets copies, so that the worker never runs out of slots.
-        copy = sum(slot.lent for slot in worker.slots) >= _LENDABLE
-        size = max(stop for _, stop in answer)
-        contents = worker.slots[worker.filling.popleft()].lend(size, self._pin_for)
-        return unpack(contents, answer, copy=copy)
-
-
-def _context() -> Any:
-    default = "fork" if sys.platform == "linux" else "spawn"
-    method = multiprocessing.get_start_method(allow_none=True) or default
-    # A fork server would die of a signal to the group, and its children are not ours to protect.
-    return multiprocessing.get_context("fork" if method == "fork" else "spawn")
-
-
-@contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """A child inherits the mask, which covers it until it can ignore the signals itself."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ignored_signals())
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        if sum(other.lent for other in worker.slots) >= _LENDABLE:
+            return unpack(contents, answer, copy=True)
+        slot.lend(contents)
+        return unpack(contents, answer)
 
 
 def _stop(workers: list[_Worker], idle: list[list[Slot]]) -> None:
     for worker in workers:
         worker.send(None)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for worker in reversed(workers):
-        worker.process.join(max(0, deadline - time.monotonic()))
-        worker.process.kill()
-        worker.process.join()
+    stop_processes([worker.process for worker in workers])
+    while workers:  # In reverse, so that each worker gets the same slots next time.
+        worker = workers.pop()
         worker.connection.close()
         idle.append(worker.slots)
-    workers.clear()
-
-
-def _ending(process: BaseProcess) -> str:
-    process.join(_GRACE_SECONDS * 10)
-    code = process.exitcode
-    if code is None or code >= 0:
-        return f"exited with code {code}"
-    names = {member.value: member.name for member in signal.Signals}
-    hint = ", as happens when memory runs out," if -code == signal.SIGKILL else ""
-    return f"was killed by {names.get(-code, 'a signal')} (signal {-code}){hint}"

@@ -1,6 +1,7 @@
 """Turns a rank's share of a global batch into the batch, in a worker or in the training process."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from tk_data._plan import Piece, Plan
 from tk_data._streams import Streams, borrowed_globals
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+
+_KIND = operator.attrgetter("dtype", "requires_grad")
 
 
 def allocate_private(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -71,9 +74,8 @@ class Reader:
             raise
 
     def _read_each(self, piece: Piece, read: Callable[[int], Any]) -> list[Any]:
-        samples, follow = [], self._streams.follow
-        for index, key in zip(piece.indices.tolist(), self._plan.sample_keys(piece), strict=True):
-            follow(key)
+        samples, streams = [], self._streams.follow_each(self._plan.sample_keys(piece))
+        for index, _ in zip(piece.indices.tolist(), streams, strict=True):
             try:
                 samples.append(read(index))
             except Exception as error:
@@ -85,7 +87,7 @@ class Reader:
         """Call `__getitems__` once, or once a sample if it draws, so that each has its stream."""
         read = self._dataset.__getitems__
         if not self._batches_draw:
-            self._streams.follow(self._plan.sample_keys(piece)[0])
+            self._streams.follow(int(self._plan.sample_keys(piece)[0]))
             before = self._streams.fingerprint()
             try:
                 samples = read(piece.indices.tolist())
@@ -109,12 +111,14 @@ class Reader:
                 indices = np.array(chosen[indices].tolist())
             else:
                 indices = np.array([int(chosen[index]) for index in indices.tolist()])
-        length = len(columns[0])
-        if self._subsets and len(bad := indices[(indices < -length) | (indices >= length)]):
-            raise IndexError(f"A Subset asks for sample {bad[0]} of a dataset of {length}.")
-        rows = torch.from_numpy(indices % length)
+        if self._subsets:
+            length = len(columns[0])
+            if len(bad := indices[(indices < -length) | (indices >= length)]):
+                raise IndexError(f"A Subset asks for sample {bad[0]} of a dataset of {length}.")
+            indices = indices % length
+        rows = torch.from_numpy(indices)
         return [
-            torch.index_select(c, 0, rows, out=allocate((len(rows), *c.shape[1:]), c.dtype))
+            torch.index_select(c, 0, rows, out=allocate((len(indices), *c.shape[1:]), c.dtype))
             for c in columns
         ]
 
@@ -148,6 +152,10 @@ def _columns(dataset: Any) -> Sequence[torch.Tensor] | None:
     return None
 
 
+def _alike(trait: Callable[[Any], Any], items: Sequence[Any]) -> bool:
+    return len(set(map(trait, items))) == 1
+
+
 def _stock_stacking() -> bool:
     return default_collate_fn_map[torch.Tensor] is collate_tensor_fn
 
@@ -161,12 +169,8 @@ def _collate(samples: Any, allocate: Allocate) -> Any:
 
     def stack(batch: Sequence[torch.Tensor], **_: Any) -> Any:
         first = batch[0]
-        dtype = first.dtype
-        if is_plain(first) and all(
-            type(item) is torch.Tensor and item.dtype is dtype and not item.requires_grad
-            for item in batch
-        ):
-            return torch.stack(tuple(batch), out=allocate((len(batch), *first.shape), dtype))
+        if is_plain(first) and _alike(type, batch) and _alike(_KIND, batch):
+            return torch.stack(tuple(batch), out=allocate((len(batch), *first.shape), first.dtype))
         return collate_tensor_fn(batch)
 
     if not _stock_stacking():

@@ -5,6 +5,7 @@ import logging
 import math
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -25,6 +26,7 @@ Span = tuple[int, int]
 LARGE = 32 * 1024
 # torch's own alignment. The bits of a matrix product can depend on it.
 _ALIGNMENT = 64
+_MADV_POPULATE_READ = 22
 
 
 class Slot:
@@ -44,8 +46,11 @@ class Slot:
     def lent(self) -> bool:
         return self._lease is not None and self._lease() is not None
 
-    def lend(self, size: int, pin_for: torch.device | None = None) -> Bytes:
-        """Return the contents. The slot counts as lent while any view or tensor of them lives."""
+    def lend(self, contents: Bytes) -> None:
+        """Count the slot as lent while `contents`, or any view or tensor of them, lives."""
+        self._lease = weakref.ref(contents)
+
+    def contents(self, size: int, pin_for: torch.device | None) -> Bytes:
         if self._mapping is None or len(self._mapping) < size:
             if self._unpin:
                 self._unpin()
@@ -53,9 +58,7 @@ class Slot:
             if pin_for is not None and _pin(self._mapping, pin_for):
                 # Unlike weakref.finalize, this does nothing in a forked child.
                 self._unpin = Finalize(self, _unpin, (self._mapping, pin_for))
-        contents = np.frombuffer(self._mapping, np.uint8)
-        self._lease = weakref.ref(contents)
-        return contents
+        return np.frombuffer(self._mapping, np.uint8)
 
 
 class Writer:
@@ -97,7 +100,11 @@ class Writer:
             if self._end > os.fstat(descriptor).st_size:
                 # Pages that are never written cost nothing, and mapping anew is slow.
                 os.ftruncate(descriptor, self._end + self._end // 4 + LARGE)
-            self._memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+            mapping = mmap.mmap(descriptor, 0)
+            if sys.platform == "linux":
+                with contextlib.suppress(OSError):  # Before Linux 5.14, each page faults instead.
+                    mapping.madvise(_MADV_POPULATE_READ, 0, self._end)
+            self._memory = np.frombuffer(mapping, np.uint8)
         return (start, self._end), self._memory[start : self._end]
 
 

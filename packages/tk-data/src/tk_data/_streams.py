@@ -16,43 +16,58 @@ import torch
 from numpy.typing import NDArray
 
 from tk_data._ahead import wait_for_caller
-from tk_data._order import mix
+from tk_data._order import Words, mix
 
 _WORDS = 624
-_MULTIPLIERS = mix(0, np.arange(3 * _WORDS)) | np.uint64(1)
+_SALTS = mix(0, np.arange(3 * _WORDS)).astype(np.uint32)
+# The words for this many keys are computed together, and still fit the processor's cache.
+_ROWS = 16
 _PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
+_NUMPY: Any = np.random  # Its stubs lack get_bit_generator and set_bit_generator.
 
 
 class Streams:
-    """`follow` runs for every sample, so each view that it needs is made here, once."""
+    """Reseeding happens for every sample, so each view that it needs is made here, once."""
 
     def __init__(self) -> None:
-        self._products = np.empty_like(_MULTIPLIERS)
-        high_halves = self._products.view(np.uint32)[sys.byteorder == "little" :: 2]
-        self._for_python, self._for_numpy, self._for_torch = high_halves.reshape(3, _WORDS)
-
-        python = _python_memory()
-        self._python = None if python is None else (python[:1].data, python[1:])
+        self._block, self._shifted = np.empty((2, _ROWS, 3 * _WORDS), np.uint32)
+        self._rows = [(a.data, b.data, c) for a, b, c in self._block.reshape(_ROWS, 3, _WORDS)]
+        self._python = _python_memory()
         self._twister = np.random.MT19937(0)
-        self._numpy = _view(self._twister.ctypes.state_address)
-        self._numpy_words, self._numpy_position = self._numpy[:_WORDS], self._numpy[_WORDS:].data
+        self._numpy = _view(self._twister.ctypes.state_address)  # The words, then the position.
         # torch's state is the seed, two counters, and then each word in 8 bytes.
-        self._torch_state = torch.Generator().manual_seed(0).get_state()
-        fields = self._torch_state.numpy().view(np.uint64)
-        self._key, self._torch_words = fields[0, ...], fields[3 : 3 + _WORDS]
+        self._torch = torch.Generator().manual_seed(0).get_state()
+        fields = self._torch.numpy().view(np.uint64)
+        self._torch_seed, self._torch_words = fields.data, fields[3 : 3 + _WORDS]
 
     def follow(self, key: int) -> None:
-        self._key[()] = key
-        np.multiply(_MULTIPLIERS, self._key, self._products)
-        if self._python is None:
-            random.setstate((3, (*self._for_python.tolist(), _WORDS), None))
-        else:
-            position, words = self._python
-            position[0], words[...], _PYTHON.gauss_next = _WORDS, self._for_python, None
-        self._numpy_position[0], self._numpy_words[...] = _WORDS, self._for_numpy
-        np.random.set_bit_generator(self._twister)  # Also drops a cached Gaussian.
-        self._torch_words[...] = self._for_torch
-        torch.default_generator.set_state(self._torch_state)
+        next(self.follow_each(np.array([key], np.uint64)))
+
+    def follow_each(self, keys: Words) -> Iterator[None]:
+        """Yield once for each key, with the generators at the start of its streams."""
+        python, numpy = self._python, self._numpy
+        set_twister, set_torch = _NUMPY.set_bit_generator, torch.default_generator.set_state
+        lows = keys.astype(np.uint32)[:, None]
+        highs = (keys >> np.uint64(32)).astype(np.uint32)[:, None] | np.uint32(1)
+        for number, key in enumerate(keys.tolist()):
+            if not (row := number % _ROWS):
+                self._fill(lows[number : number + _ROWS], highs[number : number + _ROWS])
+            for_python, for_numpy, self._torch_words[...] = self._rows[row]
+            if python is None:
+                random.setstate((3, (*for_python, _WORDS), None))
+            else:
+                python[0], python[1:], _PYTHON.gauss_next = _WORDS, for_python, None
+            numpy[:_WORDS], numpy[_WORDS] = for_numpy, _WORDS
+            set_twister(self._twister)  # Also drops a cached Gaussian.
+            self._torch_seed[0] = key
+            set_torch(self._torch)
+            yield
+
+    def _fill(self, lows: NDArray[np.uint32], highs: NDArray[np.uint32]) -> None:
+        words, shifted = self._block[: len(lows)], self._shifted[: len(lows)]
+        np.bitwise_xor(_SALTS, lows, words)
+        words *= highs
+        words ^= np.right_shift(words, np.uint32(16), shifted)
 
     def fingerprint(self) -> object:
         """Return a value that changes when anything draws."""
@@ -63,10 +78,11 @@ class Streams:
 def borrowed_globals() -> Iterator[None]:
     """Run a block that starts with `follow` on one torch thread, then put everything back."""
     wait_for_caller()
-    python, twister = random.getstate(), np.random.get_bit_generator()
+    python, twister = random.getstate(), _NUMPY.get_bit_generator()
     numpy = _numpy_state_beyond(twister)
     # A dataset that calls torch.manual_seed reseeds the GPUs too.
-    generators = (torch.default_generator, *torch.cuda.default_generators)
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    generators = (torch.default_generator, *gpus)
     states = [generator.get_state() for generator in generators]
     threads = torch.get_num_threads()
     try:
@@ -75,7 +91,7 @@ def borrowed_globals() -> Iterator[None]:
         yield
     finally:
         random.setstate(python)
-        np.random.set_bit_generator(twister)
+        _NUMPY.set_bit_generator(twister)
         if numpy is not None:
             np.random.set_state(numpy)
         for generator, state in zip(generators, states, strict=True):
@@ -93,19 +109,19 @@ def _numpy_state_beyond(twister: np.random.BitGenerator) -> Any:
     if type(twister) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     memory = _view(twister.ctypes.state_address)
-    before = memory.copy()
+    before = np.array(memory)
     gaussian = np.random.standard_normal()
     if memory[_WORDS] == before[_WORDS]:
         return "MT19937", before[:_WORDS].tolist(), int(before[_WORDS]), 1, gaussian
-    memory[:] = before
+    memory[:] = before.data
     return None
 
 
-def _view(address: int) -> NDArray[np.uint32]:
-    return np.frombuffer((ctypes.c_uint32 * (_WORDS + 1)).from_address(address), np.uint32)
+def _view(address: int) -> Any:
+    return memoryview((ctypes.c_char * (4 * _WORDS + 4)).from_address(address)).cast("B").cast("I")
 
 
-def _python_memory() -> NDArray[np.uint32] | None:
+def _python_memory() -> Any:
     """Return the position and words inside Python's generator, if they are where CPython has them.
 
     Writing there is many times faster than `random.setstate`, which needs 625 Python integers.

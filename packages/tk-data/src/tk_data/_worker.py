@@ -3,12 +3,7 @@
 import contextlib
 import ctypes
 import gc
-import os
 import pickle
-import signal
-import sys
-import threading
-import time
 import traceback
 from collections import deque
 from multiprocessing.connection import Connection
@@ -16,28 +11,21 @@ from typing import Any
 
 import torch
 
-from tk_data._packing import Shipment, pack
+from tk_data._packing import pack
+from tk_data._process import bind_to_parent
 from tk_data._reading import Reader
+from tk_data._shipment import Shipment
 from tk_data._slots import Slot, Writer
 
-_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def ignored_signals() -> set[signal.Signals]:
-    """Return what is sent to a whole process group, but is for the training process to act on."""
-    return {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
-
-
-def work(
-    connection: Connection, shipment: Shipment, slots: list[Slot], parent: int, from_main: bool
-) -> None:
+def work(connection: Connection, shipment: Shipment, slots: list[Slot], parent: int) -> None:
     """Answer each `(batch, slot)` with the spans that were written or an error, until `None`."""
     gc.freeze()  # Collecting the parent's garbage would copy its pages and free its GPU tensors.
-    _die_with(parent, from_main)
-    for number in ignored_signals():
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, ignored_signals())
+    bind_to_parent(parent)
     torch.set_num_threads(1)
+    _keep_freed_memory()
 
     writers = [Writer(slot) for slot in slots]
     reader = None
@@ -60,21 +48,11 @@ def work(
             connection.send(answer)
 
 
-def _die_with(parent: int, from_main: bool) -> None:
-    # The kernel's signal also ends a worker that is stuck in C code. But it comes when the thread
-    # that started the worker ends, which only for the main thread is the end of the process.
-    if from_main and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if os.getppid() != parent:
-            os._exit(1)
-    else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-
-
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.05)
-    os._exit(1)
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's samples to the kernel and faulting them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def _portable(error: Exception) -> Exception:

@@ -21,16 +21,20 @@ def numpy_seed(seed: int) -> int | list[int]:
     return [seed % STOCK_LIMIT, seed // STOCK_LIMIT, 1]
 
 
+def numpy_bit_generator() -> Any:
+    return np.random.get_bit_generator()  # type: ignore[attr-defined]
+
+
 def numpy_state() -> Any:
     """Return something for `numpy.random.set_state`, several times faster than `get_state` does.
 
     Until that is set, NumPy's global generator is in no defined state.
     """
-    twister = np.random.get_bit_generator()
+    twister = numpy_bit_generator()
     if type(twister) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     memory = (ctypes.c_uint32 * 625).from_address(twister.ctypes.state_address)
-    *words, position = np.frombuffer(memory, np.uint32).tolist()
+    *words, position = np.frombuffer(bytes(memory), np.uint32).tolist()
     gaussian = np.random.standard_normal()
     if memory[624] == position:  # It took no bits, so it had been cached.
         return "MT19937", words, position, 1, gaussian
@@ -47,13 +51,17 @@ def seed_torch_cpu(generator: torch.Generator, seed: int) -> None:
         generator.set_state(state)
 
 
-def accelerator() -> str | None:
-    """Return the type of accelerator that this process can use, such as `"cuda"`.
+def accelerator() -> Any:
+    """Return the module of the accelerator that this process can use, such as `torch.cuda`.
 
     Its generators live on the host, so reading or setting one opens no context on its device.
     """
-    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    module = torch.get_device_module()
     # A forked loader worker cannot use its parent's accelerator.
-    if device is None or torch.get_device_module(device)._is_in_bad_fork():
-        return None
-    return device.type
+    usable = module is not torch.cpu and not module._is_in_bad_fork() and module.is_available()
+    return module if usable else None
+
+
+def accelerator_type() -> str | None:
+    module = accelerator()
+    return module.__name__.rpartition(".")[2] if module else None

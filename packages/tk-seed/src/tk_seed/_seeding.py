@@ -103,13 +103,12 @@ def seeded(seed: int, *keys: int | str) -> Iterator[None]:
         True
     """
     key = derive_seed(seed, *keys)
-    kind = _generators.accelerator()
-    module = torch.get_device_module(kind or "cpu")
-    devices = [module.get_rng_state(index) for index in range(module.device_count() if kind else 0)]
+    module = _generators.accelerator()
+    devices = list(map(module.get_rng_state, range(module.device_count()))) if module else []
     python, numpy, cpu = random.getstate(), _generators.numpy_state(), torch.get_rng_state()
     try:
         _seed_host(key)
-        if kind:
+        if module:
             # Not torch.manual_seed, which formats a traceback for each backend that is not in use.
             getattr(module, "manual_seed_all", module.manual_seed)(key)
         yield

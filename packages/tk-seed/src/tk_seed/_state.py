@@ -34,12 +34,12 @@ class RandomState:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, as tensors and plain data that `weights_only=True` accepts."""
-        kind = _generators.accelerator()
+        kind = _generators.accelerator_type()
         return _pack(
             random.getstate(),
             np.random.get_state(legacy=False),
             torch.get_rng_state(),
-            {kind: _device_state(kind)} if kind else {},
+            {kind: _generators.accelerator().get_rng_state()} if kind else {},
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -52,9 +52,9 @@ class RandomState:
         np.random.set_state(_to_arrays(state["numpy"]))
         random.setstate((python["version"], tuple(python["words"].tolist()), python["gauss"]))
         torch.set_rng_state(_own_copy(state["torch"]))
-        kind, saved = _generators.accelerator(), state["accelerator"]
+        kind, saved = _generators.accelerator_type(), state["accelerator"]
         if kind in saved:
-            torch.get_device_module(kind).set_rng_state(_own_copy(saved[kind]))
+            _generators.accelerator().set_rng_state(_own_copy(saved[kind]))
         elif kind or saved:
             logger.warning(
                 "The generators were saved on %s, but this process has %s; only those on the CPU "
@@ -90,20 +90,14 @@ class RandomState:
         seed = derive_seed(rank, "new rank", digest.hexdigest())
         cpu = torch.Generator()
         _generators.seed_torch_cpu(cpu, seed)
-        kind = _generators.accelerator()
+        numpy = np.random.RandomState(type(_generators.numpy_bit_generator())(seed))
+        kind = _generators.accelerator_type()
         return _pack(
             random.Random(seed).getstate(),
-            np.random.RandomState(type(np.random.get_bit_generator())(seed)).get_state(
-                legacy=False
-            ),
+            numpy.get_state(legacy=False),
             cpu.get_state(),
             {kind: torch.Generator(kind).manual_seed(seed).get_state()} if kind else {},
         )
-
-
-def _device_state(kind: str) -> torch.Tensor:
-    state: torch.Tensor = torch.get_device_module(kind).get_rng_state()
-    return state
 
 
 def _pack(
