@@ -25,8 +25,8 @@ from weights_support import (
     values_for,
 )
 
+from tk_ckpt import load_weights
 from tk_ckpt._torch_file import Placeholder, read_torch_file
-from tk_ckpt._weights import load_weights
 
 WEIGHTS = values_for(small_net())
 STORAGE = b"(\x8c\x07storagectorch\nFloatStorage\n\x8c\x010\x8c\x03cpuK\x04tQ"

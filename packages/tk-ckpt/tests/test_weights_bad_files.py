@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from weights_support import assert_unchanged, save_legacy, save_shards, small_net, values_for
 
-from tk_ckpt._weights import load_weights
+from tk_ckpt import load_weights
 
 WEIGHTS = values_for(small_net())
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"

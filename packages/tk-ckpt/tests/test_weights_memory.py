@@ -11,13 +11,18 @@ from torch import nn
 from weights_support import save_legacy, save_shards
 
 from ranks import run_alone
-from tk_ckpt._weights import load_weights
+from tk_ckpt import Checkpointer, load_weights
 
 LAYERS, WIDTH = 40, 1024  # 160 MiB, in tensors of 4 MiB.
 
 
 def megabytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def save_checkpoint(weights, folder):
+    with Checkpointer(folder, {"model": weights}) as checkpoints:
+        checkpoints.save(1)
 
 
 def extra_memory(path, hook):
@@ -38,7 +43,13 @@ def extra_memory(path, hook):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("save", "hook"),
-    [(torch.save, False), (save_legacy, False), (save_shards, False), (save_file, True)],
+    [
+        (torch.save, False),
+        (save_legacy, False),
+        (save_shards, False),
+        (save_checkpoint, False),
+        (save_file, True),
+    ],
 )
 def test_peak_memory_stays_far_below_a_second_model(save, hook, tmp_path):
     weights = {f"{i}.weight": torch.full((WIDTH, WIDTH), float(i)) for i in range(LAYERS)}

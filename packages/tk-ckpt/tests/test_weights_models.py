@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from torch import nn
 from weights_support import assert_holds, assert_unchanged, small_net, values_for
 
-from tk_ckpt._weights import load_weights
+from tk_ckpt import load_weights
 
 
 @pytest.fixture(params=["mapping", "file"])

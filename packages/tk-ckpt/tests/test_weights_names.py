@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from weights_support import assert_holds, assert_unchanged, prefixed, snapshot, tree, values_for
 
-from tk_ckpt._weights import load_weights
+from tk_ckpt import load_weights
 
 
 def assert_lands(model_names, landing, **options):

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from weights_support import assert_holds, values_for
 
 from ranks import run_ranks
-from tk_ckpt._weights import load_weights
+from tk_ckpt import Checkpointer, load_weights
 
 
 def network():
@@ -52,6 +52,12 @@ def load_ddp_and_fsdp(path):
         assert torch.equal(model(x), reference(x))
     assert_gathers_to(model, weights)
 
+    with Checkpointer(path.parent / "run", {"model": model}) as checkpoints:
+        checkpoints.save(1)
+    other = fully_shard(network(), mesh=mesh)
+    load_weights(other, path.parent / "run", strict=True)
+    assert_gathers_to(other, weights)
+
     model.register_load_state_dict_post_hook(lambda *_: None)
     with pytest.raises(ValueError, match="strict"):
         load_weights(model, values_for(network(), 1), drop="3", strict=True)
@@ -73,6 +79,17 @@ def load_ddp_and_fsdp(path):
 def test_ddp_and_fsdp_models_load_on_three_ranks(tmp_path):
     save_file(values_for(network()), tmp_path / "file")
     run_ranks(load_ddp_and_fsdp, 3, tmp_path / "file")
+
+    def halve(module, state, *_):
+        state["0.weight"] = state["0.weight"] / 2
+
+    # Their sharded checkpoint loads in one process, and hooks see whole tensors.
+    model, weights = network(), values_for(network())
+    load_weights(model, tmp_path / "run", strict=True)
+    assert_holds(model, weights)
+    model.register_load_state_dict_pre_hook(halve)
+    load_weights(model, tmp_path / "run", strict=True)
+    assert_holds(model, weights | {"0.weight": weights["0.weight"] / 2})
 
 
 def load_on_two_axes():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from weights_support import assert_unchanged, prefixed, small_net, tree, values_for
 
-from tk_ckpt._weights import load_weights
+from tk_ckpt import load_weights
 
 DEEP = [f"blocks.{i}.{part}.{leaf}" for i in range(100) for part in "abcde" for leaf in "wb"]
 

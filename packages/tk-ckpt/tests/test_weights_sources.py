@@ -19,7 +19,7 @@ from weights_support import (
     values_for,
 )
 
-from tk_ckpt._weights import load_weights
+from tk_ckpt import load_weights
 
 WEIGHTS, OTHER = values_for(small_net(), 0), values_for(small_net(), 1)
 OPTIMIZER = {"state": {0: {"momentum_buffer": torch.ones(2)}}, "param_groups": [{"lr": 0.1}]}

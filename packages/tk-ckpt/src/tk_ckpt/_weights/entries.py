@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tk_ckpt._keys import strip_wrappers
 from tk_ckpt._rebuild import Placeholder
+from tk_ckpt._records import Stored
 from tk_ckpt._weights.report import some
 
 _PREFERRED = ("state_dict", "model")
@@ -33,7 +33,7 @@ def find_weights(
         raise ValueError(f"{label} holds {describe(contents)}, not a mapping of weights.")
     if key is not None and isinstance(chosen := _follow(contents, key), Mapping):
         # The entry may be a whole checkpoint in its turn.
-        if key and _holds_a_model(chosen):
+        if key and not _is_weights(chosen) and any(_candidates(chosen, ())):
             return find_weights(chosen, None, model_names, f"{key!r} of {label}")[0], key
         return chosen, key
     found = dict(_candidates(contents, ()))
@@ -42,12 +42,10 @@ def find_weights(
         raise ValueError(f"{label} has no weights under key={key!r}. {options}.")
     usual = [place for place in found if place[-1] in _USUAL]
     if not usual:
-        names = [str(name) for name, value in contents.items() if _is_array(value)]
-        if names and not found:
+        has_arrays = any(map(_is_array, contents.values()))
+        if _names_layers(contents, model_names) or (has_arrays and not found):
             return contents, ""
-        # Otherwise the tensors at the top are a loss or a generator's state.
-        if any("." in name or strip_wrappers(name) in model_names for name in names):
-            return contents, ""
+        found = {p: w for p, w in found.items() if _names_layers(w, model_names)} or found
     if not found:
         names = [repr(name) for name in contents]
         raise ValueError(f"{label} holds no weights; its entries are: {some(names) or 'none'}.")
@@ -100,21 +98,28 @@ def _candidates(
         if not isinstance(name, str) or name.endswith("_extra_state") or _is_array(entry):
             continue
         if isinstance(entry := _as_mapping(entry), Mapping):
-            arrays = sum(map(_is_array, entry.values()))
-            if arrays and 2 * arrays >= len(entry) and not _holds_a_model(entry):
+            if _is_weights(entry):
                 yield (*place, name), entry
             elif len(place) + 1 < _MAX_DEPTH:
                 yield from _candidates(entry, (*place, name))
 
 
-def _holds_a_model(entry: Mapping[Any, Any]) -> bool:
-    return any(isinstance(entry.get(name), Mapping) for name in _PREFERRED)
+def _is_weights(entry: Mapping[Any, Any]) -> bool:
+    arrays = sum(map(_is_array, entry.values()))
+    holds_more = any(isinstance(entry.get(name), Mapping) for name in _USUAL)
+    return arrays > 0 and 2 * arrays >= len(entry) and not holds_more
+
+
+def _names_layers(entry: Mapping[Any, Any], model_names: Collection[str]) -> bool:
+    """Tell a network's tensors from others, such as a loss or a generator's state."""
+    names = (str(name) for name, value in entry.items() if _is_array(value))
+    return any("." in name or name == "weight" or name in model_names for name in names)
 
 
 def _is_array(value: Any) -> bool:
     if isinstance(value, Placeholder):
         return value.name.startswith("torch._utils._rebuild")
-    return isinstance(value, torch.Tensor | np.ndarray)
+    return isinstance(value, torch.Tensor | np.ndarray | Stored)
 
 
 def _as_mapping(value: Any) -> Any:

@@ -5,14 +5,16 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from tk_ckpt._reader import Reader, saved_value, with_newest
 from tk_ckpt._weights import names
+from tk_ckpt._weights.checkpoint import is_checkpoint_folder, open_weights
 from tk_ckpt._weights.entries import find_weights
 from tk_ckpt._weights.files import read_path
 from tk_ckpt._weights.hint import suggest_rename
@@ -23,6 +25,13 @@ from tk_ckpt._weights.report import LoadReport, some
 from tk_ckpt._weights.undo import Undo
 
 logger = logging.getLogger("tk.ckpt")
+
+
+class _Options(NamedTuple):
+    drop: list[names.Parts]
+    rename: dict[names.Parts, names.Parts]
+    strict: bool
+    ignore: list[names.Parts]
 
 
 def load_weights(
@@ -80,65 +89,79 @@ def load_weights(
         raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
     if not isinstance(key, str | None):
         raise TypeError(f"`key` must be the name of one entry, not {key!r}.")
-    dropped, renames = names.parse_prefixes(drop, "drop"), names.parse_renames(rename)
-    ignored = names.parse_prefixes(ignore, "ignore")
-    target, pages = survey(model), Pages()
-    weights, label = _open(source, key, target, pages)
+    options = _Options(
+        names.parse_prefixes(drop, "drop"),
+        names.parse_renames(rename),
+        strict,
+        names.parse_prefixes(ignore, "ignore"),
+    )
+    target = survey(model)
+
+    def load(contents: Any, label: str, pages: Pages, reader: Reader | None = None) -> LoadReport:
+        weights, found = find_weights(contents, key, target.names, label)
+        if reader is not None:
+            weights = open_weights(reader, weights, pages)
+        label = f"{found!r:.80} of {label}" if found else label
+        with torch.no_grad():
+            return _apply(target, weights, label, pages, options)
+
+    def load_checkpoint(reader: Reader) -> LoadReport:
+        entries = {name: saved_value(reader.manifest, name) for name in reader.manifest.entries}
+        return load(entries, str(reader.manifest.folder), Pages(), reader)
+
+    if isinstance(source, Mapping):
+        return load(source, "the mapping", Pages())
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            "`source` must be a path or a mapping such as a state dict, "
+            f"not a {type(source).__name__}."
+        )
+    path, pages = Path(source).expanduser(), Pages()
+    if is_checkpoint_folder(path):
+        return with_newest(path, load_checkpoint)
+    return load(read_path(path, pages), str(path), pages)
+
+
+def _apply(
+    target: Survey, weights: Mapping[Any, Any], label: str, pages: Pages, options: _Options
+) -> LoadReport:
     values = {str(name): value for name, value in weights.items()}
-    translation = names.translate(values, target.names, dropped, renames)
+    translation = names.translate(values, target.names, options.drop, options.rename)
     state = {name: values[old] for name, old in translation.keys.items()}
     if target.with_own_loader:
         pages.expect_edits(state.values())
-
-    with torch.no_grad():
-        with Undo() as undo:
-            plan = Plan(target, _versions(weights, translation), pages, undo)
-            plan.prepare(model, dict(state))
-            if plan.errors:
-                raise ValueError(f"The model refuses {label}: {' '.join(plan.errors)}")
-            report = _report(plan, state, translation, label)
-            if not report.loaded:
-                raise ValueError(f"Nothing in {label} matches the model.{report._details()}")
-            gaps = _outside(report, ignored, target)
-            has_gaps = bool(gaps.missing or gaps.unexpected or gaps.mismatched)
-            if strict and has_gaps:
-                raise ValueError(
-                    f"With strict=True, {label} does not fit the model, which is unchanged. "
-                    f"List the prefixes of expected gaps in `ignore`.{gaps._details()}"
-                )
-        plan.commit()
+    with Undo() as undo:
+        plan = Plan(target, _versions(weights, translation), pages, undo)
+        plan.prepare(dict(state))
+        if plan.errors:
+            raise ValueError(f"The model refuses {label}: {' '.join(plan.errors):.1000}")
+        report = _report(plan, state, translation, label)
+        if not report.loaded:
+            raise ValueError(f"Nothing in {label} matches the model.{report._details()}")
+        gaps = _outside(report, options.ignore, target)
+        has_gaps = bool(gaps.missing or gaps.unexpected or gaps.mismatched)
+        if options.strict and has_gaps:
+            raise ValueError(
+                f"With strict=True, {label} does not fit the model, which is unchanged. "
+                f"List the prefixes of expected gaps in `ignore`.{gaps._details()}"
+            )
+    plan.commit()
     level = logging.WARNING if has_gaps else logging.INFO
     is_first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
     logger.log(level if is_first_rank else logging.DEBUG, "%s", report)
     return report
 
 
-def _open(
-    source: Any, key: str | None, target: Survey, pages: Pages
-) -> tuple[Mapping[Any, Any], str]:
-    """Return the source's state dict, and what to call it in messages."""
-    if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        contents, label = read_path(path, pages), str(path)
-    elif isinstance(source, Mapping):
-        contents, label = source, "the mapping"
-    else:
-        raise TypeError(
-            f"`source` must be a path or a mapping such as a state dict, "
-            f"not a {type(source).__name__}."
-        )
-    weights, key = find_weights(contents, key, target.names, label)
-    return weights, f"{key!r:.80} of {label}" if key else label
-
-
 def _versions(weights: Mapping[Any, Any], translation: names.Translation) -> dict[str, Any]:
     """Return the modules' metadata, such as their versions, under their new names."""
     saved = getattr(weights, "_metadata", None)
     metadata: dict[str, Any] = {}
-    for new, old in translation.keys.items() if isinstance(saved, Mapping) else ():
+    if not isinstance(saved, Mapping):
+        return metadata
+    for new, old in translation.keys.items():
         while new:
             new, old = new.rpartition(".")[0], old.rpartition(".")[0]
-            if new in metadata or not isinstance(entry := saved.get(old), dict):  # type: ignore[union-attr]
+            if new in metadata or not isinstance(entry := saved.get(old), dict):
                 break
             # Assigning is a flag that load_state_dict leaves behind, not a fact about the weights.
             metadata[new] = {k: v for k, v in entry.items() if k != "assign_to_params_buffers"}

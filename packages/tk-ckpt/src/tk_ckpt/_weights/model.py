@@ -15,7 +15,7 @@ _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 def wrapped(module: nn.Module) -> nn.Module | None:
     """Return the module that `module` only wraps, if it is a wrapper."""
     if isinstance(module, _DATA_PARALLEL):
-        return module.module
+        return module._modules["module"]
     for name in WRAPPER_NAMES:
         if name in module._modules:
             if name == "_fsdp_wrapped_module":
@@ -44,14 +44,19 @@ def is_torchs(hook: Callable[..., Any]) -> bool:
 
 def has_own_loader(module: nn.Module) -> bool:
     """Tell whether loading `module` runs code that might do anything."""
-    kind = type(module)
-    loader = kind._load_from_state_dict.__module__
     return (
-        not loader.startswith(("torch.nn.modules.", "torchvision.ops."))
-        or kind.set_extra_state is not nn.Module.set_extra_state
-        or not all(map(is_torchs, module._load_state_dict_pre_hooks.values()))
+        reads_state(module)
+        or type(module).set_extra_state is not nn.Module.set_extra_state
         or has_own_post_hook(module)
     )
+
+
+def reads_state(module: nn.Module) -> bool:
+    """Tell whether code of the module's own gets to see the state dict."""
+    home = type(module)._load_from_state_dict.__module__
+    # These only add or remove BatchNorm's counter.
+    harmless = home.startswith(("torch.nn.modules.", "torchvision.ops."))
+    return not (harmless and all(map(is_torchs, module._load_state_dict_pre_hooks.values())))
 
 
 def has_own_post_hook(module: nn.Module) -> bool:
@@ -60,6 +65,7 @@ def has_own_post_hook(module: nn.Module) -> bool:
 
 @dataclass
 class Survey:
+    root: nn.Module
     # The path of every module and tensor.
     names: set[str] = field(default_factory=set)
     # Each tensor's module, and its name there.
@@ -74,7 +80,7 @@ class Survey:
 
 
 def survey(model: nn.Module) -> Survey:
-    found = Survey()
+    found = Survey(model)
     modules = [("", model)]
     for prefix, module in modules:
         if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):

@@ -56,7 +56,8 @@ def translate(
         raise ValueError(f"The source has a key nested more than {MAX_KEY_PARTS} levels deep.")
     bare = _unwrap(raw, model)
     result = Translation()
-    final, renamed = dict(bare), {}
+    final = dict(bare)
+    renamed: dict[str, Parts] = {}
     for prefix in drop:
         if not (dropped := _matches(prefix, raw, bare, model)):
             result.unused.append(f"drop={'.'.join(prefix)!r}")

@@ -17,7 +17,15 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._weights import tensors
-from tk_ckpt._weights.model import Survey, has_own_post_hook, is_torchs, own_tensors, wrapped
+from tk_ckpt._weights.checkpoint import read
+from tk_ckpt._weights.model import (
+    Survey,
+    has_own_post_hook,
+    is_torchs,
+    own_tensors,
+    reads_state,
+    wrapped,
+)
 from tk_ckpt._weights.pages import Pages
 from tk_ckpt._weights.undo import Undo
 
@@ -33,20 +41,21 @@ class Plan:
         self.mismatched: dict[str, str] = {}  # With the reason.
         self.errors: list[str] = []
         # By the identity of a model's tensor: the names that filled it, and with what.
-        self._given: dict[Hashable, tuple[list[str], torch.Tensor]] = {}
-        self._copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._given: dict[Hashable, tuple[list[str], Any]] = {}
+        self._copies: dict[Hashable, tuple[Any, torch.Tensor]] = {}
         self._last_hooks: list[tuple[Callable[..., Any], nn.Module]] = []
 
-    def prepare(self, model: nn.Module, state: State) -> None:
-        self._visit(model, state, "", at_once=False)
+    def prepare(self, state: State) -> None:
+        self._visit(self.model.root, state, "", at_once=False)
         for name in self.missing:
             tensor = self.model.tensor(name)
-            if tensor is not None and tensors.identity(tensor) in self._given:
+            if tensor is not None and tensors.tie(tensor) in self._given:
                 self.loaded[name] = None  # Tied to one that the source has.
         self.missing = [name for name in self.missing if name not in self.loaded]
 
     def commit(self) -> None:
-        tensors.copy_all(list(self._copies.values()), self.pages)
+        for value, target in self._copies.values():
+            tensors.copy(value, target, self.pages)
         for hook, module in self._last_hooks:
             hook(module, _IncompatibleKeys([], []))
 
@@ -55,6 +64,8 @@ class Plan:
         at_once = at_once or (own_loader and has_own_post_hook(module))
         if at_once or own_loader:
             self.undo.keep_module(module)
+        if own_loader and reads_state(module):
+            state.update({key: read(value) for key, value in state.items()})
         if (inner := wrapped(module)) is not None:
             for hook in module._load_state_dict_pre_hooks.values():
                 if not is_torchs(hook):  # torch's only put the wrapper's name back in the keys.
@@ -112,7 +123,7 @@ class Plan:
             if is_lazy(tensor):
                 self.undo.keep_lazy(tensor)
         if (extra := f"{prefix}_extra_state") in state:
-            state[extra] = copy.deepcopy(state[extra])  # The module keeps it, and not the file.
+            state[extra] = copy.deepcopy(read(state[extra]))  # The module keeps it: unmap it.
         known = len(self.unexpected)
         hooks[intercept] = intercept
         try:
@@ -142,8 +153,8 @@ class Plan:
             self._assign(key, value, target, at_once=at_once)
         return own
 
-    def _assign(self, key: str, value: torch.Tensor, target: torch.Tensor, at_once: bool) -> None:
-        tie = tensors.identity(target)
+    def _assign(self, key: str, value: Any, target: torch.Tensor, at_once: bool) -> None:
+        tie = tensors.tie(target)
         names, earlier = self._given.get(tie, ([], value))
         if names and not tensors.same_values(earlier, value, self.pages):
             for name in names:  # As in torch, the last one wins.
@@ -152,13 +163,18 @@ class Plan:
             names = []
         self._given[tie] = [*names, key], value
         self.loaded[key] = None
-        self._copies[tie] = tensors.local_parts(key, value, target)
-        if at_once or not tensors.cannot_fail(value, target):
+        value, part = tensors.local_parts(key, value, target)
+        if (origin := tensors.tie(value)) != tie and origin in self._given:
+            value = value.clone()  # One of the model's own tensors, which is written before it.
+        if at_once or not tensors.cannot_fail(value, part):
             if not at_once:
                 self.undo.keep_values(target)
-            tensors.copy(*self._copies.pop(tie), self.pages)
+            self._copies.pop(tie, None)
+            tensors.copy(value, part, self.pages)
+        else:
+            self._copies[tie] = value, part
 
-    def _materialize(self, key: str, target: Any, value: torch.Tensor) -> torch.Tensor:
+    def _materialize(self, key: str, target: Any, value: Any) -> torch.Tensor:
         """Give memory to a lazy or meta tensor, and return the tensor to fill."""
         if is_lazy(target):
             self.undo.keep_lazy(target)

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from tk_ckpt._tensors import is_dtensor, local, memory
 from tk_ckpt._weights.model import own_tensors
 from tk_ckpt._weights.pages import is_plain
-from tk_ckpt._weights.tensors import is_dtensor
 
 # Old values beyond this go to a temporary file, or they could add up to a second model.
 _MEMORY_BYTES = 2**24
@@ -57,7 +57,7 @@ class Undo(contextlib.ExitStack):
             self.keep_lazy(tensor)
             return
         if is_dtensor(tensor):
-            tensor = tensor._local_tensor  # type: ignore[attr-defined]
+            tensor = local(tensor)
         if not is_plain(tensor):
             self.on_error(tensor.copy_, tensor.detach().clone())
             return
@@ -73,7 +73,8 @@ class Undo(contextlib.ExitStack):
         if self._file is None:
             self._file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         start = self._file.tell()
-        self._file.write(_bytes(data.resolve_conj().cpu().contiguous()))
+        values = data.resolve_conj().cpu().contiguous()
+        self._file.write(memory(values))
         self._file.flush()
         self.on_error(_read_back, self._file, start, data)
 
@@ -83,12 +84,8 @@ def _refill(mapping: dict[str, Any], items: dict[str, Any]) -> None:
     mapping.update(items)
 
 
-def _bytes(tensor: torch.Tensor) -> Any:
-    return tensor.view(-1).view(torch.uint8).numpy()
-
-
 def _read_back(file: Any, start: int, tensor: torch.Tensor) -> None:
     values = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     file.seek(start)
-    file.readinto(_bytes(values))
+    file.readinto(memory(values))
     tensor.copy_(values)
