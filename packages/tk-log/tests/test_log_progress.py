@@ -114,7 +114,7 @@ def test_a_batch_job_gets_a_plain_line_every_30_seconds(tmp_path, capsys, monkey
         for _ in progress(range(100), meters):
             meters.update(loss=0.5)
             now += 1
-            if now == 60:
+            if now % 30 == 0:  # Just before a line is due.
                 meters.flush()
     for text in (capsys.readouterr().err, (tmp_path / "train.log").read_text()):
         assert re.findall(r"(\d+)/100 .*loss=0.5", text) == ["30", "60", "90", "100"]

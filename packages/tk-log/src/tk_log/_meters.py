@@ -33,6 +33,7 @@ class Meters:
     def __init__(self) -> None:
         # A sum moves to a device with the first value that lives there.
         self._sums: dict[str, tuple[float | Tensor, float | Tensor]] = {}
+        self._flushed: Sums = {}  # For progress to show until the next update.
 
     def update(
         self, mapping: Mapping[str, Any] | None = None, /, *, n: Any = 1, **values: Any
@@ -84,7 +85,7 @@ class Meters:
             with torch.inference_mode(False):  # gloo's threads cannot fill inference tensors.
                 group.all_gather_object(gathered, sums)
             sums = _merged(gathered)
-        self._sums = {}
+        self._sums, self._flushed = {}, sums
         return _reduced(sums, reduce)
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,6 +101,9 @@ class Meters:
     ) -> dict[str, Any]:
         """Deal the old ranks' sums out to the new ranks, each exactly once."""
         return {"sums": _merged(state["sums"] for state in states[rank::world_size])}
+
+    def _latest(self) -> dict[str, float]:
+        return _reduced(self._read() or self._flushed, "mean")
 
     def _read(self) -> Sums:
         return {key: [float(total), float(n)] for key, (total, n) in self._sums.items()}

@@ -38,7 +38,7 @@ def progress(iterable: Iterable[T], meters: Meters | None = None) -> Iterator[T]
         return
     items = iter(iterable)  # First, as it may move a loader back to the start of its epoch.
     done, total, title = _position(iterable)
-    with (_bar if sys.stderr.isatty() else _lines)(done, total, title, _Status(meters)) as advance:
+    with (_bar if sys.stderr.isatty() else _lines)(done, total, title, meters) as advance:
         for item in items:
             yield item
             advance()
@@ -62,22 +62,14 @@ def _is_loader(value: object) -> bool:
     return all(hasattr(value, name) for name in ("epoch", "step", "state_dict", "__len__"))
 
 
-class _Status:
-    """The meters' values as text. A key keeps its last value when the meters are flushed."""
-
-    def __init__(self, meters: Meters | None) -> None:
-        self._meters = meters
-        self._values: dict[str, float] = {}
-
-    def __call__(self) -> str:
-        if self._meters is not None:
-            self._values |= self._meters.peek()
-        return ", ".join(f"{brief(key)}={brief(value)}" for key, value in self._values.items())
+def _status(meters: Meters | None) -> str:
+    values = {} if meters is None else meters._latest()
+    return ", ".join(f"{brief(key)}={brief(value)}" for key, value in values.items())
 
 
 @contextlib.contextmanager
 def _lines(
-    done: int, total: int | None, title: str, status: _Status
+    done: int, total: int | None, title: str, meters: Meters | None
 ) -> Iterator[Callable[[], None]]:
     first, shown = done, None
     start = time.monotonic()
@@ -89,7 +81,13 @@ def _lines(
         shown, due = done, now + _LINE_SECONDS
         announce(
             tqdm.format_meter(
-                done, total, now - start, ncols=0, prefix=title, postfix=status(), initial=first
+                done,
+                total,
+                now - start,
+                ncols=0,
+                prefix=title,
+                postfix=_status(meters),
+                initial=first,
             )
         )
 
@@ -112,14 +110,16 @@ class _Bar(tqdm):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def _bar(done: int, total: int | None, title: str, status: _Status) -> Iterator[Callable[[], None]]:
+def _bar(
+    done: int, total: int | None, title: str, meters: Meters | None
+) -> Iterator[Callable[[], None]]:
     due = 0.0
 
     def advance() -> None:
         nonlocal due
         if (now := time.monotonic()) >= due:
             due = now + _PEEK_SECONDS
-            bar.set_postfix_str(status(), refresh=False)
+            bar.set_postfix_str(_status(meters), refresh=False)
         bar.update()
 
     # A terminal that nobody has sized says it has no rows, where tqdm would draw nothing.
@@ -133,7 +133,7 @@ def _bar(done: int, total: int | None, title: str, status: _Status) -> Iterator[
     ):
         with contextlib.suppress(GeneratorExit):
             yield advance
-        bar.set_postfix_str(status(), refresh=False)
+        bar.set_postfix_str(_status(meters), refresh=False)
 
 
 @contextlib.contextmanager
