@@ -116,7 +116,7 @@ class Loader:
                 )
             seed = torch.initial_seed()
         # What a save records, and where the next iteration starts.
-        self._handed = self._start = Position(integer("seed", seed or 0))
+        self._handed = self._start = Position(0 if seed is None else integer("seed", seed))
         self._jumps = 0  # Counts the restores that moved the position.
         # Setting the count, as reading without workers does, also stops MKL from choosing its own.
         # Do it for every loader, or the model's bits could depend on the number of workers.

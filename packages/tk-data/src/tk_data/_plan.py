@@ -101,8 +101,10 @@ class Plan:
         return self.layout.pad or self._size(batch) > self.layout.first_piece
 
     def count_shares(self) -> int:
-        if self._edges is not None or not self.count:
-            return sum(map(self.has_share, range(self.count)))
+        if self.layout.pad or not self.count:
+            return self.count
+        if self._edges is not None:
+            return int((np.diff(self._edges[: self.count + 1]) > self.layout.first_piece).sum())
         return (self.count - 1) * self.has_share(0) + self.has_share(self.count - 1)
 
     def share(self, batch: int) -> list[Piece]:

@@ -82,8 +82,7 @@ def borrowed_globals() -> Iterator[None]:
     numpy = _numpy_state_beyond(twister)
     # A dataset that calls torch.manual_seed reseeds the GPUs too.
     gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    generators = (torch.default_generator, *gpus)
-    states = [generator.get_state() for generator in generators]
+    cpu, *states = (generator.get_state() for generator in (torch.default_generator, *gpus))
     threads = torch.get_num_threads()
     try:
         if threads != 1:
@@ -94,8 +93,11 @@ def borrowed_globals() -> Iterator[None]:
         _NUMPY.set_bit_generator(twister)
         if numpy is not None:
             np.random.set_state(numpy)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        torch.set_rng_state(cpu)
+        for generator, state in zip(gpus, states, strict=True):
+            # Setting even an equal state would make cuDNN's recurrent layers reseed their dropout.
+            if not torch.equal(generator.get_state(), state):
+                generator.set_state(state)
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
 
