@@ -41,7 +41,7 @@ def clip_grads(
         grad: Any = parameter.grad
         if grad is None:
             continue
-        if mesh_of(grad) is not None:
+        if type(grad) is not Tensor and mesh_of(grad) is not None:
             sharded[grad.device_mesh, grad.placements, grad.dtype].append(grad)
             continue
         if grad.layout is not torch.strided:
@@ -99,7 +99,15 @@ def _norm(grads: list[Tensor], order: float, at_least: torch.dtype) -> Tensor:
     dtype = torch.promote_types(grads[0].dtype, at_least)
     if order == torch.inf:  # An empty tensor, such as a small parameter's shard, has no maximum.
         grads = [grad for grad in grads if grad.numel()] or [grads[0].new_zeros(1)]
-    norms = torch._foreach_norm(grads, order, dtype=None if dtype == grads[0].dtype else dtype)
+    if grads[0].is_cpu and dtype.is_floating_point:
+        # torch sums a whole tensor on one thread, and is 0.3% off at 40 million elements.
+        grads = [
+            torch.linalg.vector_norm(grad.flatten(1), order, dim=1, dtype=dtype)
+            if grad.numel() > 2**17 and grad.ndim > 1 and grad.is_contiguous()
+            else grad
+            for grad in grads
+        ]
+    norms = torch._foreach_norm(grads, order, dtype=dtype)
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
     return total
 

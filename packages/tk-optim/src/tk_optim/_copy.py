@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tk_optim._modules import is_fsdp, local, mesh_of, unwrap, widened
+from tk_optim._modules import is_fsdp, local, mesh_of, reshard, unwrap, widened
 
 # What `fully_shard` adds to a module, besides hooks.
 _FSDP_ATTRIBUTES = ("__composable_api_state_key", "_is_fsdp_", "_fsdp_")
@@ -21,8 +21,7 @@ def copy_model(model: nn.Module) -> nn.Module:
     """
     modules = list(model.modules())
     units = [module for module in modules if is_fsdp(module)]
-    for unit in units:
-        unit.reshard()  # type: ignore[operator]
+    reshard(units)
 
     # deepcopy takes whatever is in its memo as already copied.
     memo: dict[int, Any] = {}
@@ -49,7 +48,10 @@ def copy_model(model: nn.Module) -> nn.Module:
             del module.forward
     if units:
         _shard_alike(model, units, memo)
-    return result.eval().requires_grad_(False)
+    for parameter in result.parameters():  # A ScriptModule has no requires_grad_().
+        if parameter.requires_grad:
+            parameter.detach_()
+    return result.eval()
 
 
 def _copy_parameter(parameter: Tensor, *, in_fsdp: bool) -> nn.Parameter:

@@ -53,12 +53,12 @@ def read_curve(config: Any, steps_per_epoch: int | None) -> Curve:
         raise ValueError("steps_per_epoch is 0. Is the dataset smaller than one batch?")
 
     def in_steps(epochs: Any, key: str, steps_key: str) -> int:
-        epochs = non_negative(epochs, key)
-        if epochs and steps_per_epoch is None:
+        length = non_negative(epochs, key)
+        if length and steps_per_epoch is None:
             raise ValueError(
                 f"{key} counts epochs, so pass steps_per_epoch, or give {steps_key} instead."
             )
-        return round(epochs * float(steps_per_epoch or 0))
+        return round(length * float(steps_per_epoch or 0))
 
     def read_steps(key: str, steps_key: str, *, required: bool) -> list[int]:
         """Read what may be given in epochs, in steps or, if they agree, in both."""

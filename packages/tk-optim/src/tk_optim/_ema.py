@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tk_optim._config import number
 from tk_optim._copy import copy_model
-from tk_optim._modules import check_module, local, mesh_of, unwrap, widened
+from tk_optim._modules import check_module, local, mesh_of, reshard, unwrap, widened
 from tk_optim._pairs import (
     Pairs,
     Slot,
@@ -60,6 +60,9 @@ class EMA:
             check_module(module)
             if unwrap(module) is self._model:
                 raise ValueError("module= is the model itself; pass a second one, or none.")
+            check_same_tensors(
+                saved_tensors(slots(module)), saved_tensors(slots(model)), "the model"
+            )
         self._is_own_copy = module is None
         self.module = copy_model(self._model) if module is None else module
         self._wide: dict[str, Tensor] = {}  # The averages of those tensors that are too narrow.
@@ -97,13 +100,14 @@ class EMA:
 
         As with a module, the tensors are live, not copies. Those of a sharded model are DTensors.
         """
-        self._watch.reshard()
+        reshard(self.module.modules())
         return {name: average.detach() for name, average in self._averages().items()}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Restore the average. If names or shapes differ, raise and change nothing."""
-        self._watch.reshard()
+        if self._watch.changed():
+            self._pair_up()
         averages = self._averages()
         check_same_tensors(averages, dict(state_dict), "the saved state")
         for name, target in saved_tensors(slots(self.module)).items():
@@ -111,6 +115,14 @@ class EMA:
             local(average).copy_(matching_part(state_dict[name], average))
             if average is not target:
                 local(target).copy_(local(average))
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = ("_averaged", "_masks", "_copied", "_watch")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._pair_up()
 
     def _averages(self) -> dict[str, Tensor]:
         """Return the tensor that holds each saved name's average. Tied names share one."""
@@ -133,22 +145,23 @@ class EMA:
     @torch.inference_mode(False)
     @torch.no_grad()
     def _pair_up(self) -> None:
-        Watch(self._model, self.module).reshard()
+        reshard([*self._model.modules(), *self.module.modules()])
         sources, targets = slots(self._model), slots(self.module)
-        for name in sources.keys() & targets.keys():
-            self._follow(sources[name], targets[name])
+        self._follow(sources, targets)
         check_same_tensors(saved_tensors(targets), saved_tensors(sources), "the model")
 
         averages = self._averages()
-        averaged, masks, copied, seen = [], [], [], set()
+        averaged: list[tuple[Tensor, Tensor]] = []
+        masks: list[tuple[Tensor, Tensor]] = []
+        copied, seen = [], set()
         for name, slot in targets.items():
             target, source = slot.tensor, sources[name].tensor if name in sources else None
             if target is None or source is None or target is source or target in seen:
                 continue
             seen.add(target)
             if not slot.is_saved:
-                # One of another size is a cache, which each module fills for itself.
-                if target.shape == source.shape:
+                # Otherwise it is a cache, which the module has filled for itself.
+                if target.shape == source.shape and not target.is_inference():
                     copied.append((target, source))
             elif not _is_averaged(target):
                 copied.append((target, source))
@@ -160,16 +173,21 @@ class EMA:
         self._averaged, self._masks, self._copied = Pairs(averaged), Pairs(masks), Pairs(copied)
         self._watch = Watch(self._model, self.module)
 
-    def _follow(self, source: Slot, target: Slot) -> None:
+    def _follow(self, sources: dict[str, Slot], targets: dict[str, Slot]) -> None:
         """Follow a model that has moved, or has filled or resized a buffer."""
-        new, old = source.tensor, target.tensor
-        if new is None or mesh_of(new) is not None or mesh_of(old) is not None:
-            return
-        if source.is_buffer and source.is_saved and (old is None or old.shape != new.shape):
-            device = new.device if old is None else old.device
-            target.registry[target.key] = new.detach().to(device, widened(new.dtype), copy=True)
-        if self._is_own_copy and old is not None and old.device != new.device:
-            target.tensor.data = target.tensor.to(new.device)
+        moved: dict[Tensor, Tensor] = {}  # So that tied tensors stay tied.
+        for name, slot in targets.items():
+            old, new = slot.tensor, sources[name].tensor if name in sources else None
+            if new is None or mesh_of(new) is not None or mesh_of(old) is not None:
+                continue
+            device = new.device if self._is_own_copy or old is None else old.device
+            if slot.is_buffer and slot.is_saved and (old is None or old.shape != new.shape):
+                slot.put(new.to(device, widened(new.dtype), copy=True))
+            elif old is not None and old.device != device:
+                if old not in moved:
+                    value = (new if old.is_meta else old).to(device, old.dtype, copy=True)
+                    moved[old] = value if slot.is_buffer else nn.Parameter(value, False)
+                slot.put(moved[old])
 
 
 def _read_decay(value: float) -> float:
@@ -180,7 +198,7 @@ def _read_decay(value: float) -> float:
 
 
 def _is_averaged(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided
 
 
 def _has_infinity(tensor: Tensor) -> bool:

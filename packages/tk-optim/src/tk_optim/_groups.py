@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tk_optim._config import as_list, check_keys, is_list, option, read_config, suggest
+from tk_optim._config import check_keys, is_list, option, read_config, suggest
 from tk_optim._modules import is_norm, named_parameters, walk
 
 logger = logging.getLogger("tk.optim")
@@ -30,10 +30,10 @@ def read_rules(groups: Any, defaults: Mapping[str, Any]) -> list[Rule]:
     for index, group in enumerate(groups):
         entries = read_config(group, f"groups[{index}]")
         check_keys(entries, {"match", *defaults}, f"groups[{index}]")
-        if "match" not in entries:
+        match = entries.pop("match", ())
+        globs = [str(glob) for glob in (match if is_list(match) else [match])]
+        if not globs:
             raise ValueError(f"groups[{index}] needs 'match', a glob such as 'head.*'.")
-        match = entries.pop("match")
-        globs = [str(glob) for glob in (as_list(match) if is_list(match) else [match])]
         options = {key: option(value, key, defaults[key]) for key, value in entries.items()}
         rules.append(Rule(globs, options))
     return rules

@@ -1,7 +1,6 @@
 """Looking through the wrappers around modules and tensors."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,15 +15,10 @@ _WRAPPERS = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
-def _wrapped_attribute(kind: type) -> str | None:
-    names = (base.__name__ for base in kind.__mro__ if base.__module__.startswith("torch."))
-    return next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
-
-
 def unwrap(module: nn.Module) -> nn.Module:
-    while attribute := _wrapped_attribute(type(module)):
-        module = getattr(module, attribute)
+    for base in type(module).__mro__:
+        if base.__name__ in _WRAPPERS and base.__module__.startswith("torch."):
+            return unwrap(getattr(module, _WRAPPERS[base.__name__]))
     return module
 
 
@@ -58,6 +52,12 @@ def check_module(model: object) -> None:
 def is_fsdp(module: nn.Module) -> bool:
     """Tell a module that `fully_shard` was called on."""
     return hasattr(type(module), "_get_fsdp_state")
+
+
+def reshard(modules: Iterable[Any]) -> None:
+    """Put back FSDP2's shards, which a forward pass with no backward leaves swapped out."""
+    for module in filter(is_fsdp, modules):
+        module.reshard()
 
 
 def is_norm(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Building torch's and timm's optimizers from a config."""
 
+import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from tk_optim._config import check_keys, flag, number, option, read_config, sugg
 from tk_optim._fused import guard_layouts, kernel_options
 from tk_optim._groups import parameter_groups, read_rules
 from tk_optim._layers import layer_scales
-from tk_optim._modules import check_module
+from tk_optim._modules import check_module, reshard
 
 _OWN_KEYS = ("name", "no_decay", "layer_decay", "groups")
 
@@ -41,6 +42,7 @@ def build_optimizer(model: nn.Module, config: Any) -> Optimizer:
     [0.01, 0.5]
     """
     check_module(model)
+    reshard(model.modules())
     entries = read_config(config, "The optimizer's config")
     name = str(entries.get("name", "AdamW")).strip()
     recipe = _torch_recipe(name) or _timm_recipe(name)
@@ -95,20 +97,20 @@ def _torch_recipe(name: str) -> _Recipe | None:
 
 
 def _timm_recipe(name: str) -> _Recipe:
-    import timm.optim
+    timm_optim = importlib.import_module("timm.optim")  # Not at the top: it takes seconds.
 
     key = name.lower().removeprefix("lookahead_")
-    names = [str(known) for known in timm.optim.list_optimizers()]
+    names = timm_optim.list_optimizers()
     if key not in names:
         raise ValueError(
             f"Unknown optimizer {name!r}.{suggest(key, [*names, *_torch_optimizers()])} "
             "The names are those in torch.optim and in timm.optim.list_optimizers()."
         )
     # The presets are those of timm's factory. It is not called, since it drops options in silence.
-    info = timm.optim.get_optimizer_info(key)
+    info = timm_optim.get_optimizer_info(key)
     presets = {"weight_decay": 0.0, **({"momentum": 0.9} if info.has_momentum else {})}
-    kind: Any = timm.optim.get_optimizer_class(key, bind_defaults=False)
-    wrapper = timm.optim.Lookahead if key != name.lower() else None
+    kind = timm_optim.get_optimizer_class(key, bind_defaults=False)
+    wrapper = timm_optim.Lookahead if key != name.lower() else None
     return _Recipe(kind, presets | (info.defaults or {}), wrapper)
 
 

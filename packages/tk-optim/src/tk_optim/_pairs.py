@@ -10,43 +10,48 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tk_optim._modules import is_fsdp, local, mesh_of, walk
-
-_describe = attrgetter("dtype", "device", "shape")
+from tk_optim._modules import is_fsdp, local, mesh_of, reshard, walk
 
 
 class Watch:
     """Notices when a tensor or submodule of some models is replaced, moved, cast or resized.
 
-    That takes a tenth of the time of their `state_dict()`, which on a GPU is most of an update.
+    It spares an update the walk through both models, which takes longer than a GPU's arithmetic.
     """
 
     def __init__(self, *models: nn.Module) -> None:
         modules = [module for model in models for module in model.modules()]
-        self._units: list[Any] = [module for module in modules if is_fsdp(module)]
-        self.reshard()
+        self._units = list(filter(is_fsdp, modules))
         self._values = [
             registry.values()
             for module in modules
             for registry in (module._parameters, module._buffers, module._modules)
         ]
         self._contents = list(chain.from_iterable(self._values))
-        self._tensors = [item for item in self._contents if isinstance(item, Tensor)]
-        self._descriptions = list(map(_describe, self._tensors))
-
-    def reshard(self) -> None:
-        """Put back FSDP2's shards, which a forward pass with no backward leaves swapped out."""
-        for unit in self._units:
-            unit.reshard()
+        tensors = [item for item in self._contents if isinstance(item, Tensor)]
+        self._plain = [tensor for tensor in tensors if _has_address(tensor)]
+        self._others = [tensor for tensor in tensors if not _has_address(tensor)]
+        self._description = self._describe()
 
     def changed(self) -> bool:
-        self.reshard()
+        reshard(self._units)
         contents = list(chain.from_iterable(self._values))
         return not (
             len(contents) == len(self._contents)
             and all(map(is_, contents, self._contents))
-            and list(map(_describe, self._tensors)) == self._descriptions
+            and self._describe() == self._description
         )
+
+    def _describe(self) -> list[object]:
+        # A move or a cast changes the address, which is four times quicker to read.
+        return [
+            *map(Tensor.data_ptr, self._plain),
+            *map(attrgetter("dtype", "device", "shape"), self._others),
+        ]
+
+
+def _has_address(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
 @dataclass
@@ -62,14 +67,17 @@ class Slot:
     def tensor(self) -> Any:
         return self.registry[self.key]
 
+    def put(self, tensor: Tensor) -> None:
+        self.registry[self.key] = tensor
+
 
 def slots(model: nn.Module) -> dict[str, Slot]:
     """Return the slots by unwrapped name, in the order of `state_dict()`. Some hold `None`."""
     found = {}
     for prefix, module in walk(model):
-        for key in module._parameters:
+        for key, _ in module._parameters.items():  # A ScriptModule's is not iterable.
             found[prefix + key] = Slot(module._parameters, key, False, True)
-        for key in module._buffers:
+        for key, _ in module._buffers.items():
             is_saved = key not in module._non_persistent_buffers_set
             found[prefix + key] = Slot(module._buffers, key, True, is_saved)
     return found

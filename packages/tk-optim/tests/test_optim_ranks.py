@@ -1,0 +1,199 @@
+"""DDP, FSDP2 and other DTensors, on real ranks."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+from ranks import run_ranks
+from tk_optim import EMA, build_optimizer, clip_grads, freeze_batchnorm
+
+CONFIG = {"lr": 0.1, "layer_decay": 0.5, "no_decay": True}
+FSDP_RUNS = hasattr(torch.cpu.Stream, "record_event")
+needs_fsdp = pytest.mark.skipif(not FSDP_RUNS, reason="this torch's FSDP2 has no forward on a CPU")
+
+
+def network():
+    torch.manual_seed(0)
+    # Five rows split unevenly, and one row leaves two ranks with nothing.
+    layers = nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 1)
+    model = nn.Sequential(*layers)
+    model[2].weight = model[0].weight
+    model[1].running_mean.fill_(0.5)
+    return freeze_batchnorm(model)
+
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(model[4], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def batch(step):
+    return torch.randn(4, 5, generator=torch.Generator().manual_seed(step))
+
+
+def whole(state):
+    return {k: v.full_tensor() if isinstance(v, DTensor) else v.clone() for k, v in state.items()}
+
+
+def train(model, ema):
+    """Return the norms, the average's outputs and its final state."""
+    optimizer, results = build_optimizer(model, CONFIG), []
+    for step in range(3):
+        optimizer.zero_grad()
+        model(batch(step)).square().mean().backward()
+        results.append(clip_grads(model, 0.01))
+        optimizer.step()
+        with torch.no_grad():  # After this, FSDP2's outermost parameters stay gathered.
+            model(batch(9))
+            results.append(ema.module(batch(9)))
+        ema.update()
+    return results, whole(ema.state_dict())
+
+
+def train_wrapped():
+    model = network()
+    model[1].process_group = dist.group.WORLD  # As SyncBatchNorm holds one.
+    ddp = nn.parallel.DistributedDataParallel(model)
+    results = [train(ddp, EMA(ddp, 0.5))]
+    for make in (lambda: None), (lambda: shard(network()).eval()), (lambda: network().eval()):
+        model = shard(network())
+        results.append(train(model, EMA(model, 0.5, module=make())))
+    return results
+
+
+@needs_fsdp
+def test_ddp_and_fsdp2_train_and_average_as_one_process_does():
+    model = network()
+    expected = train(model, EMA(model, 0.5))
+    results = run_ranks(train_wrapped, 3)
+    for result in results[0]:
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+def step_with_given_gradients(sharded):
+    model = shard(network()) if sharded else network()
+    optimizer = build_optimizer(model, CONFIG)
+    for _ in range(2):
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach() - 0.25
+        optimizer.step()
+    assert optimizer.param_groups[0]["fused"]
+    return whole(model.state_dict())
+
+
+def test_fused_adamw_takes_uneven_and_empty_shards():
+    expected = step_with_given_gradients(False)
+    torch.testing.assert_close(run_ranks(step_with_given_gradients, 3, True), [expected] * 3)
+
+
+def sharded_state():
+    for passed in False, True:
+        model = shard(network().bfloat16())
+        module = shard(network().bfloat16()) if passed else None
+        ema = EMA(model, 0.999, module=module)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.add_(1)
+            ema.update()
+            if FSDP_RUNS:
+                ema.module(batch(0).to(ema.module[0].bias.dtype))
+        state = ema.state_dict()
+        assert list(state) == list(network().state_dict())
+        for name, parameter in model.named_parameters():
+            assert state[name].placements == parameter.placements
+            assert state[name].dtype == torch.float32
+        start = network().bfloat16()[4].weight.detach().float()
+        torch.testing.assert_close(whole(state)["4.weight"], start + 0.001, rtol=0, atol=1e-5)
+
+        expected = whole(state)
+        for saved in copy.deepcopy(state), expected:
+            ema.update(0)
+            ema.load_state_dict(saved)
+            torch.testing.assert_close(whole(ema.state_dict()), expected, rtol=0, atol=0)
+    return True
+
+
+def test_a_sharded_bfloat16_average_is_float32_dtensors_under_the_models_keys():
+    assert run_ranks(sharded_state, 3) == [True] * 3
+
+
+def copy_of_an_elaborate_model():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), checkpoint_wrapper(nn.Linear(4, 4)), nn.Linear(4, 2))
+    options = {
+        "mesh": init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")),
+        "mp_policy": MixedPrecisionPolicy(torch.bfloat16),
+        "shard_placement_fn": lambda parameter: Shard(parameter.ndim - 1),
+    }
+    fully_shard(model[1], **options)
+    fully_shard(model, **options)
+    model(torch.ones(4)).sum().backward()
+    ema = EMA(model)
+    with torch.no_grad():
+        expected = model(torch.ones(4))
+        model.state_dict()["1.weight"].zero_()
+        output = ema.module(torch.ones(4))
+    torch.testing.assert_close(output, expected, rtol=0, atol=0)
+    return output.dtype, ema.state_dict()["1.weight"].placements
+
+
+@needs_fsdp
+def test_the_copy_keeps_hybrid_sharding_and_mixed_precision():
+    expected = torch.bfloat16, (Replicate(), Shard(1))
+    assert run_ranks(copy_of_an_elaborate_model, 4) == [expected] * 4
+
+
+def gradients():
+    generator = torch.Generator().manual_seed(0)
+    return [
+        torch.randn(shape, generator=generator) for shape in [(50, 7), (1,), (4, 9), (3,), (6,)]
+    ]
+
+
+def clip_mixed(shape):
+    mesh = init_device_mesh("cpu", shape)
+    outer = [Replicate()] * (len(shape) - 1)
+    results = {}
+    for order, poison in (2, 0), (math.inf, 0), (1, 0), (2, math.inf), (math.inf, math.nan):
+        grads = gradients()
+        grads[0][-1, -1] += poison
+        for index, placement in enumerate([Shard(0), Shard(0), Shard(1), Replicate()]):
+            grads[index] = distribute_tensor(grads[index], mesh, [*outer, placement])
+        parameters = [nn.Parameter(torch.zeros_like(grad)) for grad in grads]
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad
+        norm = clip_grads(parameters, 1, order)
+        results[order, repr(poison)] = norm, list(whole(dict(enumerate(grads))).values())
+
+    optimizer = build_optimizer(nn.ParameterList(parameters), {"lr": 1})
+    optimizer.step()
+    torch.testing.assert_close(parameters[4].data, -gradients()[4].sign())
+
+    unreduced = nn.Parameter(distribute_tensor(torch.zeros(1), mesh))
+    part = torch.tensor([12.0 / shape[-1]])
+    unreduced.grad = DTensor.from_local(part, mesh, [*outer, Partial()])
+    assert clip_grads(unreduced, 1) == 12
+    assert unreduced.grad.full_tensor().item() == pytest.approx(1)
+    return results
+
+
+def test_dtensors_among_plain_tensors_clip_alike_on_every_rank_and_mesh():
+    first, *others = run_ranks(clip_mixed, 3, (3,)) + run_ranks(clip_mixed, 4, (2, 2))
+    for (order, poison), (norm, grads) in first.items():
+        expected = gradients()
+        expected[0][-1, -1] += float(poison)
+        total = torch.cat([grad.flatten() for grad in expected]).norm(order)
+        torch.testing.assert_close(norm, total, equal_nan=True)
+        scaled = [grad / total if total.isfinite() else grad for grad in expected]
+        torch.testing.assert_close(grads, scaled, equal_nan=True)
+    torch.testing.assert_close(others, [first] * 6, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,83 @@
+"""EMA, clipping and AdamW on ResNet-50. Arguments select parts: ema, clip, host, adamw."""
+
+import sys
+
+import timm.utils
+import torch
+from harness import describe_machine, measure, report
+
+from tk_optim import EMA, build_optimizer, clip_grads
+
+GPU = torch.cuda.is_available()
+TIMING = {"rounds": 15, "calls": 100 if GPU else 3}
+
+
+def resnet50(*, tiny=False):
+    """`tiny` cuts each tensor to one element, which leaves only the host's work."""
+    model = timm.create_model("resnet50")
+    if tiny:
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.flatten()[:1].clone()
+    elif GPU:
+        model = model.cuda().to(memory_format=torch.channels_last)
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    return model
+
+
+def ema(*, tiny=False):
+    model = resnet50(tiny=tiny)
+    ours, theirs = EMA(model), timm.utils.ModelEmaV3(model)
+    sources = [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+    targets = [tensor.clone() for tensor in sources]
+    contenders = {
+        "tk": ours.update,
+        "timm ModelEmaV3": lambda: theirs.update(model),
+        "floor: one _foreach_lerp_ over fixed lists": lambda: torch._foreach_lerp_(
+            targets, sources, 1e-4
+        ),
+    }
+    title = "EMA.update" + (", host work only" if tiny else "")
+    target = None if tiny else 0.2 if GPU else 1
+    report(title, measure(contenders, **TIMING), peer="timm ModelEmaV3", target=target)
+
+
+def clip(*, tiny=False):
+    model = resnet50(tiny=tiny)
+    grads = [parameter.grad for parameter in model.parameters()]
+    one = torch.ones((), device=grads[0].device)
+
+    def floor():
+        torch._foreach_norm(grads)
+        torch._foreach_mul_(grads, one)
+
+    contenders = {
+        "tk": lambda: clip_grads(model),
+        "tk, given parameters()": lambda: clip_grads(model.parameters()),
+        "clip_grad_norm_": lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 35),
+        "floor: _foreach_norm and _foreach_mul_": floor,
+    }
+    title = "clip_grads" + (", host work only" if tiny else "")
+    report(title, measure(contenders, **TIMING), peer="clip_grad_norm_", target=None if tiny else 1)
+
+
+def host():
+    ema(tiny=True)
+    clip(tiny=True)
+
+
+def adamw():
+    model = resnet50()
+    contenders = {
+        "tk": build_optimizer(model, {}).step,
+        "torch AdamW": torch.optim.AdamW(model.parameters()).step,
+        "floor: torch AdamW, fused": torch.optim.AdamW(model.parameters(), fused=True).step,
+    }
+    report("AdamW step", measure(contenders, rounds=7, calls=TIMING["calls"]), peer="torch AdamW")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (ema, clip, host, adamw)}
+    describe_machine()
+    for name in sys.argv[1:] or parts:
+        parts[name]()
