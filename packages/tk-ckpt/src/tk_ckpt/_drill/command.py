@@ -81,6 +81,7 @@ class _Drill:
         elif reference.ending(second := self._run_unbroken("unbroken-again").trace):
             print(explain(reference, [second], repeatable=False))
         else:
+            reference.acquit(second)
             print(explain(reference, attempts, repeatable=True))
         return 1
 

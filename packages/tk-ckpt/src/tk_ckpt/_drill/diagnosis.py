@@ -41,7 +41,8 @@ class Reference:
             self._at[*record.stream, record.step].append(record)
             for name, digest in record.outside.items():
                 digests[record.stream, name].add(digest)
-        self._moving = {name for (_, name), seen in digests.items() if len(seen) > 1}
+        # What never changes needs no saving.
+        self._suspects = {name for (_, name), seen in digests.items() if len(seen) > 1}
 
     def ending(self, trace: list[Record]) -> list[str]:
         """Return a sentence for each way in which `trace` ends differently."""
@@ -84,13 +85,17 @@ class Reference:
             if all(twin.outside.get(name, digest) != digest for twin in twins)
         ]
 
+    def acquit(self, unbroken: list[Record]) -> None:
+        """Clear of suspicion what differs even in an equal run, such as a meter of step times."""
+        self._suspects -= set(self._outside_strays(unbroken))
+
     def why_not_repeatable(self, parting: Parting) -> Iterator[str]:
         generators = {name for record in parting.records for name in record.generators}
         unseeded = [
             name
             for name in self._outside_strays(parting.records)
             # torch's makes the first weights, even if it is never used again.
-            if name in generators and (name in self._moving or name == TORCH_GENERATOR)
+            if name in generators and (name in self._suspects or name == TORCH_GENERATOR)
         ]
         if common := [name for name in unseeded if name.endswith(GLOBAL)]:
             yield (
@@ -113,7 +118,7 @@ class Reference:
         lost = [
             name
             for name in self._outside_strays(parting.records)
-            if name in self._moving and name not in restored
+            if name in self._suspects and name not in restored
         ]
         causes = []
         if common := [name for name in lost if name.endswith(GLOBAL)]:

@@ -10,16 +10,21 @@ import numpy as np
 import torch
 import xxhash
 
+from tk_ckpt._per_rank import PerRank
+
 _SEQUENCES = (list, tuple, deque)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def is_stateful(value: object) -> bool:
+    # Asks the type, since any of a script's objects comes here, and `__getattr__` may do anything.
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
 def contents(value: Any) -> Any:
     """Replace generators and stateful objects, at any depth, by their state."""
+    if isinstance(value, PerRank):
+        return contents(value.obj)
     if is_stateful(value):
         return contents(value.state_dict())
     if isinstance(value, torch.Generator | np.random.RandomState):

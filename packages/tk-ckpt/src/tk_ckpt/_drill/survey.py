@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from tk_ckpt._drill.digest import GENERATORS, contents, digest, is_stateful, local, tensors_in
 from tk_ckpt._drill.trace import Record
+from tk_ckpt._per_rank import PerRank
 
 TORCH_GENERATOR = "torch's global generator"
 GLOBAL = "global generator"
@@ -32,7 +33,7 @@ def survey(record: Record, state: Mapping[str, Any]) -> None:
     tensors = list(tensors_in(saved))
     addresses = {_address(tensor) for tensor in tensors}
     shapes = {t.shape for t in tensors if t.is_floating_point() and t.numel() > 1}
-    entries = {id(value) for value in state.values()}
+    entries = {id(value.obj if isinstance(value, PerRank) else value) for value in state.values()}
 
     for name, value in _reachable():
         label = f"`{name}` ({type(value).__name__})"

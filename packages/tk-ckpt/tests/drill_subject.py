@@ -1,0 +1,109 @@
+"""A training script for the drill's tests: `drill_subject.py FOLDER FAULT`."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tk_ckpt import Checkpointer, PerRank
+
+
+class Attributes:
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Batches(Attributes):
+    def __init__(self):
+        self.position = 0
+
+    def take(self):
+        self.position += 1
+        return torch.randn(8, 4, generator=torch.Generator().manual_seed(self.position))
+
+
+class Halving(Attributes):
+    def __init__(self):
+        self.steps = 0
+
+    def next_rate(self):
+        self.steps += 1
+        return 0.1 if self.steps < 15 else 0.05
+
+
+class Average(Attributes):
+    def __init__(self, model):
+        self.weight = model[0].weight.detach().clone()
+
+    def update(self, model):
+        self.weight.lerp_(model[0].weight.detach(), 0.1)
+
+
+def main(folder, fault):
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    if pids := os.environ.get("PID_FILE"):
+        sleeper = [sys.executable, "-c", "import time; time.sleep(300)"]
+        daemon = subprocess.Popen(sleeper, start_new_session=True)
+        with Path(pids).open("a") as file:
+            file.write(f"{os.getpid()} {daemon.pid} ")
+    if fault != "no-seed":
+        torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.5), nn.Linear(6, 1))
+    loader, scheduler, ema = Batches(), Halving(), Average(model)
+    noise = np.random.default_rng(None if fault == "late-no-seed" else 0)
+    timing = Attributes()  # Differs in every run, and is rightly not saved.
+    state = {
+        "model": model,
+        "loader": loader,
+        "scheduler": scheduler,
+        "ema": ema,
+        "generators": PerRank(torch.default_generator),
+        "config": {"folder": folder},
+    }
+    state.pop(fault, None)
+    if fault == "elsewhere":
+        folder = os.environ["ELSEWHERE"]
+
+    with Checkpointer(Path(folder) / "deep" / "down", state, every_seconds=600) as checkpoints:
+        step = 0 if fault == "no-restore" else checkpoints.restore()
+        if step and fault == "crash-on-resume":
+            raise KeyError("lost on resume")
+        while step < 20:
+            x = loader.take()
+            if fault == "private" or (fault == "late-no-seed" and step > 17):
+                x += noise.normal()
+            if fault == "crash" and step == 3:
+                raise ZeroDivisionError("at step three")
+            model.zero_grad()
+            model(x).square().mean().backward()
+            rate = scheduler.next_rate()
+            for parameter in model.parameters():
+                if dist.is_initialized():
+                    dist.all_reduce(parameter.grad)
+                parameter.data -= rate * parameter.grad
+            ema.update(model)
+            timing.now = time.time()
+            step += 1
+            if fault == "only-save" and step % 5 == 0:
+                checkpoints.save(step)
+            elif fault not in ("no-checkpoint", "only-at-the-end", "only-save"):
+                checkpoints.maybe_save(step)
+        if fault != "no-checkpoint":
+            checkpoints.save(step)
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
