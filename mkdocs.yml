@@ -1,0 +1,60 @@
+site_name: tk
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+exclude_docs: |
+  requirements.txt
+  __pycache__/
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [packages/*/src]
+          options:
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+nav:
+  - index.md
+  - getting-started.md
+  - exact-resume.md
+  - drill.md
+  - clusters.md
+  - fine-tuning.md
+  - migration.md
+  - Packages:
+      - randomness.md
+      - data.md
+      - parallel.md
+      - checkpoints.md
+      - loading-weights.md
+      - optimizers.md
+      - logging.md
+  - Reference:
+      - api.md
+      - checkpoint-format.md
+      - run-folder.md
+  - Benchmarks:
+      - benchmarks/index.md
+      - benchmarks/data.md
+      - benchmarks/dist.md
+      - benchmarks/ckpt.md
+      - benchmarks/weights.md
+      - benchmarks/optim.md
+      - benchmarks/log.md
+  - contributing.md
