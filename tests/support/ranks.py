@@ -17,7 +17,8 @@ import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
 # Optimizers and DDP import torch._dynamo on first use, which takes as long as torch itself.
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
+CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 @dataclass

@@ -1,0 +1,69 @@
+"""The code in the manual and the READMEs runs: each page top to bottom, in an empty folder."""
+
+import os
+import re
+import shlex
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import pytest
+
+from ranks import run_alone
+from scripts import REPOSITORY
+
+PAGES = [
+    REPOSITORY / "README.md",
+    *sorted(REPOSITORY.glob("packages/*/README.md")),
+    *sorted(REPOSITORY.glob("docs/**/*.md")),
+]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def snippets(page):
+    text = page.read_text("utf-8")
+    return [
+        (block[1], "\n" * text.count("\n", 0, block.start(2)) + block[2])  # Keeps line numbers.
+        for block in BLOCK.finditer(text)
+        if block[1] == "python" or block[2].startswith("tk-")
+    ]
+
+
+def run_page(page, folder):
+    os.chdir(folder)
+    namespace = {"__name__": "__main__"}
+    for language, code in snippets(page):
+        if language == "python":
+            exec(compile(code, str(page), "exec"), namespace)
+            continue
+        for line in code.strip().splitlines():
+            sys.argv = shlex.split(line, comments=True)
+            [command] = entry_points(group="console_scripts", name=sys.argv[0])
+            assert not command.load()(), line
+
+
+def name(page):
+    return str(page.relative_to(REPOSITORY))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=name)
+def test_code_on_the_page_runs(page, tmp_path):
+    run_alone(run_page, page, tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name == "README.md"], ids=name)
+def test_links_of_readmes_lead_somewhere(page):
+    """mkdocs checks the links of the manual, but does not see these pages."""
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / Path(target)).exists()] == []
+
+
+def test_no_page_asks_an_index_for_a_tk_name():
+    by_name = re.compile(r"(pip install|uv add)(?![^`\n]*--no-index)[^`\n]*\s[\"']?tk-\w+(?!\w| @)")
+    assert by_name.search("pip install -U tk-log[plot]")
+    assert [name(page) for page in PAGES if by_name.search(page.read_text("utf-8"))] == []
+
+
+def test_ci_runs_the_test_command_of_the_readme():
+    [command] = re.findall(r"^python3 -m venv .*/nox\b(?= *#|$)", PAGES[0].read_text("utf-8"), re.M)
+    assert f"\n{command} || exit\n" in (REPOSITORY / ".ci/run").read_text("utf-8")
