@@ -143,7 +143,8 @@ def _cluster(folder):
     (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
     # Slurm 22 would otherwise ask systemd for a cgroup.
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    names = [f"{address} {name}\n" for name, address in ADDRESSES.items()]
+    # torch warns unless it can also look up the IPv6 form of an address.
+    names = [f"{ip} {name}\n::ffff:{ip} {name}\n" for name, ip in ADDRESSES.items()]
     (folder / "hosts").write_text("".join(names) + "127.0.0.1 localhost\n")
     # The tests may themselves run in a job of some other cluster.
     foreign = ("SLURM", "SBATCH", "SRUN", "OMPI", "PMI", "MASTER_", "RANK", "LOCAL_", "WORLD_")

@@ -64,11 +64,13 @@ class Beacon:
     def find(self, host: str) -> int | None:
         """Return the port of this job's store, if its leader is listening yet."""
         for port in self.ports:
-            with (
-                contextlib.suppress(OSError),
-                socket.create_connection((host, port), _PATIENCE) as connection,
-            ):
-                answer = connection.recv(len(self._token) + 2)
-                if answer[:-2] == self._token:
-                    return int.from_bytes(answer[-2:])
+            try:
+                with socket.create_connection((host, port), _PATIENCE) as connection:
+                    answer = connection.recv(len(self._token) + 2)
+            except socket.gaierror:  # Look-ups can be slow, and no other port would fare better.
+                return None
+            except OSError:
+                continue
+            if answer[:-2] == self._token:
+                return int.from_bytes(answer[-2:])
         return None

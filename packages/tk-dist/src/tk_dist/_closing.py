@@ -61,10 +61,18 @@ def _say_goodbye(group: dist.ProcessGroup | None, deadline: float) -> None:
 
 
 def _finishes(function: Callable[[], object]) -> bool:
-    thread = threading.Thread(target=function, name="tk-dist-close", daemon=True)
+    """Call `function`, but do not wait long for it."""
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+    def call() -> None:
+        with torch.cuda.device(gpu):  # A new thread would start on GPU 0.
+            function()
+
+    thread = threading.Thread(target=call, name="tk-dist-close", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread at exit.
-        return False
+    except RuntimeError:  # Some releases of Python 3.12 start no thread at exit.
+        function()
+        return True
     thread.join(4 * _GRACE)
     return not thread.is_alive()

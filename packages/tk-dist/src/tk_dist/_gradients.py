@@ -47,7 +47,7 @@ def mean_gradients(
     dense = {key: dtype for key, is_sparse, dtype in found if not is_sparse}
     sparse = {key: dtype for key, _, dtype in found if key not in dense}
 
-    means = {}
+    means: Gradients = {}
     for key in sorted(dense):
         for part in parts:
             if key in part:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, TypeVar
 
 from ._hostlist import first_host, tasks_per_node
@@ -30,14 +31,18 @@ def variable(name: str) -> str | None:
     return os.environ.get(name, "").strip() or None
 
 
+def _missing(name: str, because: str) -> ValueError:
+    return ValueError(
+        f"{because} is set, but {name} is not. Set {name} too, or unset {because} to run as one "
+        "process."
+    )
+
+
 def _parse(name: str, parser: Callable[[str], T], because: str) -> T:
     """Read a variable that must be set `because` another one is."""
     text = variable(name)
     if text is None:
-        raise ValueError(
-            f"{because} is set, but {name} is not. Set {name} too, or unset {because} to run as "
-            "one process."
-        )
+        raise _missing(name, because)
     try:
         return parser(text)
     except ValueError as error:
@@ -72,15 +77,19 @@ def find_launch() -> Launch:
         )
     in_step = _in_slurm_step()
     # `srun --mpi=pmi2` sets PMI_RANK too.
-    if variable("MPI_LOCALRANKID") or (variable("PMI_RANK") and not in_step):
+    if variable("MPI_LOCALRANKID") or (
+        not in_step and (variable("PMI_RANK") or variable("PMI_SIZE"))
+    ):
         return _mpirun("PMI_", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     if in_step:
         return _srun()
     # Only now is half of torchrun's set an error: batch scripts often export WORLD_SIZE.
     if variable("RANK") or variable("WORLD_SIZE"):
         return _torchrun()
-    if variable("LOCAL_RANK"):
-        integer("RANK", 0, because="LOCAL_RANK")
+    if variable("LOCAL_RANK") not in (None, "-1"):  # Some tools say "not distributed" with -1.
+        raise _missing("RANK", because="LOCAL_RANK")
+    if variable("SLURM_PROCID") not in (None, "0"):  # A batch script has 0.
+        raise _missing("SLURM_STEP_NUM_TASKS", because="SLURM_PROCID")
     return Launch("python")
 
 
@@ -107,13 +116,13 @@ def _torchrun() -> Launch:
 
 def _mpirun(prefix: str, local_rank_name: str, local_size_name: str) -> Launch:
     rank, size = _rank_and_size(f"{prefix}RANK", f"{prefix}SIZE")
-    local_rank = integer(local_rank_name, 0, size - 1, because=f"{prefix}RANK")
+    local_rank = integer(local_rank_name, 0, because=f"{prefix}RANK")
     host = None
     if variable(local_size_name) and integer(local_size_name, 1, size) == size:
         host = LOOPBACK
     elif variable("SLURM_JOB_NODELIST"):
         host = _parse("SLURM_JOB_NODELIST", first_host, "")
-    job = _identity("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID")
+    job = _identity("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
     return Launch("mpirun", rank, size, local_rank, host, job=job)
 
 
@@ -121,14 +130,30 @@ def _in_slurm_step() -> bool:
     if not variable("SLURM_STEP_NUM_TASKS"):
         return False
     # The shell of `srun --pty` counts tasks that will never run the script.
-    return not variable("SLURM_PTY_PORT")
+    return not variable("SLURM_PTY_PORT") and not _in_batch_script()
+
+
+def _in_batch_script() -> bool:
+    """Tell a batch script that inherited a step's variables, because a step submitted it.
+
+    Its variables are just like a task's. But Slurm's daemon, its parent, names what it runs.
+    """
+    try:
+        status = Path("/proc", variable("SLURM_TASK_PID") or "none", "stat").read_bytes()
+        parent = int(status.rpartition(b")")[2].split()[1])
+        title = Path(f"/proc/{parent}/cmdline").read_bytes()
+    except OSError:  # A container can hide it.
+        return False
+    return title.startswith(b"slurmstepd") and b".batch" in title
 
 
 def _srun() -> Launch:
     marker = "SLURM_STEP_NUM_TASKS"
     rank, size = _rank_and_size("SLURM_PROCID", marker)
-    local_rank = integer("SLURM_LOCALID", 0, size - 1, because=marker)
-    host = _parse("SLURM_STEP_NODELIST", first_host, marker)
+    local_rank = integer("SLURM_LOCALID", 0, because=marker)
+    host = None
+    if variable("SLURM_STEP_NODELIST") or (size > 1 and not variable("MASTER_ADDR")):
+        host = _parse("SLURM_STEP_NODELIST", first_host, marker)
     if variable(name := "SLURM_STEP_TASKS_PER_NODE"):
         tasks = _parse(name, tasks_per_node, marker)
         if sum(tasks) != size:

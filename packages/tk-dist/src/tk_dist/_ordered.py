@@ -18,10 +18,8 @@ from ._tree import Fold, subtrees_by_rank
 Key = TypeVar("Key", bound=Hashable)
 Combine = Callable[[Tensor, Tensor], Tensor]  # May overwrite its first argument.
 
-
-def _piece_bytes(device: torch.device) -> int:
-    """Return how much to exchange at once, which bounds the scratch memory."""
-    return 2**23 if device.type == "cpu" else 2**26
+_TAG = 0x746A  # Keeps these messages apart from any that the caller sends.
+_PIECE_BYTES = 2**25  # Exchanged at once. Bounds the scratch memory, and fits one of DDP's buckets.
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -44,19 +42,32 @@ def add_any(left: Tensor, right: Tensor) -> Tensor:
     return right.add_(left) if left.is_sparse else left.add_(right)
 
 
-def _exchange(
-    into: Tensor, gets: list[int], source: Tensor, gives: list[int], group: Group
-) -> None:
-    """Send `gives[r]` elements of `source` to each rank r, and receive `gets[r]` from it."""
-    width = source.itemsize
-    dist.all_to_all_single(
-        as_bytes(into),
-        as_bytes(source),
-        [length * width for length in gets],
-        [length * width for length in gives],
-        group,
-        async_op=True,  # Keeps NCCL on its own stream, in line with all other collectives.
-    ).wait()
+def _exchange(gives: Mapping[int, Tensor], gets: Mapping[int, Tensor], group: Group) -> None:
+    """Send `gives[r]` to each rank r, and fill `gets[r]` from it."""
+    some = next(iter((gets or gives).values()))
+    if some.is_cuda and "cuda:gloo" not in dist.get_backend_config(group):
+        into, source = (
+            [as_bytes(side.get(peer, some[:0])) for peer in range(size_of(group))]
+            for side in (gets, gives)
+        )
+        # async_op keeps NCCL on its own stream, in line with all other collectives.
+        dist.all_to_all(into, source, group, async_op=True).wait()  # type: ignore[union-attr]
+        return
+    # gloo's all-to-all wants one flat tensor each way, which would cost two more copies.
+    inbox = {
+        peer: torch.empty_like(t, device="cpu") if t.is_cuda else t for peer, t in gets.items()
+    }
+    works = [
+        *(dist.irecv(as_bytes(t), group=group, tag=_TAG, group_src=r) for r, t in inbox.items()),
+        *(
+            dist.isend(as_bytes(t.cpu()), group=group, tag=_TAG, group_dst=r)
+            for r, t in gives.items()
+        ),
+    ]
+    for work in filter(None, works):
+        work.wait()
+    for peer, tensor in inbox.items():
+        gets[peer].copy_(tensor)  # Free where both are the same tensor.
 
 
 def reduce_flat(
@@ -69,52 +80,47 @@ def reduce_flat(
 ) -> Tensor:
     """Reduce the `count` leaves of all ranks into `parts[0]`, and return that.
 
-    `parts` has one flat tensor for each of this rank's subtrees, on a device that can send.
+    `parts` has one flat tensor for each of this rank's subtrees, on a device that can send. The
+    others are overwritten too.
     """
     rank, size = rank_in(group), size_of(group)
     result = parts[0]
     if size == 1:
         return result.copy_(divide(widen(result), divisor))
+    peers = [peer for peer in range(size) if peer != rank]
     subtrees = subtrees_by_rank(count, size)
-    # In turn t, the ranks that have more than t subtrees send one.
-    turns = range(max(map(len, subtrees)))
-    spans = [own[turn] for turn in turns for own in subtrees if turn < len(own)]
-    piece = min(len(result), _piece_bytes(result.device) // result.itemsize)
-    scratch = result.new_empty(len(spans) * -(-piece // size))
+    incoming = [span for peer in peers for span in subtrees[peer]]
+    piece = min(len(result), _PIECE_BYTES // result.itemsize)
+    scratch = result.new_empty(len(incoming), -(-piece // size))
 
     for start in range(0, len(result), piece or 1):
-        pieces = [part[start : start + piece] for part in parts]
-        each, extra = divmod(len(pieces[0]), size)
-        slices = [each + (owner < extra) for owner in range(size)]
-        mine = slices[rank]
-        rows = scratch[: len(spans) * mine].view(len(spans), mine)
-        filled = 0
-        for turn in turns:
-            gets = [mine if turn < len(own) else 0 for own in subtrees]
-            into = scratch[filled : filled + sum(gets)]
-            filled += len(into)
-            if turn < len(pieces):
-                _exchange(into, gets, pieces[turn], slices, group)
-            else:
-                _exchange(into, gets, result[:0], [0] * size, group)
+        slices = [part[start : start + piece].tensor_split(size) for part in parts]
+        mine = slices[0][rank]
+        rows = dict(zip(incoming, scratch[:, : len(mine)], strict=True))
+        # In turn t, the ranks that have more than t subtrees send one.
+        for turn in range(max(map(len, subtrees))):
+            gives = {peer: slices[turn][peer] for peer in peers if turn < len(parts)}
+            gets = {
+                peer: rows[subtrees[peer][turn]] for peer in peers if turn < len(subtrees[peer])
+            }
+            _exchange(gives, gets, group)
+        rows |= {span: own[rank] for span, own in zip(subtrees[rank], slices, strict=True)}
 
         fold = Fold(count, combine)
-        for span, row in sorted(zip(spans, rows, strict=True), key=lambda pair: pair[0]):
-            fold.push(span, widen(row))
-        rows[0] = divide(fold.values[0], divisor)
-        rows[1:size] = rows[0]
-        _exchange(pieces[0], slices, scratch[: size * mine], [mine] * size, group)
+        for span in sorted(rows):
+            fold.push(span, widen(rows[span]))
+        mine.copy_(divide(fold.values[0], divisor))
+        _exchange(dict.fromkeys(peers, mine), {peer: slices[0][peer] for peer in peers}, group)
     return result
 
 
-def _buckets(tensors: Mapping[Key, Tensor], group: Group) -> Iterator[list[Key]]:
+def _buckets(tensors: Mapping[Key, Tensor]) -> Iterator[list[Key]]:
     """Group the keys by dtype, into buckets of about one piece."""
-    limit = _piece_bytes(wire_device(group))
     keys: dict[torch.dtype, list[Key]] = {}
     filled: dict[torch.dtype, int] = {}
     for key, tensor in tensors.items():
         dtype = tensor.dtype
-        if dtype in keys and filled[dtype] + tensor.nbytes > limit:
+        if dtype in keys and filled[dtype] + tensor.nbytes > _PIECE_BYTES:
             yield keys.pop(dtype)
             del filled[dtype]
         keys.setdefault(dtype, []).append(key)
@@ -135,7 +141,7 @@ def reduce_dense(
 
     All ranks have the same keys in `results`. A key that a part lacks adds nothing to a sum.
     """
-    for keys in _buckets(results, group):
+    for keys in _buckets(results):
         targets = [results[key] for key in keys]
         lengths = [target.numel() for target in targets]
         device = wire_device(group, targets[0].device)

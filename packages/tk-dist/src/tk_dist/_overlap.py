@@ -52,7 +52,7 @@ class ThreadLane:
     """A thread with a process group of its own, so that it cannot get in the caller's way."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = dist.new_group(
+        self.group: dist.ProcessGroup = dist.new_group(  # type: ignore[assignment]
             dist.get_process_group_ranks(group),
             # new_group would fall back to 30 minutes, and torch has no public getter.
             timeout=group._get_backend(torch.device("cpu")).options._timeout,  # type: ignore[attr-defined]

@@ -1,5 +1,8 @@
 """DistributedDataParallel with ordered sums and replicated buffers."""
 
+# torch re-exports what this uses in a way that mypy does not follow.
+# mypy: disable-error-code="attr-defined, name-defined"
+
 import functools
 import inspect
 import sys
@@ -69,6 +72,7 @@ class Replicated(DistributedDataParallel):
             )
         return super().join_hook(**kwargs)
 
+    @torch._disable_dynamo
     def _end_step(self) -> None:
         if self.will_sync_module_buffers():
             self._sync_buffers()
@@ -83,6 +87,7 @@ class Replicated(DistributedDataParallel):
         super()._distributed_broadcast_coalesced(aliases, buffer_size, authoritative_rank)
 
 
+@torch._disable_dynamo  # For a backward pass that is started from compiled code.
 def _on_bucket(state: tuple[Replicated, Any], bucket: dist.GradBucket) -> Future[Tensor]:
     model, lane = state
     # Ranks that have left a `join()` block mirror only stock DDP's collectives.

@@ -1,5 +1,8 @@
 """How the ranks find each other: they all end up connected to one key-value store."""
 
+# torch re-exports what this uses in a way that mypy does not follow.
+# mypy: disable-error-code="attr-defined, name-defined"
+
 import time
 from collections.abc import Callable
 from datetime import timedelta

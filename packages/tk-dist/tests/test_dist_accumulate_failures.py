@@ -1,0 +1,85 @@
+"""Misuse of `accumulate` is loud on every rank, and harms nothing."""
+
+import contextlib
+
+import pytest
+import torch
+from dist_models import Net, batch, bits, gradients, state_bits
+
+import tk_dist
+from ranks import outcomes, run_ranks
+
+
+def run_loop(model, count=2, *, leave_at=None, error=None):
+    for index, _ in tk_dist.accumulate(model, range(count)):
+        model(batch(index)).square().mean().backward()
+        if index == leave_at:
+            if error:
+                raise error
+            break
+
+
+def give_counts(counts, message):
+    with pytest.raises(ValueError, match=message):
+        run_loop(Net(), counts[tk_dist.get_rank()])
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        ((3, 3, 2), r"\[3, 3, 2\]\. 8 micro-batches .* world sizes: 1, 2, 4, 8\."),
+        ((1, 1, 0), r"world sizes: 1, 2\."),
+        ((0, 0, 0), "no micro-batches"),
+    ],
+)
+def test_a_count_that_the_ranks_do_not_divide_lists_the_world_sizes_that_would(counts, message):
+    run_ranks(give_counts, 3, counts, message)
+
+
+def test_one_batch_in_place_of_a_list_is_refused():
+    with pytest.raises(TypeError, match="list of micro-batches"):
+        tk_dist.accumulate(Net(), {"x": torch.ones(2)})
+
+
+def leave_on_rank_1(index, error):
+    model = tk_dist.parallelize(Net())
+    run_loop(model)
+    before = state_bits(model), bits(*gradients(model))
+    if tk_dist.get_rank() == 1:
+        with pytest.warns(match="Rank 1 left"), contextlib.suppress(MemoryError):
+            run_loop(model, leave_at=index, error=error)
+    else:
+        with pytest.raises(RuntimeError, match=r"Ranks \[1\] left the accumulate loop early"):
+            run_loop(model)
+    assert (state_bits(model), bits(*gradients(model))) == before
+    run_loop(model)
+    return state_bits(model), bits(*gradients(model))
+
+
+@pytest.mark.parametrize("error", [None, MemoryError()], ids=["break", "exception"])
+@pytest.mark.parametrize("index", [2, 3], ids=["first", "last"])
+def test_leaving_early_drops_the_step_on_all_ranks_which_can_then_go_on(index, error):
+    assert len(set(run_ranks(leave_on_rank_1, 3, index, error))) == 1
+
+
+def fail_on_rank_1():
+    run_loop(tk_dist.parallelize(Net()), leave_at=2, error=KeyError("the real cause"))
+
+
+def test_an_uncaught_exception_ends_every_rank():
+    ended = outcomes(fail_on_rank_1, 3)
+    assert ended[1].error.endswith("KeyError: 'the real cause'\n")
+    assert all("accumulate loop" in ended[rank].error for rank in (0, 2))
+
+
+def test_an_abandoned_loop_whose_iterator_was_kept_is_dropped_before_the_next():
+    model, expected = Net(), Net()
+    run_loop(expected)
+    kept = tk_dist.accumulate(model, range(2))
+    for _ in range(2):
+        next(kept)
+        model(batch(9)).sum().backward()
+    with pytest.warns(match="left the accumulate loop early"):
+        run_loop(model)
+    assert state_bits(model) == state_bits(expected)
+    assert bits(*gradients(model)) == bits(*gradients(expected))

@@ -1,0 +1,60 @@
+import os
+import signal
+import time
+import traceback
+
+import psutil
+import pytest
+import torch
+
+import tk_dist
+
+
+def add_rank(tensor):
+    world = tk_dist.init()
+    tensor += world.rank
+    return world.rank, tensor, tk_dist.all_reduce(tensor), torch.ones(500_000)
+
+
+def test_results_come_in_rank_order_and_each_rank_has_its_own_arguments():
+    given = torch.ones(1)
+    results = tk_dist.spawn(add_rank, 3, given)
+    assert [(r, own.item(), total.item()) for r, own, total, _ in results] == [
+        (0, 1, 6),
+        (1, 2, 6),
+        (2, 3, 6),
+    ]
+    assert given.item() == 1
+
+
+def fail_on_rank_1(folder, kill):
+    (folder / str(os.getpid())).touch()
+    tk_dist.barrier()
+    if tk_dist.get_rank() == 1:
+        if kill:
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise KeyError("the real cause")
+    if kill:
+        tk_dist.barrier()
+    time.sleep(600)
+
+
+def test_the_first_failure_is_raised_with_its_traceback_and_the_other_ranks_are_stopped(tmp_path):
+    with pytest.raises(KeyError, match="the real cause") as caught:
+        tk_dist.spawn(fail_on_rank_1, 2, tmp_path, False)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "on rank 1" in shown
+    assert "in fail_on_rank_1" in shown
+    assert [psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir()] == [False] * 2
+
+
+def test_a_killed_rank_is_blamed_and_not_the_peer_that_it_broke(tmp_path):
+    with pytest.raises(RuntimeError, match="Rank 1 ended with signal SIGKILL"):
+        tk_dist.spawn(fail_on_rank_1, 2, tmp_path, True)
+
+
+def test_bad_arguments_are_refused_before_any_process_starts():
+    with pytest.raises(ValueError, match="nprocs=0"):
+        tk_dist.spawn(print, 0)
+    with pytest.raises(TypeError, match="top level of a module"):
+        tk_dist.spawn(lambda: None, 2)
