@@ -55,7 +55,7 @@ def clip(*, tiny=False):
         "tk": lambda: clip_grads(model),
         "tk, given parameters()": lambda: clip_grads(model.parameters()),
         "clip_grad_norm_": lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), 35),
-        "floor: _foreach_norm and _foreach_mul_": floor,
+        "bare _foreach_norm and _foreach_mul_": floor,
     }
     title = "clip_grads" + (", host work only" if tiny else "")
     report(title, measure(contenders, **TIMING), peer="clip_grad_norm_", target=None if tiny else 1)
