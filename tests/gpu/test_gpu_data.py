@@ -3,8 +3,8 @@ import contextlib
 import numpy as np
 import pytest
 import torch
-from ranks import run_alone
 
+from ranks import run_alone
 from tk_data import Loader, prefetch, to_device
 
 pytestmark = pytest.mark.gpus(1)

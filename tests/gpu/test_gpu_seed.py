@@ -3,8 +3,8 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import run_alone, run_ranks
 
+from ranks import run_alone, run_ranks
 from tk_seed import RandomState, derive_seed, seed_everything, seeded
 
 pytestmark = pytest.mark.gpus(1)

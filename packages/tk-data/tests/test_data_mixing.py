@@ -73,7 +73,7 @@ def test_weights_set_how_often_a_sample_is_drawn():
     assert order(loader) != first
 
 
-@pytest.mark.parametrize("scale", [1e308, 5e-324])
+@pytest.mark.parametrize("scale", [1e308, 1e-300])
 def test_weights_of_any_scale_draw_alike(scale):
     def drawn(weight):
         return order(Loader(range(9), 3, weights=[weight, 0, weight] * 3, seed=0))

@@ -34,14 +34,17 @@ class _Worker:
     slots: list[Slot]
     filling: deque[int] = field(default_factory=deque)
 
-    def send(self, message: tuple[int, int] | None) -> None:
-        with contextlib.suppress(OSError):  # A death is reported when its batch is due.
-            self.connection.send(message)
-
     def order(self, batch: int) -> None:
         free = (n for n, slot in enumerate(self.slots) if not slot.lent and n not in self.filling)
         self.filling.append(next(free))
-        self.send((batch, self.filling[-1]))
+        with contextlib.suppress(OSError):  # A death is reported when its batch is due.
+            self.connection.send((batch, self.filling[-1]))
+
+    def dismiss(self) -> None:
+        # Closing alone would not do, since forked workers hold copies of this end.
+        with contextlib.suppress(OSError):
+            self.connection.send(None)
+        self.connection.close()
 
     def answer(self) -> Any:
         """Return the next answer, or `None` if the worker has died."""
@@ -91,7 +94,7 @@ class Workers:
                 worker.order(batch)
                 due.append((worker, batch))
             elif not worker.filling:
-                worker.send(None)
+                worker.dismiss()
 
         def collect() -> Any:
             worker, batch = due.popleft()
@@ -144,9 +147,7 @@ class Workers:
 
 def _stop(workers: list[_Worker], idle: list[list[Slot]]) -> None:
     for worker in workers:
-        worker.send(None)
+        worker.dismiss()
     stop_processes([worker.process for worker in workers])
     while workers:  # In reverse, so that each worker gets the same slots next time.
-        worker = workers.pop()
-        worker.connection.close()
-        idle.append(worker.slots)
+        idle.append(workers.pop().slots)

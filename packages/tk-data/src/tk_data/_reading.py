@@ -124,9 +124,7 @@ class Reader:
 
 
 def name_samples(indices: Indices) -> str:
-    return (
-        f"samples {np.array2string(indices, separator=', ', threshold=256, max_line_width=10**6)}"
-    )
+    return f"samples {indices[:256].tolist()}{' and more' if len(indices) > 256 else ''}"
 
 
 def _inherits(dataset: Any, base: type, *methods: str) -> bool:

@@ -57,7 +57,7 @@ class _DatasetPickler(ForkingPickler):
     def _mapped_files(self) -> list[np.memmap[Any, Any]]:
         """A tensor from `torch.from_numpy` does not tell of its array, so look for them all."""
         arrays = (item for item in gc.get_objects() if type(item) is np.memmap)
-        return [array for array in arrays if isinstance(array.base, mmap.mmap)]
+        return [a for a in arrays if isinstance(a.base, mmap.mmap) and not a.base.closed]
 
 
 def _reduce_mapped(array: np.ndarray[Any, Any]) -> Any:
