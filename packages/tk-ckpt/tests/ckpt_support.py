@@ -2,7 +2,7 @@
 
 import copy
 import struct
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 
 import numpy as np
 import torch
@@ -144,3 +144,34 @@ class Tally(Box):
 
     def reshard_state(self, states, rank, world_size):
         return {"value": sum(state["value"] for state in states) * (rank == 0)}
+
+
+def every_kind_of_data():
+    """The checkpoint in `format-1` holds this, so it may not change."""
+    return {
+        "atoms": [None, True, 0, -1, 1.0, -0.0, 5e-324, "", 'é "\n\U0001f600', "\ud83d\ude00"],
+        "not finite": [float("nan"), -float("nan"), float("inf"), -float("inf")],
+        "big": [2**53, -(2**200)],
+        "complex": complex(1, float("inf")),
+        "bytes": [b"\x00\xff", bytearray(b"ab"), bytes(range(256)) * 17],
+        "tuple": (1, (2, [3]), ()),
+        "sets": [{1, "a", (2, 3)}, frozenset({1.5})],
+        "keys": {1: "int", "1": "text", (1, 2): "tuple", None: "none", 2.5: "float", b"": "bytes"},
+        "looks like a tag": {"tensor": "x"},
+        "OrderedDict": OrderedDict(b=1, a=2),
+        "Counter": Counter({30: 2, 60: 1}),
+        "defaultdict": defaultdict(list, a=[1]),
+        "deque": deque([1, 2], maxlen=3),
+        "range": range(1, 10, 3),
+        "torch": [torch.Size([2, 3]), torch.bfloat16, torch.device("cuda:1")],
+        "scalars": [np.float32(0.1), np.uint64(2**64 - 1), np.bool_(True), np.datetime64("2020")],
+        "array": np.arange(6, dtype=np.uint32).reshape(2, 3),
+        "arrays": [
+            np.array(["a", "bc"]),
+            np.arange(3, dtype=">i2"),
+            np.zeros((0, 2)),
+            np.array(1.5),
+        ],
+        "record": np.array([(1, 2.5)], dtype=[("n", "<i4"), ("x", "<f8")]),
+        "tensors": [torch.tensor([1 + 2j]), torch.arange(6.0).view(2, 3).T, torch.zeros(0)],
+    }

@@ -142,8 +142,10 @@ class Manifest:
             _require(fields["format_version"] == VERSION, "the format version is unknown")
             self.step, self.world_size = _counts([fields["step"], fields["world_size"]])
             self.setting = {key: fields[key] for key in ("torch_version", "device", "threads")}
+            no_tensors: dict[str, Stored] = {}
             self.metrics = {
-                name: decode(node, {}.__getitem__) for name, node in fields["metrics"].items()
+                name: decode(node, no_tensors.__getitem__)
+                for name, node in fields["metrics"].items()
             }
             self.files: dict[str, Any] = fields["files"]
             _require(0 < self.world_size == len(self.files), "there is not one file per rank")
@@ -243,7 +245,8 @@ def _record(item: Any) -> Record:
         nbytes = math.prod(box.shape) * DTYPES[item["dtype"]].itemsize
         checksums = tuple(piece["checksums"])
         _require(0 < len(checksums) == -(-nbytes // BLOCK), "a piece lacks checksums")
-        pieces.append(Piece(piece["file"], *_counts([piece["offset"]]), nbytes, box, checksums))
+        [offset] = _counts([piece["offset"]])
+        pieces.append(Piece(piece["file"], offset, nbytes, box, checksums))
     record = _description(item, tuple(pieces))
     _require(is_grid([piece.box for piece in pieces], record.shape), "pieces leave a tensor open")
     _require(len({piece[:2] for piece in pieces}) == len(pieces), "a piece is used twice")

@@ -104,7 +104,7 @@ def _mended(loaded: Any, saved: Any, now: torch.Tensor, was: Record | None, fait
             loaded = saved if was.device == now.device.type else saved.to(loaded.device)
     # Fused kernels pair elements by address, so state must follow a parameter's new layout.
     order = dim_order(now)
-    relaid = was is None or was.order != (order and tuple(order))
+    relaid = was is None or was.order != order
     if relaid and loaded.shape == now.shape and dim_order(loaded) != order:
         return torch.empty_like(now, dtype=loaded.dtype, device=loaded.device).copy_(loaded)
     return loaded

@@ -41,9 +41,11 @@ class _Arrival:
 def _as_dtensor(shard: torch.Tensor, whole: torch.Tensor, sharding: Sharding) -> torch.Tensor:
     from torch.distributed.tensor import DTensor
 
-    return DTensor.from_local(
+    tensor: torch.Tensor = DTensor.from_local(
         shard, *sharding, run_check=False, shape=whole.shape, stride=whole.stride()
     )
+    # `from_local` moves the shard to the mesh's device, but FSDP2 may keep its state off it.
+    return tensor.to(shard.device) if shard.is_cpu and not tensor.is_cpu else tensor
 
 
 def _saved_device(kind: str) -> torch.device:

@@ -95,7 +95,7 @@ class Encoder:
         raise _refusal(place, f"of type {kind.__module__}.{kind.__qualname__}")
 
     def _numpy(self, value: Any, place: Place) -> Any:
-        array = np.require(np.asarray(value), requirements="CW")
+        array = np.require(np.asarray(value), requirements=["C", "W"])
         if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV" or not array.itemsize:
             raise _refusal(place, f"a NumPy value of dtype {array.dtype}")
         descr = self.encode(np.lib.format.dtype_to_descr(array.dtype), place)

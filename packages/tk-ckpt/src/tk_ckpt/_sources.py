@@ -11,8 +11,8 @@ from tk_ckpt._manifest import ABSENT
 from tk_ckpt._reader import Reader
 from tk_ckpt._records import Record, Stored
 from tk_ckpt._tensors import Box, dim_order, identity
-from tk_ckpt._torch_file import read_torch_file
-from tk_ckpt._tree import Place, map_leaves
+from tk_ckpt._torch_file import Placeholder, read_torch_file
+from tk_ckpt._tree import Place, label, map_leaves
 
 
 class CheckpointSource:
@@ -62,12 +62,16 @@ class TorchFileSource:
         return part.clone(memory_format=torch.contiguous_format)  # The file may be mapped.
 
     def _stored(self, place: Place, leaf: Any) -> Any:
+        if isinstance(leaf, Placeholder):
+            raise ValueError(
+                f"'{label(place)}' in {self.path} is a {leaf.name}, which only the file's code "
+                f"could rebuild. Restore with skip=[{place[0]!r}]."
+            )
         if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
             return leaf
         name = self._ties.setdefault(identity(leaf), str(len(self._ties)))
         self._tensors[name] = leaf.detach()
-        order = dim_order(leaf)
-        record = Record(leaf.dtype, tuple(leaf.shape), "cpu", order and tuple(order), None, ())
+        record = Record(leaf.dtype, tuple(leaf.shape), "cpu", dim_order(leaf), None, ())
         return Stored(name, 0, record)
 
 

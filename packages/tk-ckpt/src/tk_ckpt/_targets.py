@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,12 @@ import torch
 
 from tk_ckpt import _modules, _optimizers
 from tk_ckpt._capture import is_stateful, state_of
+from tk_ckpt._in_place import Filled, copy_into, is_real, same_container, updated
 from tk_ckpt._records import Record, Stored, is_tensor
-from tk_ckpt._tensors import identity, local
-from tk_ckpt._tree import DICTS, Place, children, label, leaves, listing, map_leaves
+from tk_ckpt._tensors import identity, is_dtensor, local
+from tk_ckpt._tree import Place, label, leaves, listing, map_leaves
 
 logger = logging.getLogger("tk.ckpt")
-
-# The live tensors and containers that have been given a value, with that value.
-Filled = dict[Hashable, Any]
 
 
 class Target:
@@ -29,7 +27,7 @@ class Target:
     def __init__(self, place: Place, obj: Any) -> None:
         self.place, self.obj = place, obj
         self.current = self._current()
-        self.tensors = {at: leaf for at, leaf in leaves(self.current) if _is_real(leaf)}
+        self.tensors = {at: leaf for at, leaf in leaves(self.current) if is_real(leaf)}
 
     def _current(self) -> Any:
         return state_of(self.obj)
@@ -78,7 +76,7 @@ class ModuleTarget(Target):
 
     def device_for(self, at: Place, stored: Stored) -> torch.device | None:
         if at in self.tensors and not str(at[0]).endswith("_extra_state"):
-            return torch.device("cpu")
+            return _device_to_copy_from(self.tensors[at])
         return super().device_for(at, stored)
 
     def check(self, saved: Any) -> None:
@@ -93,7 +91,7 @@ class ModuleTarget(Target):
             return
         # `load_state_dict` takes time that is quadratic in the number of a module's children.
         for key, tensor in self.current.items():
-            _copy_into(tensor, saved[key], filled)
+            copy_into(tensor, saved[key], filled)
 
     def claim(self, saved: Any, filled: Filled) -> None:
         """Note which tensors the module's own loading has filled."""
@@ -119,7 +117,7 @@ class OptimizerTarget(Target):
 
     def model_for(self, at: Place, stored: Stored) -> torch.Tensor | None:
         parameter = self._parameter(at)
-        if at in self.tensors or parameter is None or not _is_real(parameter):
+        if at in self.tensors or parameter is None or not is_real(parameter):
             return self.tensors.get(at)
         return parameter if parameter.shape == stored.shape and stored.shape else None
 
@@ -134,7 +132,7 @@ class OptimizerTarget(Target):
             _optimizers.check_fit(self.place, self.obj, saved, self.then)
         elif _optimizers.is_standard(self.current):
             raise ValueError(
-                f"'{label(self.place)}' is an optimizer, but what was saved is no optimizer's state."
+                f"'{label(self.place)}' is an optimizer, but no optimizer's state was saved."
             )
 
     def load(self, saved: Any, filled: Filled) -> None:
@@ -171,7 +169,7 @@ class DataTarget(Target):
         return self.obj
 
     def device_for(self, at: Place, stored: Stored) -> torch.device | None:
-        return torch.device("cpu") if at in self.tensors else None
+        return _device_to_copy_from(self.tensors[at]) if at in self.tensors else None
 
     def check(self, saved: Any) -> None:
         misfits = [
@@ -188,7 +186,7 @@ class DataTarget(Target):
                 "None in its place to accept whatever was saved."
             )
         _check_writable(self, saved)
-        in_place = is_tensor(saved) if () in self.tensors else _same_container(self.obj, saved)
+        in_place = is_tensor(saved) if () in self.tensors else same_container(self.obj, saved)
         if self._rebind is None and not in_place:
             raise TypeError(
                 f"Cannot restore '{label(self.place)}': it cannot change in place, and what holds "
@@ -196,7 +194,7 @@ class DataTarget(Target):
             )
 
     def load(self, saved: Any, filled: Filled) -> None:
-        result = _updated(self.obj, saved, filled, top=True)
+        result = updated(self.obj, saved, filled, top=True)
         if result is not self.obj and self._rebind is not None:
             self._rebind(result)
 
@@ -211,8 +209,9 @@ def target_for(place: Place, obj: Any, rebind: Callable[[Any], None] | None) -> 
     return DataTarget(place, obj, rebind)
 
 
-def _is_real(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+def _device_to_copy_from(live: torch.Tensor) -> torch.device:
+    """What is only copied into a live tensor waits on the CPU, where there is room for it."""
+    return live.device if is_dtensor(live) else torch.device("cpu")
 
 
 def _check_writable(target: Target, saved: Any) -> None:
@@ -233,48 +232,3 @@ def _check_writable(target: Target, saved: Any) -> None:
             converted.append(f"{label(target.place + at)} ({leaf.dtype} to {live.dtype})")
     if converted:
         logger.warning("Restoring converts %s.", listing(converted, 3))
-
-
-def _copy_into(live: torch.Tensor, saved: torch.Tensor, filled: Filled) -> None:
-    filled[identity(live)] = saved
-    with torch.inference_mode(live.is_inference()):
-        if local(live).numel():
-            local(live).copy_(local(saved))
-
-
-def _same_container(live: Any, saved: Any) -> bool:
-    return (type(live) in DICTS and type(saved) in DICTS) or type(live) is type(saved) is list
-
-
-def _updated(live: Any, saved: Any, filled: Filled, top: bool = False) -> Any:
-    """Return `saved`, made of the live tensors, dicts and lists where those can hold it.
-
-    One that is in two places, as in `[[]] * 2`, cannot hold two values and is used once.
-    """
-    if _is_real(live) and isinstance(saved, torch.Tensor):
-        if filled.get(identity(live), saved) is not saved:
-            return saved.to(live.device)
-        _copy_into(live, saved, filled)
-        return live
-    items, old = children(saved), children(live)
-    if items is None or old is None:
-        return saved
-    known = dict(old)
-    result = {key: _updated(known.get(key), item, filled) for key, item in items}
-    if type(saved) is tuple:
-        return tuple(result.values())
-    if (top or type(live) is type(saved)) and _same_container(live, saved):
-        # Two entries may be one dict on purpose, so those are never parted.
-        home = live if top or id(live) not in filled else saved
-        filled[id(live)] = live
-    else:
-        home = saved
-    home.clear()
-    if type(home) in DICTS:
-        for key, item in result.items():
-            home[key] = item
-        if hasattr(saved, "_metadata") and type(home) is type(saved):
-            home._metadata = saved._metadata
-    else:
-        home.extend(result.values())
-    return home

@@ -57,15 +57,16 @@ def memory(tensor: torch.Tensor) -> memoryview:
 _Everything = ctypes.c_char * (1 << 48)
 
 
-def dim_order(tensor: torch.Tensor) -> list[int] | None:
+def dim_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """Return the dimensions from the outermost in memory to the innermost; None if row-major."""
     if tensor.is_contiguous():
         return None
-    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
-    return None if 0 in tensor.stride() or order == sorted(order) else order
+    strides = tensor.stride()
+    order = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
+    return None if 0 in strides or order == sorted(order) else tuple(order)
 
 
-def with_order(tensor: torch.Tensor, order: Sequence[int] | None) -> torch.Tensor:
+def with_order(tensor: torch.Tensor, order: tuple[int, ...] | None) -> torch.Tensor:
     """Return a row-major tensor's values in the layout that `dim_order` described."""
     if order is None:
         return tensor

@@ -1,0 +1,141 @@
+"""The tk-ckpt command."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from ckpt_support import (
+    bits,
+    data_files,
+    every_kind_of_data,
+    flip,
+    folder,
+    network,
+    rank,
+    save,
+    save_counts,
+    train,
+    training,
+)
+from safetensors.torch import load_file
+
+from ranks import run_ranks
+from tk_ckpt import PerRank
+from tk_ckpt._cli import main
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*arguments):
+        status = main(list(map(str, arguments)))
+        return status, "".join(capsys.readouterr())
+
+    return call
+
+
+def test_ls_lists_steps_and_metrics(tmp_path):
+    save(tmp_path, {}, 1, 20, metrics={"loss": 0.25})
+    command = [sys.executable, "-m", "tk_ckpt", "ls", tmp_path]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=200).stdout
+    assert [line.split()[0] for line in lines.splitlines()] == ["step-000000001", "step-000000020"]
+    assert lines.count("loss=0.25") == 2
+
+
+def test_show_names_entries_shapes_and_values_and_escapes_control_codes(tmp_path, run):
+    save(tmp_path, train(training(), [0]) | {"\x1b[2J": "a\nb", "data": every_kind_of_data()}, 1, 2)
+    status, text = run("show", tmp_path)
+    assert status == 0
+    for part in (
+        "step 2",
+        "model: 9 tensors",
+        "model/0.weight: float32 [7, 5]",
+        r"\x1b[2J: 'a\nb'",
+    ):
+        assert part in text
+    assert "\x1b" not in text
+    assert "param_groups/0/lr: 0.01" in run("show", folder(tmp_path, 1), "--all")[1]
+
+
+def test_verify_checks_every_checkpoint_of_a_folder(tmp_path, run):
+    save_counts(tmp_path, 1, 2)
+    assert run("verify", tmp_path) == (0, "step-000000001  sound\nstep-000000002  sound\n")
+    flip(data_files(folder(tmp_path, 1))[0])
+    status, text = run("verify", tmp_path)
+    assert status == 1
+    assert "step-000000001 is damaged" in text
+    assert run("verify", folder(tmp_path, 2))[0] == 0
+    assert run("diff", folder(tmp_path, 1), folder(tmp_path, 1))[0] == 1
+    assert run("export", folder(tmp_path, 1), "x", tmp_path / "x.safetensors")[0] == 1
+    assert not (tmp_path / "x.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "how"),
+    [
+        (
+            torch.tensor([1.0, 2.0]),
+            torch.tensor([1.0, 2.5]),
+            "1 of 2 elements differ, by up to 0.5",
+        ),
+        (torch.tensor(0.0), torch.tensor(-0.0), "1 of 1 elements differ"),
+        (torch.zeros(2), torch.zeros(2).int(), "float32 [2] vs int32 [2]"),
+        (1, 1.0, "1 vs 1.0"),
+        ([1], (1,), "list of 1 vs tuple of 1"),
+        ({1: 0}, {True: 0}, "0 vs absent"),
+        ({"lr": [0.1]}, {"lr": [0.2]}, "x/lr/0: 0.1 vs 0.2"),
+    ],
+)
+def test_diff_tells_where_and_how_bits_differ(tmp_path, run, a, b, how):
+    save(tmp_path / "a", {"x": a, "same": every_kind_of_data()}, 1)
+    save(tmp_path / "b", {"same": every_kind_of_data(), "x": b}, 2)
+    status, text = run("diff", tmp_path / "a", tmp_path / "b")
+    assert status == 1
+    assert how in text
+    assert "same" not in text
+    equal = run("diff", tmp_path / "a", tmp_path / "b", "--only", "same")
+    assert equal == (0, "equal (steps 1 and 2)\n")
+
+
+def _save_ranks(directory):
+    for name in ("a", "b"):
+        mine = torch.tensor(rank() + (name == "b" and rank() == 2))
+        save(directory / name, {"model": network(), "mine": PerRank(mine)})
+
+
+def test_diff_compares_every_rank_and_replicated_entries_across_world_sizes(tmp_path, run):
+    run_ranks(_save_ranks, 3, tmp_path)
+    save(tmp_path / "c", {"model": network(), "mine": torch.tensor(0), "more": 1})
+    a, b, c = (tmp_path / name for name in "abc")
+    assert run("diff", a, b) == (1, "different (step 1)\n  mine (rank 2): 1 of 1 elements differ\n")
+    assert "world size 3 vs 1\n  more: only in the second" in run("diff", a, c)[1]
+    assert run("diff", a, c, "--only", "model")[0] == 0
+
+
+def test_export_writes_a_file_that_safetensors_loads_into_the_model(tmp_path, run):
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 2), torch.nn.Conv2d(2, 2, 2))
+    model.to(memory_format=torch.channels_last)[1].weight = model[0].weight
+    save(tmp_path, {"model": torch.compile(model, backend="eager")})
+    out = tmp_path / "new" / "model.safetensors"
+    assert run("export", tmp_path, "model", out)[0] == 0
+    assert bits(sorted(load_file(out).items())) == bits(sorted(model.state_dict().items()))
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_misuse_exits_2_with_a_message(tmp_path, run):
+    save(tmp_path / "run", {"n": 1, "z": torch.ones(1, dtype=torch.complex128)})
+    good, out = tmp_path / "run", tmp_path / "out.safetensors"
+    for arguments, message in [
+        (["verify", tmp_path / "absent"], "does not exist"),
+        (["ls", good / ".lock"], "is not a folder"),
+        (["verify", tmp_path], "holds no checkpoint"),
+        (["diff", good, good, "--only", "m"], "Neither checkpoint has the entry 'm'"),
+        (["export", good, "m", out], "It has: n, z"),
+        (["export", good, "n", out], "holds no tensor"),
+        (["export", good, "z", out], "'z': safetensors has no torch.complex128"),
+        (["export", good, "z", data_files(folder(good, 1))[0]], "a checkpoint's own file"),
+    ]:
+        status, text = run(*arguments)
+        assert (status, message in text) == (2, True), text
+    with pytest.raises(SystemExit, match="2"):
+        run()

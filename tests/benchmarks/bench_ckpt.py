@@ -1,0 +1,249 @@
+"""Checkpoints of a 124-million-parameter transformer with AdamW (1.5 GB), beside the peers.
+
+Parts: block, durable, restore, idle, scale, gpu. Files go to the temporary folder (TMPDIR).
+"""
+
+import ctypes
+import mmap
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed.checkpoint as dcp
+import xxhash
+from harness import describe_machine, duration, measure, report
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from tk_ckpt import Checkpointer
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CHUNK = 16 << 20
+THREADS = min(os.cpu_count(), 8)
+
+
+class Subject:
+    """The model and its optimizer, in the form that each contender takes."""
+
+    def __init__(self, root, device="cpu"):
+        self.root, self.step = root, 0
+        layers = [nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True) for _ in range(12)]
+        self.model = nn.Sequential(nn.Embedding(50257, 768), *layers).to(device)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
+        for parameter in self.model.parameters():
+            parameter.grad = parameter.detach().clone()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        state = {"model": self.model, "optimizer": self.optimizer}
+        self.checkpoints = Checkpointer(root / "tk", state, keep=None)
+        self.size = sum(tensor.nbytes for tensor in self.flat().values())
+        self.buffer = mmap.mmap(-1, self.size + CHUNK - self.size % CHUNK, flags=mmap.MAP_PRIVATE)
+        self.buffer.madvise(mmap.MADV_HUGEPAGE)
+
+    def nested(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def flat(self):
+        moments = self.optimizer.state_dict()["state"]
+        named = {f"{i}.{key}": value for i in moments for key, value in moments[i].items()}
+        return {f"model.{key}": value for key, value in self.model.state_dict().items()} | named
+
+    def save(self):
+        self.step += 1
+        self.checkpoints.save(self.step)
+
+    def clear(self):
+        """Start each turn with no file and nothing left to flush."""
+        self.checkpoints.wait()
+        for path in [*self.root.glob("peer*"), *self.root.glob("tk/step-*")]:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        os.sync()
+
+    def copy(self, inward=False):
+        """The floor of a snapshot: memory copies on all cores, to or from a reused buffer."""
+        at, moves = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer)), []
+        for tensor in self.flat().values():
+            for begin in range(0, tensor.nbytes, 2 * CHUNK):
+                pair = at + begin, tensor.data_ptr() + begin
+                moves.append((*pair[:: -1 if inward else 1], min(2 * CHUNK, tensor.nbytes - begin)))
+            at += tensor.nbytes
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(lambda move: ctypes.memmove(*move), moves))
+
+    def transfer(self, call, flags):
+        """The floor of a write or a read: the buffer in chunks, with a checksum of each."""
+        descriptor, view = os.open(self.root / "peer-floor", flags), memoryview(self.buffer)
+
+        def one(begin):
+            call(descriptor, [view[begin : begin + CHUNK]], begin)
+            xxhash.xxh3_64().update(view[begin : begin + CHUNK])
+
+        if flags & os.O_CREAT:
+            os.ftruncate(descriptor, len(view))
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(one, range(0, len(view), CHUNK)))
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def flush(path):
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def block(root):
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+    subject, path, writes = Subject(root), root / "peer", []
+    stager = DefaultStager(StagingOptions(False, False, False, False))
+
+    def setup():
+        while writes:
+            writes.pop().result()
+        subject.clear()
+
+    contenders = {
+        "torch.save": lambda: torch.save(subject.nested(), path),
+        "DCP async, reused stager": lambda: writes.append(
+            dcp.async_save(subject.nested(), checkpoint_id=path, async_stager=stager)
+        ),
+        "tk": subject.save,
+        "floor: copy to a reused buffer": subject.copy,
+    }
+    seconds = measure(contenders, rounds=3, setup=setup)
+    report("Time that a save blocks", seconds, peer="torch.save", target=0.2)
+
+
+def durable(root):
+    subject, path = Subject(root), root / "peer"
+    direct = os.O_WRONLY | os.O_CREAT | os.O_DIRECT
+    contenders = {
+        "torch.save + fsync": lambda: (torch.save(subject.nested(), path), flush(path)),
+        "safetensors + fsync": lambda: (save_file(subject.flat(), path), flush(path)),
+        "DCP": lambda: dcp.save(subject.nested(), checkpoint_id=path),
+        "tk": lambda: (subject.save(), subject.checkpoints.wait()),
+        "floor: checksum, direct write, fsync": lambda: subject.transfer(os.pwritev, direct),
+    }
+    seconds = measure(contenders, rounds=3, setup=subject.clear)
+    report("Time until durable", seconds, peer="torch.save + fsync", target=0.7)
+
+
+def restore(root):
+    subject = Subject(root)
+    subject.save()
+    torch.save(subject.nested(), root / "peer.pt")
+    save_file(subject.flat(), root / "peer.safetensors")
+    dcp.save(subject.nested(), checkpoint_id=root / "peer")
+    subject.copy()
+    subject.transfer(os.pwritev, os.O_WRONLY | os.O_CREAT)
+    os.sync()
+
+    def torch_load():
+        saved = torch.load(root / "peer.pt")
+        subject.model.load_state_dict(saved["model"])
+        subject.optimizer.load_state_dict(saved["optimizer"])
+
+    def safetensors_load():
+        live = subject.flat()
+        for key, tensor in load_file(root / "peer.safetensors").items():
+            live[key].copy_(tensor)
+
+    contenders = {
+        "torch.load + load_state_dict": torch_load,
+        "safetensors, unverified": safetensors_load,
+        "DCP, unverified": lambda: dcp.load(subject.nested(), checkpoint_id=root / "peer"),
+        "tk": subject.checkpoints.restore,
+        "floor: read, checksum, copy in": lambda: (
+            subject.transfer(os.preadv, os.O_RDONLY),
+            subject.copy(inward=True),
+        ),
+    }
+    # The round that only warms up brings every contender's file into the page cache.
+    seconds = measure(contenders, rounds=3)
+    report("Restore, warm cache", seconds, peer="torch.load + load_state_dict", target=0.8)
+
+
+def idle(root):
+    with Checkpointer(root, {}, every_steps=1000, every_seconds=600, keep_every=5000) as ours:
+        contenders = {"tk": lambda: ours.maybe_save(1), "floor: read the clock": time.monotonic}
+        seconds = measure(contenders, calls=100_000)
+    report("maybe_save when not due", seconds, peer="floor: read the clock")
+    print(f"  target, at most 5 us: {'met' if seconds['tk'] <= 5e-6 else 'MISSED'}")
+
+
+def scale(root):
+    print("\nScaling: blocked, until durable, restore, memory that saving adds")
+    for count, numbers in [(100, 375_000), (100, 3_750_000), (5000, 256), (50_000, 256)]:
+        model = nn.Sequential(*(nn.Module() for _ in range(count)))
+        for layer in model:
+            layer.weight = nn.Parameter(torch.ones(numbers))
+        directory, before = root / f"{count}-{numbers}", psutil.Process().memory_info().rss
+        with Checkpointer(directory, {"model": model}, keep=None) as checkpoints:
+            times = []
+            for step in range(4):
+                start = time.perf_counter()
+                checkpoints.save(step)
+                blocked = time.perf_counter() - start
+                checkpoints.wait()
+                times.append((blocked, time.perf_counter() - start))
+            added = psutil.Process().memory_info().rss - before
+            read = measure({"tk": checkpoints.restore}, rounds=2)["tk"]
+        row = [*map(statistics.median, zip(*times[1:], strict=True)), read]
+        print(f"  {count:6} tensors, {count * numbers * 4 / 1e6:6.0f} MB", end="")
+        print("".join(f"{duration(value):>12}" for value in row), f"{added / 1e6:8.0f} MB")
+        shutil.rmtree(directory)
+
+
+def gpu(root):
+    if DEVICE != "cuda":
+        print("\nTraining time lost per checkpoint: needs a GPU")
+        return
+    subject, writes = Subject(root, DEVICE), []
+    tokens = torch.randint(50257, (16, 1024), device=DEVICE)
+    writer = dcp.FileSystemWriter(root / "peer", cache_staged_state_dict=True)
+    sources = list(subject.flat().values())
+    pinned = [torch.empty_like(source, device="cpu", pin_memory=True) for source in sources]
+
+    def train(save):
+        for step in range(80):  # Long enough for the write to end, so that slowed steps count.
+            if step == 2:
+                save()
+            with torch.autocast(DEVICE, torch.bfloat16):
+                loss = subject.model(tokens).float().square().mean()
+            loss.backward()
+            subject.optimizer.step()
+            subject.optimizer.zero_grad()
+
+    def setup():
+        while writes:
+            writes.pop().result()
+        subject.clear()
+
+    peer = "DCP async, cached pinned buffers"
+    saves = {
+        "no checkpoint": lambda: None,
+        peer: lambda: writes.append(dcp.async_save(subject.nested(), storage_writer=writer)),
+        "tk": subject.save,
+        "floor: copy to pinned memory": lambda: torch._foreach_copy_(pinned, sources, True),
+    }
+    seconds = measure({name: lambda s=save: train(s) for name, save in saves.items()}, setup=setup)
+    base = seconds.pop("no checkpoint")
+    lost = {name: value - base for name, value in seconds.items()}
+    report("Training time lost per checkpoint", lost, peer=peer, target=0.25)
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="torch.distributed")
+    describe_machine()
+    parts = {part.__name__: part for part in (block, durable, restore, idle, scale, gpu)}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))
