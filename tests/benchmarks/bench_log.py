@@ -121,7 +121,7 @@ def million(folder):
 
     show = [Path(sys.executable).with_name("tk-log"), "show", folder]
     contenders = {
-        "floor, json.loads of each line": floor,
+        "json.loads of each line": floor,
         "read_metrics": lambda: read_metrics(folder),
         "tk-log show": lambda: subprocess.run(show, check=True, capture_output=True),
         "restart": lambda: resumed(folder, MILLION - 100).close(),
@@ -132,7 +132,7 @@ def million(folder):
         start = time.perf_counter()
         function()
         seconds[name] = time.perf_counter() - start
-    report("A million rows", seconds, peer="floor, json.loads of each line")
+    report("A million rows", seconds, peer="json.loads of each line")
 
 
 def progress_lines(folder):

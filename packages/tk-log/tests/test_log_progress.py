@@ -160,6 +160,11 @@ def test_a_break_reaches_the_source_at_once_and_reads_nothing_ahead(monkeypatch,
     assert next(held) == 1
 
 
+def test_a_title_in_place_of_the_meters_is_refused_before_the_first_item():
+    with pytest.raises(TypeError, match="meters must be a Meters or None; got str"):
+        next(progress(range(3), "training"))
+
+
 def test_an_exception_of_the_source_passes_through():
     with pytest.raises(ZeroDivisionError):
         list(progress(1 / x for x in (1, 0)))

@@ -112,7 +112,14 @@ def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
                     run.log(step, {key: step / 2})
             time.sleep(1)  # wandb names its folders by the second.
         assert random.getstate() == before
+
+        import wandb
+        with wandb.init(id="mine", dir="own") as mine:
+            Run("own", sinks=["wandb"]).log(1, {"loss": 1})
+            Run("own").close()  # Ends the first Run, but not the user's wandb run.
+            mine.log({"extra": 2})
     """
+    (tmp_path / "own").mkdir()
     home = {name: str(tmp_path) for name in ("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME")}
     result = python(tmp_path, source, env=os.environ | home)
     assert result.returncode == 0, result.stderr
@@ -121,6 +128,8 @@ def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
     assert first_id == second_id
     assert first == history(tmp_path / "run")[:3]
     assert second == history(tmp_path / "run")[2:]
+    ((run_id, rows),) = wandb_attempts(tmp_path / "own")
+    assert (run_id, rows[0], rows[1]["extra"]) == ("mine", {"step": 1, "loss": 1}, 2)
 
 
 def test_a_failing_sink_warns_rarely_and_stops_nothing(tmp_path, caplog):

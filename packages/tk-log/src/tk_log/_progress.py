@@ -31,6 +31,8 @@ def progress(iterable: Iterable[T], meters: Meters | None = None) -> Iterator[T]
     above it. Any other stderr gets a plain line every 30 seconds and one at the end. A tk
     `Loader`, or its `steps(n)`, is counted from the resumed position. It makes no collective call.
     """
+    if not isinstance(meters, Meters | None):
+        raise TypeError(f"meters must be a Meters or None; got {type(meters).__name__}.")
     if rank_and_size()[0] != 0:
         # Not `yield from`: that would close a generator which the caller still wants.
         for item in iterable:

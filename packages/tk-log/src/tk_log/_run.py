@@ -21,6 +21,7 @@ from tk_log._logging import FILE_ONLY, logging_to
 from tk_log._rank import rank_and_size
 from tk_log._rows import checked, encode
 from tk_log._sinks import Sinks, SinkSpec, checked_sinks
+from tk_log._values import printable
 
 logger = logging.getLogger("tk.log")
 
@@ -85,7 +86,7 @@ class Run:
             if rank == 0:
                 stack.enter_context(_folder.lock(self._path))
             stack.enter_context(logging_to(self._path / _folder.LOG))
-            logger.info("Rank %d of %d started in %s.", rank, size, self.dir)
+            logger.info("Rank %d of %d started in %s.", rank, size, printable(str(self.dir)))
             if rank == 0:
                 self._start_attempt(plain, specs, stack)
             self._cleanup = stack.pop_all()
