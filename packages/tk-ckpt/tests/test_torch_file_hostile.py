@@ -169,6 +169,13 @@ def test_a_pickled_module_that_contains_itself_is_refused(tmp_path):
         load_weights(small_net(), tmp_path / "file")
 
 
+def test_entries_that_refer_to_each_other_are_searched_once(tmp_path):
+    contents = {"model": WEIGHTS}
+    contents |= dict.fromkeys(map(str, range(1000)), contents)
+    torch.save(contents, tmp_path / "file")
+    assert load_weights(small_net(), tmp_path / "file").loaded == list(WEIGHTS)
+
+
 def mutated(data, generator):
     data = bytearray(data)
     for _ in range(generator.randint(1, 3)):

@@ -76,6 +76,18 @@ def test_a_value_that_cannot_be_copied_is_a_mismatch(value, reason, source):
     assert_holds(model, weights | {"fc.bias": bias})
 
 
+def test_a_subclass_of_parameter_keeps_its_class(source):
+    class Marked(nn.Parameter):
+        pass
+
+    model = small_net()
+    model.fc.weight = Marked(torch.zeros(5, 2))
+    weights = values_for(model)
+    load_weights(model, source(weights), strict=True)
+    assert type(model.fc.weight) is Marked
+    assert_holds(model, weights)
+
+
 def test_a_copy_that_torch_refuses_changes_nothing():
     model = small_net()
     model.fc.register_buffer("expanded", torch.zeros(1).expand(3))
@@ -223,6 +235,27 @@ def test_a_modules_own_loader_runs_with_its_saved_version_and_is_taken_back(sour
     assert model.new.total is None
     assert load_weights(model, weights, rename={"old": "new"}).loaded == ["new.table"]
     assert (model.new.total, model.new.loaded_version) == (5, 7)
+
+
+class Scaled(nn.Module):
+    """Saves a plain attribute, and takes it out of the state dict, as quantized modules do."""
+
+    scale = 1.0
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        destination[f"{prefix}scale"] = torch.tensor(self.scale)
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.scale = float(state.pop(f"{prefix}scale"))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def test_a_key_that_a_loader_consumes_counts_as_loaded(source):
+    model = Scaled()
+    assert load_weights(model, source({"scale": torch.tensor(3.0)}), strict=True).loaded == [
+        "scale"
+    ]
+    assert model.scale == 3
 
 
 def test_a_hooks_complaint_is_an_error():

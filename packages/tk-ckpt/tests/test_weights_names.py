@@ -184,6 +184,11 @@ def test_a_malformed_option_is_named(options, error, message):
         load_weights(tree("a.w"), {"a.w": torch.ones(2)}, **options)
 
 
+def test_a_blank_option_matches_nothing():
+    with pytest.raises(ValueError, match="1 missing: b.w"):
+        load_weights(tree("a.w", "b.w"), {"a.w": torch.ones(2)}, drop="", ignore="", strict=True)
+
+
 def test_an_absurdly_nested_key_is_refused():
     with pytest.raises(ValueError, match="nested more than"):
         load_weights(tree("w"), {"module." * 10**6 + "w": torch.ones(2)})

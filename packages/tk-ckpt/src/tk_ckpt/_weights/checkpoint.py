@@ -68,9 +68,9 @@ def open_weights(reader: Reader, weights: Mapping[Any, Any], pages: Pages) -> Ma
         if len(value.record.pieces) != 1:
             return opened.setdefault(value.name, Unread(reader, value))
         [piece] = value.record.pieces
-        return mapped(piece.file)(piece.offset, piece.nbytes).view(value.dtype).view(value.shape)
+        return mapped(piece.file)(piece.offset, piece.nbytes, value.dtype).view(value.shape)
 
-    result: Any = OrderedDict((name, open_value(value)) for name, value in weights.items())
-    result._metadata = getattr(weights, "_metadata", None)
+    result = OrderedDict((name, open_value(value)) for name, value in weights.items())
+    result._metadata = getattr(weights, "_metadata", None)  # type: ignore[attr-defined]
     reader.verify_rest()
     return result

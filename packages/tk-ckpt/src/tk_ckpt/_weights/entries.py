@@ -1,7 +1,7 @@
 """Finds the weights among a checkpoint's entries."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,10 @@ def find_weights(
         raise ValueError(f"{label} holds {describe(contents)}, not a mapping of weights.")
     if key is not None and isinstance(chosen := _follow(contents, key), Mapping):
         # The entry may be a whole checkpoint in its turn.
-        if key and not _is_weights(chosen) and any(_candidates(chosen, ())):
+        if key and not _is_weights(chosen) and _candidates(chosen):
             return find_weights(chosen, None, model_names, f"{key!r} of {label}")[0], key
         return chosen, key
-    found = dict(_candidates(contents, ()))
+    found = _candidates(contents)
     if key is not None:
         options = f"Weights are under {_listed(found)}" if found else "Leave `key` out"
         raise ValueError(f"{label} has no weights under key={key!r}. {options}.")
@@ -68,7 +68,7 @@ def _choose(found: dict[Place, Mapping[Any, Any]], usual: list[Place], label: st
     rivals = [
         place
         for place, weights in found.items()
-        if not usual or place in usual or not found[usual[0]].keys().isdisjoint(weights)
+        if not usual or place[-1] in _USUAL or not found[usual[0]].keys().isdisjoint(weights)
     ]
     if len(rivals) > 1:
         raise ValueError(
@@ -91,17 +91,23 @@ def _follow(contents: Any, key: str) -> Any:
     return contents
 
 
-def _candidates(
-    entries: Mapping[Any, Any], place: Place
-) -> Iterator[tuple[Place, Mapping[Any, Any]]]:
-    for name, entry in entries.items():
-        if not isinstance(name, str) or name.endswith("_extra_state") or _is_array(entry):
-            continue
-        if isinstance(entry := _as_mapping(entry), Mapping):
-            if _is_weights(entry):
-                yield (*place, name), entry
-            elif len(place) + 1 < _MAX_DEPTH:
-                yield from _candidates(entry, (*place, name))
+def _candidates(contents: Mapping[Any, Any]) -> dict[Place, Mapping[Any, Any]]:
+    found = {}
+    # By id, since a file may refer to one entry without end: the entry, and it as weights.
+    seen: dict[int, tuple[Any, Any]] = {}
+    containers: list[tuple[Place, Mapping[Any, Any]]] = [((), contents)]
+    for place, container in containers:
+        for name, entry in container.items():
+            if _is_array(entry) or not isinstance(name, str) or name.endswith("_extra_state"):
+                continue
+            if id(entry) not in seen and isinstance(mapping := _as_mapping(entry), Mapping):
+                is_weights = _is_weights(mapping)
+                seen[id(entry)] = entry, mapping if is_weights else None
+                if not is_weights and len(place) + 1 < _MAX_DEPTH:
+                    containers.append(((*place, name), mapping))
+            if weights := seen.get(id(entry), (None, None))[1]:
+                found[*place, name] = weights
+    return found
 
 
 def _is_weights(entry: Mapping[Any, Any]) -> bool:
@@ -117,9 +123,9 @@ def _names_layers(entry: Mapping[Any, Any], model_names: Collection[str]) -> boo
 
 
 def _is_array(value: Any) -> bool:
-    if isinstance(value, Placeholder):
-        return value.name.startswith("torch._utils._rebuild")
-    return isinstance(value, torch.Tensor | np.ndarray | Stored)
+    return isinstance(value, (torch.Tensor, np.ndarray, Stored)) or (
+        isinstance(value, Placeholder) and value.name.startswith("torch._utils._rebuild")
+    )
 
 
 def _as_mapping(value: Any) -> Any:

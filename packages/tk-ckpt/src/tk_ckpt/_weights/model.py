@@ -1,5 +1,6 @@
 """A model's modules and tensors under their names without wrappers."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,9 +82,10 @@ class Survey:
 
 def survey(model: nn.Module) -> Survey:
     found = Survey(model)
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # Slow to import.
     modules = [("", model)]
     for prefix, module in modules:
-        if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+        if fsdp and isinstance(module, fsdp.FSDPModule):
             module.reshard()  # type: ignore[operator]  # A forward pass leaves gathered copies.
         if has_own_loader(module):
             found.with_own_loader.add(id(module))

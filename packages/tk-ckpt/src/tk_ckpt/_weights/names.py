@@ -23,7 +23,8 @@ def parse_prefix(prefix: Any, option: str) -> Parts:
 
 
 def parse_prefixes(prefixes: str | Iterable[str] | None, option: str) -> list[Parts]:
-    listed = [prefixes] if isinstance(prefixes, str) else prefixes or ()
+    # A bare "" is an option left blank. As a prefix it would match every key.
+    listed = [prefixes] if prefixes and isinstance(prefixes, str) else prefixes or ()
     return [parse_prefix(prefix, option) for prefix in listed]
 
 

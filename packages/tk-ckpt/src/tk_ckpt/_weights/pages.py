@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 _PIECE_BYTES = 2**24
 # Linux's MAP_NORESERVE, named in Python 3.13. Without it, a file larger than RAM cannot be mapped.
@@ -21,10 +22,13 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 
 def is_plain(value: Any) -> bool:
     """Tell whether `value` is a dense tensor that keeps its own bytes."""
-    return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
-        and value.layout is torch.strided
-        and not (value.is_meta or value.is_quantized or value.is_nested)
+    kind = type(value)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        dispatch = getattr(kind, "__torch_dispatch__", None)
+        if dispatch is not torch.Tensor.__torch_dispatch__ or is_lazy(value):
+            return False
+    return value.layout is torch.strided and not (
+        value.is_meta or value.is_quantized or value.is_nested
     )
 
 
@@ -37,16 +41,20 @@ class Pages:
         # Set once a hook may have edited tensors: how many of them start at each address.
         self._edited: Counter[int] | None = None
 
-    def map(self, path: Path) -> Callable[[int, int], torch.Tensor]:
-        """Map `path`, and return a function from (start, size) to those bytes."""
+    def __bool__(self) -> bool:
+        return bool(self._maps)
+
+    def map(self, path: Path) -> Callable[..., torch.Tensor]:
+        """Map `path`, and return a function from a range of its bytes to a flat tensor."""
         with path.open("rb") as file:
             # Private, so that a hook that edits a tensor in place does not edit the file.
             mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
 
-        def fetch(start: int, size: int) -> torch.Tensor:
+        def fetch(start: int, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
             if size == 0:
-                return torch.empty(0, dtype=torch.uint8, device="cpu")
-            return torch.frombuffer(mapping, dtype=torch.uint8, count=size, offset=start)
+                return torch.empty(0, dtype=dtype, device="cpu")
+            count = size // dtype.itemsize
+            return torch.frombuffer(mapping, dtype=dtype, count=count, offset=start)
 
         self._maps.append((fetch(0, 1).data_ptr(), mapping))
         return fetch
@@ -62,7 +70,7 @@ class Pages:
         self, source: torch.Tensor, other: torch.Tensor, *, last_use: bool = True
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yield matching pieces of two tensors of one shape, and release each after its use."""
-        if self._maps and self._edited is None and source.nbytes > _PIECE_BYTES and source.ndim:
+        if source.nbytes > _PIECE_BYTES and self._maps and self._edited is None:
             rows = max(1, len(source) * _PIECE_BYTES // source.nbytes)
             pairs = list(zip(source.split(rows), other.split(rows), strict=True))
         else:

@@ -16,6 +16,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
+from tk_ckpt._tensors import is_dtensor
 from tk_ckpt._weights import tensors
 from tk_ckpt._weights.checkpoint import read
 from tk_ckpt._weights.model import (
@@ -30,6 +31,8 @@ from tk_ckpt._weights.pages import Pages
 from tk_ckpt._weights.undo import Undo
 
 State = dict[str, Any]
+
+_STOCK = (nn.Module._load_from_state_dict, _NormBase._load_from_state_dict)
 
 
 class Plan:
@@ -51,7 +54,7 @@ class Plan:
             tensor = self.model.tensor(name)
             if tensor is not None and tensors.tie(tensor) in self._given:
                 self.loaded[name] = None  # Tied to one that the source has.
-        self.missing = [name for name in self.missing if name not in self.loaded]
+        self.missing = [name for name in dict.fromkeys(self.missing) if name not in self.loaded]
 
     def commit(self) -> None:
         for value, target in self._copies.values():
@@ -101,16 +104,15 @@ class Plan:
     def _load_own(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
         hooks: Any = module._load_state_dict_pre_hooks
         own_loader = id(module) in self.model.with_own_loader
-        stock = type(module)._load_from_state_dict is nn.Module._load_from_state_dict
-        if stock and not hooks and not own_loader:
-            own = self._claim(module, state, prefix, at_once=at_once)
-            self.missing += [key for key in own if key not in state]
-            self.unexpected += [k for k in _own_keys(module, state, prefix) if k not in own]
-            return
-
         # BatchNorm makes up its counter for old files, which is no gap unless all is absent.
         counter = f"{prefix}num_batches_tracked"
-        made_up = isinstance(module, _NormBase) and counter not in state
+        made_up = counter not in state and isinstance(module, _NormBase)
+        if not (hooks or own_loader or made_up) and type(module)._load_from_state_dict in _STOCK:
+            own = self._claim(module, state, prefix, at_once=at_once)
+            if own.keys() != state.keys():
+                self.missing += [key for key in own if key not in state]
+                self.unexpected += [k for k in _own_keys(module, state, prefix) if k not in own]
+            return
 
         def intercept(state: State, prefix: str, *_: Any) -> None:
             if made_up and list(state) == [counter]:
@@ -124,17 +126,18 @@ class Plan:
                 self.undo.keep_lazy(tensor)
         if (extra := f"{prefix}_extra_state") in state:
             state[extra] = copy.deepcopy(read(state[extra]))  # The module keeps it: unmap it.
-        known = len(self.unexpected)
+        offered, known = _own_keys(module, state, prefix), len(self.unexpected)
         hooks[intercept] = intercept
         try:
             module._load_from_state_dict(*self._arguments(state, prefix))
         finally:
             del hooks[intercept]
-        if own_loader:  # It has taken whatever it does not complain of.
+        if own_loader:
             refused = {*self.unexpected[known:], *self.mismatched}
-            self.loaded |= {k: None for k in _own_keys(module, state, prefix) if k not in refused}
+            taken = _own_keys(module, state, prefix) + _consumed(module, offered, state, prefix)
+            self.loaded |= {key: None for key in taken if key not in refused}
             for value in (*vars(module).values(), *dict(own_tensors(module)).values()):
-                if self.pages.holds(value):
+                if self.pages.holds(value):  # It has kept a tensor that is mapped from the file.
                     value.data = value.data.clone()
         if made_up:
             self.loaded.pop(counter, None)
@@ -149,7 +152,8 @@ class Plan:
             if reason := tensors.misfit(value, target):
                 self.mismatched[key] = reason
                 continue
-            own[key] = target = self._materialize(key, target, value)
+            if target.is_meta or is_lazy(target):
+                own[key] = target = self._materialize(key, target, value)
             self._assign(key, value, target, at_once=at_once)
         return own
 
@@ -164,7 +168,7 @@ class Plan:
         self._given[tie] = [*names, key], value
         self.loaded[key] = None
         value, part = tensors.local_parts(key, value, target)
-        if (origin := tensors.tie(value)) != tie and origin in self._given:
+        if not self.pages and (origin := tensors.tie(value)) != tie and origin in self._given:
             value = value.clone()  # One of the model's own tensors, which is written before it.
         if at_once or not tensors.cannot_fail(value, part):
             if not at_once:
@@ -181,7 +185,7 @@ class Plan:
             target.materialize(value.shape)
         if not target.is_meta:
             return target  # type: ignore[no-any-return]
-        if tensors.is_dtensor(target):
+        if is_dtensor(target):
             raise ValueError(f"{key} is sharded on the meta device; call model.to_empty() first.")
         real = torch.empty_like(target, device="cpu")
         if isinstance(target, nn.Parameter):
@@ -200,3 +204,11 @@ def _own_keys(module: nn.Module, state: State, prefix: str) -> list[str]:
         if key.startswith(prefix)
         and not ((split := key[len(prefix) :].partition("."))[1] and split[0] in module._modules)
     ]
+
+
+def _consumed(module: nn.Module, offered: list[str], state: State, prefix: str) -> list[str]:
+    """Return the keys that a loader removed because it has used them, not renamed them."""
+    saved: State = {}
+    if removed := [key for key in offered if key not in state]:
+        module._save_to_state_dict(saved, prefix, keep_vars=True)
+    return [key for key in removed if key in saved]

@@ -50,9 +50,8 @@ def read_safetensors(path: Path, pages: Pages) -> dict[str, Any]:
                 raise ValueError(f"Cannot read {path}: its entry {name!r:.80} is damaged.")
         if dtype is None or (begin == end and max(shape) >= 2**31):
             tensors[name] = Placeholder(f"{kind} tensor of shape {shape}")
-        elif begin == end:
-            tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
         else:
-            tensors[name] = fetch(start + begin, end - begin).view(dtype).view(shape)
+            flat = fetch(start + begin, end - begin, dtype)
+            tensors[name] = flat if len(shape) == 1 else flat.view(shape)
     tied = {name: tensors[kept] for name, kept in sorted(metadata.items()) if kept in tensors}
     return tied | tensors

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from tk_ckpt._tensors import Box, identity, is_dtensor, local, local_box
+from tk_ckpt._tensors import Box, is_dtensor, local, local_box
 from tk_ckpt._weights.checkpoint import Unread, read
 from tk_ckpt._weights.entries import describe
 from tk_ckpt._weights.pages import Pages, is_plain
@@ -17,31 +17,34 @@ from tk_ckpt._weights.pages import Pages, is_plain
 
 def tie(value: Any) -> Hashable:
     """Return a key that tied tensors share, also those that have no address."""
-    return identity(value) if is_plain(value) else id(value)
+    if is_plain(value) and (address := value.data_ptr()):
+        return address, value.device, value.dtype, value.shape, value.stride()
+    return id(value)
 
 
 def adapt(value: Any, target: torch.Tensor) -> Any:
     """Return `value` as the tensor it stands for, without reading a mapped one."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
         native = value.dtype.newbyteorder("=")
         value = torch.from_numpy(np.require(value, native, ["C", "W", "E"]))
-    # torch 0.3 had no tensors of zero dimensions.
-    if is_plain(value) and value.shape == (1,) and not is_lazy(target) and target.ndim == 0:
+    # Before 0.4, torch saved a scalar with one dimension.
+    if not is_lazy(target) and target.ndim == 0 and is_plain(value) and value.shape == (1,):
         return value[0]
     return value
 
 
 def misfit(value: Any, target: torch.Tensor) -> str | None:
     """Return why `value` cannot be copied into `target`, if it cannot."""
-    if not isinstance(value, torch.Tensor | Unread):
+    if isinstance(value, torch.Tensor):
+        if value.is_meta or is_lazy(value):
+            return "a tensor without data in the source"
+        if value.layout is not target.layout:
+            return f"{value.layout} in the source, {target.layout} in the model"
+    elif not isinstance(value, Unread):
         return f"{describe(value)} in the source, not a tensor"
-    if isinstance(value, torch.Tensor) and (is_lazy(value) or value.is_meta):
-        return "a tensor without data in the source"
     if not is_lazy(target) and value.shape != target.shape:
         return f"{tuple(value.shape)} in the source, {tuple(target.shape)} in the model"
-    if (layout := getattr(value, "layout", torch.strided)) != target.layout:
-        return f"{layout} in the source, {target.layout} in the model"
-    if value.dtype != target.dtype and not _converts(value.dtype, target.dtype):
+    if value.dtype is not target.dtype and not _converts(value.dtype, target.dtype):
         return f"{value.dtype} in the source, {target.dtype} in the model"
     return None
 
