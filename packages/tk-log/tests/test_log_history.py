@@ -59,18 +59,16 @@ def test_resuming_from_step_3_leaves_each_step_once(tmp_path):
 
 
 @pytest.mark.usefixtures("quick")
-@pytest.mark.parametrize("in_state", [True, False])
-def test_a_kill_anywhere_and_any_checkpoint_before_it_give_the_unbroken_rows(tmp_path, in_state):
+def test_a_kill_anywhere_and_any_checkpoint_before_it_give_the_unbroken_rows(tmp_path):
     events = list(program(every=2))
     unbroken = play(tmp_path / "unbroken", events)
     for stop in range(len(events) + 1):
         made = play(tmp_path / str(stop), events, stop=stop)
         for start, state in [(0, None), *made.items()]:
             folder = shutil.copytree(tmp_path / str(stop), tmp_path / f"{stop}-{start}")
-            later = play(folder, events, start, state if in_state else None)
+            later = play(folder, events, start, state)
             assert history(folder) == rows_of(events), (stop, start)
-            if in_state:
-                assert later.items() <= unbroken.items()
+            assert later.items() <= unbroken.items()
 
 
 @pytest.mark.usefixtures("quick")
@@ -133,6 +131,13 @@ def test_without_a_state_rows_are_replaced_from_the_step_on(tmp_path):
     assert history(tmp_path)[2:] == [{"step": 3, "renamed": 1}, {"step": 4, "renamed": 1}]
     attempt(tmp_path, [7], state)
     assert steps(tmp_path) == [1, 2, 3, 7]
+
+
+def test_without_a_state_every_row_of_that_step_is_replaced_whatever_its_keys(tmp_path):
+    play(tmp_path, [(1, {"loss": 1}), (2, {"loss": 2}), (2, {"accuracy": 0})])
+    play(tmp_path, [(2, {"accuracy": 1})])
+    assert history(tmp_path) == [{"step": 1, "loss": 1}, {"step": 2, "accuracy": 1}]
+    assert superseded_steps(tmp_path) == [2, 2]
 
 
 def test_steps_need_not_rise(tmp_path):

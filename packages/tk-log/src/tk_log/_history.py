@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tk_log._files import AppendFile, set_aside
 from tk_log._folder import CUTS, DAMAGED, METRICS, SUPERSEDED
-from tk_log._rows import Row, decode, decode_all
+from tk_log._rows import decode, decode_all
 
 logger = logging.getLogger("tk.log")
 
@@ -53,11 +53,11 @@ class History:
         self._mend(CUTS)
         self.file = AppendFile(directory / METRICS)
 
-    def rewind(self, position: Position, restored: bool, first: Row) -> list[bytes]:
-        """Make the file end where the row `first` belongs, and return the lines it then has."""
+    def rewind(self, position: Position, restored: bool, step: int) -> list[bytes]:
+        """Make the file end where a first row at `step` belongs, and return the lines it then has."""
         lines = _LINE.findall((self._directory / METRICS).read_bytes())
         found = self._find(position, lines) if restored else None
-        kept, revived = found or (_rows_before(first, lines, position.step), [])
+        kept, revived = found or (_rows_before(step, lines, position.step), [])
         if found is None and position.rows:
             logger.warning(
                 "The restored state counts %d rows up to step %d, which %s does not have. "
@@ -65,13 +65,13 @@ class History:
                 *position,
                 self._directory / METRICS,
                 kept,
-                first["step"],
+                step,
             )
 
         # Copy, record, then cut: a kill at any point leaves every row in one of the files.
         replaced = self._without_damage(lines[kept:])
         start = set_aside(self._directory / SUPERSEDED, replaced) if replaced else 0
-        cut = Cut(first["step"], position, kept + len(revived), kept, start, start + len(replaced))
+        cut = Cut(step, position, kept + len(revived), kept, start, start + len(replaced))
         with AppendFile(self._directory / CUTS) as cuts:
             cuts.write(json.dumps(cut._asdict()).encode() + b"\n")
         if kept < len(lines):
@@ -137,22 +137,13 @@ def _step(line: bytes) -> int | None:
     return row["step"] if row else None
 
 
-def _rows_before(first: Row, lines: list[bytes], restored_step: int | None) -> int:
-    """Judge by steps and keys alone how many lines were logged before the row `first`."""
-    step, keys = first["step"], first.keys()
-    last_true = step if restored_step is None else min(step, restored_step)
-    reached, end = None, 0
-    unrelated = True
+def _rows_before(step: int, lines: list[bytes], restored_step: int | None) -> int:
+    """Judge by steps alone how many lines were logged before a first row at `step`."""
+    last_true = step - 1 if restored_step is None else min(step - 1, restored_step)
+    end = 0
     for index, (_, row) in enumerate(decode_all(lines)):
-        if row is None:
-            continue
-        if row["step"] > last_true:
-            return end if reached is None else reached
-        if row["step"] == step:
-            # A step may have a training row before its checkpoint and an evaluation row after.
-            if row.keys() == keys:
-                return end
-            unrelated &= not (row.keys() < keys or row.keys() > keys)
-            reached = end if reached is None else reached
-        end = index + 1
-    return end if unrelated or reached is None else reached
+        if row is not None:
+            if row["step"] > last_true:
+                break
+            end = index + 1
+    return end

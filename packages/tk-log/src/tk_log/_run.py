@@ -130,7 +130,7 @@ class Run:
             line = encode(row)
             if not self._is_rewound:
                 self._update_environment()
-                lines = self._history.rewind(self._position, self._is_restored, row)
+                lines = self._history.rewind(self._position, self._is_restored, step)
                 self._sinks.each(lambda sink: sink.rewind(lines))
                 self._is_rewound = True
             self._history.file.write(line)
