@@ -100,12 +100,12 @@ def test_diff_tells_where_and_how_bits_differ(tmp_path, run, a, b, how):
 def _save_ranks(directory):
     for name in ("a", "b"):
         mine = torch.tensor(rank() + (name == "b" and rank() == 2))
-        save(directory / name, {"model": network(), "mine": PerRank(mine)})
+        save(directory / name, {"model": [network(), torch.eye(2).T], "mine": PerRank(mine)})
 
 
 def test_diff_compares_every_rank_and_replicated_entries_across_world_sizes(tmp_path, run):
     run_ranks(_save_ranks, 3, tmp_path)
-    save(tmp_path / "c", {"model": network(), "mine": torch.tensor(0), "more": 1})
+    save(tmp_path / "c", {"model": [network(), torch.eye(2).T], "mine": torch.tensor(0), "more": 1})
     a, b, c = (tmp_path / name for name in "abc")
     assert run("diff", a, b) == (1, "different (step 1)\n  mine (rank 2): 1 of 1 elements differ\n")
     assert "world size 3 vs 1\n  more: only in the second" in run("diff", a, c)[1]

@@ -156,7 +156,8 @@ class Checkpointer:
 
         Raises:
             ValueError: No checkpoint is sound, the format is newer than this release, an entry
-                is missing, shapes differ, or per-rank state cannot move to this world size.
+                is missing, shapes differ, or per-rank state cannot move to this world size. An
+                object with loading code of its own raises what that code raises.
             FileNotFoundError: There is no checkpoint of `step`.
         """
         step = None if step is None else _arguments.count("step", step)

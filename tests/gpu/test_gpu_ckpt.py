@@ -1,0 +1,129 @@
+"""The Checkpointer with state on a GPU."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from ranks import run_ranks
+from tk_ckpt import Checkpointer
+
+
+def make_state(seed, *, fused=True, shard=False):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(2048, 4099), nn.Tanh(), nn.Linear(4099, 2048)).cuda()
+    if shard:
+        fully_shard(model)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=fused)}
+
+
+def train(state, steps):
+    for _ in range(steps):
+        state["optimizer"].zero_grad()
+        state["model"](torch.ones(64, 2048, device="cuda")).square().mean().backward()
+        state["optimizer"].step()
+    return state
+
+
+def tensors(state):
+    moments = state["optimizer"].state_dict()["state"].values()
+    found = [*state["model"].state_dict().values(), *(t for m in moments for t in m.values())]
+    return [t.full_tensor() if hasattr(t, "full_tensor") else t for t in found]
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)  # Devices and dtypes too.
+
+
+@pytest.mark.gpus(1)
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_snapshot_is_of_its_step_although_the_next_steps_run(tmp_path, fused):
+    state, expected = make_state(0, fused=fused), {}
+    with Checkpointer(tmp_path, state) as checkpoints:
+        for step in (1, 2):  # The second save reuses the pinned buffer.
+            torch.cuda._sleep(500_000_000)  # The host runs far ahead of the device.
+            expected[step] = copy.deepcopy(tensors(train(state, 3)))
+            checkpoints.save(step)
+        train(state, 20)
+    for step in (1, 2):
+        with Checkpointer(tmp_path, fresh := make_state(1, fused=fused)) as checkpoints:
+            checkpoints.restore(step)
+        assert_same(tensors(fresh), expected[step])
+    assert_same(tensors(train(fresh, 20)), tensors(state))
+
+
+@pytest.mark.gpus(1)
+def test_a_save_in_one_process_does_not_wait_for_the_device(tmp_path):
+    with Checkpointer(tmp_path, train(make_state(0), 1)) as checkpoints:
+        checkpoints.save(1)
+        checkpoints.wait()
+        torch.cuda._sleep(5_000_000_000)
+        (awake := torch.cuda.Event()).record()
+        checkpoints.save(2)
+        assert not awake.query()
+
+
+@pytest.mark.gpus(1)
+def test_tensors_return_to_their_kind_of_device_and_load_without_a_gpu(tmp_path):
+    images = torch.rand(2, 3, 4, 4, device="cuda").contiguous(memory_format=torch.channels_last)
+    generator = torch.Generator("cuda").manual_seed(1)
+    state = train(make_state(0), 2) | {"data": [images, torch.ones(1)], "generator": generator}
+    with Checkpointer(tmp_path, state) as checkpoints:
+        checkpoints.save(5)
+        draw, state["data"] = torch.rand(3, device="cuda", generator=generator), None
+        checkpoints.restore()
+    assert_same(state["data"], [images, torch.ones(1)])
+    assert state["data"][0].stride() == images.stride()
+    assert_same(torch.rand(3, device="cuda", generator=generator), draw)
+
+    script = (
+        "import sys, torch, tk_ckpt\n"
+        "from torch import nn\n"
+        "model = nn.Sequential(nn.Linear(2048, 4099), nn.Tanh(), nn.Linear(4099, 2048))\n"
+        "state = dict(model=model, optimizer=torch.optim.AdamW(model.parameters()), data=None)\n"
+        "assert tk_ckpt.Checkpointer(sys.argv[1], state).restore() == 5\n"
+        "torch.save([model[0].weight, state['optimizer'].state[model[0].weight]['exp_avg'],\n"
+        "            state['data'][0]], sys.argv[1] + '/cpu.pt')\n"
+    )
+    no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", script, tmp_path], env=no_gpu, check=True, timeout=200)
+    weight = state["model"][0].weight
+    expected = [weight, state["optimizer"].state[weight]["exp_avg"], images]
+    assert_same(torch.load(tmp_path / "cpu.pt"), [tensor.cpu() for tensor in expected])
+
+
+def _resume(directory, shard):
+    def state_of(seed, mine):
+        # Large enough for several fingerprint sums, and different only in its last element.
+        buffer = torch.zeros(5_000_000, device="cuda")
+        buffer[-1] = mine
+        return make_state(seed, shard=shard) | {"unmarked": buffer}
+
+    state, fresh = train(state_of(0, dist.get_rank()), 2), state_of(1, -1)
+    with Checkpointer(directory, state, every_steps=2) as checkpoints:
+        checkpoints.maybe_save(1)
+        checkpoints.maybe_save(2)
+    with Checkpointer(directory, fresh) as checkpoints:
+        assert checkpoints.restore() == 2
+    saved = [tensor.to("cpu", copy=True) for tensor in tensors(state)]
+    assert fresh["unmarked"][-1].item() == dist.get_rank()
+    assert_same(tensors(train(fresh, 1)), tensors(train(state, 1)))
+    return saved if dist.get_rank() == 0 else None
+
+
+@pytest.mark.parametrize("shard", [False, True], ids=["replicated", "fsdp2"])
+@pytest.mark.parametrize("size", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2, 3)])
+def test_ranks_of_an_nccl_group_resume_exactly_and_one_process_reads_it(tmp_path, size, shard):
+    saved = run_ranks(_resume, size, tmp_path, shard, backend="nccl")[0]
+    with Checkpointer(tmp_path, state := make_state(2)) as checkpoints:
+        checkpoints.restore()
+    assert_same([tensor.cpu() for tensor in tensors(state)], saved)
+    assert sum(path.stat().st_size for path in tmp_path.glob("*/*.safetensors")) < (
+        sum(tensor.nbytes for tensor in saved) + size * 20_100_000
+    )
