@@ -59,6 +59,20 @@ def test_nested_samples_of_every_kind(workers):
     assert_like_stock([mixed_sample(i) for i in range(20)], workers)
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x, i: x, lambda x, i: (x, i, -x), lambda x, i: [i, x], lambda x, i: {"x": x, "i": i}],
+    ids=["tensor", "tuple", "list", "dict"],
+)
+def test_large_tensors_that_are_copied_as_they_are_read(wrap, workers):
+    # The second batch promotes its dtype at its last sample, and the third at its first.
+    dtypes = [torch.float64 if i in (5, 6) else torch.float32 for i in range(10)]
+    samples = [wrap(torch.rand(20_000, dtype=dtype), i) for i, dtype in enumerate(dtypes)]
+    assert_like_stock(samples, workers)
+    with pytest.raises(RuntimeError, match=r"equal size.*samples \[0, 1\]"):
+        list(Loader([samples[0], wrap(torch.ones(1), 1)], 2, num_workers=workers))
+
+
 def test_a_collate_fn_may_return_anything(workers):
     table = torch.arange(4_000_000).view(-1, 200)
 
@@ -75,7 +89,7 @@ def test_a_collate_fn_may_return_anything(workers):
 
 
 def test_strides_and_alignment_do_not_depend_on_workers(workers):
-    images = [torch.rand(side, side, 3).permute(2, 0, 1) for side in (4, 4, 64, 64)]
+    images = [torch.rand(side, side, 3).permute(2, 0, 1) for side in (4, 4, 64, 64, 99, 99)]
     for batch in Loader(images, 2, num_workers=workers):
         assert batch.is_contiguous()
         assert batch.data_ptr() % 64 == 0

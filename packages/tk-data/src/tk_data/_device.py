@@ -82,6 +82,8 @@ def _with_attributes(data: Any, names: list[str], move: Move) -> Any:
 
 
 def _with_items(data: Any, move: Move) -> Any:
+    kind: Any = type(data)
+    clone: Any
     old = list(data)
     new = [map_tensors(item, move) for item in old]
     if isinstance(data, list | deque | UserList):
@@ -92,9 +94,9 @@ def _with_items(data: Any, move: Move) -> Any:
     if all(map(operator.is_, new, old)):
         return data
     if not isinstance(data, Sequence) or hasattr(data, "n_fields"):  # As torch.max returns.
-        return type(data)(new)
+        return kind(new)
     if isinstance(data, tuple):
-        clone = tuple.__new__(type(data), new)
+        clone = tuple.__new__(kind, new)
         getattr(clone, "__dict__", {}).update(getattr(data, "__dict__", {}))
         return clone
     return _substitute(data, old, new)

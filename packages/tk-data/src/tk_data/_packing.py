@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tk_data._reading import is_plain
+from tk_data._collate import is_plain
 from tk_data._slots import LARGE, Bytes, Span, Writer
 
 

@@ -1,36 +1,17 @@
 """Turns a rank's share of a global batch into the batch, in a worker or in the training process."""
 
 import contextlib
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
-from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
+from tk_data._collate import Allocate, Collator, allocate_private, is_plain, stock_stacking
 from tk_data._order import Indices
 from tk_data._plan import Piece, Plan
 from tk_data._streams import Streams, borrowed_globals
-
-Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
-
-_KIND = operator.attrgetter("dtype", "requires_grad")
-
-
-def allocate_private(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def is_plain(tensor: Any) -> bool:
-    """Tell whether this is an ordinary CPU tensor, all of whose meaning is in its elements."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
-    )
 
 
 class Reader:
@@ -62,26 +43,27 @@ class Reader:
     def _read_piece(self, piece: Piece, allocate: Allocate) -> Any:
         if self._columns is not None:
             return self._select_rows(self._columns, piece.indices, allocate)
+        collator = Collator(len(piece.indices), allocate)
         if self._batched:
             samples = self._read_together(piece)
         else:
-            samples = self._read_each(piece, self._dataset.__getitem__)
+            fresh = self._read_each(piece, self._dataset.__getitem__)
+            samples = list(fresh if self._collate_fn else map(collator.absorb, fresh))
         self._streams.follow(self._plan.collate_key(piece))
         try:
-            return self._collate_fn(samples) if self._collate_fn else _collate(samples, allocate)
+            return (self._collate_fn or collator.collate)(samples)
         except Exception as error:
             _blame(error, f"collating {name_samples(piece.indices)}")
             raise
 
-    def _read_each(self, piece: Piece, read: Callable[[int], Any]) -> list[Any]:
-        samples, streams = [], self._streams.follow_each(self._plan.sample_keys(piece))
+    def _read_each(self, piece: Piece, read: Callable[[int], Any]) -> Iterator[Any]:
+        streams = self._streams.follow_each(self._plan.sample_keys(piece))
         for index, _ in zip(piece.indices.tolist(), streams, strict=True):
             try:
-                samples.append(read(index))
+                yield read(index)
             except Exception as error:
                 _blame(error, f"reading sample {index}")
                 raise
-        return samples
 
     def _read_together(self, piece: Piece) -> Any:
         """Call `__getitems__` once, or once a sample if it draws, so that each has its stream."""
@@ -96,7 +78,7 @@ class Reader:
                 raise
             if self._streams.fingerprint() == before or not _is_list(samples, len(piece.indices)):
                 return samples
-        singles = self._read_each(piece, lambda index: read([index]))
+        singles = list(self._read_each(piece, lambda index: read([index])))
         if not self._batches_draw and not all(_is_list(single, 1) for single in singles):
             return samples  # A list of columns, which was as long as the batch by chance.
         self._batches_draw = True
@@ -139,7 +121,7 @@ def _is_list(samples: Any, length: int) -> bool:
 
 def _columns(dataset: Any) -> Sequence[torch.Tensor] | None:
     """Return the tensors of a `TensorDataset`, if selecting rows equals reading and collating."""
-    if not (_inherits(dataset, TensorDataset, "__getitem__") and _stock_stacking()):
+    if not (_inherits(dataset, TensorDataset, "__getitem__") and stock_stacking()):
         return None
     columns: Sequence[torch.Tensor] = dataset.tensors
     if all(is_plain(column) and len(column) == len(columns[0]) for column in columns):
@@ -148,32 +130,6 @@ def _columns(dataset: Any) -> Sequence[torch.Tensor] | None:
                 column.index_select(0, torch.from_numpy(np.arange(1)))
             return columns
     return None
-
-
-def _alike(trait: Callable[[Any], Any], items: Sequence[Any]) -> bool:
-    return len(set(map(trait, items))) == 1
-
-
-def _stock_stacking() -> bool:
-    return default_collate_fn_map[torch.Tensor] is collate_tensor_fn
-
-
-def _collate(samples: Any, allocate: Allocate) -> Any:
-    """Do what `default_collate` does, but stack into memory from `allocate`.
-
-    The result is contiguous with and without workers. A bare `torch.stack` may choose
-    channels-last, and a convolution's bits depend on that.
-    """
-
-    def stack(batch: Sequence[torch.Tensor], **_: Any) -> Any:
-        first = batch[0]
-        if is_plain(first) and _alike(type, batch) and _alike(_KIND, batch):
-            return torch.stack(tuple(batch), out=allocate((len(batch), *first.shape), first.dtype))
-        return collate_tensor_fn(batch)
-
-    if not _stock_stacking():
-        return default_collate(samples)
-    return collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: stack})
 
 
 def _blame(error: Exception, doing: str) -> None:
