@@ -1,4 +1,4 @@
-"""public_api.txt binds every later release. `python test_public_api.py` prints what is there now."""
+"""public_api.txt binds every later release. Run this file to print what is there now."""
 
 import argparse
 import importlib
