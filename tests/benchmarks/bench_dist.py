@@ -32,6 +32,12 @@ def device():
     return torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
 
 
+def measure_slowest(contenders, rounds):
+    """Time each call until the last rank has finished it."""
+    timed = {name: lambda f=f: (f(), tk_dist.barrier()) for name, f in contenders.items()}
+    return measure(timed, rounds=rounds, setup=tk_dist.barrier)
+
+
 def deep_stack(width=558):
     """25 million parameters in 160 tensors."""
     torch.manual_seed(0)
@@ -64,7 +70,7 @@ def time_ordered():
     }
     for step in steps.values():
         step()  # DDP rearranges its buckets in the second step, which `measure` does not count.
-    return measure(steps, rounds=11, setup=tk_dist.barrier)
+    return measure_slowest(steps, 11)
 
 
 def time_average():
@@ -82,7 +88,7 @@ def time_average():
         "one all_reduce a parameter": one_by_one,
         "one all_reduce of a flat tensor": lambda: dist.all_reduce(flat.mul_(0.25)),
     }
-    return measure(contenders, rounds=9, setup=tk_dist.barrier)
+    return measure_slowest(contenders, 9)
 
 
 def bytes_sent():
@@ -142,7 +148,7 @@ def time_accumulate():
     steps = {name: accumulating_step(name) for name in ACCUMULATORS}
     for step in steps.values():
         step()
-    return measure(steps, rounds=5, setup=tk_dist.barrier)
+    return measure_slowest(steps, 5)
 
 
 def peak_memory(name):

@@ -6,6 +6,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ranks import CONTEXT, PRELOADED
+
+# The first torch.compile imports this, which would take seconds on every rank.
+CONTEXT.set_forkserver_preload([*PRELOADED, "torch._dynamo.repro.after_dynamo"])
+
 
 class Net(nn.Module):
     """BatchNorm, dropout, tied weights, a branch that few batches take and one that none do."""
@@ -27,7 +32,7 @@ class Net(nn.Module):
 
 def batch(*keys, rows=5, width=6):
     """Return the batch that `keys` name. Dropout after this call follows them too."""
-    torch.manual_seed(hash(keys) % 2**32)
+    torch.default_generator.manual_seed(hash(keys) % 2**32)
     return torch.randn(rows, width)
 
 

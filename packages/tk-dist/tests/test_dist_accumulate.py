@@ -32,7 +32,7 @@ def train(wrap, *, autocast=False, scale=False, dtype=torch.float32):
     net = Net(branches=True).to(dtype)
     model, optimizer = wrap(net), torch.optim.AdamW(net.parameters(), 0.01)
     # So large that the first step overflows, and is skipped.
-    scaler = torch.amp.GradScaler("cpu", 2.0**22, backoff_factor=2.0**-10, enabled=scale)
+    scaler = torch.amp.GradScaler("cpu", 2.0**22, backoff_factor=2.0**-18, enabled=scale)
     for step, rows in enumerate([5, 5, 5, 2]):
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.half if scale else torch.bfloat16, enabled=autocast):
@@ -141,6 +141,7 @@ def shard_and_compare():
     return bits(*net.buffers())
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="no FSDP2 on the CPU")
 def test_fsdp2_gets_the_mean_even_right_after_an_evaluation():
     assert len(set(run_ranks(shard_and_compare, 3))) == 1
 

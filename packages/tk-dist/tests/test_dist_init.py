@@ -160,7 +160,7 @@ def meet_twice():
     for _ in range(2):
         tk_dist.init(timeout=60)
         total = tk_dist.all_reduce(1)
-        time.sleep(0.2)
+        time.sleep(0.2 if tk_dist.get_rank() else 0.6)  # Rank 1 finds the first store still there.
         dist.destroy_process_group()
     return total
 

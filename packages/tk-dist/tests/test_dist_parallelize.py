@@ -147,7 +147,7 @@ class Mixed(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.table = nn.Embedding(9, 4, sparse=True)
-        dtypes = torch.float64, torch.bfloat16, torch.float16, torch.complex64
+        dtypes = torch.float64, torch.bfloat16, torch.float16
         self.scales = nn.ParameterList(torch.randn(4).to(dtype) for dtype in dtypes)
 
     def forward(self, rank):

@@ -92,7 +92,7 @@ class StepBuffers:
             if name in changes:
                 if unchanged := count - changes[name]:
                     total += widen(self._slots[name].start) * unchanged
-                divide(total, count)
+                divide(total, count, out=total)
             self._write(name, total)
 
     def _write(self, name: str, value: Tensor) -> None:

@@ -59,7 +59,7 @@ def mean_gradients(
         reduce_dense(means, parts, count, group, divisor=count)
     else:
         for total in means.values():
-            divide(total, count)
+            divide(total, count, out=total)
     for key in sorted(sparse):
         means[key] = sparse_mean([part.get(key) for part in parts], count, group).to(sparse[key])
     return means

@@ -27,12 +27,16 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 
-def divide(tensor: Tensor, divisor: int) -> Tensor:
-    """Divide in place, with bits that do not depend on where in the tensor an element lies."""
-    if divisor != 1:
+def divide(tensor: Tensor, divisor: int, *, out: Tensor) -> Tensor:
+    """Divide, with bits that do not depend on where in the tensor an element lies."""
+    if divisor == 1:
+        out.copy_(tensor)  # Integers stay integers.
+    elif tensor.is_complex():
         # Vector and scalar code round a complex quotient differently.
-        (torch.view_as_real(tensor) if tensor.is_complex() else tensor).div_(divisor)
-    return tensor
+        torch.div(torch.view_as_real(tensor), divisor, out=torch.view_as_real(out))
+    else:
+        torch.div(tensor, divisor, out=out)
+    return out
 
 
 def add_any(left: Tensor, right: Tensor) -> Tensor:
@@ -86,7 +90,7 @@ def reduce_flat(
     rank, size = rank_in(group), size_of(group)
     result = parts[0]
     if size == 1:
-        return result.copy_(divide(widen(result), divisor))
+        return divide(widen(result), divisor, out=result)
     peers = [peer for peer in range(size) if peer != rank]
     subtrees = subtrees_by_rank(count, size)
     incoming = [span for peer in peers for span in subtrees[peer]]
@@ -109,7 +113,7 @@ def reduce_flat(
         fold = Fold(count, combine)
         for span in sorted(rows):
             fold.push(span, widen(rows[span]))
-        mine.copy_(divide(fold.values[0], divisor))
+        divide(fold.values[0], divisor, out=mine)
         _exchange(dict.fromkeys(peers, mine), {peer: slices[0][peer] for peer in peers}, group)
     return result
 

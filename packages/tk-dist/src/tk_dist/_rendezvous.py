@@ -16,6 +16,9 @@ from ._launchers import Launch, integer, variable
 
 T = TypeVar("T")
 
+# Kept open: a peer that starts a second group may connect before rank 0 has left the first.
+_servers: dict[int, dist.Store] = {}
+
 
 class _Meeting:
     """One rank's attempt to meet the others at `address` before a deadline."""
@@ -115,7 +118,7 @@ def _at_port(launch: Launch, host: str, port: int, timeout: timedelta) -> tuple[
     agent_listens = variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if launch.rank == 0 and not (agent_listens and str(port) == variable("MASTER_PORT")):
         try:
-            store = _serve(port, timeout)
+            store = _servers[port] = _serve(port, timeout)
         except RuntimeError as error:
             raise OSError(
                 f"Rank 0 cannot listen at {address}. Choose a free port, in MASTER_PORT or "
