@@ -181,25 +181,28 @@ def idle(root):
 
 def scale(root):
     print("\nScaling: blocked, until durable, restore, memory that saving adds")
-    for count, numbers in [(100, 375_000), (100, 3_750_000), (5000, 256), (50_000, 256)]:
-        model = nn.Sequential(*(nn.Module() for _ in range(count)))
-        for layer in model:
-            layer.weight = nn.Parameter(torch.ones(numbers))
-        directory, before = root / f"{count}-{numbers}", psutil.Process().memory_info().rss
-        with Checkpointer(directory, {"model": model}, keep=None) as checkpoints:
-            times = []
-            for step in range(4):
-                start = time.perf_counter()
-                checkpoints.save(step)
-                blocked = time.perf_counter() - start
-                checkpoints.wait()
-                times.append((blocked, time.perf_counter() - start))
-            added = psutil.Process().memory_info().rss - before
-            read = measure({"tk": checkpoints.restore}, rounds=2)["tk"]
-        row = [*map(statistics.median, zip(*times[1:], strict=True)), read]
+    for count, numbers in [(5000, 256), (50_000, 256), (100, 375_000), (100, 3_750_000)]:
+        *times, added = measure_size(root / f"{count}-{numbers}", count, numbers)
         print(f"  {count:6} tensors, {count * numbers * 4 / 1e6:6.0f} MB", end="")
-        print("".join(f"{duration(value):>12}" for value in row), f"{added / 1e6:8.0f} MB")
-        shutil.rmtree(directory)
+        print("".join(f"{duration(value):>12}" for value in times), f"{added / 1e6:8.0f} MB")
+
+
+def measure_size(directory, count, numbers):
+    model = nn.Sequential(*(nn.Module() for _ in range(count)))
+    for layer in model:
+        layer.weight = nn.Parameter(torch.ones(numbers))
+    before, times = psutil.Process().memory_info().rss, []
+    with Checkpointer(directory, {"model": model}, keep=None) as checkpoints:
+        for step in range(3):
+            start = time.perf_counter()
+            checkpoints.save(step)
+            blocked = time.perf_counter() - start
+            checkpoints.wait()
+            times.append((blocked, time.perf_counter() - start))
+        added = psutil.Process().memory_info().rss - before
+        read = measure({"tk": checkpoints.restore}, rounds=1 if count > 100 else 3)["tk"]
+    shutil.rmtree(directory)
+    return *map(statistics.median, zip(*times[1:], strict=True)), read, added
 
 
 def gpu(root):

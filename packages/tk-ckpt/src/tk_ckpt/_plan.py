@@ -11,13 +11,14 @@ import torch
 from tk_ckpt import _modules
 from tk_ckpt._capture import is_stateful
 from tk_ckpt._compare import differences, summary
+from tk_ckpt._in_place import Filled
 from tk_ckpt._manifest import ABSENT
 from tk_ckpt._per_rank import PerRank, Reshard
 from tk_ckpt._placement import Placer, arrived, shard_like
 from tk_ckpt._ranks import Ranks
 from tk_ckpt._records import Stored
 from tk_ckpt._sources import Source, TorchFileSource
-from tk_ckpt._targets import DataTarget, Filled, ModuleTarget, OptimizerTarget, Target, target_for
+from tk_ckpt._targets import DataTarget, ModuleTarget, OptimizerTarget, Target, target_for
 from tk_ckpt._tree import DICTS, SEQUENCES, Place, blaming, children, label, leaves, listing
 
 logger = logging.getLogger("tk.ckpt")

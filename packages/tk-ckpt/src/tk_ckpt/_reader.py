@@ -90,7 +90,7 @@ class Reader:
     def read(self) -> None:
         jobs, self._jobs = self._jobs, []
         # On small reads, threads would only pass the interpreter lock back and forth.
-        threads = max(cores(), 4) if self._queued_bytes > len(jobs) * 65536 else 1
+        threads = cores() if self._queued_bytes > len(jobs) * 65536 else 1
         self._queued_bytes = 0
         run_all(lambda job: job(), jobs, threads)
 
@@ -164,13 +164,14 @@ class Reader:
             if not kept:
                 os.close(descriptor)
 
-    def _read_checked(self, file: str, offset: int, out: memoryview, expected: str) -> None:
-        with self._file(file) as descriptor:
-            done = 0
-            while done < len(out):
-                if not (count := os.preadv(descriptor, [out[done:]], offset + done)):
-                    raise OSError(errno.EIO, "it ends early")
-                done += count
+    def _read_checked(
+        self, file: str, descriptor: int, offset: int, out: memoryview, expected: str
+    ) -> None:
+        done = 0
+        while done < len(out):
+            if not (count := os.preadv(descriptor, [out[done:]], offset + done)):
+                raise OSError(errno.EIO, "it ends early")
+            done += count
         if checksum(out) != expected:
             reason = f"bytes {offset} to {offset + len(out)} of {file} do not match their checksum"
             raise DamagedError(self.manifest.folder, reason)
@@ -178,16 +179,15 @@ class Reader:
     def _read_range(self, piece: Piece, begin: int, out: memoryview) -> None:
         """Fill `out` from byte `begin` of a piece, hashing each block while it is in the cache."""
         end = begin + len(out)
-        for first in range(begin - begin % BLOCK, end, BLOCK):
-            last = min(first + BLOCK, piece.nbytes)
-            inside = begin <= first and last <= end
-            block = out[first - begin : last - begin] if inside else _scratch(last - first)
-            self._read_checked(
-                piece.file, piece.offset + first, block, piece.checksums[first // BLOCK]
-            )
-            if not inside:
-                low, high = max(first, begin), min(last, end)
-                out[low - begin : high - begin] = block[low - first : high - first]
+        with self._file(piece.file) as descriptor:
+            for first in range(begin - begin % BLOCK, end, BLOCK):
+                last, expected = min(first + BLOCK, piece.nbytes), piece.checksums[first // BLOCK]
+                inside = begin <= first and last <= end
+                block = out[first - begin : last - begin] if inside else _scratch(last - first)
+                self._read_checked(piece.file, descriptor, piece.offset + first, block, expected)
+                if not inside:
+                    low, high = max(first, begin), min(last, end)
+                    out[low - begin : high - begin] = block[low - first : high - first]
 
     def _read_rows(self, piece: Piece, begin: int, end: int, to: torch.Tensor, shift: int) -> None:
         self._read_range(piece, begin, memory(to)[begin + shift : end + shift])
@@ -210,7 +210,9 @@ class Reader:
 
     def _verify_header(self, name: str) -> None:
         file = self.manifest.files[name]
-        self._read_checked(name, 0, _scratch(file["header_size"]), file["header_checksum"])
+        with self._file(name) as descriptor:
+            header = _scratch(file["header_size"])
+            self._read_checked(name, descriptor, 0, header, file["header_checksum"])
 
 
 def _scratch(nbytes: int) -> memoryview:
