@@ -33,7 +33,11 @@ def _state(seed, sharded=True):
 
 def _step(state):
     state["optimizer"].zero_grad()
-    state["model"](torch.full((2, 4), 1.0 + rank())).square().sum().backward()
+    if hasattr(torch.cpu.Stream, "record_event"):
+        state["model"](torch.full((2, 4), 1.0 + rank())).square().sum().backward()
+    else:  # torch 2.6 shards a model on the CPU, but cannot run it there.
+        for parameter in state["model"].parameters():
+            parameter.grad = parameter.detach() + 1
     state["optimizer"].step()
     return state
 
