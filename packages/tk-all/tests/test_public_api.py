@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 SIX = ["tk_seed", "tk_dist", "tk_data", "tk_ckpt", "tk_optim", "tk_log"]
@@ -12,12 +13,16 @@ PROTOCOLS = {"__enter__", "__exit__", "__iter__", "__len__"}
 def signature(function):
     """Names, kinds and defaults: what a caller depends on."""
     parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    public = [each for each in parameters if not each.name.startswith("_")]
+    return inspect.Signature([each.replace(annotation=each.empty) for each in public])
 
 
 def members(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("tk_")]
-    for member, value in sorted(item for base in ours for item in vars(base).items()):
+    found = dict.fromkeys(re.findall(r"self\.(\w+)", inspect.getsource(cls)))  # Attributes.
+    for base in ours:
+        found |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
+    for member, value in sorted(found.items()):
         if not member.startswith("_") or member in PROTOCOLS:
             yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
 
