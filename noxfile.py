@@ -47,6 +47,8 @@ def install(session, *arguments):
 
 def share_torch(session, *pins):
     """Let the session see one copy of torch, which takes 5 GB, and of the test tools."""
+    # pip compiles nothing, so Python must cache what the tests import, or each start takes 10 s.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
     name = "-".join(["shared", f"py{sys.version_info.minor}", *pins]).replace("=", "")
     home = Path(session.virtualenv.location).parent / name.replace(".*", "")
     python, stamp, wanted = str(home / "bin/python"), home / "installed", [*SHARED, *pins]
