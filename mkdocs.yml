@@ -1,8 +1,6 @@
 site_name: tk
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
 exclude_docs: |
   requirements.txt
   __pycache__/
@@ -12,8 +10,6 @@ validation:
   unrecognized_links: warn
   anchors: warn
 markdown_extensions:
-  - pymdownx.highlight
-  - pymdownx.superfences
   - toc: { permalink: true }
 plugins:
   - search

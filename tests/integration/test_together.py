@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from ranks import run_ranks
 from torch import nn
 
 import tk_all as tk
+from ranks import run_ranks
 
 
 def resumed_loader():

@@ -54,7 +54,7 @@ class History:
         self.file = AppendFile(directory / METRICS)
 
     def rewind(self, position: Position, restored: bool, step: int) -> list[bytes]:
-        """Make the file end where a first row at `step` belongs, and return the lines it then has."""
+        """Make the file end where a first row at `step` belongs, and return its lines."""
         lines = _LINE.findall((self._directory / METRICS).read_bytes())
         found = self._find(position, lines) if restored else None
         kept, revived = found or (_rows_before(step, lines, position.step), [])

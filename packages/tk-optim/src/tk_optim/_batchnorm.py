@@ -37,9 +37,10 @@ def freeze_batchnorm(model: Model, *, freeze_affine: bool = False) -> Model:
     `freeze_affine` also stops the layers' weights and biases from learning. Call it after
     `convert_sync_batchnorm`, and before wrapping the model in DDP. Returns `model`.
 
-    >>> model = freeze_batchnorm(nn.Sequential(nn.BatchNorm1d(2), nn.Dropout()))
-    >>> [layer.training for layer in model.train()]
-    [False, True]
+    Examples:
+        >>> model = freeze_batchnorm(nn.Sequential(nn.BatchNorm1d(2), nn.Dropout()))
+        >>> [layer.training for layer in model.train()]
+        [False, True]
     """
     check_module(model)
     freeze_affine = flag(freeze_affine, "freeze_affine")

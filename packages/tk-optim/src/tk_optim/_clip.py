@@ -24,10 +24,11 @@ def clip_grads(
 
     With DTensor gradients (FSDP2), all ranks must call this, and all get the same norm.
 
-    >>> weight = torch.zeros(2, requires_grad=True)
-    >>> weight.grad = torch.tensor([3.0, 4.0])
-    >>> clip_grads([weight], max_norm=1), weight.grad
-    (tensor(5.), tensor([0.6000, 0.8000]))
+    Examples:
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> clip_grads([weight], max_norm=1), weight.grad
+        (tensor(5.), tensor([0.6000, 0.8000]))
     """
     limit, order = number(max_norm, "max_norm"), number(norm_type, "norm_type")
     if limit <= 0:

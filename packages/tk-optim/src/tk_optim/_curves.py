@@ -130,9 +130,10 @@ def schedule(
     It suits weight decay, momentum or an EMA's decay, and has no state to save. `start` takes
     the place of the learning rate. `lr_min` is the final value, and may lie above `start`.
 
-    >>> momentum = schedule({"policy": "Linear", "steps": 4, "lr_min": 1.0}, start=0.5)
-    >>> [momentum(step) for step in range(6)]
-    [0.5, 0.625, 0.75, 0.875, 1.0, 1.0]
+    Examples:
+        >>> momentum = schedule({"policy": "Linear", "steps": 4, "lr_min": 1.0}, start=0.5)
+        >>> [momentum(step) for step in range(6)]
+        [0.5, 0.625, 0.75, 0.875, 1.0, 1.0]
     """
     return _Schedule(read_curve(config, steps_per_epoch), number(start, "start"))
 

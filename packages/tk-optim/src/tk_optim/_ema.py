@@ -38,13 +38,14 @@ class EMA:
         module: Holds the average. Unless passed, it is an unwrapped copy in eval mode, of
             float32 at least, on the model's device and sharded as the model is.
 
-    >>> model = nn.Linear(1, 1, bias=False)
-    >>> _ = nn.init.zeros_(model.weight)
-    >>> ema = EMA(model, decay=0.75)
-    >>> _ = nn.init.ones_(model.weight)
-    >>> ema.update()
-    >>> ema.module.weight.item()
-    0.25
+    Examples:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> ema = EMA(model, decay=0.75)
+        >>> _ = nn.init.ones_(model.weight)
+        >>> ema.update()
+        >>> ema.module.weight.item()
+        0.25
     """
 
     @torch.no_grad()

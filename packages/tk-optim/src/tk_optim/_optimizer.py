@@ -36,10 +36,11 @@ def build_optimizer(model: nn.Module, config: Any) -> Optimizer:
     Globs match names without the prefixes of DDP, `torch.compile` or activation checkpointing.
     Adam and AdamW are fused where the parameters allow it, unless `fused` or `foreach` is given.
 
-    >>> model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
-    >>> config = {"name": "sgd", "lr": "1e-2", "groups": [{"match": "1.*", "lr": 0.5}]}
-    >>> [group["lr"] for group in build_optimizer(model, config).param_groups]
-    [0.01, 0.5]
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+        >>> config = {"name": "sgd", "lr": "1e-2", "groups": [{"match": "1.*", "lr": 0.5}]}
+        >>> [group["lr"] for group in build_optimizer(model, config).param_groups]
+        [0.01, 0.5]
     """
     check_module(model)
     reshard(model.modules())

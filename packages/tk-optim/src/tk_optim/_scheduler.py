@@ -35,15 +35,16 @@ def build_lr_scheduler(
     The state is the step alone, so a run resumed with more epochs follows the longer curve.
     Loading it sets the rate, whether the optimizer's state is loaded before or after.
 
-    >>> optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=1.0)
-    >>> scheduler = build_lr_scheduler(optimizer, {"milestones": [1], "gamma": 0.5}, 2)
-    >>> for step in range(3):
-    ...     print(scheduler.get_last_lr())
-    ...     optimizer.step()
-    ...     scheduler.step()
-    [1.0]
-    [1.0]
-    [0.5]
+    Examples:
+        >>> optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=1.0)
+        >>> scheduler = build_lr_scheduler(optimizer, {"milestones": [1], "gamma": 0.5}, 2)
+        >>> for step in range(3):
+        ...     print(scheduler.get_last_lr())
+        ...     optimizer.step()
+        ...     scheduler.step()
+        [1.0]
+        [1.0]
+        [0.5]
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")

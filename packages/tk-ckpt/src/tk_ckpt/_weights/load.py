@@ -77,13 +77,14 @@ def load_weights(
         ValueError: The source is damaged or ambiguous, two keys collide, nothing matches, or
             `strict` finds a gap.
 
-    >>> from torch import nn
-    >>> published = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1000)).state_dict()
-    >>> load_weights(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 10)), published)
-    Loaded 2 of the model's 4 entries from the mapping.
-      2 mismatched:
-        1.weight: (1000, 8) in the source, (10, 8) in the model
-        1.bias: (1000,) in the source, (10,) in the model
+    Examples:
+        >>> from torch import nn
+        >>> published = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1000)).state_dict()
+        >>> load_weights(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 10)), published)
+        Loaded 2 of the model's 4 entries from the mapping.
+          2 mismatched:
+            1.weight: (1000, 8) in the source, (10, 8) in the model
+            1.bias: (1000,) in the source, (10,) in the model
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
