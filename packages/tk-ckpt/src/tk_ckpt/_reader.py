@@ -23,7 +23,7 @@ from tk_ckpt._manifest import (
     reading,
 )
 from tk_ckpt._records import BLOCK, Piece, Stored
-from tk_ckpt._tensors import Box, allocate, memory, with_order
+from tk_ckpt._tensors import Box, memory, with_order
 from tk_ckpt._threads import cores, run_all
 from tk_ckpt._tree import Place, listing, map_leaves
 
@@ -67,7 +67,7 @@ class Reader:
     def request(self, stored: Stored, box: Box | None = None) -> torch.Tensor:
         """Return a new CPU tensor that will hold `box` of `stored` after the next `read`."""
         box = box or Box.whole(stored.shape)
-        tensor = allocate(box.shape, stored.dtype)
+        tensor = torch.empty(box.shape, dtype=stored.dtype, device="cpu")
         varies = len(self.manifest.tensors[stored.name]) > 1
         self._requested.add((stored.name, stored.rank if varies else 0))
         self._queued_bytes += tensor.nbytes

@@ -1,9 +1,7 @@
 """Facts about tensors: their bytes, their layout, and the part of them that a rank holds."""
 
 import ctypes
-import functools
 import math
-import mmap
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +13,6 @@ DTYPES = {
     for value in vars(torch).values()
     if isinstance(value, torch.dtype) and not str(value).startswith(("torch.qint", "torch.quint"))
 }
-_HUGE = 4 << 20
 _Everything = ctypes.c_char * (1 << 48)
 
 
@@ -56,21 +53,6 @@ def memory(tensor: torch.Tensor) -> memoryview:
         return memoryview(bytearray())
     # One array type for all sizes, as ctypes takes 20 microseconds to make a new one.
     return memoryview(_Everything.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Return an empty CPU tensor, a large one in huge pages: faulting in small ones is slow."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if tensor.nbytes >= _HUGE and sys.platform == "linux":
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skip), tensor.nbytes - skip
-        _libc().madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    return tensor
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
