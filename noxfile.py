@@ -105,7 +105,9 @@ def types(session):
 def add_package_session(package):
     def test(session):
         share_torch(session)
-        wheel = f"{build_wheel(session, package)}[{','.join(extras(package))}]"
+        wheel = str(build_wheel(session, package))
+        if extras(package):
+            wheel += f"[{','.join(extras(package))}]"
         install(session, wheel, "psutil", *requirements(f"packages/{package}/tests"))
         test_package(session, package)
 

@@ -99,7 +99,7 @@ def build_model(args, world):
     model = GPT(args.width, args.layers, args.context).to(world.device)
     if args.compile:
         for block in model.blocks:
-            block.compile()
+            block.compile(dynamic=False)  # Or its kernels would depend on the shapes seen so far.
     if not args.fsdp or world.size == 1:
         return tk.parallelize(model)
     mesh = init_device_mesh(world.device.type, (world.size,))

@@ -64,4 +64,5 @@ def test_elastic_restart_under_torchrun_ends_with_the_same_bits(on_one_rank, tmp
     script = [tmp_path / "dies_once.py", EXAMPLES / "digits.py", "--out", tmp_path / "run"]
     output = succeed(*torchrun(3, "--max-restarts=1"), *script, *TWELVE)
     assert "rank 1 dies" in output
+    assert output.count("torchrun: rank 0 of 3") == 2  # `init` speaks before logging is set up.
     assert_same_training(on_one_rank, tmp_path / "run")

@@ -2,6 +2,7 @@ import math
 import shutil
 
 import pytest
+import torch
 
 from scripts import Kill, assert_same_run, history, same_checkpoint, train, weight_bytes
 
@@ -9,8 +10,14 @@ SCRIPT = "language_model.py"
 TINY = ["--steps", 20, "--width", 32, "--context", 16, "--eval-every", 5, "--eval-batches", 1]
 TINY += ["--lr", 0.02]
 
+needs_fsdp = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
+)
 
-@pytest.mark.parametrize("options", [[], ["--fsdp"]], ids=["replicated", "fsdp"])
+
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(["--fsdp"], marks=needs_fsdp)], ids=["replicated", "fsdp"]
+)
 def test_killed_on_three_ranks_it_resumes_exactly_and_goes_on_with_two(tmp_path, options):
     unbroken, killed, moved = (tmp_path / name for name in ("unbroken", "killed", "moved"))
     train(SCRIPT, unbroken, *TINY, *options, ranks=3)

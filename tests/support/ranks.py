@@ -55,7 +55,7 @@ def _main(function, args, rank, size, backend, folder, environment):
     if backend and code == 0:
         # gloo fails a slower peer's last collective if this rank's sockets close first.
         (folder / f"{rank}.done").touch()
-        while not (folder / "leave").exists():
+        while not (folder / "leave").exists() and multiprocessing.parent_process().is_alive():
             time.sleep(0.005)
     os._exit(code)
 

@@ -6,7 +6,7 @@ import os
 import sys
 
 import pytest
-from log_support import attempt, history, python, steps
+from log_support import attempt, python, steps
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.util.tensor_util import make_ndarray
 
@@ -126,8 +126,8 @@ def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
     assert "The sink" not in result.stderr
     (first_id, first), (second_id, second) = wandb_attempts(tmp_path / "run")
     assert first_id == second_id
-    assert first == history(tmp_path / "run")[:3]
-    assert second == history(tmp_path / "run")[2:]
+    assert first == [{"step": 1, "loss": 0.5}, {"step": 2, "loss": 1}, {"step": 2, "accuracy": 1}]
+    assert second == [{"step": 2, "accuracy": 1}, {"step": 3, "loss": 1.5}]
     ((run_id, rows),) = wandb_attempts(tmp_path / "own")
     assert (run_id, rows[0], rows[1]["extra"]) == ("mine", {"step": 1, "loss": 1}, 2)
 

@@ -10,10 +10,11 @@ def strip_wrappers(key: str) -> str:
     A key alone cannot show that its leading `module.` is a real attribute. Where that matters,
     ask the model.
 
-    >>> strip_wrappers("_orig_mod.module.blocks.0._orig_mod.se_module.weight")
-    'blocks.0.se_module.weight'
-    >>> strip_wrappers("head.module.weight")
-    'head.module.weight'
+    Examples:
+        >>> strip_wrappers("_orig_mod.module.blocks.0._orig_mod.se_module.weight")
+        'blocks.0.se_module.weight'
+        >>> strip_wrappers("head.module.weight")
+        'head.module.weight'
     """
     *path, leaf = key.split(".")
     path = [name for name in path if name not in WRAPPER_NAMES]

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from tk_ckpt._foreign.rebuild import Placeholder
+from tk_ckpt._foreign.torch_file import read_torch_file
 from tk_ckpt._manifest import ABSENT
 from tk_ckpt._reader import Reader
 from tk_ckpt._records import Record, Stored
 from tk_ckpt._tensors import Box, dim_order, identity
-from tk_ckpt._torch_file import Placeholder, read_torch_file
 from tk_ckpt._tree import Place, label, map_leaves
 
 

@@ -1,14 +1,14 @@
 """One PyTorch script under python, torchrun, Slurm and MPI, with repeatable sums."""
 
-from ._accumulate import accumulate
-from ._collectives import all_gather, broadcast, main_first
-from ._devices import gpu_architecture
-from ._gradients import average_gradients
-from ._group import barrier, get_rank, get_world_size
-from ._parallel import parallelize, unwrap
-from ._reduce import all_reduce
-from ._spawn import spawn
-from ._world import World, init
+from tk_dist._accumulate import accumulate
+from tk_dist._collectives import all_gather, broadcast, main_first
+from tk_dist._devices import gpu_architecture
+from tk_dist._gradients import average_gradients
+from tk_dist._group import barrier, get_rank, get_world_size
+from tk_dist._parallel import parallelize, unwrap
+from tk_dist._reduce import all_reduce
+from tk_dist._spawn import spawn
+from tk_dist._world import World, init
 
 __all__ = [
     "World",

@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._buffers import StepBuffers, Values
-from ._gradients import Gradients, is_sharded, mean_gradients
-from ._group import Group, gather_objects, plain_tensors, rank_in, size_of, wire_device
-from ._ordered import add_any, widen
-from ._parallel import Replicated, unwrap
-from ._tree import Fold
+from tk_dist._buffers import StepBuffers, Values
+from tk_dist._gradients import Gradients, is_sharded, mean_gradients
+from tk_dist._group import Group, gather_objects, plain_tensors, rank_in, size_of, wire_device
+from tk_dist._ordered import add_any, widen
+from tk_dist._parallel import Replicated, unwrap
+from tk_dist._tree import Fold
 
 T = TypeVar("T")
 Sums = tuple[Gradients, Values]
@@ -44,11 +44,12 @@ def accumulate(model: nn.Module, micro_batches: Iterable[T]) -> Iterator[tuple[i
     A `break` or an exception drops the step: gradients and buffers are as before the loop, that
     rank warns, and the others raise `RuntimeError`.
 
-    >>> model = nn.Linear(1, 1, bias=False)
-    >>> for index, x in accumulate(model, [torch.tensor([1.0]), torch.tensor([5.0])]):
-    ...     model(x).backward()
-    >>> model.weight.grad
-    tensor([[3.]])
+    Examples:
+        >>> model = nn.Linear(1, 1, bias=False)
+        >>> for index, x in accumulate(model, [torch.tensor([1.0]), torch.tensor([5.0])]):
+        ...     model(x).backward()
+        >>> model.weight.grad
+        tensor([[3.]])
     """
     if isinstance(micro_batches, Mapping):
         raise TypeError(

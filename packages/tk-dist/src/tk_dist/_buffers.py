@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._gradients import is_sharded
-from ._group import Group, gather_objects, rank_in
-from ._ordered import divide, reduce_dense, widen
+from tk_dist._gradients import is_sharded
+from tk_dist._group import Group, gather_objects, rank_in
+from tk_dist._ordered import divide, reduce_dense, widen
 
 Values = dict[str, Tensor]  # By the buffer's name.
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._group import (
+from tk_dist._group import (
     as_bytes,
     broadcast_object,
     gather_objects,
@@ -54,10 +54,11 @@ def all_gather(value: Any) -> Any:
     Their first dimension may differ or be 0, and a scalar counts as one row. Anything else is
     pickled and comes back as a list.
 
-    >>> all_gather(torch.tensor([1, 2]))
-    tensor([1, 2])
-    >>> all_gather({"seen": 3})
-    [{'seen': 3}]
+    Examples:
+        >>> all_gather(torch.tensor([1, 2]))
+        tensor([1, 2])
+        >>> all_gather({"seen": 3})
+        [{'seen': 3}]
     """
     if isinstance(value, Tensor):
         value = torch.atleast_1d(value.to_dense())
@@ -99,8 +100,9 @@ def broadcast(value: T, src: int = 0) -> T:
     What the other ranks pass is ignored and left alone; `None` will do. A tensor on the source's
     GPU arrives on each rank's own. Anything but a tensor is pickled.
 
-    >>> broadcast("runs/first")
-    'runs/first'
+    Examples:
+        >>> broadcast("runs/first")
+        'runs/first'
     """
     size = get_world_size()
     if src not in range(size):
@@ -126,9 +128,10 @@ def main_first() -> Iterator[None]:
     If the body fails on rank 0, the others skip it and raise a `RuntimeError` with that traceback.
     They wait for at most the `timeout` of `init`. The body must make no collective call.
 
-    >>> with main_first():
-    ...     print("download, or find what rank 0 downloaded")
-    download, or find what rank 0 downloaded
+    Examples:
+        >>> with main_first():
+        ...     print("download, or find what rank 0 downloaded")
+        download, or find what rank 0 downloaded
     """
     if get_rank() != 0:
         if failure := broadcast_object(None, 0):

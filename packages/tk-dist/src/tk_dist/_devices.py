@@ -18,8 +18,9 @@ def gpu_architecture(device: torch.device | str | int | None = None) -> int:
 
     `device` defaults to the current GPU.
 
-    >>> gpu_architecture("cpu")
-    0
+    Examples:
+        >>> gpu_architecture("cpu")
+        0
     """
     if not torch.cuda.is_available():
         return 0

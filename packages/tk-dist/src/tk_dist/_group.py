@@ -19,8 +19,9 @@ def has_group() -> bool:
 def get_rank() -> int:
     """Return this process's rank, or 0 without a process group.
 
-    >>> get_rank()
-    0
+    Examples:
+        >>> get_rank()
+        0
     """
     return rank_in(None)
 
@@ -28,8 +29,9 @@ def get_rank() -> int:
 def get_world_size() -> int:
     """Return the number of ranks, or 1 without a process group.
 
-    >>> get_world_size()
-    1
+    Examples:
+        >>> get_world_size()
+        1
     """
     return size_of(None)
 

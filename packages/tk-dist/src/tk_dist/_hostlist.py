@@ -9,8 +9,9 @@ _HOST = rf"(?:[\w.:-]|{_RANGES})+"
 def first_host(hosts: str) -> str:
     """Return the first name of a host list.
 
-    >>> first_host("rack[1-2]gpu[08,11-12],login7")
-    'rack1gpu08'
+    Examples:
+        >>> first_host("rack[1-2]gpu[08,11-12],login7")
+        'rack1gpu08'
     """
     match = re.fullmatch(rf"({_HOST})(?:,{_HOST})*", hosts)
     if not match:
@@ -21,8 +22,9 @@ def first_host(hosts: str) -> str:
 def tasks_per_node(counts: str) -> list[int]:
     """Return the number of tasks on each node.
 
-    >>> tasks_per_node("2(x3),1")
-    [2, 2, 2, 1]
+    Examples:
+        >>> tasks_per_node("2(x3),1")
+        [2, 2, 2, 1]
     """
     tasks = []
     for entry in counts.split(","):

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._group import Group, as_bytes, gather_objects, rank_in, size_of, wire_device
-from ._tree import Fold, subtrees_by_rank
+from tk_dist._group import Group, as_bytes, gather_objects, rank_in, size_of, wire_device
+from tk_dist._tree import Fold, subtrees_by_rank
 
 Key = TypeVar("Key", bound=Hashable)
 Combine = Callable[[Tensor, Tensor], Tensor]  # May overwrite its first argument.

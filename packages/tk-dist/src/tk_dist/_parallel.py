@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from ._gradients import check_same_model, describe, is_sharded
-from ._group import Group, as_bytes, gather_objects, plain_tensors, size_of, wire_device
-from ._overlap import lane_for
+from tk_dist._gradients import check_same_model, describe, is_sharded
+from tk_dist._group import Group, as_bytes, gather_objects, plain_tensors, size_of, wire_device
+from tk_dist._overlap import lane_for
 
 
 class Replicated(DistributedDataParallel):
@@ -115,9 +115,10 @@ def parallelize(model: nn.Module, *, ordered: bool = True, **ddp_options: Any) -
     pass under `no_grad` or `inference_mode` involves no other rank, so ranks may evaluate different
     numbers of batches, or none.
 
-    >>> model = nn.Linear(2, 1)
-    >>> parallelize(model) is model
-    True
+    Examples:
+        >>> model = nn.Linear(2, 1)
+        >>> parallelize(model) is model
+        True
     """
     # A misspelt option should fail on a laptop too, not first on the cluster.
     inspect.signature(DistributedDataParallel).bind(model, **ddp_options)
@@ -150,9 +151,10 @@ def unwrap(model: nn.Module) -> nn.Module:
 
     A model's own attribute called `module` is no wrapper, and stays.
 
-    >>> model = nn.Linear(2, 1)
-    >>> unwrap(parallelize(model)) is model
-    True
+    Examples:
+        >>> model = nn.Linear(2, 1)
+        >>> unwrap(parallelize(model)) is model
+        True
     """
     # The compiler is slow to import, and until someone has there is no compiled module.
     compiler = sys.modules.get("torch._dynamo.eval_frame")

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._collectives import Header, header_or_value
-from ._group import gather_objects, get_world_size, plain_tensors
-from ._ordered import Combine, reduce_dense
+from tk_dist._collectives import Header, header_or_value
+from tk_dist._group import gather_objects, get_world_size, plain_tensors
+from tk_dist._ordered import Combine, reduce_dense
 
 Op = Literal["sum", "mean", "max", "min"]
 Path = tuple[Any, ...]  # The keys that lead to a value in nested dicts.
@@ -34,8 +34,9 @@ def all_reduce(value: Any, op: Op = "sum") -> Any:
     Integers stay exact: Python's at any size, and tensors are summed as int64, as `torch.sum`
     does. Their mean is a float64. Tensors come back on their own device, with no autograd history.
 
-    >>> all_reduce({"correct": 7, "loss": torch.tensor(0.5)})
-    {'correct': 7, 'loss': tensor(0.5000)}
+    Examples:
+        >>> all_reduce({"correct": 7, "loss": torch.tensor(0.5)})
+        {'correct': 7, 'loss': tensor(0.5000)}
     """
     if op not in _COMBINE:
         raise ValueError(f"op={op!r} is not one of 'sum', 'mean', 'max' and 'min'.")

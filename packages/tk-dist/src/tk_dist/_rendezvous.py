@@ -11,8 +11,9 @@ from urllib.parse import unquote, urlsplit
 
 import torch.distributed as dist
 
+from tk_dist._launchers import Launch, integer, variable
+
 from . import _beacon
-from ._launchers import Launch, integer, variable
 
 T = TypeVar("T")
 

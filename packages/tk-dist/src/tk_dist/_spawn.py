@@ -18,10 +18,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from ._closing import close
-from ._group import has_group
-from ._launchers import Launch
-from ._world import start
+from tk_dist._closing import close
+from tk_dist._group import has_group
+from tk_dist._launchers import Launch
+from tk_dist._world import start
 
 T = TypeVar("T")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 import weakref
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,11 +11,11 @@ from urllib.parse import parse_qsl, urlsplit
 import torch
 import torch.distributed as dist
 
-from ._closing import close_at_exit
-from ._devices import claim_device
-from ._group import barrier, has_group
-from ._launchers import Launch, Launcher, find_launch, logger, warn_of_idle_tasks
-from ._rendezvous import meet
+from tk_dist._closing import close_at_exit
+from tk_dist._devices import claim_device
+from tk_dist._group import barrier, has_group
+from tk_dist._launchers import Launch, Launcher, find_launch, logger, warn_of_idle_tasks
+from tk_dist._rendezvous import meet
 
 _MEETING_TIMEOUT = timedelta(minutes=10)
 
@@ -67,9 +68,10 @@ def init(
         ValueError: A launcher's variable is missing or malformed. The message names it.
         TimeoutError: A rank did not come. The message names the address and the world size.
 
-    >>> world = init()
-    >>> world.rank, world.size, world.launcher
-    (0, 1, 'python')
+    Examples:
+        >>> world = init()
+        >>> world.rank, world.size, world.launcher
+        (0, 1, 'python')
     """
     global _alone
     limit = _as_timedelta(timeout)
@@ -120,10 +122,14 @@ def _adopt() -> World:
 
 
 def _announce(launch: Launch, device: torch.device, group: str) -> World:
-    logger.info(
+    line = (
         f"{launch.launcher}: rank {launch.rank} of {launch.size}, local rank {launch.local_rank}, "
         f"device {device}, {torch.get_num_threads()} CPU threads, {group}"
     )
+    logger.info(line)
+    # `init` comes before a script sets up logging, and a job's log must not lack this line.
+    if launch.rank == 0 and launch.launcher != "python" and not logger.hasHandlers():
+        print(line, file=sys.stderr)
     return World(launch.rank, launch.size, launch.local_rank, device, launch.launcher)
 
 

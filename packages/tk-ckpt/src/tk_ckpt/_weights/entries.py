@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tk_ckpt._rebuild import Placeholder
+from tk_ckpt._foreign.rebuild import Placeholder
 from tk_ckpt._records import Stored
 from tk_ckpt._weights.report import some
 

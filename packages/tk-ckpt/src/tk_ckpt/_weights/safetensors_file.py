@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from tk_ckpt._rebuild import Placeholder
+from tk_ckpt._foreign.rebuild import Placeholder
 from tk_ckpt._weights.pages import Pages
 
 _DTYPES = {

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tk_ckpt._rebuild_tensor import TENSOR_BUILDERS
+from tk_ckpt._foreign.rebuild_tensor import TENSOR_BUILDERS
 
 
 @dataclass(eq=False, repr=False)

@@ -14,12 +14,10 @@ from typing import Any, BinaryIO
 
 import torch
 
-from tk_ckpt._file_kind import file_kind
-from tk_ckpt._rebuild import Placeholder
-from tk_ckpt._rebuild_tensor import STORAGE_DTYPES, Storage
-from tk_ckpt._unpickle import unpickle
-
-__all__ = ["Placeholder", "read_torch_file"]
+from tk_ckpt._foreign.file_kind import file_kind
+from tk_ckpt._foreign.rebuild import Placeholder
+from tk_ckpt._foreign.rebuild_tensor import STORAGE_DTYPES, Storage
+from tk_ckpt._foreign.unpickle import unpickle
 
 # Gives the file's bytes at (start, size) as a uint8 tensor.
 Fetch = Callable[[int, int], torch.Tensor]

@@ -1,0 +1,1 @@
+"""Recognising foreign files, and reading `torch.save` files without running their code."""
