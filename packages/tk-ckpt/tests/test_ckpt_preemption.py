@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -107,8 +108,10 @@ def test_off_the_main_thread_it_saves_and_says_that_it_catches_no_signal(tmp_pat
 
 def _with_skewed_clocks(directory):
     now = 0
-    time.monotonic = lambda: now * (1 + 5 * rank())
-    with Checkpointer(directory, {}, every_seconds=3, keep=None) as checkpoints:
+    with (
+        mock.patch("time.monotonic", lambda: now * (1 + 5 * rank())),
+        Checkpointer(directory, {}, every_seconds=3, keep=None) as checkpoints,
+    ):
         for now in range(1, 14):
             checkpoints.maybe_save(now)
 
