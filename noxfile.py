@@ -1,5 +1,6 @@
 """Every check of the project. `nox` runs those that need no root, model hub or GPU."""
 
+import fcntl
 import os
 import sys
 import tomllib
@@ -49,13 +50,15 @@ def share_torch(session, *pins):
     """Let the session see one copy of torch, which takes 5 GB, and of the test tools."""
     # pip compiles nothing, so Python must cache what the tests import, or each start takes 10 s.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
-    name = "-".join(["shared", f"py{sys.version_info.minor}", *pins]).replace("=", "")
+    name = "-".join(["shared", f"py3{sys.version_info.minor}", *pins]).replace("=", "")
     home = Path(session.virtualenv.location).parent / name.replace(".*", "")
     python, stamp, wanted = str(home / "bin/python"), home / "installed", [*SHARED, *pins]
-    if not stamp.exists() or stamp.read_text().split() != wanted:
-        session.run(sys.executable, "-m", "venv", str(home), external=True)
-        session.run(python, *PIP_INSTALL, *wanted, external=True, silent=True)
-        stamp.write_text("\n".join(wanted))
+    with (home.parent / "shared.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another nox may be installing it.
+        if not stamp.exists() or stamp.read_text().split() != wanted:
+            session.run(sys.executable, "-m", "venv", str(home), external=True)
+            session.run(python, *PIP_INSTALL, *wanted, external=True, silent=True)
+            stamp.write_text("\n".join(wanted))
     link = site_packages(session, "python") / "shared.pth"
     link.write_text(f"{site_packages(session, python)}\n")
 

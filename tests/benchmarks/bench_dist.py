@@ -16,8 +16,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import tk_dist
-
-sys.path.append(str(Path(__file__).parents[1] / "support"))
 from ranks import run_ranks
 
 MICRO_BATCHES = 12

@@ -66,4 +66,4 @@ def test_no_page_asks_an_index_for_a_tk_name():
 
 def test_ci_runs_the_test_command_of_the_readme():
     [command] = re.findall(r"^python3 -m venv .*/nox\b(?= *#|$)", PAGES[0].read_text("utf-8"), re.M)
-    assert f"\n{command} || exit\n" in (REPOSITORY / ".ci/run").read_text("utf-8")
+    assert f"\n{command} || status=1\n" in (REPOSITORY / ".ci/run").read_text("utf-8")

@@ -49,7 +49,8 @@ def test_srun_with_uneven_nodes_and_cyclic_placement(slurm, folder):
     command = f"WORLD_SIZE=3 srun -N2 -n3 --distribution=cyclic --mpi=pmi2 {PYTHON} run"
     ended = slurm.run("sh", "-c", command, cwd=folder)
     assert places(folder, "srun") == [(0, "n1"), (0, "n2"), (1, "n1")]
-    assert ended.stderr == ""
+    [line] = ended.stderr.splitlines()  # No warning, and only rank 0 says what it found.
+    assert line.startswith("srun: rank 0 of 3, local rank 0, device cpu")
 
 
 def test_srun_with_rank_0_away_from_the_first_node(slurm, folder):

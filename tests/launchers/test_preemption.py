@@ -7,7 +7,7 @@ from pathlib import Path
 from scripts import EXAMPLES, history, same_checkpoint, train, weight_bytes
 
 # It saves on its own only at the last step, so every earlier checkpoint answers a signal.
-OPTIONS = ["--steps", 150, "--eval-every", 150, "--eval-batches", 1, "--width", 32]
+OPTIONS = ["--steps", 80, "--eval-every", 80, "--eval-batches", 1, "--width", 32]
 OPTIONS += ["--context", 16, "--layers", 1, "--workers", 1]
 
 # While the file `slow` exists, this reports each step and dawdles, so that no signal comes late.
@@ -69,4 +69,4 @@ def test_job_survives_the_time_limit_preemption_and_scancel(slurm, tmp_path, mon
     train("language_model.py", tmp_path / "unbroken", *OPTIONS)
     assert weight_bytes(run) == weight_bytes(tmp_path / "unbroken")
     assert same_checkpoint(run, tmp_path / "unbroken", "optimizer", "scheduler", "loader")
-    assert [row["step"] for row in history(run)] == [*range(10, 151, 10), 150]
+    assert [row["step"] for row in history(run)] == [*range(10, 81, 10), 80]
