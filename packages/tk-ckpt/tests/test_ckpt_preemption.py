@@ -108,7 +108,7 @@ def test_off_the_main_thread_it_saves_and_says_that_it_catches_no_signal(tmp_pat
 def _with_skewed_clocks(directory):
     now = 0
     with (
-        mock.patch("time.monotonic", lambda: now * (1 + 5 * rank())),
+        mock.patch("time.monotonic", side_effect=lambda: now * (1 + 5 * rank())),
         Checkpointer(directory, {}, every_seconds=3, keep=None) as checkpoints,
     ):
         for now in range(1, 14):
