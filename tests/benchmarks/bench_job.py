@@ -4,7 +4,6 @@ Parts: resnet, mlp.
 """
 
 import json
-import logging
 import os
 import shutil
 import sys
@@ -36,6 +35,7 @@ class Job(NamedTuple):
     size: int
     steps_per_epoch: int
     save_every: int
+    rounds: int = 5
 
 
 def mlp():
@@ -46,7 +46,7 @@ def mlp():
 # Both have some 11 million parameters. The MLP's short step leaves more time to the rest.
 JOBS = {
     "resnet": Job(lambda: resnet18(num_classes=10), 224 if CUDA else 32, 20 * LONGER, 10 * LONGER),
-    "mlp": Job(mlp, 32, 40 * LONGER, 20 * LONGER),
+    "mlp": Job(mlp, 32, 40 * LONGER, 20 * LONGER, rounds=3),
 }
 
 
@@ -168,7 +168,7 @@ def compare(name):
         "floor: the updates alone, on a resident batch": lambda: floor(job),
     }
     try:
-        seconds = measure(contenders, setup=start_afresh)
+        seconds = measure(contenders, rounds=job.rounds, setup=start_afresh)
     finally:
         shutil.rmtree(FOLDER, ignore_errors=True)
     title = f"{name}: {EPOCHS * job.steps_per_epoch} steps, a checkpoint every {job.save_every}"
@@ -178,7 +178,5 @@ def compare(name):
 if __name__ == "__main__":
     describe_machine()
     torch.set_num_threads(1)
-    logging.basicConfig()
-    logging.root.handlers[0].setLevel(logging.WARNING)  # tk's lines still go to its run folder.
     for part in sys.argv[1:] or JOBS:
         compare(part)
