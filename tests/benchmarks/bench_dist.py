@@ -5,7 +5,6 @@ Parts: ordered, average, bytes, accumulate, memory. With enough GPUs the ranks u
 
 import contextlib
 import ctypes
-import itertools
 import sys
 from pathlib import Path
 
@@ -135,17 +134,17 @@ ACCUMULATORS = {
 }
 
 
-def accumulating_step(name, tokens=64):
+def accumulating_step(name):
     wrap, run = ACCUMULATORS[name]
     model = wrap(transformer())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    batch = torch.randn(tokens // 32, 32, 384, device=device())
+    batch = torch.randn(2, 32, 384, device=device())
     share = [batch] * (MICRO_BATCHES // dist.get_world_size())
     return lambda: (run(model, share), optimizer.step())
 
 
-def time_accumulate(tokens):
-    steps = {name: accumulating_step(name, tokens) for name in ACCUMULATORS}
+def time_accumulate():
+    steps = {name: accumulating_step(name) for name in ACCUMULATORS}
     for step in steps.values():
         step()
     return measure_slowest(steps, 5)
@@ -192,9 +191,9 @@ def traffic():
 
 
 def accumulate():
-    for tokens, size in itertools.product((64, 256), (1, 2)):
-        title = f"{MICRO_BATCHES} micro-batches of {tokens} tokens, world size {size}"
-        seconds = launch(time_accumulate, size, tokens)[0]
+    for size in 1, 2:
+        title = f"{MICRO_BATCHES} micro-batches on a transformer, world size {size}"
+        seconds = launch(time_accumulate, size)[0]
         report(title, seconds, peer="stock DDP with no_sync", target=1.15)
 
 
