@@ -11,6 +11,7 @@ import torch
 import xxhash
 
 from tk_ckpt._per_rank import PerRank
+from tk_ckpt._tensors import local
 
 _SEQUENCES = (list, tuple, deque)
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -48,18 +49,12 @@ def tensors_in(data: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def local(tensor: Any) -> Any:
-    """Return this rank's share of a DTensor, or else the tensor."""
-    tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 def digest(data: Any) -> str:
     if isinstance(data, torch.Tensor):
         flat = local(data).to_dense().cpu().resolve_conj().contiguous().flatten()
         # `as_strided`, since one element counts as contiguous whatever its stride.
         raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-        return xxhash.xxh3_64_hexdigest(raw.numpy())
+        return xxhash.xxh3_64_hexdigest(raw.numpy().data)
     if isinstance(data, np.ndarray):
         return xxhash.xxh3_64_hexdigest(data.tobytes())
     if isinstance(data, Mapping):

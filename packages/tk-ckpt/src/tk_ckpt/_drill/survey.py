@@ -15,9 +15,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from tk_ckpt._drill.digest import GENERATORS, contents, digest, is_stateful, local, tensors_in
+from tk_ckpt._drill.digest import GENERATORS, contents, digest, is_stateful, tensors_in
 from tk_ckpt._drill.trace import Record
 from tk_ckpt._per_rank import PerRank
+from tk_ckpt._tensors import local
 
 TORCH_GENERATOR = "torch's global generator"
 GLOBAL = "global generator"
