@@ -1,7 +1,7 @@
 """Atomic, checksummed PyTorch checkpoints, written in the background."""
 
 from tk_ckpt._checkpointer import Checkpointer
-from tk_ckpt._per_rank import PerRank
+from tk_ckpt._state.per_rank import PerRank
 from tk_ckpt._weights import LoadReport, load_weights
 
 __all__ = ["Checkpointer", "LoadReport", "PerRank", "load_weights"]

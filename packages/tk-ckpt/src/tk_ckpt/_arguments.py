@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tk_ckpt._tree import listing
+from tk_ckpt._base.tree import listing
 
 PathLike = str | os.PathLike[str]
 

@@ -12,13 +12,13 @@ from typing import Any, NoReturn, Self
 
 from tk_ckpt import _arguments
 from tk_ckpt._arguments import PathLike
-from tk_ckpt._capture import check_names
-from tk_ckpt._folder import folder_name
-from tk_ckpt._ranks import Ranks, world_size
-from tk_ckpt._restore import Restore
-from tk_ckpt._retention import Retention
-from tk_ckpt._signals import Listener
-from tk_ckpt._writer import Writer
+from tk_ckpt._job.ranks import Ranks, world_size
+from tk_ckpt._job.signals import Listener
+from tk_ckpt._restore.search import Restore
+from tk_ckpt._save.retention import Retention
+from tk_ckpt._save.writer import Writer
+from tk_ckpt._state.capture import check_names
+from tk_ckpt._storage.posix import folder_name
 
 logger = logging.getLogger("tk.ckpt")
 
@@ -99,7 +99,7 @@ class Checkpointer:
         self._session: _Session | None = None
         self._open()
         if "TK_CKPT_DRILL" in os.environ:
-            from tk_ckpt._drill.probe import attach
+            from tk_ckpt._cli.drill.probe import attach
 
             attach(self, state)
 

@@ -12,8 +12,10 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import torch
 
-from tk_ckpt._folder import find_checkpoints, step_of
-from tk_ckpt._manifest import (
+from tk_ckpt._base.tensors import Box, memory, with_order
+from tk_ckpt._base.threads import cores, run_all
+from tk_ckpt._base.tree import Place, listing, map_leaves
+from tk_ckpt._format.manifest import (
     ABSENT,
     DamagedError,
     Manifest,
@@ -22,10 +24,8 @@ from tk_ckpt._manifest import (
     read_bytes,
     reading,
 )
-from tk_ckpt._records import BLOCK, Piece, Stored
-from tk_ckpt._tensors import Box, memory, with_order
-from tk_ckpt._threads import cores, run_all
-from tk_ckpt._tree import Place, listing, map_leaves
+from tk_ckpt._format.tensor_info import BLOCK, Piece, Stored
+from tk_ckpt._storage.posix import find_checkpoints, step_of
 
 Result = TypeVar("Result")
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from tk_ckpt._folder import list_steps, step_of
-from tk_ckpt._manifest import DATA_FILE, reading
+from tk_ckpt._base.tensors import Box
+from tk_ckpt._format.manifest import DATA_FILE, reading
+from tk_ckpt._format.tensor_info import Stored, is_tensor
 from tk_ckpt._reader import Reader
-from tk_ckpt._records import Stored, is_tensor
-from tk_ckpt._tensors import Box
+from tk_ckpt._storage.posix import list_steps, step_of
 from tk_ckpt._weights.pages import Pages
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tk_ckpt._foreign.rebuild import Placeholder
-from tk_ckpt._records import Stored
+from tk_ckpt._format.tensor_info import Stored
+from tk_ckpt._weights.readers.rebuild import Placeholder
 from tk_ckpt._weights.report import some
 
 _PREFERRED = ("state_dict", "model")

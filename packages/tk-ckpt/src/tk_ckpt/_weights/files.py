@@ -5,9 +5,9 @@ import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from tk_ckpt._foreign.file_kind import file_kind
-from tk_ckpt._foreign.torch_file import read_torch_file
 from tk_ckpt._weights.pages import Pages
+from tk_ckpt._weights.readers.file_kind import file_kind
+from tk_ckpt._weights.readers.torch_file import read_torch_file
 from tk_ckpt._weights.report import some
 from tk_ckpt._weights.safetensors_file import read_safetensors
 

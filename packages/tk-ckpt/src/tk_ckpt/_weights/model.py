@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tk_ckpt._keys import WRAPPER_NAMES
+from tk_ckpt._base.wrappers import WRAPPER_NAMES
 
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tk_ckpt._keys import WRAPPER_NAMES
+from tk_ckpt._base.wrappers import WRAPPER_NAMES
 
 # A key split at its dots.
 Parts = tuple[str, ...]

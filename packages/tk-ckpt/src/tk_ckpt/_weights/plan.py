@@ -16,7 +16,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
-from tk_ckpt._tensors import is_dtensor
+from tk_ckpt._base.tensors import is_dtensor
 from tk_ckpt._weights import tensors
 from tk_ckpt._weights.checkpoint import read
 from tk_ckpt._weights.model import (

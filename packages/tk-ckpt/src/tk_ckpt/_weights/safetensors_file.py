@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from tk_ckpt._foreign.rebuild import Placeholder
 from tk_ckpt._weights.pages import Pages
+from tk_ckpt._weights.readers.rebuild import Placeholder
 
 _DTYPES = {
     "BOOL": "bool",

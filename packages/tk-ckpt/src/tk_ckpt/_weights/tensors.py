@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from tk_ckpt._tensors import Box, is_dtensor, local, local_box
+from tk_ckpt._base.tensors import Box, is_dtensor, local, local_box
 from tk_ckpt._weights.checkpoint import Unread, read
 from tk_ckpt._weights.entries import describe
 from tk_ckpt._weights.pages import Pages, is_plain

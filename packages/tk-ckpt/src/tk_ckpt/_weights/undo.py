@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tk_ckpt._tensors import is_dtensor, local, memory
+from tk_ckpt._base.tensors import is_dtensor, local, memory
 from tk_ckpt._weights.model import own_tensors
 from tk_ckpt._weights.pages import is_plain
 

@@ -1,0 +1,1 @@
+"""Helpers for tensors, nested containers and threads, which know nothing of checkpoints."""

@@ -1,0 +1,5 @@
+"""The `tk-ckpt` command."""
+
+from tk_ckpt._cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,172 @@
+"""The `tk-ckpt` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tk_ckpt._base.tree import ATOMS, Place, children, label, leaves
+from tk_ckpt._cli.diff import diff
+from tk_ckpt._cli.drill import command as drill
+from tk_ckpt._cli.export import export
+from tk_ckpt._format.manifest import DamagedError, Manifest, NewerFormatError
+from tk_ckpt._format.tensor_info import Stored
+from tk_ckpt._reader import Reader, saved_value, with_newest
+from tk_ckpt._state.compare import summary
+from tk_ckpt._storage.posix import find_checkpoints
+
+_LINES = 20  # Per entry, unless --all is given.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As in `tk-ckpt show ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (OSError, ValueError) as error:
+        print(f"tk-ckpt: {_printable(str(error))}", file=sys.stderr)
+        return 1 if isinstance(error, DamagedError) else 2
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tk-ckpt",
+        description="Inspect checkpoints. A folder of checkpoints stands for its newest.",
+        epilog="Exit status: 0 for sound or equal, 1 for damaged or different, 2 for misuse.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: Any, text: str, *paths: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text)
+        command.set_defaults(run=run)
+        for path in paths:
+            command.add_argument(path.lower(), metavar=path, type=Path)
+        return command
+
+    add("ls", _ls, "list the checkpoints in a folder", "DIR")
+    command = add("show", _show, "show what a checkpoint holds", "CKPT")
+    command.add_argument("--all", action="store_true", help="list every value")
+    add("verify", _verify, "check every byte of a checkpoint, or of all in a folder", "PATH")
+    command = add("diff", _diff, "compare two checkpoints bit by bit", "A", "B")
+    command.add_argument("--only", nargs="+", action="extend", default=[], metavar="ENTRY")
+    command.add_argument("--all", action="store_true", help="list every difference")
+    command = add("export", _export, "write an entry's tensors to one safetensors file", "CKPT")
+    command.add_argument("entry", metavar="ENTRY")
+    command.add_argument("out", metavar="OUT.safetensors", type=Path)
+    drill.add_arguments(add("drill", drill.run, "kill and resume a script, and compare the bits"))
+    return parser
+
+
+def _printable(text: str) -> str:
+    """Escape control characters, so that names from a file cannot command the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def _say(text: str) -> None:
+    print(_printable(text))
+
+
+def _say_some(lines: list[str], everything: bool) -> None:
+    for line in lines if everything else lines[:_LINES]:
+        _say(f"  {line}")
+    if not everything and len(lines) > _LINES:
+        _say(f"  and {len(lines) - _LINES} more (--all lists them)")
+
+
+def _size(nbytes: int) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _overview(manifest: Manifest) -> str:
+    size = len(manifest.raw) + sum(file["size"] for file in manifest.files.values())
+    metrics = "  ".join(
+        f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={summary(value)}"
+        for name, value in manifest.metrics.items()
+    )
+    return f"{_size(size):>9}  world size {manifest.world_size}  {metrics}".rstrip()
+
+
+def _each(path: Path, describe: Any) -> int:
+    """Print a line for each checkpoint. One that a writer removes meanwhile is left out."""
+    status = 0
+    for folder in find_checkpoints(path):
+        try:
+            text = with_newest(folder, describe, listed=folder != path)
+        except FileNotFoundError:
+            continue
+        except (DamagedError, NewerFormatError) as error:
+            text, status = str(error), max(status, 1 if isinstance(error, DamagedError) else 2)
+        _say(f"{folder.absolute().name}  {text}")
+    return status
+
+
+def _ls(arguments: argparse.Namespace) -> int:
+    try:
+        return _each(arguments.dir, lambda reader: _overview(reader.manifest))
+    except FileNotFoundError:
+        if not arguments.dir.is_dir():
+            raise
+        _say(f"{arguments.dir} holds no checkpoint.")
+        return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    def verify(reader: Reader) -> str:
+        reader.verify_rest()
+        return "sound"
+
+    return _each(arguments.path, verify)
+
+
+def _lines(value: Any, place: Place) -> list[str]:
+    items = children(value)
+    flat = isinstance(value, list | tuple) and all(type(item) in ATOMS for item in value)
+    if flat and len(value) <= 6:
+        return [f"{label(place)}: {', '.join(map(summary, value)) or summary(value)}"]
+    if items is None or flat or not value:
+        return [f"{label(place)}: {summary(value)}"]
+    return [line for key, item in items for line in _lines(item, (*place, key))]
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    manifest = with_newest(arguments.ckpt, lambda reader: reader.manifest)
+    _say(f"{manifest.folder}: step {manifest.step}, {_overview(manifest).lstrip()}")
+    _say("torch {torch_version}, device {device}, threads {threads}".format(**manifest.setting))
+    for name, entry in manifest.entries.items():
+        value = saved_value(manifest, name)
+        tensors = {leaf.name: leaf.record for _, leaf in leaves(value) if isinstance(leaf, Stored)}
+        notes = []
+        if tensors:
+            nbytes = sum(record.nbytes for record in tensors.values())
+            notes.append(f"{len(tensors)} tensor{'s' * (len(tensors) > 1)}, {_size(nbytes)}")
+        if any(record.sharding for record in tensors.values()):
+            notes.append("sharded")
+        if entry["per_rank"] or manifest.varies(name):
+            notes.append("per rank (the first is shown)")
+        _say(f"{name}: {', '.join(notes) or 'plain data'}")
+        _say_some(_lines(value, (name,)), arguments.all)
+    return 0
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    (first, second), found = diff(arguments.a, arguments.b, arguments.only)
+    steps = f"step {first}" if first == second else f"steps {first} and {second}"
+    _say(f"{'different' if found else 'equal'} ({steps})")
+    for entry in dict.fromkeys(difference.entry for difference in found):
+        _say_some([f"{d.place}: {d.how}" for d in found if d.entry == entry], arguments.all)
+    return 1 if found else 0
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    count = export(arguments.ckpt, arguments.entry, arguments.out)
+    _say(f"Wrote {count} tensor{'s' * (count > 1)} to {arguments.out}.")
+    return 0

@@ -1,0 +1,80 @@
+"""Comparing two checkpoints, bit by bit."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tk_ckpt._base.tensors import memory
+from tk_ckpt._base.tree import label, listing
+from tk_ckpt._format.tensor_info import Stored
+from tk_ckpt._reader import Reader, with_newest
+from tk_ckpt._state.compare import differences
+
+
+class Difference(NamedTuple):
+    entry: str
+    place: str  # Such as "model/fc.weight", or "rng/torch (rank 1)".
+    how: str
+
+
+class Comparison(NamedTuple):
+    steps: tuple[int, int]
+    differences: list[Difference]
+
+
+def diff(a: Path, b: Path, only: Sequence[str] = ()) -> Comparison:
+    """Compare the entries of two checkpoints, or of the newest in two folders, and verify both.
+
+    Steps, metrics and the way in which tensors are sharded do not count.
+    """
+    return with_newest(a, lambda left: with_newest(b, lambda right: _diff(left, right, only)))
+
+
+def _diff(left: Reader, right: Reader, only: Sequence[str]) -> Comparison:
+    a, b = left.manifest, right.manifest
+    names = list(a.entries | b.entries)
+    if unknown := [name for name in only if name not in names]:
+        raise ValueError(
+            f"Neither checkpoint has the entry {listing(map(repr, unknown))}. "
+            f"They have: {listing(names, 20)}."
+        )
+
+    def compare(x: Stored, y: Stored) -> str | None:
+        first, second = left.request(x), right.request(y)
+        left.read()
+        right.read()
+        return _compare_tensors(first, second)
+
+    found = []
+    for name in dict.fromkeys(only or names):
+        if name not in a.entries or name not in b.entries:
+            side = "first" if name in a.entries else "second"
+            found.append(Difference(name, name, f"only in the {side}"))
+            continue
+        by_rank = a.varies(name) or b.varies(name)
+        if by_rank and a.world_size != b.world_size:
+            how = f"differs by rank, with world size {a.world_size} vs {b.world_size}"
+            found.append(Difference(name, name, how))
+            continue
+        for rank in range(a.world_size if by_rank else 1):
+            suffix = f" (rank {rank})" if by_rank else ""
+            for at, how in differences(a.value(name, rank), b.value(name, rank), (name,), compare):
+                found.append(Difference(name, label(at) + suffix, how))
+    left.verify_rest()
+    right.verify_rest()
+    return Comparison((a.step, b.step), found)
+
+
+def _compare_tensors(a: torch.Tensor, b: torch.Tensor) -> str | None:
+    x, y = (np.frombuffer(memory(t), np.uint8).reshape(-1, t.itemsize) for t in (a, b))
+    if np.array_equal(x, y):
+        return None
+    unequal = torch.from_numpy((x != y).any(axis=1))
+    how = f"{int(unequal.sum())} of {a.numel()} elements differ"
+    if a.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        return how
+    gaps = a.view(-1)[unequal].double() - b.view(-1)[unequal].double()
+    return f"{how}, by up to {gaps.abs().max():.3g}"

@@ -1,0 +1,79 @@
+"""What a manifest says about a tensor."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from tk_ckpt._base.tensors import Box
+
+BLOCK = 1 << 20  # Bytes per checksum. A rank that needs part of a piece reads whole blocks.
+
+
+class Piece(NamedTuple):
+    """A part of a tensor, as one row-major array in one file."""
+
+    file: str
+    offset: int
+    nbytes: int
+    box: Box
+    checksums: tuple[str, ...]
+
+
+class Record(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    device: str
+    order: tuple[int, ...] | None
+    sharding: tuple[int | None, ...] | None  # Of a DTensor: the dim that each mesh dim splits.
+    pieces: tuple[Piece, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(eq=False, slots=True)
+class Stored:
+    """Stands for a tensor that has not been read, or for an array or bytes stored as one."""
+
+    name: str
+    rank: int
+    record: Record
+    kind: str = "tensor"
+    convert: Callable[[torch.Tensor], Any] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.record.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.record.dtype
+
+    def becoming(self, kind: str, convert: Callable[[torch.Tensor], Any]) -> "Stored":
+        return dataclasses.replace(self, kind=kind, convert=convert)
+
+
+def is_tensor(value: object) -> bool:
+    """Tell whether `value` is a tensor, read or not."""
+    return value.kind == "tensor" if isinstance(value, Stored) else isinstance(value, torch.Tensor)
+
+
+def is_grid(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
+    """Tell whether `boxes` are the cells of a grid over `shape`, each of them once."""
+    if 0 in shape:
+        return not boxes
+    if len(boxes) == 1:
+        return boxes[0] == Box.whole(shape)
+    cells = 1
+    for dim, size in enumerate(shape):
+        cuts = sorted({(box.start[dim], box.shape[dim]) for box in boxes})
+        ends = [0] + [start + length for start, length in cuts]
+        if [start for start, _ in cuts] + [size] != ends:
+            return False
+        cells *= len(cuts)
+    return cells == len(boxes) == len(set(boxes))

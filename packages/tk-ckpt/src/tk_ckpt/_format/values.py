@@ -1,0 +1,212 @@
+"""Plain data as JSON and back, exactly. Tensors and arrays are stored apart, and named."""
+
+import base64
+import json
+import math
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tk_ckpt._base.tensors import DTYPES, dtype_name, identity, local, memory
+from tk_ckpt._base.tree import DICTS, MAX_DEPTH, Place, check_depth, label
+from tk_ckpt._format.tensor_info import Stored
+
+_FACTORIES = {None: None} | {kind.__name__: kind for kind in (int, float, list, dict, set)}
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_INLINE_BYTES = 4096
+
+
+class Encoder:
+    """Turns values into JSON, and collects their tensors in `tensors`. Tied ones share a name."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._names: dict[Hashable, str] = {}
+
+    def encode(self, value: Any, place: Place, *, key: bool = False) -> Any:
+        """Return the JSON for `value`. A `key` is a dict's key or a set's member."""
+        kind = type(value)
+        if value is None or kind is bool:
+            return value
+        if kind is str:
+            if value.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in value):
+                return value
+            return {"str": _text(value.encode(errors="surrogatepass"))}
+        if kind is int:
+            return value if abs(value) < 2**53 else {"int": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
+        if isinstance(value, torch.Tensor) and not key:
+            return {"tensor": self._add(value, place)}
+        check_depth(place)
+        if kind in DICTS:
+            return self._mapping(value, place)
+        if kind in (list, tuple, deque, set, frozenset):
+            unordered = kind in (set, frozenset)
+            items = [
+                self.encode(item, (*place, index), key=key or unordered)
+                for index, item in enumerate(value)
+            ]
+            if unordered:
+                items.sort(key=json.dumps)  # A set's own order changes with the process.
+            if kind is deque:
+                return {"deque": items, "maxlen": value.maxlen}
+            return items if kind is list else {kind.__name__: items}
+        return self._rare(value, place, key)
+
+    def _mapping(self, value: Any, place: Place) -> Any:
+        pairs = [
+            [self.encode(key, (*place, "(key)"), key=True), self.encode(item, (*place, key))]
+            for key, item in value.items()
+        ]
+        node: dict[str, Any] = {type(value).__name__: pairs}
+        if hasattr(value, "_metadata"):
+            node["metadata"] = self.encode(value._metadata, (*place, "_metadata"), key=True)
+        if type(value) is defaultdict:
+            if value.default_factory not in _FACTORIES.values():
+                raise _refusal(place, f"a defaultdict of {value.default_factory!r}")
+            node["factory"] = value.default_factory and value.default_factory.__name__
+        return node
+
+    def _rare(self, value: Any, place: Place, key: bool) -> Any:
+        kind = type(value)
+        if kind in (bytes, bytearray):
+            if key or len(value) <= _INLINE_BYTES:
+                return {kind.__name__: _text(value)}
+            tensor = torch.frombuffer(bytearray(value), dtype=torch.uint8)
+            return {kind.__name__: {"tensor": self._add(tensor, place)}}
+        if kind is complex:
+            return {"complex": [self.encode(value.real, place), self.encode(value.imag, place)]}
+        if kind is range:
+            return {"range": self.encode([value.start, value.stop, value.step], place)}
+        if kind is torch.Size:
+            return {"Size": list(value)}
+        if kind is torch.dtype and value in DTYPES.values():
+            return {"dtype": dtype_name(value)}
+        if kind is torch.device:
+            return {"device": str(value)}
+        if kind is np.ndarray or isinstance(value, np.generic):
+            return self._numpy(value, place)
+        raise _refusal(place, f"of type {kind.__module__}.{kind.__qualname__}")
+
+    def _numpy(self, value: Any, place: Place) -> Any:
+        array = np.require(np.asarray(value), requirements=["C", "W"])
+        if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV" or not array.itemsize:
+            raise _refusal(place, f"a NumPy value of dtype {array.dtype}")
+        descr = self.encode(np.lib.format.dtype_to_descr(array.dtype), place)
+        if isinstance(value, np.generic):
+            return {"scalar": _text(array.tobytes()), "descr": descr}
+        if array.dtype.isnative and array.dtype.name in DTYPES:
+            # By name, since torch refuses C's second spelling of a 64-bit integer.
+            tensor = torch.from_numpy(array.view(array.dtype.name))
+        else:
+            tensor = torch.from_numpy(array.reshape(-1).view(np.uint8))
+        name = self._add(tensor, place)
+        return {"ndarray": {"tensor": name}, "descr": descr, "shape": list(array.shape)}
+
+    def _add(self, tensor: torch.Tensor, place: Place) -> str:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise _refusal(place, "a lazy module's parameter that has no shape yet")
+        held = local(tensor)
+        if type(held) is not torch.Tensor:
+            raise _refusal(place, f"a tensor of type {type(held).__qualname__}")
+        if held.layout != torch.strided or held.is_quantized or held.is_nested or held.is_meta:
+            raise _refusal(place, "a sparse, quantized, nested or meta tensor")
+        tie = identity(tensor)
+        if tie not in self._names:
+            name = label(place)
+            while name in self.tensors or name == "__metadata__":  # safetensors reserves that.
+                name += "~"
+            self._names[tie] = name
+            self.tensors[name] = tensor
+        return self._names[tie]
+
+
+def decode(node: Any, find: Callable[[str], Stored], depth: int = 0) -> Any:
+    """Undo `Encoder.encode`. What lies in the data files comes back as `Stored`, yet unread."""
+    if not isinstance(node, list | dict):
+        return node
+    if depth > MAX_DEPTH:
+        raise ValueError(f"a value is nested more than {MAX_DEPTH} levels deep")
+
+    def inner(child: Any) -> Any:
+        return decode(child, find, depth + 1)
+
+    if isinstance(node, list):
+        return [inner(item) for item in node]
+    tag, body = next(iter(node.items()))
+    if tag == "tensor":
+        return find(body)
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](map(inner, body))
+    if tag == "deque":
+        return deque(map(inner, body), node["maxlen"])
+    if tag in _MAPPINGS or tag == "defaultdict":
+        value: Any = (
+            _MAPPINGS[tag]() if tag in _MAPPINGS else defaultdict(_FACTORIES[node["factory"]])
+        )
+        for key, item in body:
+            value[inner(key)] = inner(item)
+        if "metadata" in node:
+            value._metadata = inner(node["metadata"])
+        return value
+    return _decode_rare(tag, body, node, find)
+
+
+def _decode_rare(tag: str, body: Any, node: Any, find: Callable[[str], Stored]) -> Any:
+    match tag:
+        case "int":
+            return int(body, 16)
+        case "float":
+            return struct.unpack(">d", bytes.fromhex(body))[0]
+        case "str":
+            return base64.b64decode(body).decode(errors="surrogatepass")
+        case "bytes" | "bytearray":
+            kind = bytes if tag == "bytes" else bytearray
+            if isinstance(body, str):
+                return kind(base64.b64decode(body))
+            return find(body["tensor"]).becoming(tag, lambda tensor: kind(memory(tensor)))
+        case "complex":
+            return complex(*decode(body, find))
+        case "range":
+            return range(*decode(body, find))
+        case "Size":
+            return torch.Size(body)
+        case "dtype":
+            return DTYPES[body]
+        case "device":
+            return torch.device(body)
+        case "scalar":
+            return np.frombuffer(bytearray(base64.b64decode(body)), _dtype(node, find))[0]
+        case "ndarray":
+            stored, dtype, shape = find(body["tensor"]), _dtype(node, find), node["shape"]
+            if np.broadcast_to(np.uint8(0), shape).size * dtype.itemsize != stored.record.nbytes:
+                raise ValueError(f"the array '{stored.name}' has the wrong size")
+            return stored.becoming(
+                f"ndarray {dtype} {shape}",
+                lambda tensor: np.frombuffer(memory(tensor), dtype).reshape(shape).copy(),
+            )
+    raise ValueError(f"unknown tag {tag!r}")
+
+
+def _dtype(node: Any, find: Callable[[str], Stored]) -> "np.dtype[Any]":
+    dtype = np.lib.format.descr_to_dtype(decode(node["descr"], find))
+    if dtype.hasobject or dtype.subdtype or not dtype.itemsize:
+        raise ValueError(f"an array cannot have dtype {dtype}")
+    return dtype
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _refusal(place: Place, what: str) -> TypeError:
+    return TypeError(
+        f"Cannot save '{label(place)}': it is {what}. Convert it to dense tensors, NumPy arrays or "
+        "built-in data, or wrap it in an object with state_dict() and load_state_dict()."
+    )

@@ -1,0 +1,1 @@
+"""The job that saves: its ranks, their votes, and signals."""

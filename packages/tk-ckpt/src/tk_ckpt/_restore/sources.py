@@ -1,0 +1,79 @@
+"""What a restore reads from: one of our checkpoints, or a `torch.save` file."""
+
+import operator
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tk_ckpt._base.tensors import Box, dim_order, identity
+from tk_ckpt._base.tree import Place, label, map_leaves
+from tk_ckpt._format.manifest import ABSENT
+from tk_ckpt._format.tensor_info import Record, Stored
+from tk_ckpt._reader import Reader
+from tk_ckpt._weights.readers.rebuild import Placeholder
+from tk_ckpt._weights.readers.torch_file import read_torch_file
+
+
+class CheckpointSource:
+    def __init__(self, reader: Reader) -> None:
+        manifest = reader.manifest
+        self.path, self.step, self.world_size = manifest.folder, manifest.step, manifest.world_size
+        self.names = list(manifest.entries)
+        self.value, self.varies = manifest.value, manifest.varies
+        self.parameters, self.request = manifest.parameters, reader.request
+
+
+class TorchFileSource:
+    """A dict of entries, taken to be what a single rank saved."""
+
+    world_size = 1
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._entries = read_torch_file(path)
+        if not isinstance(self._entries, dict):
+            raise ValueError(
+                f"{path} holds a {type(self._entries).__name__}, not a dict of entries by name."
+            )
+        self.names = list(self._entries)
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._ties: dict[Hashable, str] = {}
+        step = self._entries.get("step", 0)
+        try:
+            self.step = operator.index(int(step) if step == int(step) else step)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            self.step = -1
+        if self.step < 0:
+            raise ValueError(f"The entry 'step' of {path} is {step!r}, not a count of steps.")
+
+    def value(self, entry: str, rank: int) -> Any:
+        return map_leaves(self._stored, self._entries.get(entry, ABSENT), (entry,))
+
+    def varies(self, entry: str) -> bool:
+        return False
+
+    def parameters(self, entry: str, rank: int, place: str) -> None:
+        return None
+
+    def request(self, stored: Stored, box: Box | None = None) -> torch.Tensor:
+        whole = Box.whole(stored.shape)
+        part = self._tensors[stored.name][(box or whole).within(whole)]
+        return part.clone(memory_format=torch.contiguous_format)  # The file may be mapped.
+
+    def _stored(self, place: Place, leaf: Any) -> Any:
+        if isinstance(leaf, Placeholder):
+            raise ValueError(
+                f"'{label(place)}' in {self.path} is a {leaf.name}, which only the file's code "
+                f"could rebuild. Restore with skip=[{place[0]!r}]."
+            )
+        if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
+            return leaf
+        name = self._ties.setdefault(identity(leaf), str(len(self._ties)))
+        self._tensors[name] = leaf.detach()
+        record = Record(leaf.dtype, tuple(leaf.shape), "cpu", dim_order(leaf), None, ())
+        return Stored(name, 0, record)
+
+
+Source = CheckpointSource | TorchFileSource

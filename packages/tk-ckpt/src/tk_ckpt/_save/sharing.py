@@ -1,0 +1,128 @@
+"""Which rank writes what. Equal data is written once, and the work is spread evenly."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+
+from tk_ckpt._base.tensors import Box, is_dtensor, local, local_box, memory
+from tk_ckpt._base.threads import cores, run_all
+from tk_ckpt._format.manifest import checksum
+
+_SLAB = 8 << 20  # A large tensor is cut into slabs of at least this size, for several to write.
+_WORDS = 1 << 21
+
+
+class Part(NamedTuple):
+    """A box of a tensor that this rank holds, and may be asked to write."""
+
+    name: str
+    key: str  # Its name in a data file.
+    box: Box
+    data: torch.Tensor
+    unique: bool  # No other rank holds it.
+
+
+def cut(tensors: dict[str, torch.Tensor], world_size: int) -> list[Part]:
+    """Return all parts that this rank holds. Empty tensors have none."""
+    parts = []
+    for name, tensor in tensors.items():
+        data = local(tensor)
+        if data.is_conj() or data.is_neg():
+            data = data.resolve_conj().resolve_neg()
+        if is_dtensor(tensor):
+            parts += _shard(name, tensor, data, world_size)
+        elif world_size == 1 or data.nbytes < 2 * _SLAB:
+            parts.append(Part(name, name, Box.whole(data.shape), data, world_size == 1))
+        else:
+            row = 0
+            for slab in data.tensor_split(min(world_size, data.nbytes // _SLAB)):
+                key = f"{name}[{row}:{row + len(slab)}]"
+                while key in tensors:
+                    key += "~"
+                box = Box((row,) + (0,) * (data.ndim - 1), tuple(slab.shape))
+                parts.append(Part(name, key, box, slab, False))
+                row += len(slab)
+    return [part for part in parts if part.data.numel()]
+
+
+def _shard(name: str, tensor: Any, data: torch.Tensor, world_size: int) -> list[Part]:
+    mesh, placements = tensor.device_mesh, tensor.placements
+    box = local_box(name, tensor.shape, mesh, placements)
+    if 0 in box.shape:
+        return []
+    if box.shape != data.shape:
+        raise ValueError(
+            f"Cannot save '{name}': this rank's shard has shape {tuple(data.shape)}, but its "
+            f"placements call for {box.shape}. Give DTensor.from_local the whole shape."
+        )
+    unique = mesh.size() == world_size and not any(p.is_replicate() for p in placements)
+    return [Part(name, name, box, data, unique)]
+
+
+def claims(parts: list[Part], rank: int) -> list[str]:
+    """Return an id for each part. Two ranks get the same one only for the same name and bits."""
+    marks: dict[int, object] = {}
+    shared = [index for index, part in enumerate(parts) if not part.unique]
+    on_host = [index for index in shared if parts[index].data.is_cpu]
+
+    def hash_on_host(index: int) -> None:
+        data = parts[index].data.contiguous()
+        marks[index] = checksum(memory(data))
+
+    # The devices work through their queues while the host hashes.
+    sums = {i: device_sums(parts[i].data) for i in shared if not parts[i].data.is_cpu}
+    large = sum(parts[index].data.nbytes for index in on_host) > len(on_host) * 65536
+    run_all(hash_on_host, on_host, cores() if large else 1)
+    for device in {parts[index].data.device for index in sums}:
+        here = [index for index in sums if parts[index].data.device == device]
+        values = iter(torch.stack([total for index in here for total in sums[index]]).tolist())
+        marks |= {index: list(itertools.islice(values, len(sums[index]))) for index in here}
+    return [
+        f"{rank}:{index}"
+        if part.unique
+        else checksum(repr((part.key, part.box, part.data.dtype, marks[index])).encode())
+        for index, part in enumerate(parts)
+    ]
+
+
+def device_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Fingerprint a tensor where it lies: sums of its 32-bit words times fixed random numbers.
+
+    Integer sums do not depend on their order. Two different tensors get the same ones with a
+    chance of 2**-32 at worst, and about 2**-64 as a rule.
+    """
+    data = tensor.contiguous().view(-1)
+    # Viewing by bytes needs a stride of 1, which a single element need not have.
+    words = data.as_strided(data.shape, (1,)).view(torch.uint8)
+    if len(words) % 4 == 0:
+        words = (words.clone() if words.storage_offset() % 4 else words).view(torch.int32)
+    factors = _factors(tensor.device)
+    return [(chunk * factors[: len(chunk)]).sum() for chunk in words.split(_WORDS)]
+
+
+@functools.cache
+def _factors(device: torch.device) -> torch.Tensor:
+    factors = torch.empty(_WORDS, dtype=torch.int64, device="cpu")
+    return factors.random_(-(2**63), None, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def assign(offers: list[dict[str, int]]) -> list[list[str]]:
+    """Given each rank's claims with their sizes, return the claims that each rank writes."""
+    holders: dict[str, list[int]] = {}
+    for rank, offer in enumerate(offers):
+        for claim in offer:
+            holders.setdefault(claim, []).append(rank)
+
+    def size(claim: str) -> int:
+        return offers[holders[claim][0]][claim]
+
+    loads = [0] * len(offers)
+    shares: list[list[str]] = [[] for _ in offers]
+    # What only one rank can write goes first, and then the largest.
+    for claim in sorted(holders, key=lambda claim: (len(holders[claim]), -size(claim))):
+        writer = min(holders[claim], key=loads.__getitem__)
+        loads[writer] += size(claim)
+        shares[writer].append(claim)
+    return shares

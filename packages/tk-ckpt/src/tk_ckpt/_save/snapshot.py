@@ -1,0 +1,212 @@
+"""The snapshot: this rank's safetensors file, laid out in one reused buffer and then written."""
+
+import contextlib
+import ctypes
+import errno
+import functools
+import json
+import logging
+import mmap
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tk_ckpt._base.threads import cores, run_all
+from tk_ckpt._format.manifest import checksum
+from tk_ckpt._format.tensor_info import BLOCK
+from tk_ckpt._save.sharing import Part
+
+logger = logging.getLogger("tk.ckpt")
+
+# The dtypes that every supported safetensors reads. Others are stored as their bytes.
+_CODES = {
+    **{torch.bool: "BOOL", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+    **{torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float64: "F64"},
+    **{torch.int8: "I8", torch.int16: "I16", torch.int32: "I32", torch.int64: "I64"},
+    **{torch.uint8: "U8", torch.uint16: "U16", torch.uint32: "U32", torch.uint64: "U64"},
+}
+_MADV_WIPEONFORK = 18  # Linux 4.14 and later; Python has no name for it.
+_COPY = 32 << 20
+_SMALL_COPY = 256 << 10
+_WRITE = 16 << 20
+_WRITERS = 4
+
+
+class _Buffer:
+    """Page-aligned memory that forked children do not share.
+
+    If they did, each fork would copy its page tables, the next snapshot would copy every page on
+    write, and a direct write that overlaps a fork could be corrupted.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.map))
+        self.private = self.pinned = self.tried_pinning = False
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                self.map.madvise(mmap.MADV_HUGEPAGE)
+            with contextlib.suppress(OSError):
+                self.map.madvise(_MADV_WIPEONFORK)
+                self.private = True
+
+    def pin(self, device: torch.device) -> None:
+        """Let GPUs copy into it unattended. torch's pinned allocator would round its size up."""
+        self.tried_pinning = True
+        with torch.cuda.device(device):
+            portable = 1
+            status = torch.cuda.cudart().cudaHostRegister(self.address, len(self.map), portable)
+            self.pinned = int(status) == 0
+            if not self.pinned:
+                logger.warning("CUDA cannot pin the snapshot (%s), so saves are slower.", status)
+                with contextlib.suppress(RuntimeError):
+                    torch.ones(1, device=device)  # Takes the error that CUDA keeps for a launch.
+
+    def unpin(self) -> None:
+        if self.pinned:
+            self.pinned = False
+            torch.cuda.cudart().cudaHostUnregister(self.address)
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self._buffer: _Buffer | None = None
+        self._copied: list[Any] = []  # CUDA events that pass when the copies are done.
+        self._header_size = self._size = 0
+        self._pieces: dict[str, dict[str, Any]] = {}
+        self._spans: list[tuple[int, int, list[str]]] = []
+
+    def take(self, parts: dict[str, Part]) -> None:
+        """Copy the parts. A GPU's copies are only queued, ahead of the next training step."""
+        # The widest dtypes go first, which aligns each tensor without the gaps that are forbidden.
+        ordered = sorted(parts.items(), key=lambda item: -item[1].data.itemsize)
+        header = _header([part for _, part in ordered])
+        self._header_size = offset = len(header)
+        self._size = offset + sum(part.data.nbytes for part in parts.values())
+        if self._buffer is None or len(self._buffer.map) < self._size:
+            self.release()
+            self._buffer = _Buffer((self._size + self._size // 64 + BLOCK) // BLOCK * BLOCK)
+        self._buffer.map[:offset] = header
+        self._pieces, self._spans, copies = {}, [], []
+        for claim, part in ordered:
+            checksums = [""] * -(-part.data.nbytes // BLOCK)
+            self._pieces[claim] = {
+                "key": part.key,
+                "offset": offset,
+                "start": part.box.start,
+                "shape": part.box.shape,
+                "checksums": checksums,
+            }
+            self._spans.append((offset, offset + part.data.nbytes, checksums))
+            copies.append((offset, part.data))
+            offset += part.data.nbytes
+        self._copy(self._buffer, copies)
+
+    def _copy(self, buffer: _Buffer, copies: list[tuple[int, torch.Tensor]]) -> None:
+        gpus = {data.device for _, data in copies if data.is_cuda}
+        if gpus and not buffer.tried_pinning:
+            buffer.pin(next(iter(gpus)))
+        image = torch.frombuffer(buffer.map, dtype=torch.uint8)
+        moves = []
+        try:
+            for offset, data in copies:
+                size = data.nbytes
+                if not data.is_cpu or not data.is_contiguous():
+                    target = image[offset : offset + size].view(data.dtype).view(data.shape)
+                    target.copy_(data, non_blocking=data.is_cuda)
+                elif size < _SMALL_COPY:
+                    ctypes.memmove(buffer.address + offset, data.data_ptr(), size)
+                else:
+                    to, source = buffer.address + offset, data.data_ptr()
+                    for at in range(0, size, _COPY):
+                        moves.append((to + at, source + at, min(_COPY, size - at)))
+        finally:
+            for gpu in gpus:
+                event = torch.cuda.Event(blocking=True)  # The writer sleeps on it, and never spins.
+                event.record(torch.cuda.current_stream(gpu))
+                self._copied.append(event)
+        # Not torch's copy: torchrun leaves that one thread.
+        run_all(lambda move: ctypes.memmove(*move), moves, cores())
+
+    def write(self, path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+        """Write and flush the file. Return its description, and that of each piece by claim."""
+        assert self._buffer is not None
+        self._wait_for_gpus()
+        image = memoryview(self._buffer.map)[: self._size]
+
+        def hash_all() -> None:
+            for begin, end, checksums in self._spans:
+                for index, at in enumerate(range(begin, end, BLOCK)):
+                    checksums[index] = checksum(image[at : min(at + BLOCK, end)])
+
+        _write_file(path, image, hash_all, direct=self._buffer.private)
+        file = {
+            "size": self._size,
+            "header_size": self._header_size,
+            "header_checksum": checksum(image[: self._header_size]),
+        }
+        return file, {claim: {"file": path.name, **piece} for claim, piece in self._pieces.items()}
+
+    def release(self) -> None:
+        self._wait_for_gpus()
+        if self._buffer is not None:
+            self._buffer.unpin()
+            self._buffer = None
+
+    def _wait_for_gpus(self) -> None:
+        while self._copied:
+            self._copied.pop().synchronize()
+
+
+def _header(parts: list[Part]) -> bytes:
+    fields, end = {}, 0
+    for part in parts:
+        data, shape = part.data, part.box.shape
+        fields[part.key] = {
+            "dtype": _CODES.get(data.dtype, "U8"),
+            "shape": shape if data.dtype in _CODES else (*shape, data.itemsize),
+            "data_offsets": (end, end + data.nbytes),
+        }
+        end += data.nbytes
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _write_file(path: Path, image: memoryview, meanwhile: Callable[[], None], direct: bool) -> None:
+    """Write past the page cache where that works: it is faster, and evicts no training data."""
+    with contextlib.ExitStack() as stack:
+        plain = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        stack.callback(os.close, plain)
+        descriptors = [plain]
+        if len(image) >= _WRITE:
+            os.ftruncate(plain, len(image))  # Writes that extend a file would take turns.
+            if direct:
+                with contextlib.suppress(OSError):
+                    descriptors.insert(0, os.open(path, os.O_WRONLY | os.O_DIRECT))
+                    stack.callback(os.close, descriptors[0])
+
+        def write(begin: int, end: int) -> None:
+            descriptor = descriptors[0]
+            while begin < end:
+                # A direct write takes whole pages only.
+                stop = end if descriptor == plain else end - end % mmap.PAGESIZE
+                if stop <= begin:
+                    descriptor = plain
+                    continue
+                try:
+                    begin += os.pwrite(descriptor, image[begin:stop], begin)
+                except OSError as error:
+                    if error.errno != errno.EINVAL or descriptor == plain:
+                        raise
+                    descriptor = plain
+
+        jobs: list[Callable[[], None]] = [meanwhile]
+        for begin in range(0, len(image), _WRITE):
+            jobs.append(functools.partial(write, begin, min(begin + _WRITE, len(image))))
+        run_all(lambda job: job(), jobs, _WRITERS if len(image) >= _WRITE else 1)
+        os.fsync(plain)

@@ -1,0 +1,1 @@
+"""From live objects to plain data and tensors, and back."""

@@ -1,0 +1,1 @@
+"""Where checkpoints are kept. No other module touches their files."""
