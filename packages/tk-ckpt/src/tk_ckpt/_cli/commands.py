@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tk_ckpt._base.text import printable
 from tk_ckpt._base.tree import ATOMS, Place, children, label, leaves
 from tk_ckpt._cli.diff import diff
 from tk_ckpt._cli.drill import command as drill
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OSError, ValueError) as error:
-        print(f"tk-ckpt: {_printable(str(error))}", file=sys.stderr)
+        print(f"tk-ckpt: {printable(str(error))}", file=sys.stderr)
         return 1 if isinstance(error, DamagedError) else 2
     return status
 
@@ -63,13 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _printable(text: str) -> str:
-    """Escape control characters, so that names from a file cannot command the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
 def _say(text: str) -> None:
-    print(_printable(text))
+    print(printable(text))
 
 
 def _say_some(lines: list[str], everything: bool) -> None:

@@ -9,11 +9,10 @@ import torch
 
 from tk_ckpt._base.tensors import Box, dim_order, identity
 from tk_ckpt._base.tree import Place, label, map_leaves
+from tk_ckpt._foreign import Placeholder, read_torch_file
 from tk_ckpt._format.manifest import ABSENT
 from tk_ckpt._format.tensor_info import Record, Stored
 from tk_ckpt._reader import Reader
-from tk_ckpt._weights.readers.rebuild import Placeholder
-from tk_ckpt._weights.readers.torch_file import read_torch_file
 
 
 class CheckpointSource:

@@ -12,16 +12,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from tk_ckpt._base.text import some
+from tk_ckpt._foreign.mapped import MappedFiles
+from tk_ckpt._foreign.paths import read_path
 from tk_ckpt._reader import Reader, saved_value, with_newest
 from tk_ckpt._weights import names
-from tk_ckpt._weights.checkpoint import is_checkpoint_folder, open_weights
-from tk_ckpt._weights.entries import find_weights
-from tk_ckpt._weights.files import read_path
-from tk_ckpt._weights.hint import suggest_rename
-from tk_ckpt._weights.model import Survey, survey
-from tk_ckpt._weights.pages import Pages
+from tk_ckpt._weights.find_entry import find_weights
+from tk_ckpt._weights.from_checkpoint import is_checkpoint_folder, open_weights
+from tk_ckpt._weights.model import ModelIndex, index_model
 from tk_ckpt._weights.plan import Plan
-from tk_ckpt._weights.report import LoadReport, some
+from tk_ckpt._weights.report import LoadReport, suggest_rename
 from tk_ckpt._weights.undo import Undo
 
 logger = logging.getLogger("tk.ckpt")
@@ -96,43 +96,49 @@ def load_weights(
         strict,
         names.parse_prefixes(ignore, "ignore"),
     )
-    target = survey(model)
+    target = index_model(model)
 
-    def load(contents: Any, label: str, pages: Pages, reader: Reader | None = None) -> LoadReport:
+    def load(
+        contents: Any, label: str, mapped: MappedFiles, reader: Reader | None = None
+    ) -> LoadReport:
         weights, found = find_weights(contents, key, target.names, label)
         if reader is not None:
-            weights = open_weights(reader, weights, pages)
+            weights = open_weights(reader, weights, mapped)
         label = f"{found!r:.80} of {label}" if found else label
         with torch.no_grad():
-            return _apply(target, weights, label, pages, options)
+            return _apply(target, weights, label, mapped, options)
 
     def load_checkpoint(reader: Reader) -> LoadReport:
         entries = {name: saved_value(reader.manifest, name) for name in reader.manifest.entries}
-        return load(entries, str(reader.manifest.folder), Pages(), reader)
+        return load(entries, str(reader.manifest.folder), MappedFiles(), reader)
 
     if isinstance(source, Mapping):
-        return load(source, "the mapping", Pages())
+        return load(source, "the mapping", MappedFiles())
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             "`source` must be a path or a mapping such as a state dict, "
             f"not a {type(source).__name__}."
         )
-    path, pages = Path(source).expanduser(), Pages()
+    path, mapped = Path(source).expanduser(), MappedFiles()
     if is_checkpoint_folder(path):
         return with_newest(path, load_checkpoint)
-    return load(read_path(path, pages), str(path), pages)
+    return load(read_path(path, mapped), str(path), mapped)
 
 
 def _apply(
-    target: Survey, weights: Mapping[Any, Any], label: str, pages: Pages, options: _Options
+    target: ModelIndex,
+    weights: Mapping[Any, Any],
+    label: str,
+    mapped: MappedFiles,
+    options: _Options,
 ) -> LoadReport:
     values = {str(name): value for name, value in weights.items()}
     translation = names.translate(values, target.names, options.drop, options.rename)
     state = {name: values[old] for name, old in translation.keys.items()}
     if target.with_own_loader:
-        pages.expect_edits(state.values())
+        mapped.expect_edits(state.values())
     with Undo() as undo:
-        plan = Plan(target, _versions(weights, translation), pages, undo)
+        plan = Plan(target, _versions(weights, translation), mapped, undo)
         plan.prepare(dict(state))
         if plan.errors:
             raise ValueError(f"The model refuses {label}: {' '.join(plan.errors):.1000}")
@@ -197,7 +203,7 @@ def _is_meta(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_meta
 
 
-def _outside(report: LoadReport, ignored: list[names.Parts], target: Survey) -> LoadReport:
+def _outside(report: LoadReport, ignored: list[names.Parts], target: ModelIndex) -> LoadReport:
     """Return the report without the gaps that the user expects."""
 
     def kept(gaps: list[str]) -> list[str]:

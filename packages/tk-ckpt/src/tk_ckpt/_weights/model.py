@@ -65,7 +65,7 @@ def has_own_post_hook(module: nn.Module) -> bool:
 
 
 @dataclass
-class Survey:
+class ModelIndex:
     root: nn.Module
     # The path of every module and tensor.
     names: set[str] = field(default_factory=set)
@@ -80,8 +80,8 @@ class Survey:
         return getattr(*self.slots[name], None) if name in self.slots else None
 
 
-def survey(model: nn.Module) -> Survey:
-    found = Survey(model)
+def index_model(model: nn.Module) -> ModelIndex:
+    found = ModelIndex(model)
     fsdp = sys.modules.get("torch.distributed.fsdp")  # Slow to import.
     modules = [("", model)]
     for prefix, module in modules:

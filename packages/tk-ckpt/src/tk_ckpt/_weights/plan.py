@@ -17,17 +17,17 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.tensors import is_dtensor
-from tk_ckpt._weights import tensors
-from tk_ckpt._weights.checkpoint import read
+from tk_ckpt._foreign.mapped import MappedFiles
+from tk_ckpt._weights import copying
+from tk_ckpt._weights.from_checkpoint import read
 from tk_ckpt._weights.model import (
-    Survey,
+    ModelIndex,
     has_own_post_hook,
     is_torchs,
     own_tensors,
     reads_state,
     wrapped,
 )
-from tk_ckpt._weights.pages import Pages
 from tk_ckpt._weights.undo import Undo
 
 State = dict[str, Any]
@@ -36,8 +36,10 @@ _STOCK = (nn.Module._load_from_state_dict, _NormBase._load_from_state_dict)
 
 
 class Plan:
-    def __init__(self, model: Survey, metadata: dict[str, Any], pages: Pages, undo: Undo) -> None:
-        self.model, self.metadata, self.pages, self.undo = model, metadata, pages, undo
+    def __init__(
+        self, model: ModelIndex, metadata: dict[str, Any], mapped: MappedFiles, undo: Undo
+    ) -> None:
+        self.model, self.metadata, self.mapped, self.undo = model, metadata, mapped, undo
         self.loaded: dict[str, None] = {}
         self.missing: list[str] = []
         self.unexpected: list[str] = []
@@ -52,13 +54,13 @@ class Plan:
         self._visit(self.model.root, state, "", at_once=False)
         for name in self.missing:
             tensor = self.model.tensor(name)
-            if tensor is not None and tensors.tie(tensor) in self._given:
+            if tensor is not None and copying.tie(tensor) in self._given:
                 self.loaded[name] = None  # Tied to one that the source has.
         self.missing = [name for name in dict.fromkeys(self.missing) if name not in self.loaded]
 
     def commit(self) -> None:
         for value, target in self._copies.values():
-            tensors.copy(value, target, self.pages)
+            copying.copy(value, target, self.mapped)
         for hook, module in self._last_hooks:
             hook(module, _IncompatibleKeys([], []))
 
@@ -137,7 +139,7 @@ class Plan:
             taken = _own_keys(module, state, prefix) + _consumed(module, offered, state, prefix)
             self.loaded |= {key: None for key in taken if key not in refused}
             for value in (*vars(module).values(), *dict(own_tensors(module)).values()):
-                if self.pages.holds(value):  # It has kept a tensor that is mapped from the file.
+                if self.mapped.holds(value):  # It has kept a tensor that is mapped from the file.
                     value.data = value.data.clone()
         if made_up:
             self.loaded.pop(counter, None)
@@ -148,8 +150,8 @@ class Plan:
         for key, target in own.items():
             if key not in state:
                 continue
-            value = tensors.adapt(state[key], target)
-            if reason := tensors.misfit(value, target):
+            value = copying.adapt(state[key], target)
+            if reason := copying.misfit(value, target):
                 self.mismatched[key] = reason
                 continue
             if target.is_meta or is_lazy(target):
@@ -158,23 +160,23 @@ class Plan:
         return own
 
     def _assign(self, key: str, value: Any, target: torch.Tensor, at_once: bool) -> None:
-        tie = tensors.tie(target)
+        tie = copying.tie(target)
         names, earlier = self._given.get(tie, ([], value))
-        if names and not tensors.same_values(earlier, value, self.pages):
+        if names and not copying.same_values(earlier, value, self.mapped):
             for name in names:  # As in torch, the last one wins.
                 del self.loaded[name]
                 self.mismatched[name] = f"tied to {key} in the model, but differs in the source"
             names = []
         self._given[tie] = [*names, key], value
         self.loaded[key] = None
-        value, part = tensors.local_parts(key, value, target)
-        if not self.pages and (origin := tensors.tie(value)) != tie and origin in self._given:
+        value, part = copying.local_parts(key, value, target)
+        if not self.mapped and (origin := copying.tie(value)) != tie and origin in self._given:
             value = value.clone()  # One of the model's own tensors, which is written before it.
-        if at_once or not tensors.cannot_fail(value, part):
+        if at_once or not copying.cannot_fail(value, part):
             if not at_once:
                 self.undo.keep_values(target)
             self._copies.pop(tie, None)
-            tensors.copy(value, part, self.pages)
+            copying.copy(value, part, self.mapped)
         else:
             self._copies[tie] = value, part
 

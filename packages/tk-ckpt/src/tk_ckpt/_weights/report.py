@@ -1,10 +1,16 @@
-"""What a load did, in a few lines."""
+"""What a load did, in a few lines, and the `rename` that would have loaded more."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+from tk_ckpt._base.text import shortened, some
 
 _SHOWN = 4
+_MAX_PREFIX_PARTS = 4
+# An ending as common as `weight` says nothing, and pairing all that have it is quadratic.
+_MAX_RIVALS = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,21 +50,9 @@ class LoadReport:
             rest = self.mismatched[_SHOWN - 1 :] if len(self.mismatched) > _SHOWN else []
             shown = self.mismatched[: len(self.mismatched) - len(rest)]
             lines.append(f"{len(self.mismatched)} mismatched:")
-            lines += [f"  {_printable(n)}: {_printable(self._reasons.get(n, ''))}" for n in shown]
+            lines += [f"  {shortened(n)}: {shortened(self._reasons.get(n, ''))}" for n in shown]
             lines += [f"  and {_grouped(rest)}"] if rest else []
         return "".join(f"\n  {line}" for line in lines + self._notes)
-
-
-def some(names: Sequence[str], limit: int = _SHOWN) -> str:
-    """Return the first few of `names`, and how many more there are."""
-    shown = ", ".join(map(_printable, names[:limit]))
-    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
-
-
-def _printable(text: str) -> str:
-    # A file's keys must not forge lines in a log, or send commands to a terminal.
-    text = text if len(text) <= 160 else f"{text[:160]}..."
-    return text if text.isprintable() else repr(text)
 
 
 def _grouped(names: list[str]) -> str:
@@ -73,3 +67,36 @@ def _grouped(names: list[str]) -> str:
             break
         best = groups
     return some([f"{name} ({n})" if name.endswith("*") else name for name, n in best.items()])
+
+
+def suggest_rename(
+    unexpected: Mapping[str, Any], missing: Mapping[str, Any], loaded: Collection[str]
+) -> str | None:
+    """Return advice, given the shapes by name of both leftovers and the source's loaded keys."""
+    if not unexpected or not missing:
+        return None
+    by_ending = defaultdict(list)
+    for name, shape in missing.items():
+        for prefix, ending in _splits(name):
+            by_ending[ending].append((prefix, shape))
+    named: Counter[tuple[str, str]] = Counter()
+    fitting: Counter[tuple[str, str]] = Counter()
+    in_use = {prefix for name in loaded for prefix, _ in _splits(name)}
+    for name, shape in unexpected.items():
+        for old, ending in _splits(name):
+            for new, wanted in () if old in in_use else by_ending[ending][:_MAX_RIVALS]:
+                named[old, new] += 1
+                fitting[old, new] += shape == wanted
+    if not named:
+        return None
+    old, new = best = max(named, key=lambda p: (fitting[p], named[p], -len(p[0] + p[1])))
+    # A few keys that happen to fit are no evidence once most of the model has loaded.
+    if old == new or (loaded and fitting[best] < min(len(loaded), len(missing) / 2)):
+        return None
+    return f"Try rename={{{old!r:.100}: {new!r}}}, which matches {named[best]} more."
+
+
+def _splits(name: str) -> list[tuple[str, str]]:
+    parts = name.split(".", _MAX_PREFIX_PARTS)
+    prefixes = ["".join(f"{part}." for part in parts[:count]) for count in range(len(parts))]
+    return [(prefix, name[len(prefix) :]) for prefix in prefixes]

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.tensors import is_dtensor, local, memory
+from tk_ckpt._foreign.mapped import is_plain
 from tk_ckpt._weights.model import own_tensors
-from tk_ckpt._weights.pages import is_plain
 
 # Old values beyond this go to a temporary file, or they could add up to a second model.
 _MEMORY_BYTES = 2**24

@@ -32,7 +32,7 @@ def is_plain(value: Any) -> bool:
     )
 
 
-class Pages:
+class MappedFiles:
     """The files that one load has mapped. They are unmapped when no tensor refers to them."""
 
     def __init__(self) -> None:

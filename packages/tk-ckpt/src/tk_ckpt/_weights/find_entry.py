@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tk_ckpt._base.text import some
+from tk_ckpt._foreign.rebuild import Placeholder
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._weights.readers.rebuild import Placeholder
-from tk_ckpt._weights.report import some
 
 _PREFERRED = ("state_dict", "model")
 _USUAL = {
@@ -79,7 +79,7 @@ def _choose(found: dict[Place, Mapping[Any, Any]], usual: list[Place], label: st
 
 
 def _listed(places: Collection[Place]) -> str:
-    return some([repr(".".join(place)) for place in places], limit=10)
+    return some([repr(".".join(place)) for place in places], most=10)
 
 
 def _follow(contents: Any, key: str) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
 
-from tk_ckpt._weights.readers.rebuild import Placeholder, call, look_up, set_state
+from tk_ckpt._foreign.rebuild import Placeholder, call, look_up, set_state
 
 MAX_DEPTH = 200
 # Hashing a tuple visits all that it holds, each time.

@@ -10,9 +10,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.tensors import Box, is_dtensor, local, local_box
-from tk_ckpt._weights.checkpoint import Unread, read
-from tk_ckpt._weights.entries import describe
-from tk_ckpt._weights.pages import Pages, is_plain
+from tk_ckpt._foreign.mapped import MappedFiles, is_plain
+from tk_ckpt._weights.find_entry import describe
+from tk_ckpt._weights.from_checkpoint import Unread, read
 
 
 def tie(value: Any) -> Hashable:
@@ -93,21 +93,21 @@ def cannot_fail(value: Any, target: torch.Tensor) -> bool:
     )
 
 
-def copy(value: Any, target: torch.Tensor, pages: Pages) -> None:
+def copy(value: Any, target: torch.Tensor, mapped: MappedFiles) -> None:
     if not (is_plain(value) and is_plain(target)):
         target.copy_(read(value))
         return
-    for source, destination in pages.pieces(value, target):
+    for source, destination in mapped.pieces(value, target):
         destination.copy_(source)
 
 
-def same_values(first: Any, second: Any, pages: Pages) -> bool:
+def same_values(first: Any, second: Any, mapped: MappedFiles) -> bool:
     if tie(first) == tie(second):
         return True
     first, second = read(first), read(second)
     if not (is_plain(first) and is_plain(second)):
         return True  # Ranks that compared their own shards might disagree.
-    for one, other in pages.pieces(first, second, last_use=False):
+    for one, other in mapped.pieces(first, second, last_use=False):
         other = other.to(one)
         if not (torch.equal(one, other) or ((one == other) | (one.isnan() & other.isnan())).all()):
             return False

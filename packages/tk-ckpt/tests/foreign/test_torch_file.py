@@ -13,8 +13,7 @@ import pytest
 import torch
 from weights_support import edit_records, save_instructions, save_legacy
 
-from tk_ckpt._weights.readers.rebuild import Placeholder
-from tk_ckpt._weights.readers.torch_file import read_torch_file
+from tk_ckpt._foreign import Placeholder, read_torch_file
 
 
 class Settings(dict):

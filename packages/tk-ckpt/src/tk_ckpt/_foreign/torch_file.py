@@ -14,10 +14,9 @@ from typing import Any, BinaryIO
 
 import torch
 
-from tk_ckpt._weights.readers.file_kind import file_kind
-from tk_ckpt._weights.readers.rebuild import Placeholder
-from tk_ckpt._weights.readers.rebuild_tensor import STORAGE_DTYPES, Storage
-from tk_ckpt._weights.readers.unpickle import unpickle
+from tk_ckpt._foreign.file_kind import file_kind
+from tk_ckpt._foreign.rebuild import STORAGE_DTYPES, Placeholder, Storage
+from tk_ckpt._foreign.unpickle import unpickle
 
 # Gives the file's bytes at (start, size) as a uint8 tensor.
 Fetch = Callable[[int, int], torch.Tensor]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from tk_ckpt._weights.pages import Pages
-from tk_ckpt._weights.readers.rebuild import Placeholder
+from tk_ckpt._foreign.mapped import MappedFiles
+from tk_ckpt._foreign.rebuild import Placeholder
 
 _DTYPES = {
     "BOOL": "bool",
@@ -25,7 +25,7 @@ _DTYPES = {
 }
 
 
-def read_safetensors(path: Path, pages: Pages) -> dict[str, Any]:
+def read_safetensors(path: Path, mapped: MappedFiles) -> dict[str, Any]:
     """Return the file's tensors, also under the tied names that `save_model` left out."""
     try:
         # The library checks the header. Its own tensors' pages could not be released.
@@ -40,7 +40,7 @@ def read_safetensors(path: Path, pages: Pages) -> dict[str, Any]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     header.pop("__metadata__", None)
-    fetch = pages.map(path)
+    fetch = mapped.map(path)
     tensors: dict[str, Any] = {}
     for name, entry in header.items():
         match entry:

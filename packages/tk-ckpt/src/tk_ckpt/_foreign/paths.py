@@ -5,11 +5,11 @@ import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from tk_ckpt._weights.pages import Pages
-from tk_ckpt._weights.readers.file_kind import file_kind
-from tk_ckpt._weights.readers.torch_file import read_torch_file
-from tk_ckpt._weights.report import some
-from tk_ckpt._weights.safetensors_file import read_safetensors
+from tk_ckpt._base.text import some
+from tk_ckpt._foreign.file_kind import file_kind
+from tk_ckpt._foreign.mapped import MappedFiles
+from tk_ckpt._foreign.safetensors_file import read_safetensors
+from tk_ckpt._foreign.torch_file import read_torch_file
 
 MAX_INDEX_BYTES = 100_000_000
 # In order of preference. The first pattern that matches decides.
@@ -24,7 +24,7 @@ _WEIGHT_FILES = (
 )
 
 
-def read_path(path: Path, pages: Pages) -> Any:
+def read_path(path: Path, mapped: MappedFiles) -> Any:
     """Return what the file or folder holds, with its tensors mapped and not yet read."""
     if path.is_dir():
         path = _weight_file(path)
@@ -32,13 +32,13 @@ def read_path(path: Path, pages: Pages) -> Any:
         if path.is_symlink():
             raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing.")
         raise FileNotFoundError(f"{path} does not exist; load_weights reads local paths only.")
-    return _read_shards(path, pages) if file_kind(path) == "json" else _read_file(path, pages)
+    return _read_shards(path, mapped) if file_kind(path) == "json" else _read_file(path, mapped)
 
 
-def _read_file(path: Path, pages: Pages) -> Any:
+def _read_file(path: Path, mapped: MappedFiles) -> Any:
     if file_kind(path) == "safetensors":
-        return read_safetensors(path, pages)
-    return read_torch_file(path, pages.map(path))
+        return read_safetensors(path, mapped)
+    return read_torch_file(path, mapped.map(path))
 
 
 def _weight_file(folder: Path) -> Path:
@@ -88,14 +88,14 @@ def _read_index(index: Path) -> dict[str, str]:
     return weight_map
 
 
-def _read_shards(index: Path, pages: Pages) -> dict[str, Any]:
+def _read_shards(index: Path, mapped: MappedFiles) -> dict[str, Any]:
     weight_map = _read_index(index)
     paths = {name: _inside(index.parent, name, index) for name in sorted(set(weight_map.values()))}
     if missing := [name for name, path in paths.items() if not path.exists()]:
         raise FileNotFoundError(
             f"{index} names shards that are missing from its folder: {some(missing)}."
         )
-    shards = {name: _read_file(path, pages) for name, path in paths.items()}
+    shards = {name: _read_file(path, mapped) for name, path in paths.items()}
     for key, name in weight_map.items():
         if not isinstance(shards[name], dict) or key not in shards[name]:
             raise ValueError(

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from tk_ckpt._base.tensors import Box
+from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._format.manifest import DATA_FILE, reading
 from tk_ckpt._format.tensor_info import Stored, is_tensor
 from tk_ckpt._reader import Reader
 from tk_ckpt._storage.posix import list_steps, step_of
-from tk_ckpt._weights.pages import Pages
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,15 +52,17 @@ def is_checkpoint_folder(path: Path) -> bool:
     )
 
 
-def open_weights(reader: Reader, weights: Mapping[Any, Any], pages: Pages) -> Mapping[Any, Any]:
+def open_weights(
+    reader: Reader, weights: Mapping[Any, Any], mapped: MappedFiles
+) -> Mapping[Any, Any]:
     """Verify the checkpoint, and return `weights` with its tensors mapped or ready to read."""
     folder = reader.manifest.folder
     opened: dict[str, Any] = {}  # So that tied names share one value.
 
     @functools.cache
-    def mapped(file: str) -> Any:
+    def map_file(file: str) -> Any:
         with reading(folder, file):
-            return pages.map(folder / file)
+            return mapped.map(folder / file)
 
     def open_value(value: Any) -> Any:
         if not is_tensor(value):
@@ -68,7 +70,7 @@ def open_weights(reader: Reader, weights: Mapping[Any, Any], pages: Pages) -> Ma
         if len(value.record.pieces) != 1:
             return opened.setdefault(value.name, Unread(reader, value))
         [piece] = value.record.pieces
-        return mapped(piece.file)(piece.offset, piece.nbytes, value.dtype).view(value.shape)
+        return map_file(piece.file)(piece.offset, piece.nbytes, value.dtype).view(value.shape)
 
     result = OrderedDict((name, open_value(value)) for name, value in weights.items())
     result._metadata = getattr(weights, "_metadata", None)  # type: ignore[attr-defined]

@@ -1,1 +1,0 @@
-"""Recognising foreign files, and reading `torch.save` files without running their code."""
