@@ -4,7 +4,6 @@ import json
 import os
 import runpy
 import signal
-import subprocess
 import sys
 import threading
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
+import forked
 import tk_all as tk
 from ranks import CONTEXT, PRELOADED, outcomes
 from tk_ckpt._cli import main as tk_ckpt
@@ -99,8 +99,7 @@ def torchrun(ranks, *options):
 
 def succeed(*command, timeout=280, **options):
     """Run a command that must exit with 0, and return all that it printed."""
-    words = [str(word) for word in command]
-    result = subprocess.run(words, capture_output=True, text=True, timeout=timeout, **options)
+    result = forked.run(command, timeout=timeout, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout + result.stderr
 
