@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tk_ckpt._torch import local_shard, shard_shape_and_offset, storage_id
+
 DTYPES = {
     str(value).removeprefix("torch."): value
     for value in vars(torch).values()
@@ -80,7 +82,7 @@ def is_dtensor(value: object) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """Return the memory that this rank holds of a tensor, outside autograd."""
-    held: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    held: torch.Tensor = local_shard(tensor) if is_dtensor(tensor) else tensor
     return held.detach() if held.requires_grad or type(held) is not torch.Tensor else held
 
 
@@ -89,7 +91,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
     held = local(tensor)
     if is_dtensor(tensor):
         # A rank whose shard is empty must see the same ties as the others.
-        return held.untyped_storage()._cdata, held.storage_offset(), tensor.shape, tensor.stride()
+        return storage_id(held), held.storage_offset(), tensor.shape, tensor.stride()
     if not held.numel():
         return id(tensor)
     view = held.dtype, held.shape, held.stride(), held.is_conj(), held.is_neg()
@@ -98,8 +100,6 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 def local_box(name: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Box:
     """Return the part of a DTensor that this rank holds."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     dims = [getattr(placement, "dim", None) for placement in placements]
     for index, placement in enumerate(placements):
         # FSDP2 over tensor parallelism strides its shards so that each is one block after all.
@@ -113,7 +113,7 @@ def local_box(name: str, shape: Sequence[int], mesh: Any, placements: Sequence[A
             )
     if mesh.get_coordinate() is None:
         return Box.whole((0,) * max(len(shape), 1))
-    size, start = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
+    size, start = shard_shape_and_offset(shape, mesh, placements)
     return Box(tuple(start), tuple(size))
 
 
