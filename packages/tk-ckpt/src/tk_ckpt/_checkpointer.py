@@ -99,7 +99,7 @@ class Checkpointer:
         self._session: _Session | None = None
         self._open()
         if "TK_CKPT_DRILL" in os.environ:
-            from tk_ckpt._cli.drill.probe import attach
+            from tk_ckpt._probe.calls import attach
 
             attach(self, state)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tk_ckpt._cli.drill.trace import KILL_ME, VARIABLE, Plan, Record, read_trace
+from tk_ckpt._probe.trace import KILL_ME, VARIABLE, Plan, Record, read_trace
 
 _TAIL_LINES = 25
 

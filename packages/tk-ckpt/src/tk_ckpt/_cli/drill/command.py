@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tk_ckpt._cli.drill.attempt import Attempt, DrillError, run_attempt
 from tk_ckpt._cli.drill.diagnosis import Reference, explain
-from tk_ckpt._cli.drill.trace import Plan, Record, saves
+from tk_ckpt._probe.trace import Plan, Record, saves
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 

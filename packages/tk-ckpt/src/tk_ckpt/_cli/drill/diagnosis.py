@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tk_ckpt._cli.drill.survey import GLOBAL, TORCH_GENERATOR
-from tk_ckpt._cli.drill.trace import Record, saves
+from tk_ckpt._probe.survey import GLOBAL, TORCH_GENERATOR
+from tk_ckpt._probe.trace import Record, saves
 
 
 def _differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:

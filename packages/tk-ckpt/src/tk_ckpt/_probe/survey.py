@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from tk_ckpt._base.tensors import local
-from tk_ckpt._cli.drill.digest import GENERATORS, contents, digest, is_stateful, tensors_in
-from tk_ckpt._cli.drill.trace import Record
+from tk_ckpt._probe.digest import GENERATORS, contents, digest, is_stateful, tensors_in
+from tk_ckpt._probe.trace import Record
 from tk_ckpt._state.per_rank import PerRank
 
 TORCH_GENERATOR = "torch's global generator"

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from tk_ckpt._cli.drill.survey import survey
-from tk_ckpt._cli.drill.trace import KILL_ME, VARIABLE, Plan, Record
+from tk_ckpt._probe.survey import survey
+from tk_ckpt._probe.trace import KILL_ME, VARIABLE, Plan, Record
 
 
 def attach(checkpointer: Any, state: Mapping[str, Any]) -> None:
