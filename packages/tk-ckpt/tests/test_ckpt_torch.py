@@ -30,3 +30,28 @@ def test_the_names_for_shards_and_the_store():
 def test_a_storage_id_is_shared_by_views_only():
     first, second = torch.empty(0), torch.empty(0)
     assert _torch.storage_id(first) == _torch.storage_id(first[:]) != _torch.storage_id(second)
+
+
+def test_the_names_for_tensors():
+    tensor = torch.ones(2)
+    assert _torch.write_count(tensor) == 0
+    assert _torch.write_count(tensor.add_(1)) == 1
+    assert _torch.negated_view(tensor).tolist() == [-2, -2]
+
+
+def test_the_names_for_loading_one_module():
+    module = torch.nn.BatchNorm1d(1, affine=False)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    module.add_module("child", None)
+    assert isinstance(module, _torch.NormBase)
+    assert _torch.loader_of(type(module)) is _torch.loader_of(_torch.NormBase)
+    assert _torch.submodules(module) == {"child": None}
+    assert _torch.parameter_slots(module) == {"weight": None, "bias": None}
+    assert _torch.buffer_slots(module)["cache"] is module.cache
+    assert _torch.non_persistent_buffers(module) == {"cache"}
+    state = _torch.own_state(module, "a.") | {"a.running_mean": torch.tensor([3.0])}
+    _torch.load_own_state(module, state, "a.", {}, True, [], [], [])
+    assert module.running_mean == 3
+    assert isinstance(module.load_state_dict({}, strict=False), _torch.IncompatibleKeys)
+    module.register_load_state_dict_pre_hook(print)
+    assert (len(_torch.load_pre_hooks(module)), len(_torch.load_post_hooks(module))) == (1, 0)

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tk_ckpt import _torch
+
 
 @dataclass(eq=False, repr=False)
 class Placeholder:
@@ -193,7 +195,7 @@ def _strided(
     if flags and flags.get("conj"):
         tensor = tensor.conj()
     if flags and flags.get("neg"):
-        tensor = torch._neg_view(tensor)
+        tensor = _torch.negated_view(tensor)
     return tensor
 
 

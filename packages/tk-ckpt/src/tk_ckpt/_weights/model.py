@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tk_ckpt import _torch
 from tk_ckpt._base.wrappers import WRAPPER_NAMES
 
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -16,25 +17,25 @@ _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 def wrapped(module: nn.Module) -> nn.Module | None:
     """Return the module that `module` only wraps, if it is a wrapper."""
     if isinstance(module, _DATA_PARALLEL):
-        return module._modules["module"]
+        return _torch.submodules(module)["module"]
     for name in WRAPPER_NAMES:
-        if name in module._modules:
+        if name in _torch.submodules(module):
             if name == "_fsdp_wrapped_module":
                 raise TypeError(
                     "FullyShardedDataParallel flattens the parameters; load the weights before "
                     "wrapping the model, or shard it with fully_shard."
                 )
-            return module._modules[name]
+            return _torch.submodules(module)[name]
     return None
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield what the module itself puts in a state dict."""
-    for name, parameter in module._parameters.items():
+    for name, parameter in _torch.parameter_slots(module).items():
         if parameter is not None:
             yield name, parameter
-    for name, buffer in module._buffers.items():
-        if buffer is not None and name not in module._non_persistent_buffers_set:
+    for name, buffer in _torch.buffer_slots(module).items():
+        if buffer is not None and name not in _torch.non_persistent_buffers(module):
             yield name, buffer
 
 
@@ -54,14 +55,14 @@ def has_own_loader(module: nn.Module) -> bool:
 
 def reads_state(module: nn.Module) -> bool:
     """Tell whether code of the module's own gets to see the state dict."""
-    home = type(module)._load_from_state_dict.__module__
+    home = _torch.loader_of(type(module)).__module__
     # These only add or remove BatchNorm's counter.
     harmless = home.startswith(("torch.nn.modules.", "torchvision.ops."))
-    return not (harmless and all(map(is_torchs, module._load_state_dict_pre_hooks.values())))
+    return not (harmless and all(map(is_torchs, _torch.load_pre_hooks(module).values())))
 
 
 def has_own_post_hook(module: nn.Module) -> bool:
-    return not all(map(is_torchs, module._load_state_dict_post_hooks.values()))
+    return not all(map(is_torchs, _torch.load_post_hooks(module).values()))
 
 
 @dataclass
@@ -97,7 +98,7 @@ def index_model(model: nn.Module) -> ModelIndex:
             found.slots[prefix + name] = module, name
             if tensor.is_meta:
                 found.meta.setdefault(id(tensor), []).append((module, name))
-        for name, child in module._modules.items():
+        for name, child in _torch.submodules(module).items():
             if child is not None:
                 modules.append((f"{prefix}{name}.", child))
     found.names.update(found.slots)

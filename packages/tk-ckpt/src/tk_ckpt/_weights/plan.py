@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.module import _IncompatibleKeys
 from torch.nn.parameter import is_lazy
 
+from tk_ckpt import _torch
 from tk_ckpt._base.tensors import is_dtensor
 from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._weights import copying
@@ -32,7 +31,7 @@ from tk_ckpt._weights.undo import Undo
 
 State = dict[str, Any]
 
-_STOCK = (nn.Module._load_from_state_dict, _NormBase._load_from_state_dict)
+_STOCK = (_torch.loader_of(nn.Module), _torch.loader_of(_torch.NormBase))
 
 
 class Plan:
@@ -62,7 +61,7 @@ class Plan:
         for value, target in self._copies.values():
             copying.copy(value, target, self.mapped)
         for hook, module in self._last_hooks:
-            hook(module, _IncompatibleKeys([], []))
+            hook(module, _torch.IncompatibleKeys([], []))
 
     def _visit(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
         own_loader = id(module) in self.model.with_own_loader
@@ -72,28 +71,28 @@ class Plan:
         if own_loader and reads_state(module):
             state.update({key: read(value) for key, value in state.items()})
         if (inner := wrapped(module)) is not None:
-            for hook in module._load_state_dict_pre_hooks.values():
+            for hook in _torch.load_pre_hooks(module).values():
                 if not is_torchs(hook):  # torch's only put the wrapper's name back in the keys.
                     hook(*self._arguments(state, prefix))
             self._visit(inner, state, prefix, at_once=at_once)
         else:
             self._load_own(module, state, prefix, at_once=at_once or own_loader)
             self._visit_children(module, state, prefix, at_once=at_once)
-        for hook in module._load_state_dict_post_hooks.values():
+        for hook in _torch.load_post_hooks(module).values():
             if is_torchs(hook):
                 self._last_hooks.append((hook, module))
             else:
-                hook(module, _IncompatibleKeys(self.missing, self.unexpected))
+                hook(module, _torch.IncompatibleKeys(self.missing, self.unexpected))
 
     def _visit_children(self, module: nn.Module, state: State, prefix: str, at_once: bool) -> None:
-        if not module._modules:
+        if not _torch.submodules(module):
             return
         shares: dict[str, State] = defaultdict(dict)
         for key, value in state.items():
             name, dot, _ = key[len(prefix) :].partition(".")
             if dot and key.startswith(prefix):
                 shares[name][key] = value
-        for name, child in module._modules.items():
+        for name, child in _torch.submodules(module).items():
             if child is None:
                 self.unexpected += shares[name]
             else:
@@ -104,12 +103,12 @@ class Plan:
         return state, prefix, metadata, True, self.missing, self.unexpected, self.errors
 
     def _load_own(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
-        hooks: Any = module._load_state_dict_pre_hooks
+        hooks: Any = _torch.load_pre_hooks(module)
         own_loader = id(module) in self.model.with_own_loader
         # BatchNorm makes up its counter for old files, which is no gap unless all is absent.
         counter = f"{prefix}num_batches_tracked"
-        made_up = counter not in state and isinstance(module, _NormBase)
-        if not (hooks or own_loader or made_up) and type(module)._load_from_state_dict in _STOCK:
+        made_up = counter not in state and isinstance(module, _torch.NormBase)
+        if not (hooks or own_loader or made_up) and _torch.loader_of(type(module)) in _STOCK:
             own = self._claim(module, state, prefix, at_once=at_once)
             if own.keys() != state.keys():
                 self.missing += [key for key in own if key not in state]
@@ -131,7 +130,7 @@ class Plan:
         offered, known = _own_keys(module, state, prefix), len(self.unexpected)
         hooks[intercept] = intercept
         try:
-            module._load_from_state_dict(*self._arguments(state, prefix))
+            _torch.load_own_state(module, *self._arguments(state, prefix))
         finally:
             del hooks[intercept]
         if own_loader:
@@ -200,17 +199,13 @@ class Plan:
 
 def _own_keys(module: nn.Module, state: State, prefix: str) -> list[str]:
     """Return the keys under `prefix` that belong to none of the module's children."""
-    return [
-        key
-        for key in state
-        if key.startswith(prefix)
-        and not ((split := key[len(prefix) :].partition("."))[1] and split[0] in module._modules)
-    ]
+    children = _torch.submodules(module)
+    splits = {key: key[len(prefix) :].partition(".") for key in state if key.startswith(prefix)}
+    return [key for key, (head, dot, _) in splits.items() if not (dot and head in children)]
 
 
 def _consumed(module: nn.Module, offered: list[str], state: State, prefix: str) -> list[str]:
     """Return the keys that a loader removed because it has used them, not renamed them."""
-    saved: State = {}
-    if removed := [key for key in offered if key not in state]:
-        module._save_to_state_dict(saved, prefix, keep_vars=True)
+    removed = [key for key in offered if key not in state]
+    saved = _torch.own_state(module, prefix) if removed else {}
     return [key for key in removed if key in saved]

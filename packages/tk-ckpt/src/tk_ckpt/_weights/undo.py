@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from tk_ckpt import _torch
 from tk_ckpt._base.tensors import is_dtensor, local, memory
 from tk_ckpt._foreign.mapped import is_plain
 from tk_ckpt._weights.model import own_tensors
@@ -35,7 +36,12 @@ class Undo(contextlib.ExitStack):
 
     def keep_module(self, module: nn.Module) -> None:
         """Keep the module's attributes, extra state and own tensors."""
-        for attributes in (vars(module), module._parameters, module._buffers, module._modules):
+        for attributes in (
+            vars(module),
+            _torch.parameter_slots(module),
+            _torch.buffer_slots(module),
+            _torch.submodules(module),
+        ):
             if isinstance(attributes, dict):  # A scripted module's are fixed.
                 self.on_error(_refill, attributes, dict(attributes))
         for _, tensor in own_tensors(module):
