@@ -1,45 +1,17 @@
-"""The code in the manual and the READMEs runs: each page top to bottom, in an empty folder."""
+"""The code in the manual and the READMEs runs, with no warning, in an empty folder."""
 
-import os
 import re
-import shlex
-import sys
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
+from pages import PAGES, run_page, snippets
 
 from ranks import run_alone
 from scripts import REPOSITORY
 
-PAGES = [
-    REPOSITORY / "README.md",
-    *sorted(REPOSITORY.glob("packages/*/README.md")),
-    *sorted(REPOSITORY.glob("docs/**/*.md")),
-]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
-
-def snippets(page):
-    text = page.read_text("utf-8")
-    return [
-        (block[1], "\n" * text.count("\n", 0, block.start(2)) + block[2])  # Keeps line numbers.
-        for block in BLOCK.finditer(text)
-        if block[1] == "python" or block[2].startswith("tk-")
-    ]
-
-
-def run_page(page, folder):
-    os.chdir(folder)
-    namespace = {"__name__": "__main__"}
-    for language, code in snippets(page):
-        if language == "python":
-            exec(compile(code, str(page), "exec"), namespace)
-            continue
-        for line in code.strip().splitlines():
-            sys.argv = shlex.split(line, comments=True)
-            [command] = entry_points(group="console_scripts", name=sys.argv[0])
-            assert not command.load()(), line
+def run(page, folder):
+    run_page(page, folder)
 
 
 def name(page):
@@ -48,7 +20,7 @@ def name(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=name)
 def test_code_on_the_page_runs(page, tmp_path):
-    run_alone(run_page, page, tmp_path)
+    run_alone(run, page, tmp_path)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name == "README.md"], ids=name)
