@@ -3,23 +3,15 @@
 import math
 import numbers
 import operator
-import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from tk_ckpt._base.tree import listing
-
-PathLike = str | os.PathLike[str]
-
-
-def path(value: PathLike) -> Path:
-    # Absolute, since the working folder may change during a write.
-    return Path(value).expanduser().absolute()
+from tk_ckpt._save.retention import Best
 
 
 def count(name: str, value: Any, least: int = 0) -> int:
@@ -44,18 +36,21 @@ def seconds(value: Any) -> float:
     return float(value)
 
 
-def best(value: Any) -> tuple[str, str] | None:
+def best(value: Any) -> Best | None:
     if value is None:
         return None
     match value:
         case [str(name), "max" | "min" as mode]:
-            return name, mode
+            return Best(name, mode, 1)
+        case [str(name), "max" | "min" as mode, kept]:
+            return Best(name, mode, count(f"best={value!r}: the count", kept, least=1))
     raise ValueError(
-        f'best={value!r} must be a metric\'s name and "max" or "min", as in ("accuracy", "max").'
+        f'best={value!r} must be a metric\'s name, "max" or "min", and optionally how many to '
+        'keep, as in ("accuracy", "max") or ("loss", "min", 3).'
     )
 
 
-def metrics(given: Any, best: tuple[str, str] | None) -> dict[str, Any]:
+def metrics(given: Any, best: Best | None) -> dict[str, Any]:
     """Return the metrics as built-in numbers and text."""
     if given is None:
         return {}
@@ -68,14 +63,14 @@ def metrics(given: Any, best: tuple[str, str] | None) -> dict[str, Any]:
             and math.prod(value.shape) == 1
         ):
             value = value.item()
-        allowed = (bool, int, float) if best and name == best[0] else (bool, int, float, str)
+        allowed = (bool, int, float) if best and name == best.metric else (bool, int, float, str)
         if not isinstance(name, str) or (value is not None and type(value) not in allowed):
             raise TypeError(f"The metric {name!r} must be one number by name, not {value!r:.80}.")
         result[name] = value
-    if best and result and best[0] not in result:
+    if best and result and best.metric not in result:
         warnings.warn(
-            f"best goes by {best[0]!r}, but the metrics are {listing(result)}, so this checkpoint "
-            "cannot be the best.",
+            f"best goes by {best.metric!r}, but the metrics are {listing(result)}, so this "
+            "checkpoint cannot be the best.",
             stacklevel=2,
         )
     return result

@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from tk_ckpt import _arguments
-from tk_ckpt._arguments import PathLike
 from tk_ckpt._job.ranks import Ranks, world_size
 from tk_ckpt._job.signals import Listener
-from tk_ckpt._restore.search import Restore
+from tk_ckpt._restore.search import Request, Restore
 from tk_ckpt._save.retention import Retention
 from tk_ckpt._save.writer import Writer
 from tk_ckpt._state.capture import check_names
-from tk_ckpt._storage.posix import folder_name
+from tk_ckpt._storage import Location, Store, local_path, open_store
 
 logger = logging.getLogger("tk.ckpt")
 
@@ -26,10 +25,10 @@ logger = logging.getLogger("tk.ckpt")
 class _Session:
     """What an open Checkpointer holds: connections, signal handlers, the lock and the buffer."""
 
-    def __init__(self, retention: Retention) -> None:
+    def __init__(self, store: Store, retention: Retention) -> None:
         self._pid = os.getpid()
         self.ranks = Ranks()
-        self.writer = Writer(retention, self.ranks)
+        self.writer = Writer(store, retention, self.ranks)
         self.listener = Listener()
         self.polled = False  # Whether `maybe_save` has been called.
 
@@ -77,23 +76,24 @@ class Checkpointer:
 
     def __init__(
         self,
-        directory: PathLike,
+        directory: Location,
         state: Mapping[str, Any],
         *,
         every_steps: int | None = None,
         every_seconds: float | None = None,
         keep: int | None = 3,
         keep_every: int | None = None,
-        best: tuple[str, str] | None = None,
+        best: tuple[str, str] | tuple[str, str, int] | None = None,
     ) -> None:
         check_names(state)
-        self._directory, self._state = _arguments.path(directory), state
+        self._store, self._state = open_store(directory), state
+        self._directory = self._store.path
         every_steps = _arguments.optional_count("every_steps", every_steps)
         keep = _arguments.optional_count("keep", keep)
         keep_every = _arguments.optional_count("keep_every", keep_every)
         self._periods = [period for period in (every_steps, keep_every) if period]
         self._interval = _arguments.seconds(every_seconds)
-        self._retention = Retention(self._directory, keep, keep_every, _arguments.best(best))
+        self._retention = Retention(self._store, keep, keep_every, _arguments.best(best))
         self._last_step: int | None = None
         self._deadline = time.monotonic() + self._interval
         self._session: _Session | None = None
@@ -130,15 +130,15 @@ class Checkpointer:
         if self._session is not None and self._session.writer.outcome is not None:
             step = self._session.writer.outcome["best_step"]
         else:
-            self._retention.known.clear()
+            self._retention.forget()
             step = self._retention.best_step()
-        return None if step is None else self._directory / folder_name(step)
+        return None if step is None else self._store.folder(step).path
 
     def restore(
         self,
         step: int | None = None,
         *,
-        fallback: PathLike | Iterable[PathLike] = (),
+        fallback: Location | Iterable[Location] = (),
         skip: Iterable[str] = (),
     ) -> int:
         """Load the newest sound checkpoint and return its step, or 0 if there is none.
@@ -162,13 +162,15 @@ class Checkpointer:
         """
         step = None if step is None else _arguments.count("step", step)
         paths = [fallback] if isinstance(fallback, str | os.PathLike) else fallback or ()
-        roots = [self._directory, *(_arguments.path(path) for path in paths if path is not None)]
+        fallbacks = [local_path(path) for path in paths if path is not None]
         names = [skip] if isinstance(skip, str) else list(skip)
         check_names(self._state)
         session = self._open()
         session.writer.join()
         self._begin(session, "restore", -1 if step is None else step)
-        restored = Restore(self._state, names, roots, step, session.ranks).run()
+        restored = Restore(
+            self._state, Request(self._store, fallbacks, step, names), session.ranks
+        ).run()
         self._deadline = time.monotonic() + self._interval
         if restored is None:
             return 0
@@ -252,7 +254,7 @@ class Checkpointer:
             self.wait()
             self._close()
         if self._session is None:
-            self._session = _Session(self._retention)
+            self._session = _Session(self._store, self._retention)
             self._finalizer = weakref.finalize(self, self._session.close)
         return self._session
 

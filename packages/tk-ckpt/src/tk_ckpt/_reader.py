@@ -1,7 +1,6 @@
 """Reading a checkpoint's tensors, whole or in part. No byte is handed out unverified."""
 
 import contextlib
-import errno
 import functools
 import math
 import os
@@ -15,17 +14,9 @@ import torch
 from tk_ckpt._base.tensors import Box, memory, with_order
 from tk_ckpt._base.threads import cores, run_all
 from tk_ckpt._base.tree import Place, listing, map_leaves
-from tk_ckpt._format.manifest import (
-    ABSENT,
-    DamagedError,
-    Manifest,
-    checksum,
-    open_file,
-    read_bytes,
-    reading,
-)
+from tk_ckpt._format.manifest import ABSENT, DamagedError, Manifest, checksum
 from tk_ckpt._format.tensor_info import BLOCK, Piece, Stored
-from tk_ckpt._storage.posix import find_checkpoints, step_of
+from tk_ckpt._storage import File, Folder, Location, find_checkpoints
 
 Result = TypeVar("Result")
 
@@ -36,20 +27,20 @@ _KEPT_OPEN = 128
 class Reader:
     """An open checkpoint. `request` hands out empty tensors, and `read` fills them in parallel."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        self.manifest = manifest
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
         self._requested: set[tuple[str, int]] = set()
         self._jobs: list[Callable[[], None]] = []
         self._queued_bytes = 0
-        self._descriptors: dict[str, int] = {}
+        self._files: dict[str, File] = {}
         try:
             for name in manifest.files:
-                descriptor = self._open(name)
+                file = self._open(name)
                 # An open file stays readable when a writer prunes the folder.
-                if len(self._descriptors) < _KEPT_OPEN:
-                    self._descriptors[name] = descriptor
+                if len(self._files) < _KEPT_OPEN:
+                    self._files[name] = file
                 else:
-                    os.close(descriptor)
+                    file.close()
         except BaseException:
             self.close()
             raise
@@ -61,8 +52,8 @@ class Reader:
         self.close()
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        while self._files:
+            self._files.popitem()[1].close()
 
     def request(self, stored: Stored, box: Box | None = None) -> torch.Tensor:
         """Return a new CPU tensor that will hold `box` of `stored` after the next `read`."""
@@ -146,45 +137,34 @@ class Reader:
                 manifest.value(entry, rank)
         self.verify(self.unread(), manifest.files)
 
-    def _open(self, name: str) -> int:
-        descriptor, size = open_file(self.manifest.folder, name)
-        if size != (expected := self.manifest.files[name]["size"]):
-            os.close(descriptor)
-            raise DamagedError(self.manifest.folder, f"{name} has {size} bytes, not {expected}")
-        return descriptor
+    def _open(self, name: str) -> File:
+        return self.folder.open(name, self.manifest.files[name]["size"])
 
     @contextlib.contextmanager
-    def _file(self, name: str) -> Iterator[int]:
-        kept = name in self._descriptors
-        descriptor = self._descriptors[name] if kept else self._open(name)
-        try:
-            with reading(self.manifest.folder, name):
-                yield descriptor
-        finally:
-            if not kept:
-                os.close(descriptor)
+    def file(self, name: str) -> Iterator[File]:
+        if name in self._files:
+            yield self._files[name]
+        else:
+            with contextlib.closing(self._open(name)) as file:
+                yield file
 
     def _read_checked(
-        self, file: str, descriptor: int, offset: int, out: memoryview, expected: str
+        self, name: str, file: File, offset: int, out: memoryview, expected: str
     ) -> None:
-        done = 0
-        while done < len(out):
-            if not (count := os.preadv(descriptor, [out[done:]], offset + done)):
-                raise OSError(errno.EIO, "it ends early")
-            done += count
+        file.read_into(offset, out)
         if checksum(out) != expected:
-            reason = f"bytes {offset} to {offset + len(out)} of {file} do not match their checksum"
+            reason = f"bytes {offset} to {offset + len(out)} of {name} do not match their checksum"
             raise DamagedError(self.manifest.folder, reason)
 
     def _read_range(self, piece: Piece, begin: int, out: memoryview) -> None:
         """Fill `out` from byte `begin` of a piece, hashing each block while it is in the cache."""
         end = begin + len(out)
-        with self._file(piece.file) as descriptor:
+        with self.file(piece.file) as file:
             for first in range(begin - begin % BLOCK, end, BLOCK):
                 last, expected = min(first + BLOCK, piece.nbytes), piece.checksums[first // BLOCK]
                 inside = begin <= first and last <= end
                 block = out[first - begin : last - begin] if inside else _scratch(last - first)
-                self._read_checked(piece.file, descriptor, piece.offset + first, block, expected)
+                self._read_checked(piece.file, file, piece.offset + first, block, expected)
                 if not inside:
                     low, high = max(first, begin), min(last, end)
                     out[low - begin : high - begin] = block[low - first : high - first]
@@ -210,9 +190,9 @@ class Reader:
 
     def _verify_header(self, name: str) -> None:
         file = self.manifest.files[name]
-        with self._file(name) as descriptor:
+        with self.file(name) as opened:
             header = _scratch(file["header_size"])
-            self._read_checked(name, descriptor, 0, header, file["header_checksum"])
+            self._read_checked(name, opened, 0, header, file["header_checksum"])
 
 
 def _scratch(nbytes: int) -> memoryview:
@@ -228,34 +208,21 @@ def _span(part: Box, outer: Box, itemsize: int) -> tuple[int, int]:
     return begin, begin + part.shape[0] * row
 
 
-def is_replaced(folder: Path, raw: bytes | None) -> bool:
-    """Tell whether a writer has pruned the checkpoint, or saved it again, since `raw` was read."""
-    try:
-        return raw is not None and read_bytes(folder) != raw
-    except DamagedError:
-        return True
-
-
-def open_manifest(folder: Path, *, listed: bool) -> Manifest:
-    """Read a manifest. One that is `listed` in a folder of checkpoints must be under its name."""
-    manifest = Manifest(folder)
-    if listed and manifest.step != step_of(folder.name):
-        raise DamagedError(folder, f"it holds step {manifest.step}, so it has been renamed")
-    return manifest
-
-
-def with_newest(path: Path, use: Callable[[Reader], Result], *, listed: bool = False) -> Result:
+def with_newest(place: Location | Folder, use: Callable[[Reader], Result]) -> Result:
     """Call `use` on a checkpoint, or on the newest in a folder. Start again if a writer cuts in."""
     while True:
-        folder, raw = find_checkpoints(path)[-1], None
+        folder = find_checkpoints(place)[-1] if isinstance(place, str | os.PathLike) else place
+        raw = None
         try:
-            manifest = open_manifest(folder, listed=listed or folder != path)
+            manifest = folder.manifest()
             raw = manifest.raw
-            with Reader(manifest) as reader:
+            with Reader(folder, manifest) as reader:
                 return use(reader)
         except DamagedError:
-            if folder.exists() and not is_replaced(folder, raw):
+            if folder.exists() and (raw is None or not folder.is_replaced(raw)):
                 raise
+            if folder is place and not folder.exists():
+                raise FileNotFoundError(f"{folder.path} has been deleted.") from None
 
 
 def entry_names(path: Path) -> list[str]:

@@ -125,10 +125,11 @@ def test_export_writes_a_file_that_safetensors_loads_into_the_model(tmp_path, ru
 def test_misuse_exits_2_with_a_message(tmp_path, run):
     save(tmp_path / "run", {"n": 1, "z": torch.ones(1, dtype=torch.complex128)})
     good, out = tmp_path / "run", tmp_path / "out.safetensors"
+    (tmp_path / "empty").mkdir()
     for arguments, message in [
         (["verify", tmp_path / "absent"], "does not exist"),
         (["ls", good / ".lock"], "is not a folder"),
-        (["verify", tmp_path], "holds no checkpoint"),
+        (["verify", tmp_path / "empty"], "holds no checkpoint"),
         (["diff", good, good, "--only", "m"], "Neither checkpoint has the entry 'm'"),
         (["export", good, "m", out], "It has: n, z"),
         (["export", good, "n", out], "holds no tensor"),

@@ -29,7 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ranks import run_ranks
 from tk_ckpt import Checkpointer, PerRank
-from tk_ckpt._save import sharing as _shares
+from tk_ckpt._save import sharing
 
 
 def _ddp(model):
@@ -244,7 +244,7 @@ def test_ranks_that_do_not_share_the_folder_get_an_error_and_no_half_checkpoint(
 
 def test_the_fingerprint_for_accelerators_sees_any_change_and_only_values():
     def fingerprint(tensor):
-        return [total.item() for total in _shares.device_sums(tensor)]
+        return [total.item() for total in sharing.device_sums(tensor)]
 
     values = torch.randn(2_500_000, generator=torch.Generator().manual_seed(0)).double()
     swapped, nudged = values.clone(), values.clone()

@@ -51,7 +51,7 @@ def _die():
 
 
 def _fail():
-    raise OSError(errno.EIO, "Input/output error")
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def _in_child(function):

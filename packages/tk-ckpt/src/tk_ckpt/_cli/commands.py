@@ -16,7 +16,7 @@ from tk_ckpt._format.manifest import DamagedError, Manifest, NewerFormatError
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._reader import Reader, saved_value, with_newest
 from tk_ckpt._state.compare import summary
-from tk_ckpt._storage.posix import find_checkpoints
+from tk_ckpt._storage import find_checkpoints
 
 _LINES = 20  # Per entry, unless --all is given.
 
@@ -96,12 +96,12 @@ def _each(path: Path, describe: Any) -> int:
     status = 0
     for folder in find_checkpoints(path):
         try:
-            text = with_newest(folder, describe, listed=folder != path)
+            text = with_newest(folder, describe)
         except FileNotFoundError:
             continue
         except (DamagedError, NewerFormatError) as error:
             text, status = str(error), max(status, 1 if isinstance(error, DamagedError) else 2)
-        _say(f"{folder.absolute().name}  {text}")
+        _say(f"{folder.path.name}  {text}")
     return status
 
 

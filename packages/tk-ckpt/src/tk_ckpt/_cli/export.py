@@ -10,7 +10,7 @@ from tk_ckpt._base.tree import label, leaves
 from tk_ckpt._format.manifest import DATA_FILE
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._reader import Reader, saved_value, with_newest
-from tk_ckpt._storage.posix import temporary_name
+from tk_ckpt._storage.posix.store import temporary_name
 
 
 def export(path: Path, entry: str, out: Path) -> int:

@@ -7,32 +7,46 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tk_ckpt._base.tree import listing
-from tk_ckpt._format.manifest import MANIFEST, DamagedError, Manifest
+from tk_ckpt._base.waiting import Wait
+from tk_ckpt._format.manifest import DamagedError, Manifest
 from tk_ckpt._job.ranks import Ranks
-from tk_ckpt._reader import Reader, is_replaced, open_manifest
+from tk_ckpt._job.setting import changes, current_setting
+from tk_ckpt._reader import Reader
 from tk_ckpt._restore.match import Plan
 from tk_ckpt._restore.sources import CheckpointSource, Source, TorchFileSource
-from tk_ckpt._save.writer import setting
-from tk_ckpt._storage.posix import find_checkpoints, folder_name, list_steps, step_of
+from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file, open_folder
 
 logger = logging.getLogger("tk.ckpt")
 
 _NFS_CACHE_SECONDS = 90  # A client remembers for up to a minute that a file was not there.
 
 
+class Request(NamedTuple):
+    """The arguments of `restore` or `fork`."""
+
+    store: Store
+    fallbacks: list[Path]
+    step: int | None
+    skip: Collection[str]
+    fork: bool = False  # Then the one fallback must exist, and `skip` applies only to it.
+
+
 class Restored(NamedTuple):
     step: int
-    later: list[int] | None  # The folder's steps after it; None if it came from a fallback.
+    path: Path
+    later: list[int] | None  # The store's steps after it; None if it came from a fallback.
+    forked_from: dict[str, Any] | None  # As its manifest says.
 
 
 class _Search:
     """Rank 0's walk from the newest checkpoint down. The other ranks list nothing."""
 
-    def __init__(self, roots: list[Path], step: int | None) -> None:
-        self._roots, self._step = roots, step
+    def __init__(self, request: Request) -> None:
+        self._request, self._step = request, request.step
+        self._roots = [request.store.path, *request.fallbacks]
         self._damage: dict[Path, str] = {}
-        self._deadline: float | None = None
-        self.manifest: Manifest | None = None
+        self._stale_view: Wait | None = None
+        self.chosen: tuple[Folder, Manifest] | None = None
 
     def choose(self) -> dict[str, Any] | None:
         """Return what to try next, or None if there is nothing to restore."""
@@ -40,93 +54,86 @@ class _Search:
             index, folders = self._candidates()
             if index is None:
                 return None
-            root = self._roots[index]
             if not folders:
                 return {"root": index, "file": True}
+            root = self._roots[index]
             folder = self._newest_untried(root, folders)
-            self.manifest = None
+            self.chosen = None
             try:
-                self.manifest = open_manifest(folder, listed=folder != root)
+                manifest = folder.manifest()
             except DamagedError as error:
                 if folder.exists():
-                    self._damage[folder] = str(error)
+                    self._damage[folder.path] = str(error)
                 continue
-            later = [step_of(other.name) for other in folders[folders.index(folder) + 1 :]]
+            self.chosen = folder, manifest
+            later = [other.listed_step for other in folders[folders.index(folder) + 1 :]]
             return {
                 "root": index,
-                "folder": str(folder.relative_to(root)),
-                "manifest": self.manifest.raw.decode("latin-1"),
+                "folder": str(folder.path.relative_to(root)),
+                "manifest": manifest.raw.decode("latin-1"),
                 "later": later if index == 0 else None,
                 "damage": list(self._damage.values()),
             }
 
-    def _candidates(self) -> tuple[int | None, list[Path]]:
-        directory, *fallback = self._roots
-        # A listing can miss both the checkpoint that a writer adds and the one that it removes.
-        if steps := list_steps(directory) or list_steps(directory):
-            return 0, [directory / folder_name(step) for step in steps]
-        if step_of(directory.name) is not None and (directory / MANIFEST).exists():
-            return 0, [directory]
-        for index, path in enumerate(fallback, 1):
-            if path.exists():
-                return index, find_checkpoints(path) if path.is_dir() else []
+    def _candidates(self) -> tuple[int | None, list[Folder]]:
+        """Return the index of the first root that has something, and its checkpoints."""
+        store, fallbacks = self._request.store, self._request.fallbacks
+        if folders := store.checkpoints():
+            return 0, folders
+        for index, path in enumerate(fallbacks, 1):
+            if self._request.fork or exists(path):
+                return index, [] if is_file(path) else find_checkpoints(path)
         if self._step is not None:
-            raise FileNotFoundError(f"{directory} has no step {self._step}: it has no checkpoint.")
+            raise FileNotFoundError(f"{store.path} has no step {self._step}: it has no checkpoint.")
         return None, []
 
-    def _newest_untried(self, root: Path, folders: list[Path]) -> Path:
-        if self._step is not None and folders != [root]:
-            wanted = root / folder_name(self._step)
-            if wanted not in folders:
-                steps = listing((step_of(folder.name) for folder in reversed(folders)), 10)
+    def _newest_untried(self, root: Path, folders: list[Folder]) -> Folder:
+        if self._step is not None and folders[0].listed_step is not None:
+            steps = listing((folder.listed_step for folder in reversed(folders)), 10)
+            folders = [folder for folder in folders if folder.listed_step == self._step]
+            if not folders:
                 raise FileNotFoundError(f"{root} has no step {self._step}. It has {steps}.")
-            folders = [wanted]
-        if untried := [folder for folder in folders if folder not in self._damage]:
+        if untried := [folder for folder in folders if folder.path not in self._damage]:
             return untried[-1]
         reasons = " ".join(self._damage.values())
         if self._step is not None:
             raise ValueError(reasons)
+        own = root == self._request.store.path
         raise ValueError(
             f"No checkpoint in {root} is sound, so nothing was restored. {reasons} "
-            "To start afresh, move them out of the folder."
+            + ("To start afresh, move them out of the folder." if own else "Name another source.")
         )
 
     def judge(self, reports: list[Any]) -> bool:
         """Tell whether all ranks could read their part. If not, note why."""
         problems = [report for report in reports if "damage" in report]
-        manifest = self.manifest
-        if not problems or manifest is None:
+        if not problems or self.chosen is None:
             return True
-        if is_replaced(manifest.folder, manifest.raw):
+        folder, manifest = self.chosen
+        if folder.is_replaced(manifest.raw):
             return False
         if "damage" in reports[0] or not all(problem["opening"] for problem in problems):
-            self._damage[manifest.folder] = problems[0]["damage"]
+            self._damage[folder.path] = problems[0]["damage"]
             return False
-        # Rank 0 found all files in order, so another rank's view is stale.
-        self._deadline = self._deadline or time.monotonic() + _NFS_CACHE_SECONDS
-        if time.monotonic() > self._deadline:
+        # Rank 0 found all files in order, so another rank's view of the folder is out of date.
+        rank = reports.index(problems[0])
+        self._stale_view = self._stale_view or Wait(lambda: f"rank {rank} to see {folder.path}")
+        if self._stale_view.elapsed > _NFS_CACHE_SECONDS:
             raise OSError(
-                f"Rank 0 can open {manifest.folder}, but rank {reports.index(problems[0])} cannot. "
+                f"Rank 0 can open {folder.path}, but rank {rank} cannot. "
                 "All ranks need one shared folder."
             )
+        self._stale_view.check()
         time.sleep(0.5)
         return False
 
 
 class Restore:
-    """One call of `restore`, on one rank. `roots` are the folder and then the fallbacks."""
+    """One call of `restore` or `fork`, on one rank."""
 
-    def __init__(
-        self,
-        state: Mapping[str, Any],
-        skip: Collection[str],
-        roots: list[Path],
-        step: int | None,
-        ranks: Ranks,
-    ) -> None:
-        self._state, self._skip, self._roots, self._step = state, skip, roots, step
-        self._ranks = ranks
-        self._search = _Search(roots, step)
+    def __init__(self, state: Mapping[str, Any], request: Request, ranks: Ranks) -> None:
+        self._state, self._request, self._ranks = state, request, ranks
+        self._search = _Search(request)
         self._reader: Reader | None = None
 
     def run(self) -> Restored | None:
@@ -136,31 +143,41 @@ class Restore:
                 break
         else:
             return None
+        source = self._source
         for damage in choice.get("damage", ()):
-            logger.warning("%s Falling back to step %d.", damage, self._source.step)
+            logger.warning("%s Falling back to step %d.", damage, source.step)
         try:
             ranks.meet(self._plan.load_what_can_fail)
         except BaseException:
             self._plan.undo()
             raise
         self._plan.load_the_rest()
-        logger.info("Restored step %d from %s.", self._source.step, self._source.path)
-        if self._reader is not None and ranks.rank == 0:
-            self._compare_setting(self._reader.manifest)
-        return Restored(self._source.step, choice.get("later"))
+        logger.info("Restored step %d from %s.", source.step, source.path)
+        if self._reader is None:
+            return Restored(source.step, source.path, None, None)
+        manifest = self._reader.manifest
+        now = current_setting(self._plan.devices())
+        if ranks.rank == 0 and (changed := changes(manifest.setting, now)):
+            logger.warning(
+                "The run may not repeat bit for bit: %s. For the same bits, start the job again "
+                "as it was.",
+                "; ".join(changed),
+            )
+        return Restored(source.step, source.path, choice["later"], None)
 
     def _read(self, choice: dict[str, Any]) -> bool:
         """Read this rank's part of a source, and tell whether all of the source is sound."""
-        root, ranks, search = self._roots[choice["root"]], self._ranks, self._search
+        ranks, search, own = self._ranks, self._search, choice["root"] == 0
+        root = [self._request.store.path, *self._request.fallbacks][choice["root"]]
         self._reader = None
         if "file" in choice:
-            ranks.meet(lambda: self._make_plan(TorchFileSource(root)))
+            ranks.meet(lambda: self._make_plan(TorchFileSource(root), own))
             return True
 
         def read() -> dict[str, Any]:
-            folder, raw = root / choice["folder"], choice["manifest"].encode("latin-1")
-            self._reader = reader = Reader(search.manifest or Manifest(folder, raw))
-            self._make_plan(CheckpointSource(reader))
+            folder, raw = open_folder(root / choice["folder"]), choice["manifest"].encode("latin-1")
+            self._reader = reader = Reader(*search.chosen or (folder, Manifest(folder.path, raw)))
+            self._make_plan(CheckpointSource(reader), own)
             reader.read()
             return {"unread": reader.unread()}
 
@@ -178,7 +195,7 @@ class Restore:
 
         try:
             rest = ranks.meet(lambda: self._reporting(read), share_rest)
-            # Skipped entries count too, so that "sound" means here what it means to `verify`.
+            # Skipped entries are verified too, so that `tk-ckpt verify` and a restore agree.
             return rest is not None and ranks.meet(
                 lambda: self._reporting(verify_rest),
                 lambda reports: [search.judge(reports)] * ranks.size,
@@ -194,17 +211,10 @@ class Restore:
             self.__dict__.pop("_plan", None)  # Free its tensors before the next try.
             return {"damage": str(error), "opening": self._reader is None}
 
-    def _make_plan(self, source: Source) -> None:
-        if self._step not in (None, source.step):
-            raise FileNotFoundError(f"{source.path} holds step {source.step}, not {self._step}.")
+    def _make_plan(self, source: Source, own: bool) -> None:
+        request = self._request
+        if request.step not in (None, source.step):
+            raise FileNotFoundError(f"{source.path} holds step {source.step}, not {request.step}.")
+        skip = () if request.fork and own else request.skip
         self._source = source
-        self._plan = Plan(self._state, self._skip, source, self._ranks)
-
-    def _compare_setting(self, manifest: Manifest) -> None:
-        now = setting(self._plan.devices())
-        if changes := [
-            f"{key} was {manifest.setting[key]} and is {value}"
-            for key, value in now.items()
-            if manifest.setting[key] != value
-        ]:
-            logger.warning("The run may not repeat bit for bit: %s.", "; ".join(changes))
+        self._plan = Plan(self._state, skip, source, self._ranks)

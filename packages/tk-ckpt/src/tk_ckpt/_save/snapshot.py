@@ -2,15 +2,10 @@
 
 import contextlib
 import ctypes
-import errno
-import functools
 import json
 import logging
 import mmap
-import os
 import sys
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +14,7 @@ from tk_ckpt._base.threads import cores, run_all
 from tk_ckpt._format.manifest import checksum
 from tk_ckpt._format.tensor_info import BLOCK
 from tk_ckpt._save.sharing import Part
+from tk_ckpt._storage import Draft, Store
 
 logger = logging.getLogger("tk.ckpt")
 
@@ -32,8 +28,6 @@ _CODES = {
 _MADV_WIPEONFORK = 18  # Linux 4.14 and later; Python has no name for it.
 _COPY = 32 << 20
 _SMALL_COPY = 256 << 10
-_WRITE = 16 << 20
-_WRITERS = 4
 
 
 class _Buffer:
@@ -132,8 +126,8 @@ class Snapshot:
         # Not torch's copy: torchrun leaves that one thread.
         run_all(lambda move: ctypes.memmove(*move), moves, cores())
 
-    def write(self, path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-        """Write and flush the file. Return its description, and that of each piece by claim."""
+    def write(self, store: Store, draft: Draft, rank: int) -> dict[str, Any]:
+        """Write the file durably. Return its name and description, and its pieces by claim."""
         assert self._buffer is not None
         self._wait_for_gpus()
         image = memoryview(self._buffer.map)[: self._size]
@@ -143,13 +137,14 @@ class Snapshot:
                 for index, at in enumerate(range(begin, end, BLOCK)):
                     checksums[index] = checksum(image[at : min(at + BLOCK, end)])
 
-        _write_file(path, image, hash_all, direct=self._buffer.private)
+        name = store.write(draft, rank, image, hash_all, direct=self._buffer.private)
         file = {
             "size": self._size,
             "header_size": self._header_size,
             "header_checksum": checksum(image[: self._header_size]),
         }
-        return file, {claim: {"file": path.name, **piece} for claim, piece in self._pieces.items()}
+        pieces = {claim: {"file": name, **piece} for claim, piece in self._pieces.items()}
+        return {"file": [name, file], "pieces": pieces}
 
     def release(self) -> None:
         self._wait_for_gpus()
@@ -175,38 +170,3 @@ def _header(parts: list[Part]) -> bytes:
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     return len(text).to_bytes(8, "little") + text
-
-
-def _write_file(path: Path, image: memoryview, meanwhile: Callable[[], None], direct: bool) -> None:
-    """Write past the page cache where that works: it is faster, and evicts no training data."""
-    with contextlib.ExitStack() as stack:
-        plain = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        stack.callback(os.close, plain)
-        descriptors = [plain]
-        if len(image) >= _WRITE:
-            os.ftruncate(plain, len(image))  # Writes that extend a file would take turns.
-            if direct:
-                with contextlib.suppress(OSError):
-                    descriptors.insert(0, os.open(path, os.O_WRONLY | os.O_DIRECT))
-                    stack.callback(os.close, descriptors[0])
-
-        def write(begin: int, end: int) -> None:
-            descriptor = descriptors[0]
-            while begin < end:
-                # A direct write takes whole pages only.
-                stop = end if descriptor == plain else end - end % mmap.PAGESIZE
-                if stop <= begin:
-                    descriptor = plain
-                    continue
-                try:
-                    begin += os.pwrite(descriptor, image[begin:stop], begin)
-                except OSError as error:
-                    if error.errno != errno.EINVAL or descriptor == plain:
-                        raise
-                    descriptor = plain
-
-        jobs: list[Callable[[], None]] = [meanwhile]
-        for begin in range(0, len(image), _WRITE):
-            jobs.append(functools.partial(write, begin, min(begin + _WRITE, len(image))))
-        run_all(lambda job: job(), jobs, _WRITERS if len(image) >= _WRITE else 1)
-        os.fsync(plain)

@@ -4,49 +4,32 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from tk_ckpt._base.tensors import describe, is_dtensor
 from tk_ckpt._format.manifest import checksum, seal
 from tk_ckpt._format.values import Encoder
 from tk_ckpt._job.ranks import Ranks
-from tk_ckpt._save import sharing as _shares
+from tk_ckpt._job.setting import current_setting
+from tk_ckpt._save import sharing
 from tk_ckpt._save.merge import merge
 from tk_ckpt._save.retention import Retention
 from tk_ckpt._save.snapshot import Snapshot
 from tk_ckpt._state.capture import capture
-from tk_ckpt._storage import posix as _folder
-from tk_ckpt._storage.lock import Lock
+from tk_ckpt._storage import Draft, Store
 
 logger = logging.getLogger("tk.ckpt")
-
-
-def setting(devices: set[torch.device]) -> dict[str, Any]:
-    """Describe what a run's bits depend on, given the devices of its tensors."""
-    names = {
-        torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        for device in devices
-    }
-    return {
-        "torch_version": str(torch.__version__),
-        "device": ", ".join(sorted(names - {"cpu"})) or "cpu",
-        "threads": torch.get_num_threads(),
-    }
 
 
 class Writer:
     """Writes one checkpoint at a time. Only rank 0 lists the folder, locks it or renames in it."""
 
-    def __init__(self, retention: Retention, ranks: Ranks) -> None:
-        self.directory, self._retention, self._ranks = retention.directory, retention, ranks
+    def __init__(self, store: Store, retention: Retention, ranks: Ranks) -> None:
+        self._store, self._retention, self._ranks = store, retention, ranks
         # The step that was restored, and the checkpoints that were then ahead of it.
         self.rewound: tuple[int, list[int]] | None = None
         self.outcome: dict[str, Any] | None = None  # Rank 0's word on the last good save.
         self._snapshot = Snapshot()
-        self._lock: Lock | None = None
         self._done = threading.Event()  # `Thread.join` loses track of its thread on Ctrl-C.
         self._done.set()
         self._thread: threading.Thread | None = None
@@ -55,13 +38,12 @@ class Writer:
     def try_lock(self) -> bool:
         with contextlib.suppress(OSError, RuntimeError):
             self._take_lock()
-        return self._lock is not None
+            return True
+        return False
 
     def _take_lock(self) -> None:
-        if self._lock is None:
-            _folder.make_folder(self.directory)
-            self._lock = Lock(self.directory)
-            self._retention.known.clear()
+        if self._store.lock(wait=False):
+            self._retention.forget()
 
     def start(
         self,
@@ -80,11 +62,11 @@ class Writer:
         def plan(offers: list[dict[str, int]]) -> list[Any]:
             with self._naming(step):
                 place = self._prepare(save)
-            return [[*place, share] for share in _shares.assign(offers)]
+            return [[place, share] for share in sharing.assign(offers)]
 
-        staging, generation, share = self._ranks.meet(offer, plan)
+        place, share = self._ranks.meet(offer, plan)
+        draft = Draft(*place)
         self.rewound, rewound = None, self.rewound
-        file = self.directory / staging / _folder.data_file_name(self._ranks.rank, generation)
         problem = None
         try:
             self._snapshot.take({claim: save.parts[claim] for claim in share})
@@ -95,9 +77,9 @@ class Writer:
         def finish(owner: object) -> None:
             try:
                 self.outcome = self._ranks.meet(
-                    lambda: self._write(save, file, problem),
-                    lambda reports: [self._commit(save, file.parent, reports)] * len(reports),
-                    lambda: _folder.sweep(self.directory),
+                    lambda: self._write(save, draft, problem),
+                    lambda reports: [self._commit(save, draft, reports)] * len(reports),
+                    self._store.discard_drafts,
                 )
             except BaseException as error:
                 logger.error("The checkpoint of step %d was not saved: %s", step, error)
@@ -130,9 +112,7 @@ class Writer:
 
     def close(self) -> None:
         self.join()
-        if self._lock is not None:
-            self._lock.release()
-            self._lock = None
+        self._store.unlock()
         self._snapshot.release()
 
     @contextlib.contextmanager
@@ -140,62 +120,53 @@ class Writer:
         try:
             yield
         except OSError as error:
-            folder = self.directory / _folder.folder_name(step)
+            folder = self._store.folder(step).path
             text = f"Cannot write the checkpoint {folder}: {error.strerror or error}"
             raise (OSError(error.errno, text) if error.errno else OSError(text)) from error
 
-    def _prepare(self, save: "_Save") -> tuple[str, int]:
+    def _prepare(self, save: "_Save") -> Draft:
         """On rank 0: check that the step may be saved, and make a folder for the files."""
         self._take_lock()
-        _folder.sweep(self.directory)
-        steps = _folder.list_steps(self.directory)
+        self._store.discard_drafts()
+        steps = self._store.steps()
         if self.rewound is not None and self.rewound[0] <= save.step:
             save.superseded = [step for step in self.rewound[1] if step in steps]
         staying = [step for step in steps if step not in save.superseded]
         if staying and staying[-1] > save.step:
             raise ValueError(
-                f"Cannot save step {save.step}: {self.directory} already has step {staying[-1]}. "
+                f"Cannot save step {save.step}: {self._store.path} already has step {staying[-1]}. "
                 "Call restore() to go on from there, restore(step) to go back to an earlier "
                 "checkpoint, or use another folder."
             )
         if save.step in staying and not save.metrics:
             save.metrics = self._retention.metrics(save.step) or {}
-        staging = _folder.temporary_name("writing")
-        (self.directory / staging).mkdir()
-        folder = self.directory / _folder.folder_name(save.step)
-        return staging, _folder.next_generation(folder) if save.step in staying else 0
+        return self._store.begin(save.step)
 
-    def _write(self, save: "_Save", file: Path, problem: Exception | None) -> dict[str, Any]:
+    def _write(self, save: "_Save", draft: Draft, problem: Exception | None) -> dict[str, Any]:
         if problem is not None:
             raise problem
         with self._naming(save.step):
-            if self._ranks.rank:
-                _check_shared(file.parent)
-            description, pieces = self._snapshot.write(file)
-            if self._ranks.rank:
-                _folder.sync_folder(file.parent)
-        return {**save.report, "file": [file.name, description], "pieces": pieces}
+            return save.report | self._snapshot.write(self._store, draft, self._ranks.rank)
 
-    def _commit(self, save: "_Save", staging: Path, reports: list[Any]) -> dict[str, Any]:
+    def _commit(self, save: "_Save", draft: Draft, reports: list[Any]) -> dict[str, Any]:
         """On rank 0, once all files are flushed: publish the checkpoint, then drop old ones."""
         tables = merge(reports)
         metrics = {name: Encoder().encode(value, (name,)) for name, value in save.metrics.items()}
         head = {"step": save.step, "metrics": metrics, **save.setting, "world_size": len(reports)}
         raw = seal(head | tables)
-        folder = self.directory / _folder.folder_name(save.step)
-        for step in [save.step, *save.superseded]:
-            self._retention.known.pop(step, None)
+        self._retention.forget([save.step, *save.superseded])
         with self._naming(save.step):
-            _folder.stage_manifest(staging, raw)
-            if save.superseded:
-                aside = _folder.move_aside(self.directory, save.superseded)
-                logger.warning("Moved the later steps %s to %s.", save.superseded, aside)
-            _folder.publish(staging, folder, list(tables["files"]))
-        logger.info("Saved %s.", folder)
-        self._retention.known[save.step] = save.metrics
-        best_step = self._retention.best_step()
-        self._retention.prune(best_step)
-        return {"best_step": best_step}
+            aside = self._store.commit(draft, raw, list(tables["files"]), save.superseded)
+        if aside:
+            logger.warning("Moved the later steps %s to %s.", save.superseded, aside)
+        logger.info("Saved %s.", self._store.folder(save.step).path)
+        sizes = {name: file["size"] for name, file in tables["files"].items()}
+        self._retention.note_saved(save.step, save.metrics, sizes, raw)
+        try:
+            self._retention.prune()
+        except OSError as error:  # The new checkpoint is safe, so the run can go on.
+            logger.warning("Cannot delete an old checkpoint: %s", error)
+        return {"best_step": self._retention.best_step()}
 
 
 class _Save:
@@ -206,15 +177,15 @@ class _Save:
         self.metrics: dict[str, Any] = {}
         self.setting: dict[str, Any] = {}
         self.superseded: list[int] = []
-        self.parts: dict[str, _shares.Part] = {}  # By claim.
+        self.parts: dict[str, sharing.Part] = {}  # By claim.
         self.report: dict[str, Any] = {}
 
     def describe(self, state: Mapping[str, Any], ranks: Ranks) -> dict[str, int]:
         """Read the state, and return the size of each part that this rank could write."""
         entries, tensors = capture(state)
-        parts = _shares.cut(tensors, ranks.size)
-        self.parts = dict(zip(_shares.claims(parts, ranks.rank), parts, strict=True))
-        self.setting = setting({part.data.device for part in parts})
+        parts = sharing.cut(tensors, ranks.size)
+        self.parts = dict(zip(sharing.claims(parts, ranks.rank), parts, strict=True))
+        self.setting = current_setting({part.data.device for part in parts})
         meshes: dict[Any, str] = {}
         described: dict[str, Any] = {}
         for name, tensor in tensors.items():
@@ -226,13 +197,3 @@ class _Save:
             described[part.name]["claims"].append(claim)
         self.report = {"entries": entries, "tensors": described}
         return {claim: part.data.nbytes for claim, part in self.parts.items()}
-
-
-def _check_shared(staging: Path) -> None:
-    """Make sure that rank 0's folder is here. Unlike a look-up, `mkdir` always asks the server."""
-    try:
-        staging.mkdir(parents=True)
-    except FileExistsError:
-        return
-    staging.rmdir()
-    raise OSError("this rank does not see rank 0's folder. All ranks need one shared folder")

@@ -11,10 +11,10 @@ import torch
 
 from tk_ckpt._base.tensors import Box
 from tk_ckpt._foreign.mapped import MappedFiles
-from tk_ckpt._format.manifest import DATA_FILE, reading
+from tk_ckpt._format.manifest import DamagedError
 from tk_ckpt._format.tensor_info import Stored, is_tensor
 from tk_ckpt._reader import Reader
-from tk_ckpt._storage.posix import list_steps, step_of
+from tk_ckpt._storage import is_checkpoint
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +45,7 @@ def read(value: Any) -> Any:
 
 def is_checkpoint_folder(path: Path) -> bool:
     """Tell whether `path` is a checkpoint, sound or not, or a folder of them."""
-    return path.is_dir() and (
-        step_of(path.name) is not None
-        or bool(list_steps(path))
-        or any(DATA_FILE.fullmatch(file.name) for file in path.iterdir())
-    )
+    return is_checkpoint(path)
 
 
 def open_weights(
@@ -61,8 +57,10 @@ def open_weights(
 
     @functools.cache
     def map_file(file: str) -> Any:
-        with reading(folder, file):
+        try:
             return mapped.map(folder / file)
+        except FileNotFoundError as error:  # If it was pruned, `with_newest` starts again.
+            raise DamagedError(folder, f"{file} is missing") from error
 
     def open_value(value: Any) -> Any:
         if not is_tensor(value):

@@ -1,0 +1,1 @@
+"""Checkpoints in a folder of a local or network file system."""

@@ -1,0 +1,160 @@
+"""A folder of checkpoints, changed by atomic renames. See docs/checkpoint-format.md."""
+
+import contextlib
+import functools
+import itertools
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tk_ckpt._format.manifest import DATA_FILE, MANIFEST
+from tk_ckpt._storage.posix.files import (
+    list_folder,
+    make_folder,
+    rename,
+    retry,
+    status,
+    sync_folder,
+    write_file,
+)
+from tk_ckpt._storage.posix.folder import PosixFolder
+from tk_ckpt._storage.posix.lock import Lock
+from tk_ckpt._storage.protocol import Draft, Folder, Store
+
+_TEMPORARY = re.compile(r"\.(writing|deleting)-[0-9a-f]{16}")
+
+
+def _folder_name(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+def step_of(name: str) -> int | None:
+    found = re.fullmatch(r"step-([0-9]{9,19})", name)
+    return int(found[1]) if found and _folder_name(int(found[1])) == name else None
+
+
+def temporary_name(purpose: str) -> str:
+    # A new name each time: no NFS client has cached it, and no rank of a killed job writes to it.
+    return f".{purpose}-{secrets.token_hex(8)}"
+
+
+class PosixStore(Store):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = Lock(path)
+
+    def steps(self) -> list[int]:
+        steps = map(step_of, list_folder(self.path, only_folders=True))
+        return sorted(step for step in steps if step is not None)
+
+    def folder(self, step: int) -> Folder:
+        return PosixFolder(self.path / _folder_name(step), step)
+
+    def checkpoints(self) -> list[Folder]:
+        # One listing can miss both the checkpoint that a writer adds and the one that it deletes.
+        if steps := self.steps() or self.steps():
+            return [self.folder(step) for step in steps]
+        itself = PosixFolder(self.path, None)
+        named = step_of(self.path.name) is not None and status(self.path / MANIFEST) is not None
+        return [itself] if named or itself.has_data() else []
+
+    def lock(self, *, wait: bool) -> bool:
+        make_folder(self.path)
+        return self._lock.acquire(wait)
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def begin(self, step: int) -> Draft:
+        staging = self.path / temporary_name("writing")
+        retry(staging, lambda: staging.mkdir(exist_ok=True))
+        return Draft(step, staging.name, max(_generations(self.folder(step).path), default=-1) + 1)
+
+    def write(
+        self, draft: Draft, rank: int, data: memoryview, meanwhile: Callable[[], None], direct: bool
+    ) -> str:
+        staging, name = self.path / draft.token, f"rank-{rank:05d}-{draft.generation}.safetensors"
+        if rank:
+            _check_shared(staging)
+        write_file(staging / name, data, meanwhile, direct)
+        if rank:  # Rank 0 flushes the folder at the commit, but only its own node's view of it.
+            sync_folder(staging)
+        return name
+
+    def commit(
+        self, draft: Draft, manifest: bytes, files: Sequence[str], supersede: Sequence[int]
+    ) -> Path | None:
+        staging, folder = self.path / draft.token, self.folder(draft.step).path
+        write_file(staging / MANIFEST, memoryview(manifest))
+        sync_folder(staging)
+        aside = self.supersede(supersede) if supersede else None
+        if status(folder) is None:
+            rename(staging, folder)
+            sync_folder(self.path)
+            return aside
+        # A rename cannot replace a folder that has files. So the new data files join the old
+        # ones, and replacing the manifest is the atomic step.
+        for name in files:
+            rename(staging / name, folder / name)
+        sync_folder(folder)
+        rename(staging / MANIFEST, folder / MANIFEST)
+        sync_folder(folder)
+        shutil.rmtree(staging, ignore_errors=True)
+        _remove_unlisted(folder, files)
+        return aside
+
+    def discard_drafts(self) -> None:
+        for name in list_folder(self.path):
+            if _TEMPORARY.fullmatch(name):
+                shutil.rmtree(self.path / name, ignore_errors=True)
+        for step in self.steps()[-1:]:  # Only the newest step can have been saved again.
+            folder = self.folder(step)
+            with contextlib.suppress(OSError, ValueError):
+                if len(_generations(folder.path)) > 1:
+                    files = list(folder.manifest().files)
+                    sync_folder(folder.path)  # Or a crash could bring back the older manifest.
+                    _remove_unlisted(folder.path, files)
+
+    def supersede(self, steps: Sequence[int]) -> Path:
+        names = (self.path / f"superseded-{number}" for number in itertools.count(1))
+        aside = next(path for path in names if not list_folder(path))
+        retry(aside, lambda: aside.mkdir(exist_ok=True))
+        # The newest goes last, so that after a kill the run does not resume from the middle.
+        for step in sorted(steps):
+            rename(self.folder(step).path, aside / _folder_name(step))
+        sync_folder(aside)
+        sync_folder(self.path)
+        return aside
+
+    def delete(self, steps: Sequence[int]) -> None:
+        for step in steps:
+            folder = self.folder(step).path
+            if folder.is_symlink():  # The user has put it there.
+                continue
+            # It is renamed first, so that nobody finds half a checkpoint.
+            doomed = folder.with_name(temporary_name("deleting"))
+            rename(folder, doomed)
+            sync_folder(self.path)
+            shutil.rmtree(doomed, ignore_errors=True)  # NFS keeps a file that a reader has open.
+
+
+def _generations(folder: Path) -> set[int]:
+    return {int(found[1]) for found in map(DATA_FILE.fullmatch, list_folder(folder)) if found}
+
+
+def _remove_unlisted(folder: Path, files: Sequence[str]) -> None:
+    for name in list_folder(folder):
+        if DATA_FILE.fullmatch(name) and name not in files:
+            retry(folder, functools.partial((folder / name).unlink, missing_ok=True))
+
+
+def _check_shared(staging: Path) -> None:
+    """Check that this rank sees rank 0's folder. NFS caches look-ups, but never `mkdir`."""
+    try:
+        retry(staging, lambda: staging.mkdir(parents=True))
+    except FileExistsError:
+        return
+    staging.rmdir()
+    raise OSError("this rank does not see rank 0's folder. All ranks need one shared folder")

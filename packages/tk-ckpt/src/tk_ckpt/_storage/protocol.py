@@ -1,0 +1,123 @@
+"""What a storage back end provides: whole operations, since an object store has no rename.
+
+A back end retries passing errors itself, and raises OSError when they last. It raises
+DamagedError only for a file that is surely missing or has the wrong size.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from tk_ckpt._format.manifest import DamagedError, Manifest
+
+Location = str | os.PathLike[str]
+
+
+class LockedError(RuntimeError):
+    """Another job writes to the store."""
+
+
+class Draft(NamedTuple):
+    """A checkpoint that is being written. Rank 0 sends it to the other ranks as JSON."""
+
+    step: int
+    token: str  # Where its files go. No other save has used it.
+    generation: int  # Keeps its files' names apart from those of an earlier save of the step.
+
+
+class File(Protocol):
+    """An open data file. Several threads may read it at once."""
+
+    stamp: Hashable  # Differs once something has written to the file.
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill `out` with the bytes from `offset` on."""
+
+    def fileno(self) -> int | None:
+        """Return a descriptor for `mmap`, or None if the file is not local."""
+
+    def close(self) -> None: ...
+
+
+class Folder(Protocol):
+    """One checkpoint, to be read. Making one reads nothing."""
+
+    path: Path
+    listed_step: int | None  # The step that its store lists it as; None if named directly.
+
+    def exists(self) -> bool: ...
+
+    def has_data(self) -> bool:
+        """Tell whether it has a data file, which a folder that only has such a name does not."""
+
+    def read_manifest(self) -> bytes: ...
+
+    def open(self, name: str, size: int) -> File:
+        """Open a data file that should have `size` bytes."""
+
+    def manifest(self) -> Manifest:
+        manifest = Manifest(self.path, self.read_manifest())
+        if self.listed_step not in (None, manifest.step):
+            raise DamagedError(self.path, f"it holds step {manifest.step}, so it has been renamed")
+        return manifest
+
+    def is_replaced(self, raw: bytes) -> bool:
+        """Tell whether a writer has deleted it or saved it again since its manifest was `raw`."""
+        try:
+            return self.read_manifest() != raw
+        except DamagedError:
+            return True
+
+
+class Store(Protocol):
+    """The checkpoints of one run.
+
+    Anyone may list and read. Any rank may `write` its file. All else is for the holder of the
+    lock, and leaves only whole checkpoints behind if the process is killed at any instant.
+    """
+
+    path: Path
+
+    def steps(self) -> list[int]:
+        """Return the steps that have a checkpoint, sound or not, in rising order."""
+
+    def folder(self, step: int) -> Folder: ...
+
+    def checkpoints(self) -> list[Folder]:
+        """Return the checkpoints, oldest first; or this place itself, if it is one checkpoint."""
+
+    def lock(self, *, wait: bool) -> bool:
+        """Become the only writer, or make sure of still being it; else raise LockedError.
+
+        Returns whether the lock is newly taken, so that another writer may have been here.
+        """
+
+    def unlock(self) -> None: ...
+
+    def begin(self, step: int) -> Draft: ...
+
+    def write(
+        self, draft: Draft, rank: int, data: memoryview, meanwhile: Callable[[], None], direct: bool
+    ) -> str:
+        """Store a rank's data file durably, and return its name.
+
+        `meanwhile` is work to overlap with the write. `direct` says that `data` is page-aligned
+        and not shared with forked children, as direct I/O requires.
+        """
+
+    def commit(
+        self, draft: Draft, manifest: bytes, files: Sequence[str], supersede: Sequence[int]
+    ) -> Path | None:
+        """Supersede those steps, and atomically make the draft the checkpoint of its step.
+
+        Returns where the superseded checkpoints went, if there are any.
+        """
+
+    def discard_drafts(self) -> None:
+        """Remove what failed or killed saves have left behind."""
+
+    def supersede(self, steps: Sequence[int]) -> Path:
+        """Take checkpoints out of the list without deleting them, and return where they went."""
+
+    def delete(self, steps: Sequence[int]) -> None: ...
