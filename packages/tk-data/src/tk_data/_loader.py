@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from numpy.typing import ArrayLike
 
-from tk_data._ahead import on_delivery, wait_for_caller
-from tk_data._checks import dataset_length, integer, rank_and_world_size
-from tk_data._plan import Layout, Plan
-from tk_data._planner import Batches, Planner
-from tk_data._pool import Workers
-from tk_data._position import Position, from_state, to_state
-from tk_data._reading import Reader
-from tk_data._transfer import Transfer, resolve_device
+from tk_data._base.ahead import on_delivery, wait_for_caller
+from tk_data._base.arguments import dataset_length, integer, rank_and_world_size
+from tk_data._device.transfer import Transfer, resolve_device
+from tk_data._order.plan import Layout, Plan
+from tk_data._reading.reader import Reader
+from tk_data._sources.planner import Batches, Planner
+from tk_data._sources.position import Position, from_state, to_state
+from tk_data._workers.pool import Workers
 
 logger = logging.getLogger("tk.data")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sized
 import numpy as np
 from torch.utils.data import Sampler
 
-from tk_data._checks import dataset_length, integer, rank_and_world_size
-from tk_data._order import shuffled
+from tk_data._base.arguments import dataset_length, integer, rank_and_world_size
+from tk_data._order.hashing import shuffled
 
 _BLOCK = 4096
 

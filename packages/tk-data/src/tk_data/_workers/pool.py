@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from tk_data._packing import unpack
-from tk_data._plan import Plan
-from tk_data._process import describe_ending, make_process, start_process, stop_processes
-from tk_data._reading import name_samples
-from tk_data._shipment import Shipment
-from tk_data._slots import Slot
-from tk_data._worker import work
+from tk_data._order.plan import Plan
+from tk_data._reading.reader import name_samples
+from tk_data._workers.packing import unpack
+from tk_data._workers.process import describe_ending, make_process, start_process, stop_processes
+from tk_data._workers.shipment import Shipment
+from tk_data._workers.slots import Slot
+from tk_data._workers.worker import work
 
 # Each worker has this many batches on order, and slots for as many more that the caller holds.
 _ON_ORDER = 2

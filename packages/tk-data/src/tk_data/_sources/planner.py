@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tk_data._order import Indices, text_key, weighted
-from tk_data._plan import Layout, Plan
-from tk_data._streams import Streams, borrowed_globals
+from tk_data._order.hashing import Indices, text_key, weighted
+from tk_data._order.plan import Layout, Plan
+from tk_data._reading.global_generators import Streams, borrowed_globals
 
 Batches = Callable[[int, int], Iterable[Iterable[int]]]
 

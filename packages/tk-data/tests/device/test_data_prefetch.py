@@ -8,7 +8,7 @@ import torch
 from data_helpers import Noisy, eventually, worker_pids
 
 from tk_data import Loader, prefetch
-from tk_data._transfer import one_ahead
+from tk_data._device.transfer import one_ahead
 
 
 def no_thread_is_left():

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tk_data._ahead import wait_for_caller
-from tk_data._order import Words, mix
+from tk_data._base.ahead import wait_for_caller
+from tk_data._order.hashing import Words, mix
 
 _WORDS = 624
 _SALTS = mix(0, np.arange(3 * _WORDS)).astype(np.uint32)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tk_data._ahead import Abandoned, Channel
-from tk_data._checks import integer
-from tk_data._transfer import Transfer, resolve_device
+from tk_data._base.ahead import Abandoned, Channel
+from tk_data._base.arguments import integer
+from tk_data._device.transfer import Transfer, resolve_device
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tk_data._order import Indices, Words, count_repeats, mix, shuffled, text_key
+from tk_data._order.hashing import Indices, Words, count_repeats, mix, shuffled, text_key
 
 # A shuffle is computed this many positions at a time, to spread NumPy's cost per call.
 _BLOCK = 8192

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
+
+from tk_data._torch import collate, collate_tensor_fn, default_collate_fn_map
 
 Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 

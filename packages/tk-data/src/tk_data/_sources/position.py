@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tk_data._checks import integer
+from tk_data._base.arguments import integer
 
 _VERSION = 1
 

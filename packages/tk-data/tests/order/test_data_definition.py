@@ -11,7 +11,8 @@ import pytest
 import torch
 from data_helpers import Noisy, order
 
-from tk_data import Loader, _streams
+from tk_data import Loader
+from tk_data._reading import global_generators
 
 
 def key(*parts):
@@ -93,7 +94,7 @@ def test_weighted_draws_search_the_running_sum():
 @pytest.mark.parametrize("direct", [True, False], ids=["cpython", "setstate"])
 def test_streams_follow_seed_epoch_index_and_draw(direct, monkeypatch):
     if not direct:
-        monkeypatch.setattr(_streams, "_python_memory", lambda: None)
+        monkeypatch.setattr(global_generators, "_python_memory", lambda: None)
 
     def batches(seed, epoch):
         assert drawn_words() == first_words(key("batches", 9, epoch))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tk_data._device import map_tensors, to_device
+from tk_data._device.move import map_tensors, to_device
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device | None:

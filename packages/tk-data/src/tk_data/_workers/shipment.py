@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tk_data._collate import is_plain
-from tk_data._packing import extent, pack, reduce_tensor, tensor_from_bytes, unpack
-from tk_data._slots import Slot, Span, Writer
+from tk_data._reading.collate import is_plain
+from tk_data._workers.packing import extent, pack, reduce_tensor, tensor_from_bytes, unpack
+from tk_data._workers.slots import Slot, Span, Writer
 
 
 class Shipment:

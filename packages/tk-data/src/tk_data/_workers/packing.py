@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tk_data._collate import is_plain
-from tk_data._slots import LARGE, Bytes, Span, Writer
+from tk_data._reading.collate import is_plain
+from tk_data._workers.slots import LARGE, Bytes, Span, Writer
 
 
 def pack(value: Any, writer: Writer, pickler: type[pickle.Pickler] | None = None) -> list[Span]:

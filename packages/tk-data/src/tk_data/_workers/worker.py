@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from tk_data._packing import pack
-from tk_data._process import bind_to_parent
-from tk_data._reading import Reader
-from tk_data._shipment import Shipment
-from tk_data._slots import Slot, Writer
+from tk_data._reading.reader import Reader
+from tk_data._workers.packing import pack
+from tk_data._workers.process import bind_to_parent
+from tk_data._workers.shipment import Shipment
+from tk_data._workers.slots import Slot, Writer
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from tk_data._collate import Allocate, Collator, allocate_private, is_plain, stock_stacking
-from tk_data._order import Indices
-from tk_data._plan import Piece, Plan
-from tk_data._streams import Streams, borrowed_globals
+from tk_data._order.hashing import Indices
+from tk_data._order.plan import Piece, Plan
+from tk_data._reading.collate import Allocate, Collator, allocate_private, is_plain, stock_stacking
+from tk_data._reading.global_generators import Streams, borrowed_globals
 
 
 class Reader:

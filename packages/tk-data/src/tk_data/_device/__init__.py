@@ -1,0 +1,1 @@
+"""Moving batches to a device, and reading ahead in a thread."""

@@ -1,0 +1,1 @@
+"""Reading samples with seeded random generators, and collating them."""

@@ -1,0 +1,1 @@
+"""Worker processes, and the shared memory in which they return batches."""
