@@ -55,3 +55,35 @@ def test_the_names_for_loading_one_module():
     assert isinstance(module.load_state_dict({}, strict=False), _torch.IncompatibleKeys)
     module.register_load_state_dict_pre_hook(print)
     assert (len(_torch.load_pre_hooks(module)), len(_torch.load_post_hooks(module))) == (1, 0)
+
+
+def test_the_names_for_modules():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    layer = torch.nn.BatchNorm1d(1)
+    assert all(hasattr(layer, method) for method in _torch.MODULE_STATE_METHODS)
+    assert _torch.metadata(layer.state_dict())[""] == {"version": 2}
+    assert _torch.checkpointed(checkpoint_wrapper(layer)) is layer
+    compiled = torch.compile(layer, backend="eager")
+    assert _torch.submodule(compiled, _torch.compiled_attribute(compiled)) is layer
+    assert not _torch.has_state_hooks(layer)
+    layer.register_load_state_dict_post_hook(print)
+    assert _torch.has_state_hooks(layer)
+
+
+def test_the_names_for_optimizers_schedulers_and_sparse_tensors():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    part = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    chain = torch.optim.lr_scheduler.ChainedScheduler([part])
+    optimizer.step()
+    others = vars(optimizer).keys() - _torch.OPTIMIZER_ATTRIBUTES
+    assert all(name == "step" or name.endswith("_hooks") for name in others)
+    assert not _torch.has_load_hooks(optimizer)
+    optimizer.register_load_state_dict_post_hook(print)
+    assert _torch.has_load_hooks(optimizer)
+    assert _torch.inner_schedulers(chain) == [part]
+    assert _torch.inner_schedulers(chain.state_dict()) == [part.state_dict()]
+    _torch.set_last_rates(part, [3])
+    assert part.get_last_lr() == [3]
+    twice = torch.sparse_coo_tensor([[1, 1]], [2, 3], check_invariants=True)
+    assert [part.tolist() for part in _torch.coo_parts(twice)] == [[[1, 1]], [2, 3]]

@@ -1,5 +1,6 @@
 """The private torch names that this package uses. tests/test_ckpt_torch.py checks each."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,3 +88,73 @@ def own_state(module: nn.Module, prefix: str) -> dict[str, Any]:
     state: dict[str, Any] = {}
     module._save_to_state_dict(state, prefix, keep_vars=True)
     return state
+
+
+_MODULE_HOOKS = (
+    *("_state_dict_pre_hooks", "_state_dict_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+# The methods through which a module can change how it is saved or loaded.
+MODULE_STATE_METHODS = (
+    *("state_dict", "_save_to_state_dict", "get_extra_state"),
+    *("load_state_dict", "_load_from_state_dict", "set_extra_state"),
+)
+# What torch itself keeps on every optimizer, or puts there later, and is no state of a run.
+OPTIMIZER_ATTRIBUTES = frozenset(
+    {
+        *("defaults", "state", "param_groups", "grad_scale", "found_inf", "_opt_called"),
+        *("_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured"),
+    }
+)
+
+
+def has_state_hooks(module: torch.nn.Module) -> bool:
+    return any(getattr(module, hooks) for hooks in _MODULE_HOOKS)
+
+
+def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_load_state_dict_pre_hooks
+        or optimizer._optimizer_load_state_dict_post_hooks
+    )
+
+
+def submodule(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
+    """Return a direct child. `getattr` would also find the children of a wrapped module."""
+    return module._modules.get(name)
+
+
+def checkpointed(module: torch.nn.Module) -> torch.nn.Module | None:
+    """Return the module inside an activation checkpointing wrapper, or None for any other."""
+    return submodule(module, "_checkpoint_wrapped_module")
+
+
+def compiled_attribute(module: object) -> str | None:
+    """Return the attribute in which `torch.compile` keeps a model, or None for any other."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")  # Slow to import, and often not needed.
+    return "_orig_mod" if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+
+
+def metadata(state_dict: object) -> Any:
+    """Return the modules' versions that a state dict carries, or None."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_metadata(state_dict: Any, versions: Any) -> None:
+    state_dict._metadata = versions
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a sparse tensor's indices and values. The public calls refuse duplicate indices."""
+    return tensor._indices(), tensor._values()
+
+
+def inner_schedulers(scheduler: object) -> Sequence[Any]:
+    """Return the parts of a `SequentialLR` or `ChainedScheduler`, or of the state dict of one."""
+    fields = scheduler if isinstance(scheduler, dict) else getattr(scheduler, "__dict__", {})
+    return fields.get("_schedulers", ())  # type: ignore[no-any-return]
+
+
+def set_last_rates(scheduler: Any, rates: list[Any]) -> None:
+    """Set what a scheduler's `get_last_lr()` returns."""
+    scheduler._last_lr = rates

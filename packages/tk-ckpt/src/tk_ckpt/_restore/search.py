@@ -12,7 +12,7 @@ from tk_ckpt._format.manifest import DamagedError, Manifest
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.setting import changes, current_setting
 from tk_ckpt._reader import Reader
-from tk_ckpt._restore.match import Plan
+from tk_ckpt._restore.plan import Plan
 from tk_ckpt._restore.sources import CheckpointSource, Source, TorchFileSource
 from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file, open_folder
 

@@ -7,8 +7,7 @@ import torch
 
 from tk_ckpt._base.tree import Place, blaming, label, map_leaves
 from tk_ckpt._format.values import Encoder
-from tk_ckpt._state import modules as _modules
-from tk_ckpt._state import optimizers as _optimizers
+from tk_ckpt._state import modules, optimizers
 from tk_ckpt._state.per_rank import PerRank
 
 
@@ -29,7 +28,7 @@ def state_of(obj: Any) -> Any:
     """Return the state of a stateful object or a generator, as it is saved."""
     if isinstance(obj, torch.Generator):
         return obj.get_state()
-    return _modules.state_dict(obj) if isinstance(obj, torch.nn.Module) else obj.state_dict()
+    return modules.state_dict(obj) if isinstance(obj, torch.nn.Module) else obj.state_dict()
 
 
 def check_names(state: Mapping[str, Any]) -> None:
@@ -51,6 +50,17 @@ def capture(state: Mapping[str, Any]) -> Capture:
     return Capture(entries, encoder.tensors)
 
 
+def saved_form(value: Any) -> Any:
+    """Return `value` with each object replaced by its state. The tensors are the live ones."""
+
+    def export(_: Place, leaf: Any) -> Any:
+        if isinstance(leaf, PerRank):
+            return saved_form(leaf.obj)
+        return state_of(leaf) if is_stateful(leaf) or isinstance(leaf, torch.Generator) else leaf
+
+    return map_leaves(export, value)
+
+
 def _capture_entry(name: str, value: Any, encoder: Encoder) -> dict[str, Any]:
     per_rank = False
     parameters = {}
@@ -64,7 +74,7 @@ def _capture_entry(name: str, value: Any, encoder: Encoder) -> dict[str, Any]:
             return leaf
         with blaming(place):
             if isinstance(leaf, torch.optim.Optimizer):
-                parameters[label(place)] = _optimizers.describe_parameters(leaf)
+                parameters[label(place)] = optimizers.describe_parameters(leaf)
             return state_of(leaf)
 
     saved = {"data": encoder.encode(map_leaves(export, value, (name,)), (name,))}

@@ -1,6 +1,5 @@
 """Modules: their keys without wrappers, and whether a saved state fits."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -8,18 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from tk_ckpt import _torch
 from tk_ckpt._base.tree import Place, label, listing
 from tk_ckpt._base.wrappers import strip_wrappers
 from tk_ckpt._format.tensor_info import is_tensor
 
-_METHODS = (
-    *("state_dict", "_save_to_state_dict", "get_extra_state"),
-    *("load_state_dict", "_load_from_state_dict", "set_extra_state"),
-)
-_HOOKS = (
-    *("_state_dict_pre_hooks", "_state_dict_hooks"),
-    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-)
 # The norm layers override loading only to upgrade keys from before torch 1.0.
 _STOCK = {f"torch.nn.modules.{name}" for name in ("module", "batchnorm", "instancenorm")}
 
@@ -28,8 +20,7 @@ def _wrapped_name(module: nn.Module | None) -> str | None:
     """Return the attribute under which a wrapper holds its model. It goes by type, not by name."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "module"
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    return "_orig_mod" if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+    return _torch.compiled_attribute(module)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -46,19 +37,19 @@ def _saved_key(root: nn.Module, key: str) -> str:
             parts.append(part)
         if module is not None:
             # Activation checkpointing leaves its own attribute out of the keys.
-            inner = module._modules.get("_checkpoint_wrapped_module")
-            if inner is not None and part not in module._modules:
+            inner = _torch.checkpointed(module)
+            if inner is not None and _torch.submodule(module, part) is None:
                 module = inner
                 if part == _wrapped_name(module):
                     parts.pop()
-            module = module._modules.get(part)
+            module = _torch.submodule(module, part)
     return ".".join(parts)
 
 
 def _renamed(state: Any, rename: Any) -> Any:
     result: Any = OrderedDict((rename(key), value) for key, value in state.items())
-    if hasattr(state, "_metadata"):
-        result._metadata = OrderedDict((rename(key), v) for key, v in state._metadata.items())
+    if (versions := _torch.metadata(state)) is not None:
+        _torch.set_metadata(result, OrderedDict((rename(key), v) for key, v in versions.items()))
     return result
 
 
@@ -75,7 +66,7 @@ def load_state_dict(module: nn.Module, saved: Any) -> None:
     module = unwrap(module)
     if any(map(_wrapped_name, module.modules())):
         live = module.state_dict()
-        keys = {_saved_key(module, key): key for key in [*getattr(live, "_metadata", ()), *live]}
+        keys = {_saved_key(module, key): key for key in [*(_torch.metadata(live) or ()), *live]}
         saved = _renamed(saved, lambda key: keys.get(key, key))
     module.load_state_dict(saved)
 
@@ -95,12 +86,10 @@ def match_foreign_keys(saved: Any, live: Mapping[str, Any]) -> Any:
     result = _renamed(saved, lambda key: known.get(strip_wrappers(str(key)), key))
     if len(result) != len(saved):
         return saved
-    if hasattr(saved, "_metadata"):
-        prefixes = {strip_wrappers(f"{key}.x"): key for key in getattr(live, "_metadata", ())}
-        result._metadata = {
-            prefixes.get(strip_wrappers(f"{key}.x"), key): value
-            for key, value in saved._metadata.items()
-        }
+    if (versions := _torch.metadata(saved)) is not None:
+        prefixes = {strip_wrappers(f"{key}.x"): key for key in _torch.metadata(live) or ()}
+        renamed = {prefixes.get(strip_wrappers(f"{key}.x"), key): v for key, v in versions.items()}
+        _torch.set_metadata(result, renamed)
     return result
 
 
@@ -110,9 +99,10 @@ def loads_by_copying(module: nn.Module) -> bool:
     return all(
         getattr(kind, method).__module__ in _STOCK
         for kind in set(map(type, parts))
-        for method in _METHODS
+        for method in _torch.MODULE_STATE_METHODS
     ) and not any(
-        any(getattr(part, hooks) for hooks in _HOOKS) or not vars(part).keys().isdisjoint(_METHODS)
+        _torch.has_state_hooks(part)
+        or not vars(part).keys().isdisjoint(_torch.MODULE_STATE_METHODS)
         for part in parts
     )
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from tk_ckpt import _torch
 from tk_ckpt._base.tensors import describe, dim_order
 from tk_ckpt._base.tree import Place, children, label
 from tk_ckpt._format.tensor_info import Record, is_tensor
@@ -33,11 +34,9 @@ def is_standard(saved: Any) -> bool:
 
 def loads_by_replacing(optimizer: Optimizer) -> bool:
     """Tell whether loading is torch's own, which leaves the old state's tensors untouched."""
-    return (
-        getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
-        and not optimizer._optimizer_load_state_dict_pre_hooks
-        and not optimizer._optimizer_load_state_dict_post_hooks
-    )
+    return getattr(
+        optimizer.load_state_dict, "__func__", None
+    ) is Optimizer.load_state_dict and not _torch.has_load_hooks(optimizer)
 
 
 def saved_keys(saved: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from tk_ckpt._base.tensors import Box, is_dtensor, local_box, with_order
 from tk_ckpt._base.tree import Place, label, map_leaves
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._restore.sources import Source
-from tk_ckpt._state.loaders import DataTarget, Target
+from tk_ckpt._state.targets import DataTarget, Target
 
 Sharding = tuple[Any, tuple[Any, ...]]  # A device mesh and placements.
 

@@ -12,8 +12,7 @@ import torch
 from tk_ckpt._base.tensors import identity, is_dtensor, local
 from tk_ckpt._base.tree import Place, label, leaves, listing, map_leaves
 from tk_ckpt._format.tensor_info import Record, Stored, is_tensor
-from tk_ckpt._state import modules as _modules
-from tk_ckpt._state import optimizers as _optimizers
+from tk_ckpt._state import modules, optimizers
 from tk_ckpt._state.capture import is_stateful, state_of
 from tk_ckpt._state.in_place import Filled, copy_into, is_real, same_container, updated
 
@@ -73,7 +72,7 @@ class ModuleTarget(Target):
 
     def __init__(self, place: Place, obj: Any) -> None:
         super().__init__(place, obj)
-        self.can_fail = not _modules.loads_by_copying(obj)
+        self.can_fail = not modules.loads_by_copying(obj)
 
     def device_for(self, at: Place, stored: Stored) -> torch.device | None:
         if at in self.tensors and not str(at[0]).endswith("_extra_state"):
@@ -83,12 +82,12 @@ class ModuleTarget(Target):
     def check(self, saved: Any) -> None:
         # A module with loading code of its own may rename keys or resize buffers.
         if not self.can_fail:
-            _modules.check_fit(self.place, self.current, saved)
+            modules.check_fit(self.place, self.current, saved)
         _check_writable(self, saved)
 
     def load(self, saved: Any, filled: Filled) -> None:
         if self.can_fail:
-            _modules.load_state_dict(self.obj, saved)
+            modules.load_state_dict(self.obj, saved)
             return
         # `load_state_dict` takes time that is quadratic in the number of a module's children.
         for key, tensor in self.current.items():
@@ -111,7 +110,7 @@ class OptimizerTarget(Target):
     def __init__(self, place: Place, obj: Any) -> None:
         super().__init__(place, obj)
         self.then: list[Record] | None = None  # The parameters when it was saved.
-        self._parameters = dict(enumerate(_optimizers.parameters(obj)))
+        self._parameters = dict(enumerate(optimizers.parameters(obj)))
 
     def _parameter(self, at: Place) -> torch.Tensor | None:
         return self._parameters.get(at[1]) if len(at) > 2 and at[0] == "state" else None
@@ -129,21 +128,21 @@ class OptimizerTarget(Target):
         return torch.device("cpu") if stored.record.device == "cpu" else parameter.device
 
     def check(self, saved: Any) -> None:
-        if _optimizers.is_standard(saved):
-            _optimizers.check_fit(self.place, self.obj, saved, self.then)
-        elif _optimizers.is_standard(self.current):
+        if optimizers.is_standard(saved):
+            optimizers.check_fit(self.place, self.obj, saved, self.then)
+        elif optimizers.is_standard(self.current):
             raise ValueError(
                 f"'{label(self.place)}' is an optimizer, but no optimizer's state was saved."
             )
 
     def load(self, saved: Any, filled: Filled) -> None:
-        if _optimizers.is_standard(saved):
-            _optimizers.load_state_dict(self.obj, saved, self.then)
+        if optimizers.is_standard(saved):
+            optimizers.load_state_dict(self.obj, saved, self.then)
         else:
             self.obj.load_state_dict(saved)
 
     def backup(self) -> Callable[[], None]:
-        if not _optimizers.loads_by_replacing(self.obj):
+        if not optimizers.loads_by_replacing(self.obj):
             return super().backup()
         state, groups = self.obj.state, self.obj.param_groups
         options = [dict(group) for group in groups]  # A scheduler's loading may change these.
@@ -183,7 +182,7 @@ class DataTarget(Target):
         for at, leaf in misfits:
             raise ValueError(
                 f"The tensor '{label(self.place + at)}' has shape {tuple(self.tensors[at].shape)} "
-                f"but was saved as {_modules.describe_shape(leaf)}. Give it that shape, or put "
+                f"but was saved as {modules.describe_shape(leaf)}. Give it that shape, or put "
                 "None in its place to accept whatever was saved."
             )
         _check_writable(self, saved)

@@ -4,7 +4,7 @@ import functools
 import logging
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -12,17 +12,18 @@ from tk_ckpt._base.tree import DICTS, SEQUENCES, Place, blaming, children, label
 from tk_ckpt._format.manifest import ABSENT
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._job.ranks import Ranks
-from tk_ckpt._restore.reshard import Placer, arrived, shard_like
+from tk_ckpt._restore.placement import Placer, arrived, shard_like
 from tk_ckpt._restore.sources import Source, TorchFileSource
-from tk_ckpt._state import modules as _modules
+from tk_ckpt._state import modules
 from tk_ckpt._state.capture import is_stateful
 from tk_ckpt._state.compare import differences, summary
 from tk_ckpt._state.in_place import Filled
-from tk_ckpt._state.loaders import DataTarget, ModuleTarget, OptimizerTarget, Target, target_for
 from tk_ckpt._state.per_rank import PerRank, Reshard
+from tk_ckpt._state.targets import DataTarget, ModuleTarget, OptimizerTarget, Target, target_for
 
 logger = logging.getLogger("tk.ckpt")
 
+Purpose = Literal["resume", "fallback", "fork"]
 Rebind = Callable[[Any], None] | None
 
 
@@ -55,8 +56,15 @@ class Plan:
     """Making one changes nothing: it checks the fit, and requests the tensors from the source."""
 
     def __init__(
-        self, state: Mapping[str, Any], skip: Collection[str], source: Source, ranks: Ranks
+        self,
+        state: Mapping[str, Any],
+        skip: Collection[str],
+        source: Source,
+        ranks: Ranks,
+        *,
+        purpose: Purpose = "resume",
     ) -> None:
+        self._purpose = purpose
         self._source, self._ranks = source, ranks
         self._resized = source.world_size != ranks.size
         self._rank = 0 if self._resized else ranks.rank
@@ -144,7 +152,7 @@ class Plan:
         if isinstance(target, OptimizerTarget) and not whole:
             target.then = self._source.parameters(place[0], self._rank, label(place))
         if isinstance(target, ModuleTarget) and isinstance(self._source, TorchFileSource):
-            saved = _modules.match_foreign_keys(saved, target.current)
+            saved = modules.match_foreign_keys(saved, target.current)
         target.check(saved)
         self._loads.append((target, saved))
         return target
@@ -160,7 +168,7 @@ class Plan:
         if self._ranks.rank == 0:  # It keeps what only it had, such as a table that it writes.
             others = [other for other in others if other is not ABSENT]
         differing = {at: 0 for other in others for at, _ in differences(first, other, (), compare)}
-        buffers = _modules.buffer_keys(target.obj) if isinstance(target, ModuleTarget) else set()
+        buffers = modules.buffer_keys(target.obj) if isinstance(target, ModuleTarget) else set()
         if rest := [label(place + at) for at in differing if not (at and at[0] in buffers)]:
             raise self._cannot_resize(place, f"differs by rank (at {listing(rest, 3)})")
         if differing:
