@@ -4,7 +4,7 @@ import os
 import pytest
 
 import tk_log._logging
-import tk_log._run
+import tk_log._run.run
 
 # Before any process is started: Weights & Biases must never reach for the network.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
@@ -16,7 +16,7 @@ def _fresh_process(monkeypatch):
     for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"):
         monkeypatch.delenv(name, raising=False)
     yield
-    for run in reversed(list(tk_log._run._open_runs.values())):
+    for run in reversed(list(tk_log._run.run._open_runs.values())):
         run.close()
     tk_log._logging._files.clear()
     tk_log._logging._level = None

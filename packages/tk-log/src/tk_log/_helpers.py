@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tk_log._values import printable
+from tk_log._base.values import printable
 
 if TYPE_CHECKING:
     from torch import nn

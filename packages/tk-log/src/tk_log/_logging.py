@@ -13,7 +13,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from tk_log._rank import distributed, rank_and_size
+from tk_log._base.ranks import distributed, rank_and_size
 
 # Pass as `extra=` for a line that the console would otherwise show twice.
 FILE_ONLY = {"tk_file_only": True}

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from tk_log._rank import distributed
-from tk_log._values import only_element, require_mapping, scalar
+from tk_log._base.ranks import distributed
+from tk_log._base.values import only_element, require_mapping, scalar
 
 if TYPE_CHECKING:
     from torch import Tensor

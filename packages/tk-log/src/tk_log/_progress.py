@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from tk_log._base.ranks import rank_and_size
+from tk_log._base.values import brief
 from tk_log._logging import announce, is_console
 from tk_log._meters import Meters
-from tk_log._rank import rank_and_size
-from tk_log._values import brief
 
 T = TypeVar("T")
 

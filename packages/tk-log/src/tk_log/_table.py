@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tk_log._files import AppendFile, make_folder, read_json, set_aside, sync_path, write_json
-from tk_log._values import Scalar, require_mapping, scalar
+from tk_log._base.files import AppendFile, make_folder, read_json, set_aside, sync_path, write_json
+from tk_log._base.values import Scalar, require_mapping, scalar
 
 logger = logging.getLogger("tk.log")
 

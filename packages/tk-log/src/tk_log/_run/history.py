@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tk_log._files import AppendFile, set_aside
-from tk_log._folder import CUTS, DAMAGED, METRICS, SUPERSEDED
-from tk_log._rows import decode, decode_all
+from tk_log._base.files import AppendFile, set_aside
+from tk_log._format.folder import CUTS, DAMAGED, METRICS, SUPERSEDED
+from tk_log._format.rows import decode, decode_all
 
 logger = logging.getLogger("tk.log")
 

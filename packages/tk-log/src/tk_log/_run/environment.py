@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tk_log._rank import rank_and_size
+from tk_log._base.ranks import rank_and_size
 
 _PACKAGES = (
     *("torch", "torchvision", "numpy", "timm"),

@@ -224,7 +224,7 @@ def test_a_run_needs_no_git(tmp_path, monkeypatch):
 
 
 def test_a_folder_of_format_1_opens_and_resumes(tmp_path, caplog):
-    folder = shutil.copytree(Path(__file__).parent / "run-format-1", tmp_path / "run")
+    folder = shutil.copytree(Path(__file__).parents[1] / "format/run-format-1", tmp_path / "run")
     assert repr(history(folder)) == repr(
         [
             {"step": 1, "loss": 2.5, "note": "NaN"},

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tk_log._folder import METRICS, read_identity
-from tk_log._values import Scalar, require_mapping, scalar
+from tk_log._base.values import Scalar, require_mapping, scalar
+from tk_log._format.folder import METRICS, read_identity
 
 logger = logging.getLogger("tk.log")
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tk_log import _folder
-from tk_log._config import differences
-from tk_log._files import read_json
+from tk_log._base.files import read_json
+from tk_log._base.values import brief, printable
+from tk_log._format import folder
+from tk_log._format.rows import iter_rows
 from tk_log._helpers import columns
-from tk_log._rows import iter_rows
-from tk_log._values import brief, printable
+from tk_log._run.config import differences
 
 
 @dataclasses.dataclass
@@ -54,18 +54,18 @@ def labels(directories: Sequence[Path]) -> list[str]:
 def show(directory: Path) -> str:
     series = read_series(directory)
     steps = series.pop("step", Series()).steps
-    environment = read_json(directory / _folder.ENVIRONMENT)
+    environment = read_json(directory / folder.ENVIRONMENT)
     facts = {
         "run": directory,
         "rows": f"{len(steps)}, steps {steps[0]} to {steps[-1]}" if steps else 0,
-        "attempts": _folder.read_identity(directory).get("attempts"),
+        "attempts": folder.read_identity(directory).get("attempts"),
         **{key: environment.get(key) for key in ("command", "device", "world_size")},
     }
     if isinstance(git := environment.get("git"), dict):
         facts["commit"] = f"{git.get('commit')}{' (dirty)' if git.get('dirty') else ''}"
     config = [
         [key, json.dumps(value, ensure_ascii=False)]
-        for key, value in read_json(directory / _folder.CONFIG).items()
+        for key, value in read_json(directory / folder.CONFIG).items()
     ]
     return _blocks(
         [[key, str(value)] for key, value in facts.items() if value is not None],
@@ -79,7 +79,7 @@ def compare(directories: Sequence[Path]) -> str:
         {key: series.summary() for key, series in read_series(directory).items() if key != "step"}
         for directory in directories
     ]
-    configs = [read_json(directory / _folder.CONFIG) for directory in directories]
+    configs = [read_json(directory / folder.CONFIG) for directory in directories]
     rows = [["", "", *labels(directories)]]
     rows += [[key, "config", *values] for key, values in differences(configs).items()]
     for key in dict.fromkeys(key for summary in summaries for key in summary):

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tk_log._report import compare, show
-from tk_log._values import printable
+from tk_log._base.values import printable
+from tk_log._cli.report import compare, show
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             if not importlib.util.find_spec("matplotlib"):
                 raise ValueError("plot needs `pip install matplotlib`.")
-            from tk_log._plot import plot
+            from tk_log._cli.plot import plot
 
             plot(arguments.runs, arguments.output, arguments.metric or (), arguments.log)
     except BrokenPipeError:  # Piped into `head`. Python would flush again on its way out.

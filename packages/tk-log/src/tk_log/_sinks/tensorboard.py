@@ -12,9 +12,9 @@ from pathlib import Path
 from tensorboard.compat.proto import event_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tk_log._files import AppendFile
-from tk_log._rows import Row, decode_all
-from tk_log._sinks import Sink
+from tk_log._base.files import AppendFile
+from tk_log._format.rows import Row, decode_all
+from tk_log._sinks.sinks import Sink
 
 _NAME = "events.out.tfevents.{}.tk"
 _PREAMBLE = 2  # The events that open each file: its version and the restart.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from tk_log._rows import Row
+from tk_log._format.rows import Row
 
 logger = logging.getLogger("tk.log")
 
@@ -85,7 +85,7 @@ def _open(spec: SinkSpec, directory: Path, run_id: str, config: dict[str, Any]) 
     try:
         if spec == "wandb":
             return _WeightsAndBiases(directory, run_id, config)
-        from tk_log._tensorboard import TensorBoard
+        from tk_log._sinks.tensorboard import TensorBoard
 
         return TensorBoard(directory / "tensorboard")
     finally:

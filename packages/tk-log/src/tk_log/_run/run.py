@@ -12,16 +12,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from tk_log import _folder
-from tk_log._config import differences, plain_config
-from tk_log._environment import describe_environment, describe_hardware
-from tk_log._files import make_folder, read_json, write_json
-from tk_log._history import History, Position
+from tk_log._base.files import make_folder, read_json, write_json
+from tk_log._base.ranks import rank_and_size
+from tk_log._base.values import printable
+from tk_log._format import folder
+from tk_log._format.rows import checked, encode
 from tk_log._logging import FILE_ONLY, logging_to
-from tk_log._rank import rank_and_size
-from tk_log._rows import checked, encode
-from tk_log._sinks import Sinks, SinkSpec, checked_sinks
-from tk_log._values import printable
+from tk_log._run.config import differences, plain_config
+from tk_log._run.environment import describe_environment, describe_hardware
+from tk_log._run.history import History, Position
+from tk_log._sinks.sinks import Sinks, SinkSpec, checked_sinks
 
 logger = logging.getLogger("tk.log")
 
@@ -80,12 +80,12 @@ class Run:
         if earlier := _open_runs.get(self._path):
             earlier.close()
         make_folder(self._path)
-        _folder.read_identity(self._path)  # Refuses a later format before anything is written.
+        folder.read_identity(self._path)  # Refuses a later format before anything is written.
         rank, size = rank_and_size()
         with contextlib.ExitStack() as stack:
             if rank == 0:
-                stack.enter_context(_folder.lock(self._path))
-            stack.enter_context(logging_to(self._path / _folder.LOG))
+                stack.enter_context(folder.lock(self._path))
+            stack.enter_context(logging_to(self._path / folder.LOG))
             logger.info("Rank %d of %d started in %s.", rank, size, printable(str(self.dir)))
             if rank == 0:
                 self._start_attempt(plain, specs, stack)
@@ -98,13 +98,13 @@ class Run:
     def _start_attempt(
         self, config: dict[str, Any] | None, specs: list[SinkSpec], stack: contextlib.ExitStack
     ) -> None:
-        identity = {"format": _folder.FORMAT, "id": uuid.uuid4().hex[:16], "attempts": 0}
-        identity |= _folder.read_identity(self._path)
-        config = _record_config(self._path / _folder.CONFIG, config)
+        identity = {"format": folder.FORMAT, "id": uuid.uuid4().hex[:16], "attempts": 0}
+        identity |= folder.read_identity(self._path)
+        config = _record_config(self._path / folder.CONFIG, config)
         self._environment = describe_environment()
-        write_json(self._path / _folder.ENVIRONMENT, self._environment)
+        write_json(self._path / folder.ENVIRONMENT, self._environment)
         attempts = int(str(identity["attempts"])) + 1
-        write_json(self._path / _folder.IDENTITY, {**identity, "attempts": attempts})
+        write_json(self._path / folder.IDENTITY, {**identity, "attempts": attempts})
         self._history = History(self._path)
         stack.callback(self._history.file.close)
         self._sinks = Sinks(specs, self._path, str(identity["id"]), config)
@@ -142,7 +142,7 @@ class Run:
         environment = self._environment | describe_hardware()
         if environment != self._environment:
             self._environment = environment
-            write_json(self._path / _folder.ENVIRONMENT, environment)
+            write_json(self._path / folder.ENVIRONMENT, environment)
 
     def state_dict(self) -> dict[str, Any]:
         """Return how far the history has come, after flushing any new rows to disk."""

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tk_log._files import read_json
+from tk_log._base.files import read_json
 
 logger = logging.getLogger("tk.log")
 

@@ -1,0 +1,1 @@
+"""`Run`: the writing end of a run folder."""
