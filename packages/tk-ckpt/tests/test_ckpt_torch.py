@@ -13,17 +13,17 @@ def _distributed_names():
     mesh = init_device_mesh("cpu", (3,))
     tensor = distribute_tensor(torch.arange(5), mesh, [Shard(0)])
     shape, offset = _torch.shard_shape_and_offset(tensor.shape, mesh, tensor.placements)
-    _torch.default_store().append("ranks", "x")
+    _torch.default_store().add("ranks", 1)
     torch.distributed.barrier()
-    seen = _torch.default_store().get("ranks")
+    seen = _torch.default_store().add("ranks", 0)
     return _torch.local_shard(tensor).tolist(), tuple(shape), tuple(offset), seen
 
 
 def test_the_names_for_shards_and_the_store():
     assert run_ranks(_distributed_names, 3) == [
-        ([0, 1], (2,), (0,), b"xxx"),
-        ([2, 3], (2,), (2,), b"xxx"),
-        ([4], (1,), (4,), b"xxx"),
+        ([0, 1], (2,), (0,), 3),
+        ([2, 3], (2,), (2,), 3),
+        ([4], (1,), (4,), 3),
     ]
 
 
