@@ -10,7 +10,7 @@ from torch import nn
 
 import tk_dist
 from ranks import CONTEXT, run_ranks
-from tk_dist._closing import close
+from tk_dist._launch.closing import close
 
 gpus = pytest.mark.gpus
 on_each_back_end = pytest.mark.parametrize(

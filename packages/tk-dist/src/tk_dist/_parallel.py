@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from tk_dist._gradients import check_same_model, describe, is_sharded
 from tk_dist._group import Group, as_bytes, gather_objects, plain_tensors, size_of, wire_device
-from tk_dist._overlap import lane_for
+from tk_dist._sums.gradients import check_same_model, describe, is_sharded
+from tk_dist._sums.overlap import lane_for
 
 
 class Replicated(DistributedDataParallel):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tk_dist._collectives import Header, header_or_value
 from tk_dist._group import gather_objects, get_world_size, plain_tensors
-from tk_dist._ordered import Combine, reduce_dense
+from tk_dist._sums.ordered import Combine, reduce_dense
 
 Op = Literal["sum", "mean", "max", "min"]
 Path = tuple[Any, ...]  # The keys that lead to a value in nested dicts.

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from tk_dist._closing import close
 from tk_dist._group import has_group
-from tk_dist._launchers import Launch
+from tk_dist._launch.closing import close
+from tk_dist._launch.launchers import Launch
 from tk_dist._world import start
 
 T = TypeVar("T")

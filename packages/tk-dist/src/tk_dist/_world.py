@@ -11,11 +11,11 @@ from urllib.parse import parse_qsl, urlsplit
 import torch
 import torch.distributed as dist
 
-from tk_dist._closing import close_at_exit
-from tk_dist._devices import claim_device
 from tk_dist._group import barrier, has_group
-from tk_dist._launchers import Launch, Launcher, find_launch, logger, warn_of_idle_tasks
-from tk_dist._rendezvous import meet
+from tk_dist._launch.closing import close_at_exit
+from tk_dist._launch.devices import claim_device
+from tk_dist._launch.launchers import Launch, Launcher, find_launch, logger, warn_of_idle_tasks
+from tk_dist._launch.rendezvous import meet
 
 _MEETING_TIMEOUT = timedelta(minutes=10)
 

@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tk_dist._buffers import StepBuffers, Values
-from tk_dist._gradients import Gradients, is_sharded, mean_gradients
+from tk_dist._accumulate.buffers import StepBuffers, Values
 from tk_dist._group import Group, gather_objects, plain_tensors, rank_in, size_of, wire_device
-from tk_dist._ordered import add_any, widen
 from tk_dist._parallel import Replicated, unwrap
-from tk_dist._tree import Fold
+from tk_dist._sums.gradients import Gradients, is_sharded, mean_gradients
+from tk_dist._sums.ordered import add_any, widen
+from tk_dist._sums.tree import Fold
 
 T = TypeVar("T")
 Sums = tuple[Gradients, Values]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from tk_dist._hostlist import first_host, tasks_per_node
+from tk_dist._launch.hostlist import first_host, tasks_per_node
 
 T = TypeVar("T")
 Launcher = Literal["python", "torchrun", "srun", "mpirun"]

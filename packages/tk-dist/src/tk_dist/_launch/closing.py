@@ -13,7 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tk_dist._overlap import thread_lanes
+from tk_dist._sums.overlap import thread_lanes
 
 _GRACE = 5.0  # Seconds for the peers to finish a collective that this rank has finished.
 _TAG = 0x746B

@@ -12,7 +12,7 @@ from torch import nn
 
 import tk_dist
 from ranks import run_ranks
-from tk_dist._tree import Fold, subtrees_by_rank
+from tk_dist._sums.tree import Fold, subtrees_by_rank
 
 
 def leaf(index):

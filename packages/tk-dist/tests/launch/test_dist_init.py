@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 import tk_dist
 from ranks import CONTEXT, run_ranks
-from tk_dist._beacon import Beacon
-from tk_dist._hostlist import first_host, tasks_per_node
-from tk_dist._launchers import find_launch
+from tk_dist._launch.beacon import Beacon
+from tk_dist._launch.hostlist import first_host, tasks_per_node
+from tk_dist._launch.launchers import find_launch
 
 HERE = "127.0.0.1"
 
@@ -221,7 +221,7 @@ def pick_device(visible):
         "set_device": mock.Mock(),
     }
     with (
-        mock.patch.multiple("tk_dist._devices.torch.cuda", **cuda),
+        mock.patch.multiple("tk_dist._launch.devices.torch.cuda", **cuda),
         mock.patch("torch.distributed.barrier"),
     ):
         world = tk_dist.init(backend="gloo")

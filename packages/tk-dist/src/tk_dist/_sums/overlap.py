@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from tk_dist._ordered import reduce_flat, sparse_mean
+from tk_dist._sums.ordered import reduce_flat, sparse_mean
 
 
 def _mean(gradients: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tk_dist._group import Group, gather_objects, get_world_size, plain_tensors, size_of
-from tk_dist._ordered import divide, reduce_dense, sparse_mean
+from tk_dist._sums.ordered import divide, reduce_dense, sparse_mean
 
 Gradients = dict[int, Tensor]  # By the parameter's position.
 

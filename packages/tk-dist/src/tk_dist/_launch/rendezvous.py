@@ -11,9 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 import torch.distributed as dist
 
-from tk_dist._launchers import Launch, integer, variable
-
-from . import _beacon
+from tk_dist._launch.beacon import Beacon, listens
+from tk_dist._launch.launchers import Launch, integer, variable
 
 T = TypeVar("T")
 
@@ -127,7 +126,7 @@ def _at_port(launch: Launch, host: str, port: int, timeout: timedelta) -> tuple[
             ) from error
     else:
         # TCPStore would wait too, but for twice the timeout and with pages of C++ traces.
-        meeting.poll(lambda: _beacon.listens(host, port) or None, lambda: "nothing answered there")
+        meeting.poll(lambda: listens(host, port) or None, lambda: "nothing answered there")
         store = dist.TCPStore(host, port, timeout=timeout)
     return meeting.roll_call(store), address
 
@@ -135,7 +134,7 @@ def _at_port(launch: Launch, host: str, port: int, timeout: timedelta) -> tuple[
 def _by_beacon(
     launch: Launch, host: str, port: int | None, timeout: timedelta
 ) -> tuple[dist.Store, str]:
-    beacon = _beacon.Beacon(launch.job, launch.size, port)
+    beacon = Beacon(launch.job, launch.size, port)
     address = f"{host}:{beacon.ports[0]}"
     meeting = _Meeting(launch, address, timeout)
     # A MASTER_ADDR means rank 0's host.

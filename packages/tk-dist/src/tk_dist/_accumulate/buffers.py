@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tk_dist._gradients import is_sharded
 from tk_dist._group import Group, gather_objects, rank_in
-from tk_dist._ordered import divide, reduce_dense, widen
+from tk_dist._sums.gradients import is_sharded
+from tk_dist._sums.ordered import divide, reduce_dense, widen
 
 Values = dict[str, Tensor]  # By the buffer's name.
 

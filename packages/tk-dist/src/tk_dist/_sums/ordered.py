@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tk_dist._group import Group, as_bytes, gather_objects, rank_in, size_of, wire_device
-from tk_dist._tree import Fold, subtrees_by_rank
+from tk_dist._sums.tree import Fold, subtrees_by_rank
 
 Key = TypeVar("Key", bound=Hashable)
 Combine = Callable[[Tensor, Tensor], Tensor]  # May overwrite its first argument.

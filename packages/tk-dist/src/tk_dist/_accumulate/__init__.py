@@ -1,0 +1,1 @@
+"""Gradient accumulation that gives the same bits on any number of ranks."""
