@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import timm.layers
@@ -89,3 +90,14 @@ def test_unfreezing_restores_what_was_there(mode):
     assert model[0].training is mode
     assert (model[0].weight.requires_grad, model[0].bias.requires_grad) == (True, False)
     assert set(vars(model[0])) == attributes
+
+
+def test_a_frozen_model_that_release_0_1_0_saved_whole_still_loads():
+    """The sample is `network()` with a running mean of 3, frozen with `freeze_affine=True`."""
+    model = torch.load(Path(__file__).parent / "samples/frozen_model_0.1.0.pt", weights_only=False)
+    model.train()(torch.ones(3, 2))
+    assert model[0].running_mean.tolist() == [3, 3]
+    assert not model[0].weight.requires_grad
+    unfreeze_batchnorm(model)(torch.ones(3, 2))
+    assert model[0].running_mean.tolist() == pytest.approx([2.8, 2.8])
+    assert model[0].weight.requires_grad

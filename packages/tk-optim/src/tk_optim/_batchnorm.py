@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from tk_optim import _torch
 from tk_optim._config import flag
 from tk_optim._modules import check_module
 
@@ -17,7 +17,8 @@ class _FrozenTrain:
     """Stands in for a layer's `train` method, and remembers what to restore.
 
     An object on the instance, unlike a closure or a new class, follows the layer through
-    `deepcopy` and pickling. Pickled models refer to it, so its name and fields must stay.
+    `deepcopy` and pickling. Users' pickled models refer to it, so its module, name and fields
+    must not change.
     """
 
     layer: nn.Module = field(repr=False)
@@ -45,7 +46,7 @@ def freeze_batchnorm(model: Model, *, freeze_affine: bool = False) -> Model:
     check_module(model)
     freeze_affine = flag(freeze_affine, "freeze_affine")
     for layer in model.modules():
-        if not isinstance(layer, _BatchNorm):
+        if not isinstance(layer, _torch.BatchNorm):
             continue
         frozen = vars(layer).get("train")
         if not isinstance(frozen, _FrozenTrain):

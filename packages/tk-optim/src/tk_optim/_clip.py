@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from tk_optim import _torch
 from tk_optim._config import number
-from tk_optim._modules import local, mesh_of
+from tk_optim._tensors import local, mesh_of
 
 
 @torch.no_grad()
@@ -88,10 +89,10 @@ def _unique(parameters: nn.Module | Tensor | Iterable[Tensor]) -> Iterable[Tenso
 
 
 def _collect(module: nn.Module, found: dict[int, Tensor]) -> None:
-    for parameter in module._parameters.values():
+    for parameter in _torch.own_parameters(module).values():
         if parameter is not None:
             found[id(parameter)] = parameter
-    for child in module._modules.values():
+    for child in _torch.own_modules(module).values():
         if child is not None:
             _collect(child, found)
 
@@ -108,7 +109,7 @@ def _norm(grads: list[Tensor], order: float, at_least: torch.dtype) -> Tensor:
             else grad
             for grad in grads
         ]
-    norms = torch._foreach_norm(grads, order, dtype=dtype)
+    norms = _torch.foreach_norm(grads, order, dtype=dtype)
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
     return total
 
@@ -140,4 +141,4 @@ def _scale(grads: list[Tensor], scale: Tensor) -> None:
             grad.mul_(scale.expand_as(grad))
     else:
         # A GPU's multi-tensor kernel needs equal dtypes.
-        torch._foreach_mul_(grads, scale if scale.is_cpu else scale.to(grads[0].dtype))
+        _torch.foreach_mul_(grads, scale if scale.is_cpu else scale.to(grads[0].dtype))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tk_optim._modules import local, mesh_of
+from tk_optim._tensors import local, mesh_of
 
 _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 

@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tk_optim._modules import is_fsdp, local, mesh_of, reshard, unwrap, widened
-
-# What `fully_shard` adds to a module, besides hooks.
-_FSDP_ATTRIBUTES = ("__composable_api_state_key", "_is_fsdp_", "_fsdp_")
+from tk_optim import _torch
+from tk_optim._modules import is_fsdp, reshard, unwrap
+from tk_optim._tensors import local, mesh_of, widened
 
 
 def copy_model(model: nn.Module) -> nn.Module:
@@ -26,7 +25,7 @@ def copy_model(model: nn.Module) -> nn.Module:
     # deepcopy takes whatever is in its memo as already copied.
     memo: dict[int, Any] = {}
     for module in modules:
-        for value in (*module._buffers.values(), *vars(module).values()):
+        for value in (*_torch.own_buffers(module).values(), *vars(module).values()):
             if isinstance(value, Tensor):  # deepcopy refuses one that has a history.
                 memo[id(value)] = value.detach().to(widened(value.dtype), copy=True)
             elif dist.is_available() and isinstance(value, dist.ProcessGroup):
@@ -44,7 +43,7 @@ def copy_model(model: nn.Module) -> nn.Module:
     result = copy.deepcopy(model, memo)
     for module in result.modules():
         # After `model.forward = torch.compile(model.forward)`, it would run the live weights.
-        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+        if _torch.is_compiled(vars(module).get("forward")):
             del module.forward
     if units:
         _shard_alike(model, units, memo)
@@ -66,7 +65,7 @@ def _copy_without_fsdp(modules: list[nn.Module], memo: dict[int, Any]) -> None:
     """Copy each module as it was before `fully_shard`, which refuses `deepcopy`."""
     inner = [module for module in modules if unwrap(module) is module]
     for module in inner:
-        kind = next(base for base in type(module).__mro__ if not hasattr(base, "_get_fsdp_state"))
+        kind = next(base for base in type(module).__mro__ if not _torch.is_fsdp_class(base))
         memo[id(module)] = object.__new__(kind)
     for module in modules:
         memo[id(module)] = memo[id(unwrap(module))]
@@ -74,7 +73,7 @@ def _copy_without_fsdp(modules: list[nn.Module], memo: dict[int, Any]) -> None:
         attributes = {
             name: _without_fsdp_hooks(value) if name.endswith("_hooks") else value
             for name, value in nn.Module.__getstate__(module).items()
-            if not name.startswith(_FSDP_ATTRIBUTES)
+            if not name.startswith(_torch.FSDP_ATTRIBUTES)
         }
         vars(memo[id(module)]).update(copy.deepcopy(attributes, memo))
 
@@ -113,10 +112,14 @@ def _shard_alike(model: nn.Module, units: list[Any], memo: dict[int, Any]) -> No
     if ignored := {memo[id(p)] for p in model.parameters() if mesh_of(p) is None}:
         options["ignored_params"] = ignored
 
-    copies_of = defaultdict(list)  # Modules that were sharded in one call share a state.
+    calls = defaultdict(list)  # The modules that were passed to one `fully_shard` call.
     for unit in units:
-        copies_of[unit._get_fsdp_state()].append(memo[id(unit)])
-    for state, copies in reversed(copies_of.items()):
-        fully_shard(copies if len(copies) > 1 else copies[0], mp_policy=state._mp_policy, **options)
+        calls[_torch.fsdp_state(unit)].append(unit)
+    for together in reversed(calls.values()):
+        copies = [memo[id(unit)] for unit in together]
+        policy = _torch.mixed_precision_policy(together[0])
+        fully_shard(copies if len(copies) > 1 else copies[0], mp_policy=policy, **options)
     # Not to_empty(), which would wipe the buffers.
-    memo[id(model)]._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
+    _torch.map_tensors(
+        memo[id(model)], lambda t: torch.empty_like(t, device=device) if t.is_meta else t
+    )

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tk_optim import _torch
 from tk_optim._config import number
-from tk_optim._copy import copy_model
-from tk_optim._modules import check_module, local, mesh_of, reshard, unwrap, widened
-from tk_optim._pairs import (
+from tk_optim._ema.model_copy import copy_model
+from tk_optim._ema.pairs import (
     Pairs,
     Slot,
     Watch,
@@ -19,6 +19,8 @@ from tk_optim._pairs import (
     saved_tensors,
     slots,
 )
+from tk_optim._modules import check_module, reshard, unwrap
+from tk_optim._tensors import local, mesh_of, widened
 
 
 class EMA:
@@ -89,11 +91,11 @@ class EMA:
         if self._watch.changed():
             self._pair_up()
         if weight == 1:  # A lerp would keep a NaN.
-            self._averaged.apply(torch._foreach_copy_)
+            self._averaged.apply(_torch.foreach_copy_)
         else:
-            self._averaged.apply(torch._foreach_lerp_, weight)
+            self._averaged.apply(_torch.foreach_lerp_, weight)
         self._masks.apply(lerp_around_infinities, weight)
-        self._copied.apply(torch._foreach_copy_)
+        self._copied.apply(_torch.foreach_copy_)
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Tensor]:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tk_optim._modules import is_fsdp, local, mesh_of, reshard, walk
+from tk_optim import _torch
+from tk_optim._modules import is_fsdp, reshard, walk
+from tk_optim._tensors import local, mesh_of
 
 
 class Watch:
@@ -25,7 +27,11 @@ class Watch:
         self._values = [
             registry.values()
             for module in modules
-            for registry in (module._parameters, module._buffers, module._modules)
+            for registry in (
+                _torch.own_parameters(module),
+                _torch.own_buffers(module),
+                _torch.own_modules(module),
+            )
         ]
         self._contents = list(chain.from_iterable(self._values))
         tensors = [item for item in self._contents if isinstance(item, Tensor)]
@@ -75,11 +81,11 @@ def slots(model: nn.Module) -> dict[str, Slot]:
     """Return the slots by unwrapped name, in the order of `state_dict()`. Some hold `None`."""
     found = {}
     for prefix, module in walk(model):
-        for key, _ in module._parameters.items():  # A ScriptModule's is not iterable.
-            found[prefix + key] = Slot(module._parameters, key, False, True)
-        for key, _ in module._buffers.items():
-            is_saved = key not in module._non_persistent_buffers_set
-            found[prefix + key] = Slot(module._buffers, key, True, is_saved)
+        for key, _ in _torch.own_parameters(module).items():  # A ScriptModule's is not iterable.
+            found[prefix + key] = Slot(_torch.own_parameters(module), key, False, True)
+        for key, _ in _torch.own_buffers(module).items():
+            is_saved = key not in _torch.non_persistent_buffers(module)
+            found[prefix + key] = Slot(_torch.own_buffers(module), key, True, is_saved)
     return found
 
 

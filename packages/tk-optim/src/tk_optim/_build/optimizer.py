@@ -11,9 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tk_optim._config import check_keys, flag, number, option, read_config, suggest
-from tk_optim._fused import guard_layouts, kernel_options
-from tk_optim._groups import parameter_groups, read_rules
-from tk_optim._layers import layer_scales
+from tk_optim._build.kernels import guard_layouts, kernel_options
+from tk_optim._build.groups import parameter_groups, read_rules
+from tk_optim._build.layer_decay import layer_scales
 from tk_optim._modules import check_module, reshard
 
 _OWN_KEYS = ("name", "no_decay", "layer_decay", "groups")

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tk_optim._config import count
-from tk_optim._curves import Curve, read_curve
+from tk_optim._build.curves import Curve, read_curve
 
 logger = logging.getLogger("tk.optim")
 

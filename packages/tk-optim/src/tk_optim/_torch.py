@@ -1,0 +1,67 @@
+"""Every private name of torch that this package uses. A test checks that each exists."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+
+BatchNorm, Conv = _BatchNorm, _ConvNd
+
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+# Wrapper classes, with the attribute that holds the model. By name: importing them takes seconds.
+WRAPPERS = {
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+# The prefixes of the attributes that `fully_shard` adds to a module.
+FSDP_ATTRIBUTES = ("__composable_api_state_key", "_is_fsdp_", "_fsdp_")
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the module's live dict of parameters. As in the next two, values may be `None`."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def map_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    """Replace each parameter and buffer by `function` of it, as `Module.to` does."""
+    module._apply(function)
+
+
+def is_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def is_fsdp_class(kind: type) -> bool:
+    """Return whether this is the class that `fully_shard` gives a module."""
+    return hasattr(kind, "_get_fsdp_state")
+
+
+def fsdp_state(module: Any) -> Any:
+    """Return the state that all modules of one `fully_shard` call share."""
+    return module._get_fsdp_state()
+
+
+def mixed_precision_policy(module: Any) -> Any:
+    return fsdp_state(module)._mp_policy
