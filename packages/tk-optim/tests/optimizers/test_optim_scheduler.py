@@ -120,7 +120,7 @@ def test_resuming_from_any_step_gives_the_same_rates_and_state(config, expected,
     unbroken = build_lr_scheduler(sgd(1, 0.75), config | WARMUP, 2)
     for step in range(8):
         resumed = resume(unbroken, config | WARMUP, order)
-        assert resumed.state_dict() == unbroken.state_dict() == {"step": step}
+        assert resumed.state_dict() == unbroken.state_dict() == {"step": step, "steps_per_epoch": 2}
         assert resumed.optimizer.state_dict() == unbroken.optimizer.state_dict()
         assert run(resumed, 8 - step) == pytest.approx(expected[step:])
         unbroken.step()
@@ -183,3 +183,80 @@ def test_another_schedulers_state_is_refused():
     foreign = torch.optim.lr_scheduler.MultiStepLR(sgd(1), [2]).state_dict()
     with pytest.raises(ValueError, match="another kind of scheduler"):
         build_lr_scheduler(sgd(1), {"policy": "Constant"}).load_state_dict(foreign)
+
+
+def test_a_state_of_release_0_1_0_counts_steps_of_the_present_size():
+    scheduler = build_lr_scheduler(sgd(1), {"policy": "Linear", "epochs": 2}, 4)
+    scheduler.load_state_dict({"step": 6})
+    assert run(scheduler, 3) == [0.25, 0.125, 0]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_doubling_the_batch_keeps_the_place_in_epochs(order):
+    config = {"policy": "Linear", "epochs": 4}
+    old = build_lr_scheduler(sgd(1, 0.75), config, 4)
+    run(old, 8)
+    new = resume(old, config, order, steps_per_epoch=2)
+    assert run(new, 1) == [0.5]
+    assert run(resume(new, config, order, steps_per_epoch=2), 4) == [0.375, 0.25, 0.125, 0]
+
+
+def test_a_length_in_steps_counts_updates_at_any_batch_size():
+    config = {"policy": "Linear", "steps": 12, "warmup_epochs": 1}
+    old = build_lr_scheduler(sgd(1, 0.75), config, 4)
+    run(old, 6)
+    # At 8 steps an epoch, a fresh run would still be warming up.
+    new = resume(old, config, "optimizer first", steps_per_epoch=8)
+    assert run(new, 1) == [0.75]
+    assert run(resume(new, config, "optimizer first", steps_per_epoch=8), 2) == [0.625, 0.5]
+
+
+@quick
+@given(
+    st.sampled_from(
+        [
+            {"policy": "Cosine", "epochs": 6, "warmup_epochs": 2},
+            {"policy": "Cosine", "epochs": 6, "warmup_steps": 8},
+            {"policy": "WarmupStableDecay", "epochs": 6, "decay_epochs": 3, "warmup_steps": 4},
+            {"policy": "Constant", "warmup_epochs": 3},
+            {"milestones": [2, 4], "warmup_steps": 4},
+        ]
+    ),
+    st.lists(st.integers(2, 9), min_size=6, max_size=6),
+)
+def test_each_epoch_starts_at_the_same_rate_however_the_batch_size_changes(config, lengths):
+    unchanged = schedule(config, 1, 4)
+    scheduler = build_lr_scheduler(sgd(1, 0.75), config, 4)
+    for epoch, length in enumerate(lengths):
+        scheduler = resume(scheduler, config, "optimizer last", length)
+        assert run(scheduler, length)[0] == pytest.approx(unchanged(4 * epoch))
+
+
+def test_a_change_within_an_epoch_rounds_down():
+    config = {"policy": "Linear", "epochs": 1}
+    old = build_lr_scheduler(sgd(1, 0.75), config, 8)
+    run(old, 7)
+    assert run(resume(old, config, "optimizer first", steps_per_epoch=4), 2) == [0.25, 0]
+
+
+@pytest.mark.parametrize("scheduler_first", [True, False])
+def test_a_fork_takes_its_first_update_at_the_new_schedules_rate(scheduler_first, caplog):
+    old = build_lr_scheduler(sgd(0.5), {"policy": "Constant"})
+    run(old, 3)
+    new = build_lr_scheduler(sgd(0.02), {"policy": "Linear", "steps": 4})
+    options = new.optimizer.state_dict()["param_groups"]
+    loads = [(new, old.state_dict()), (new.optimizer, {"state": {}, "param_groups": options})]
+    for target, state in loads if scheduler_first else reversed(loads):
+        target.load_state_dict(state)
+    assert run(new, 1) == pytest.approx([0.005])
+    assert not caplog.records
+
+
+def test_a_group_added_later_takes_its_first_update_on_the_curve():
+    scheduler = build_lr_scheduler(sgd(1), {"policy": "Linear", "steps": 4})
+    run(scheduler, 2)
+    weight = torch.zeros(1)
+    scheduler.optimizer.add_param_group({"params": [weight], "lr": 2})
+    weight.grad = torch.ones(1)
+    scheduler.optimizer.step()
+    assert weight.item() == -1

@@ -1,4 +1,4 @@
-"""The policies, as functions of the step."""
+"""The schedules' policies, as functions of the step."""
 
 import math
 from collections import Counter
@@ -21,36 +21,74 @@ _POLICY_KEYS = {
 
 @dataclass(frozen=True)
 class Curve:
-    """A line from `first` to a peak, then drops at milestones or one fall to `last`."""
+    """A linear warmup from `first` to a peak, then drops at milestones or one decay to `last`."""
 
     first: float
     last: float
     warmup: int
     milestones: tuple[tuple[int, float], ...] = ()  # Steps and factors.
-    fall: range | None = None
+    decay: range | None = None
     cosine: bool = False
 
     def value(self, step: int, first: float, peak: float, last: float) -> float:
         # The order of operations is timm's and torch's, so that the bits are theirs too.
         if step < self.warmup:
             return first + step * ((peak - first) / self.warmup)
-        if self.fall is None or step < self.fall.start:
+        if self.decay is None or step < self.decay.start:
             factors = (factor for milestone, factor in self.milestones if milestone <= step)
             return math.prod(factors, start=peak)
-        if step >= self.fall.stop:
+        if step >= self.decay.stop:
             return last
-        done, length = step - self.fall.start, len(self.fall)
+        done, length = step - self.decay.start, len(self.decay)
         if self.cosine:
             return last + 0.5 * (peak - last) * (1 + math.cos(math.pi * done / length))
         return peak + (last - peak) * done / length
 
 
-def read_curve(config: Any, steps_per_epoch: int | None) -> Curve:
+def read_entries(config: Any) -> dict[str, Any]:
+    """Return a schedule's config as a dict of known keys, which always has the policy."""
     entries = read_config(config, "The schedule's config")
     policy = _policy(entries)
     check_keys(entries, _COMMON_KEYS + _POLICY_KEYS[policy], f"the config of {policy}")
-    if steps_per_epoch is not None and not count(steps_per_epoch, "steps_per_epoch"):
+    for key in entries.keys() & {"milestones", "milestone_steps"}:
+        entries[key] = as_list(entries[key])  # A copy, since a resume reads it again.
+    return entries | {"policy": policy}
+
+
+def read_steps_per_epoch(value: Any) -> int | None:
+    if value is None:
+        return None
+    if not (steps := count(value, "steps_per_epoch")):
         raise ValueError("steps_per_epoch is 0. Is the dataset smaller than one batch?")
+    return steps
+
+
+def counts_epochs(entries: dict[str, Any]) -> bool:
+    """Return whether the policy's main length is given in epochs, rather than in steps."""
+    main = {"MultiStepLR": "milestones", "Constant": "warmup_epochs"}
+    return main.get(entries["policy"], "epochs") in entries
+
+
+def has_warmup_in_other_unit(entries: dict[str, Any]) -> bool:
+    """Return whether the warmup is given in steps and the main length in epochs, or the reverse."""
+    keys = entries.keys() & {"warmup_epochs", "warmup_steps"}
+    return keys == {"warmup_steps" if counts_epochs(entries) else "warmup_epochs"}
+
+
+def with_original_warmup(entries: dict[str, Any], first: int, now: int) -> dict[str, Any]:
+    """Keep such a warmup's end in place, after `steps_per_epoch` went from `first` to `now`.
+
+    Otherwise the learning rate would jump, perhaps back into the warmup.
+    """
+    if counts_epochs(entries):
+        steps = count(entries["warmup_steps"], "warmup_steps") * now // first
+    else:
+        steps = round(non_negative(entries["warmup_epochs"], "warmup_epochs") * first)
+    return {key: entries[key] for key in entries if key != "warmup_epochs"} | {"warmup_steps": steps}
+
+
+def make_curve(entries: dict[str, Any], steps_per_epoch: int | None) -> Curve:
+    policy = entries["policy"]
 
     def in_steps(epochs: Any, key: str, steps_key: str) -> int:
         length = non_negative(epochs, key)
@@ -58,10 +96,10 @@ def read_curve(config: Any, steps_per_epoch: int | None) -> Curve:
             raise ValueError(
                 f"{key} counts epochs, so pass steps_per_epoch, or give {steps_key} instead."
             )
-        return round(length * float(steps_per_epoch or 0))
+        return round(length * (steps_per_epoch or 0))
 
     def read_steps(key: str, steps_key: str, *, required: bool) -> list[int]:
-        """Read what may be given in epochs, in steps or, if they agree, in both."""
+        """Read a length that may be given in epochs, in steps or, if they agree, in both."""
         split = as_list if key == "milestones" else lambda value: [value]
         given = []
         if key in entries:
@@ -106,7 +144,7 @@ def read_curve(config: Any, steps_per_epoch: int | None) -> Curve:
                 f"A warmup of {warmup} steps and a decay of {decay} do not fit in a run of "
                 f"{length}; lower decay_epochs or decay_steps."
             )
-    return Curve(first, last, warmup, fall=range(start, length), cosine="Cosine" in policy)
+    return Curve(first, last, warmup, decay=range(start, length), cosine="Cosine" in policy)
 
 
 def _policy(entries: dict[str, Any]) -> str:
@@ -129,13 +167,15 @@ def schedule(
 
     It suits weight decay, momentum or an EMA's decay, and has no state to save. `start` takes
     the place of the learning rate. `lr_min` is the final value, and may lie above `start`.
+    If the batch size may change, call it with the scheduler's `last_epoch`, not your own step.
 
     Examples:
         >>> momentum = schedule({"policy": "Linear", "steps": 4, "lr_min": 1.0}, start=0.5)
         >>> [momentum(step) for step in range(6)]
         [0.5, 0.625, 0.75, 0.875, 1.0, 1.0]
     """
-    return _Schedule(read_curve(config, steps_per_epoch), number(start, "start"))
+    curve = make_curve(read_entries(config), read_steps_per_epoch(steps_per_epoch))
+    return _Schedule(curve, number(start, "start"))
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""Setting an optimizer's rates from a curve."""
+"""The learning-rate scheduler."""
 
 import logging
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tk_optim._config import count
-from tk_optim._build.curves import Curve, read_curve
+from tk_optim._build.curves import counts_epochs, has_warmup_in_other_unit, make_curve, read_entries, read_steps_per_epoch, with_original_warmup
+from tk_optim._build.timm_state import unwrap_optimizer
 
 logger = logging.getLogger("tk.optim")
 
@@ -18,9 +19,9 @@ logger = logging.getLogger("tk.optim")
 def build_lr_scheduler(
     optimizer: Optimizer, config: Any, steps_per_epoch: int | None = None
 ) -> LRScheduler:
-    """Return a scheduler for any optimizer. Call its `step()` once after each update.
+    """Return a learning-rate scheduler for any optimizer. Call its `step()` after each update.
 
-    The first update's rate is set at once. `config` is a mapping or namespace:
+    The first update's learning rate is set at once. `config` is a mapping or namespace:
 
     | `policy` | Its keys |
     |---|---|
@@ -32,8 +33,9 @@ def build_lr_scheduler(
     Each takes `warmup_epochs` (0) and `warmup_lr` (0). Epochs may be fractions and need
     `steps_per_epoch`; `steps`, `warmup_steps`, `decay_steps` and `milestone_steps` do not.
 
-    The state is the step alone, so a run resumed with more epochs follows the longer curve.
-    Loading it sets the rate, whether the optimizer's state is loaded before or after.
+    The state holds the position and no setting, so a run resumed with another config follows the
+    new curve. If the run's length is in epochs and `steps_per_epoch` has changed, it keeps its
+    place in epochs. The state may be loaded before or after the optimizer's.
 
     Examples:
         >>> optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=1.0)
@@ -48,57 +50,85 @@ def build_lr_scheduler(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
-    return _Scheduler(optimizer, read_curve(config, steps_per_epoch))
+    return _Scheduler(optimizer, read_entries(config), read_steps_per_epoch(steps_per_epoch))
 
 
 class _Scheduler(LRScheduler):
-    def __init__(self, optimizer: Optimizer, curve: Curve) -> None:
-        self._curve = curve
-        _peaks(optimizer)
+    def __init__(
+        self, optimizer: Optimizer, entries: dict[str, Any], steps_per_epoch: int | None
+    ) -> None:
+        self._entries = entries
+        self._steps_per_epoch = self._first_steps_per_epoch = steps_per_epoch
+        self._curve = make_curve(entries, steps_per_epoch)
+        _base_rates(optimizer)
         super().__init__(optimizer)
-        # Weak, or a scheduler that the user has replaced would go on setting rates.
-        follow = weakref.WeakMethod(self._follow_loaded_optimizer)
-        # timm's Lookahead has no hooks, and hands its state to the optimizer inside.
-        inner = getattr(optimizer, "_base_optimizer", optimizer)
-        inner.register_load_state_dict_post_hook(
-            lambda loaded: method(loaded) if (method := follow()) else None
-        )
+        inner = unwrap_optimizer(optimizer)
+        inner.register_load_state_dict_post_hook(_weak_hook(self._follow_loaded_optimizer))
+        inner.register_step_pre_hook(_weak_hook(self._follow_added_groups))
 
     def step(self) -> None:  # type: ignore[override]
         self.last_epoch += 1
         self._set_rates(self.optimizer)
 
+    def get_last_lr(self) -> list[Any]:
+        self._follow_added_groups(self.optimizer)
+        return super().get_last_lr()
+
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self.last_epoch}
+        state: dict[str, Any] = {"step": self.last_epoch}
+        if self._steps_per_epoch is not None:
+            state["steps_per_epoch"] = self._steps_per_epoch
+        if self._first_steps_per_epoch != self._steps_per_epoch:
+            state["first_steps_per_epoch"] = self._first_steps_per_epoch
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if "step" not in state_dict:
             raise ValueError(
                 f"This is another kind of scheduler's state, with the keys {list(state_dict)}. "
-                "Load {'step': n} instead, where n is the number of updates made."
+                "To resume, build the scheduler that saved it. To switch schedulers, load "
+                "{'step': n}, where n is the number of updates made, or use Checkpointer.fork."
             )
-        self.last_epoch = count(state_dict["step"], "step")
+        step, now = count(state_dict["step"], "step"), self._steps_per_epoch
+        saved = read_steps_per_epoch(state_dict.get("steps_per_epoch", now))
+        first = read_steps_per_epoch(state_dict.get("first_steps_per_epoch", saved))
+        entries = self._entries
+        if now and saved and counts_epochs(entries):
+            step = step * now // saved  # Rounded down, so as not to run past the curve's end.
+        if now and first and has_warmup_in_other_unit(entries):
+            entries = with_original_warmup(entries, first, now)
+        else:
+            first = now
+        self._curve = make_curve(entries, now)
+        self.last_epoch, self._first_steps_per_epoch = step, first
         self._set_rates(self.optimizer)
 
+    def _follow_added_groups(self, optimizer: Optimizer) -> None:
+        """Schedule a group from `add_param_group` from its first update on, as a resume would."""
+        if len(optimizer.param_groups) != len(self.base_lrs):
+            self._set_rates(optimizer)
+
     def _follow_loaded_optimizer(self, optimizer: Optimizer) -> None:
-        if (peaks := _peaks(optimizer)) != self.base_lrs:
+        loaded = _base_rates(optimizer)
+        if loaded[: len(self.base_lrs)] != self.base_lrs[: len(loaded)]:
             logger.warning(
                 "The optimizer's saved state replaces the base learning rates %s with %s. To "
-                "change them in a resumed run, set each group's 'initial_lr' after loading.",
+                "change them, start a new run with Checkpointer.fork, or set each group's "
+                "'initial_lr' after loading, and then load the scheduler's state again.",
                 self.base_lrs,
-                peaks,
+                loaded,
             )
-        # The saved rate is stale if the curve has changed since.
+        # The saved learning rate is stale if the curve has changed since.
         self._set_rates(optimizer)
 
     def _set_rates(self, optimizer: Optimizer) -> None:
-        peaks = _peaks(optimizer)
+        peaks = _base_rates(optimizer)
         highest = max(peaks)
         rates = []
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             scale = group.get("layer_scale", 1.0)  # Already part of the peak.
             first, last = self._curve.first * scale, self._curve.last * scale
-            if peak < highest:  # What is meant for the main rate must not speed up a slow group.
+            if peak < highest:  # `warmup_lr` and `lr_min` must not lift a slow group.
                 first, last = min(first, peak), min(last, peak)
             # timm's own layer decay leaves `lr_scale` for the scheduler to apply.
             rate = self._curve.value(self.last_epoch, first, peak, last) * group.get("lr_scale", 1)
@@ -110,11 +140,22 @@ class _Scheduler(LRScheduler):
         self.base_lrs, self._last_lr = list(peaks), list(rates)
 
 
-def _peaks(optimizer: Optimizer) -> list[float]:
-    """Return each group's base rate, which is saved with the optimizer as torch's schedulers do."""
+def _weak_hook(method: Callable[[Optimizer], None]) -> Callable[..., None]:
+    """Return a hook that does not keep a discarded scheduler alive, and setting learning rates."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(optimizer: Optimizer, *_: object) -> None:
+        if alive := reference():
+            alive(optimizer)
+
+    return hook
+
+
+def _base_rates(optimizer: Optimizer) -> list[float]:
+    """Return each group's base learning rate. As in torch, it is kept as `initial_lr`."""
     for group in optimizer.param_groups:
         if "initial_lr" not in group:
             if group.get("lr") is None:
-                raise ValueError(f"{type(optimizer).__name__} has no rate to schedule; set 'lr'.")
+                raise ValueError(f"{type(optimizer).__name__} has no learning rate to schedule; set 'lr'.")
             group["initial_lr"] = float(group["lr"])
     return [float(group["initial_lr"]) for group in optimizer.param_groups]
