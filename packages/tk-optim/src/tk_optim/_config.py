@@ -1,4 +1,4 @@
-"""Reading configs as people type them."""
+"""Reading a config from any mapping or namespace, with numbers and booleans as text too."""
 
 import contextlib
 import dataclasses
@@ -12,14 +12,14 @@ from typing import Any
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
 
-# What other libraries call our keys, where the spelling gives no hint.
+# Other libraries' keys, with ours to suggest. They are too unlike for difflib to pair them.
 _FOREIGN_KEYS = {
     "learning_rate": ("lr",),
     "wd": ("weight_decay",),
     "opt": ("name",),
     "optimizer": ("name",),
     "type": ("name", "policy"),
-    "name": ("policy", "match"),
+    "name": ("policy",),
     "params": ("match",),
     "min_lr": ("lr_min",),
     "eta_min": ("lr_min",),
@@ -39,14 +39,14 @@ def read_config(config: Any, what: str) -> dict[str, Any]:
     elif config is None or isinstance(config, Iterable | float | int | os.PathLike):
         raise TypeError(f"{what} must be a mapping or a namespace, not {config!r}.")
     else:
-        # Not vars(), which misses what a class defines for its instances.
+        # Not vars(), which misses class attributes and properties.
         entries = {key: getattr(config, key) for key in dir(config) if not key.startswith("_")}
         entries = {key: value for key, value in entries.items() if not callable(value)}
     return {str(key): value for key, value in entries.items() if not _is_none(value)}
 
 
 def _is_none(value: Any) -> bool:
-    # YAML reads Python's spelling as text, and argparse reads YAML's as text.
+    # YAML leaves "None" as text, and argparse leaves both spellings as text.
     return value is None or (isinstance(value, str) and value in ("None", "null"))
 
 

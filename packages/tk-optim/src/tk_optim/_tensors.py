@@ -1,4 +1,4 @@
-"""Treating plain tensors and DTensors alike."""
+"""Shards, dtypes and alignment of tensors."""
 
 from typing import Any
 
@@ -15,6 +15,16 @@ def local(tensor: Any) -> Tensor:
     """Return this rank's shard of a tensor, sharing its memory. Call it under `no_grad`."""
     shard: Tensor = tensor if mesh_of(tensor) is None else tensor.to_local()
     return shard
+
+
+def is_misaligned(tensor: Tensor) -> bool:
+    """Return whether a GPU would sum this tensor in another order than a fresh copy of it.
+
+    CUDA's reductions use vector loads, of 16 bytes or 4 elements, only at aligned addresses.
+    Gradients that are views into DDP's buckets can start anywhere, and move after a process's
+    first step, so a resumed run has them at other addresses than an unbroken one.
+    """
+    return not tensor.is_cpu and tensor.data_ptr() % max(16, 4 * tensor.itemsize) != 0
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
+from torch.optim import Optimizer
 
 BatchNorm, Conv = _BatchNorm, _ConvNd
 
@@ -65,3 +66,14 @@ def fsdp_state(module: Any) -> Any:
 
 def mixed_precision_policy(module: Any) -> Any:
     return fsdp_state(module)._mp_policy
+
+
+def hooks(optimizer: Optimizer, when: str) -> list[Callable[..., Any]]:
+    """Return the hooks that `optimizer.register_<when>_hook` has added."""
+    return list(getattr(optimizer, f"_optimizer_{when}_hooks").values())
+
+
+def step_without_hooks(optimizer: Optimizer) -> None:
+    """Step past the wrapper by which torch runs step hooks, the global ones included."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)

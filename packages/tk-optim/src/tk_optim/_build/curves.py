@@ -84,7 +84,8 @@ def with_original_warmup(entries: dict[str, Any], first: int, now: int) -> dict[
         steps = count(entries["warmup_steps"], "warmup_steps") * now // first
     else:
         steps = round(non_negative(entries["warmup_epochs"], "warmup_epochs") * first)
-    return {key: entries[key] for key in entries if key != "warmup_epochs"} | {"warmup_steps": steps}
+    others = {key: value for key, value in entries.items() if key != "warmup_epochs"}
+    return others | {"warmup_steps": steps}
 
 
 def make_curve(entries: dict[str, Any], steps_per_epoch: int | None) -> Curve:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tk_optim._build.names import Recipe, find_recipe
 from tk_optim._config import check_keys, is_list, option, read_config, suggest
 from tk_optim._modules import is_norm, named_parameters, walk
 
@@ -17,11 +18,14 @@ logger = logging.getLogger("tk.optim")
 
 @dataclass
 class Rule:
+    """One entry of the config's `groups`."""
+
     globs: list[str]
+    recipe: Recipe
     options: dict[str, Any]
 
 
-def read_rules(groups: Any, defaults: Mapping[str, Any]) -> list[Rule]:
+def read_rules(groups: Any, main: Recipe) -> list[Rule]:
     if not is_list(groups):
         raise ValueError(
             f"groups must be a list, such as [{{'match': 'head.*', 'lr': 0.1}}], not {groups!r}."
@@ -29,20 +33,32 @@ def read_rules(groups: Any, defaults: Mapping[str, Any]) -> list[Rule]:
     rules = []
     for index, group in enumerate(groups):
         entries = read_config(group, f"groups[{index}]")
-        check_keys(entries, {"match", *defaults}, f"groups[{index}]")
+        if "match" not in entries and "name" in entries:  # The name may be meant as the glob.
+            raise ValueError(
+                f"groups[{index}] needs 'match', a glob such as 'head.*'; 'name' is its optimizer."
+            )
+        recipe = find_recipe(entries.pop("name"), for_group=True) if "name" in entries else main
+        check_keys(entries, {"match", "name", *recipe.defaults}, f"groups[{index}] ({recipe.name})")
         match = entries.pop("match", ())
         globs = [str(glob) for glob in (match if is_list(match) else [match])]
         if not globs:
             raise ValueError(f"groups[{index}] needs 'match', a glob such as 'head.*'.")
-        options = {key: option(value, key, defaults[key]) for key, value in entries.items()}
-        rules.append(Rule(globs, options))
+        options = {key: option(value, key, recipe.defaults[key]) for key, value in entries.items()}
+        rules.append(Rule(globs, recipe, options))
     return rules
 
 
 def parameter_groups(
-    model: nn.Module, rules: list[Rule], no_decay: bool, scales: Mapping[Tensor, float]
-) -> list[dict[str, Any]]:
-    """Group the trainable parameters, in the order of `named_parameters()`."""
+    model: nn.Module,
+    main: Recipe,
+    rules: list[Rule],
+    no_decay: bool,
+    scales: Mapping[Tensor, float],
+) -> list[tuple[Recipe, dict[str, Any]]]:
+    """Group the trainable parameters in the order of `named_parameters()`, each with its optimizer.
+
+    Saved optimizers refer to parameters by position, so this order must not change.
+    """
     named = named_parameters(model)
     rule_of = _match(named, rules)
     exempt = _exempt(model) if no_decay else set()
@@ -55,13 +71,17 @@ def parameter_groups(
                 rule.globs,
             )
         if rule.options.get("weight_decay") and members <= exempt:
-            exempt -= members  # This weight decay can only be meant for them.
+            exempt -= members  # The group has no other parameters, so its decay is for these.
+    if main.takes_only_matrices:
+        _check_rest_are_matrices(named, rule_of)
 
     members_of = defaultdict(list)
     for parameter in dict.fromkeys(named.values()):
         if parameter.requires_grad:
-            key = rule_of.get(parameter), parameter in exempt, scales.get(parameter)
-            members_of[key].append(parameter)
+            first = rule_of.get(parameter)
+            recipe = main if first is None else rules[first].recipe
+            is_exempt = parameter in exempt and "weight_decay" in recipe.defaults
+            members_of[first, is_exempt, scales.get(parameter)].append(parameter)
     if not members_of:
         raise ValueError("The model has no parameter that requires a gradient; unfreeze some.")
 
@@ -73,12 +93,12 @@ def parameter_groups(
         if scale is not None:
             # Not timm's `lr_scale`, which timm's schedulers would apply a second time.
             group["layer_scale"] = scale
-        groups.append(group)
+        groups.append((main if first is None else rules[first].recipe, group))
     return groups
 
 
 def _match(named: Mapping[str, Tensor], rules: list[Rule]) -> dict[Tensor, int]:
-    """Return the index of the first rule that matches any of a parameter's names."""
+    """Return, for each parameter, the index of the first rule that takes it by any of its names."""
     rule_of: dict[Tensor, int] = {}
     for index, rule in enumerate(rules):
         for glob in rule.globs:
@@ -91,9 +111,34 @@ def _match(named: Mapping[str, Tensor], rules: list[Rule]) -> dict[Tensor, int]:
                     f"{suggest(glob, [*sorted(parents | tops), *named])} It must match a whole "
                     f"name, such as {next(reversed(list(named)), 'head.weight')!r}."
                 )
+            if rule.recipe.takes_only_matrices:
+                matched = [parameter for parameter in matched if _is_matrix(parameter)]
+                if not matched:
+                    raise ValueError(
+                        f"The glob {glob!r} of groups[{index}] matches no 2-D parameter, and Muon "
+                        "takes no others. For convolutions, use timm's 'nmuon'."
+                    )
             for parameter in matched:
                 rule_of.setdefault(parameter, index)
     return rule_of
+
+
+def _is_matrix(parameter: Tensor) -> bool:
+    if nn.parameter.is_lazy(parameter):
+        raise ValueError(
+            "Muon needs the shape of a lazy parameter; run a batch through the model first."
+        )
+    return parameter.ndim == 2
+
+
+def _check_rest_are_matrices(named: Mapping[str, Tensor], rule_of: Mapping[Tensor, int]) -> None:
+    for name, parameter in named.items():
+        if parameter.requires_grad and parameter not in rule_of and not _is_matrix(parameter):
+            raise ValueError(
+                f"Muon takes only 2-D parameters, but {name} has shape {list(parameter.shape)}. "
+                "Make AdamW the main optimizer and give Muon a group, which takes only matrices: "
+                "{'name': 'AdamW', 'groups': [{'match': 'blocks.*', 'name': 'Muon'}]}."
+            )
 
 
 def _exempt(model: nn.Module) -> set[Tensor]:

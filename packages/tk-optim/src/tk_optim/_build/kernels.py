@@ -1,21 +1,22 @@
-"""Choosing torch's fused kernels, and keeping to what they assume."""
+"""Choosing torch's fused kernels, and giving kernels the memory layout that they need."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tk_optim._tensors import local, mesh_of
+from tk_optim._tensors import is_misaligned, local, mesh_of
 
 _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
 
 
 def kernel_options(
     kind: type, known: Collection[str], chosen: dict[str, Any], parameters: list[Tensor]
 ) -> dict[str, bool]:
-    """Return the options that select the fastest sound kernel, unless the user has `chosen`."""
+    """Return the options that select the fastest correct kernel, unless `chosen` selects one."""
     if chosen.get("fused") or "foreach" in chosen:
         return {}
     if len({mesh_of(parameter) for parameter in parameters}) > 1:
@@ -23,8 +24,8 @@ def kernel_options(
         return {"foreach": False} if "foreach" in known else {}
     # Fused SGD starts its momentum from uninitialized memory if a scaler skips the first step.
     is_adam = kind in (torch.optim.Adam, torch.optim.AdamW)
-    is_free = "fused" not in chosen and not chosen.get("differentiable")
-    return {"fused": True} if is_adam and is_free and all(map(_can_fuse, parameters)) else {}
+    may_fuse = "fused" not in chosen and not chosen.get("differentiable")
+    return {"fused": True} if is_adam and may_fuse and all(map(_can_fuse, parameters)) else {}
 
 
 @torch.no_grad()
@@ -40,36 +41,51 @@ def _can_fuse(parameter: Tensor) -> bool:
     )
 
 
-def guard_layouts(optimizer: Optimizer) -> None:
-    """Keep gradients and moments in their parameter's memory order.
+def guard_layouts(optimizer: Optimizer, parts: Iterable[Optimizer]) -> None:
+    """Make updates independent of how gradients and moments lie in memory.
 
-    Fused kernels walk all of them as flat memory. Given another order, the GPU's refuse, and the
-    CPU's silently pair the wrong elements. A channels-last model meets this when its moments come
-    back from a file that stores them contiguously.
+    `parts` are the optimizers that compute the updates of `optimizer`, or that one itself.
     """
-    optimizer.register_load_state_dict_post_hook(_align_state)
-    optimizer.register_step_pre_hook(_align_gradients)
+    if any(group.get("fused") for group in optimizer.param_groups):
+        # Fused kernels read parameter, gradient and moments as flat memory. If their strides
+        # differ, the GPU's raise and the CPU's silently pair the wrong elements. A channels-last
+        # model meets this when its moments come from a file that stores them contiguously.
+        optimizer.register_load_state_dict_post_hook(_reorder_state)
+        optimizer.register_step_pre_hook(_reorder_gradients)
+    if not all(type(part) in _ELEMENTWISE for part in parts):
+        optimizer.register_step_pre_hook(_copy_misaligned_gradients)
 
 
-def _align_state(optimizer: Optimizer) -> None:
+def _copy_misaligned_gradients(optimizer: Optimizer, *_: object) -> None:
+    """LARS, LAMB and others take norms of gradients, whose bits depend on their alignment."""
+    if torch.compiler.is_compiling():  # Addresses cannot be traced.
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            grad = parameter.grad
+            if type(grad) is Tensor and grad.layout is torch.strided and is_misaligned(grad):
+                parameter.grad = grad.clone()
+
+
+def _reorder_state(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
             for key, value in state.items():
                 if isinstance(value, Tensor) and value.shape == parameter.shape:
-                    state[key] = _aligned(value, parameter)
+                    state[key] = _in_order_of(value, parameter)
 
 
-def _align_gradients(optimizer: Optimizer, *_: object) -> None:
+def _reorder_gradients(optimizer: Optimizer, *_: object) -> None:
     # backward() keeps the order, but a gradient assigned from autograd.grad() need not.
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             grad = parameter.grad
             if grad is not None and not (grad.is_contiguous() and parameter.is_contiguous()):
-                parameter.grad = _aligned(grad, parameter)
+                parameter.grad = _in_order_of(grad, parameter)
 
 
-def _aligned(tensor: Tensor, parameter: Tensor) -> Tensor:
+def _in_order_of(tensor: Tensor, parameter: Tensor) -> Tensor:
     if tensor.layout != torch.strided or tensor.stride() == parameter.stride():
         return tensor
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)

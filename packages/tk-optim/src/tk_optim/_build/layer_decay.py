@@ -25,7 +25,7 @@ def layer_scales(model: nn.Module, decay: float) -> dict[Tensor, float]:
     if len(layers) < 2:
         raise ValueError(
             f"layer_decay finds only one layer in {type(unwrap(model)).__name__}. Give the model a "
-            "group_matcher() method as timm's have, or set the rates with 'groups'."
+            "group_matcher() method as timm's have, or set the learning rates with 'groups'."
         )
     return {
         parameter: decay**depth
@@ -41,7 +41,7 @@ def _cut(module: nn.Module) -> Iterator[tuple[list[Tensor], bool]]:
         return
     named = children(module)
     own = list(module.parameters(recurse=False))
-    if "parametrizations" in named:  # weight_norm and its kin keep a layer's weight there.
+    if "parametrizations" in named:  # weight_norm, for one, keeps the layer's weight there.
         own += named.pop("parametrizations").parameters()
     yield list(own), True
     parts = [child for child in named.values() if list(child.parameters())]

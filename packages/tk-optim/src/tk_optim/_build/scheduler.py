@@ -9,9 +9,16 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tk_optim._config import count
-from tk_optim._build.curves import counts_epochs, has_warmup_in_other_unit, make_curve, read_entries, read_steps_per_epoch, with_original_warmup
+from tk_optim._build.curves import (
+    counts_epochs,
+    has_warmup_in_other_unit,
+    make_curve,
+    read_entries,
+    read_steps_per_epoch,
+    with_original_warmup,
+)
 from tk_optim._build.timm_state import unwrap_optimizer
+from tk_optim._config import count
 
 logger = logging.getLogger("tk.optim")
 
@@ -156,6 +163,8 @@ def _base_rates(optimizer: Optimizer) -> list[float]:
     for group in optimizer.param_groups:
         if "initial_lr" not in group:
             if group.get("lr") is None:
-                raise ValueError(f"{type(optimizer).__name__} has no learning rate to schedule; set 'lr'.")
+                raise ValueError(
+                    f"{type(optimizer).__name__} has no learning rate to schedule; set 'lr'."
+                )
             group["initial_lr"] = float(group["lr"])
     return [float(group["initial_lr"]) for group in optimizer.param_groups]

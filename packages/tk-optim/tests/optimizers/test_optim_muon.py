@@ -1,0 +1,240 @@
+"""Muon for the matrices and AdamW for the rest, against the two plain torch optimizers."""
+
+import copy
+import pickle
+
+import pytest
+import timm.optim
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ranks import run_ranks
+from tk_optim import build_lr_scheduler, build_optimizer, clip_grads
+
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
+
+CONFIG = {
+    "lr": 0.01,
+    "weight_decay": 0.05,
+    "eps": 1e-3,
+    "betas": (0.8, 0.9),
+    "groups": [{"match": "[123].*", "name": "muon", "lr": 0.02, "momentum": "0.9"}],
+}
+
+
+def network():
+    torch.manual_seed(0)
+    layers = nn.Linear(3, 6), nn.Linear(6, 5), nn.LayerNorm(5), nn.Linear(5, 7), nn.Linear(7, 1)
+    return nn.Sequential(*layers)
+
+
+def plain_pair(model):
+    matrices = [model[1].weight, model[3].weight]
+    rest = [p for p in model.parameters() if all(p is not matrix for matrix in matrices)]
+    return [
+        torch.optim.Muon(matrices, lr=0.02, weight_decay=0.05, momentum=0.9),
+        torch.optim.AdamW(rest, 0.01, (0.8, 0.9), eps=1e-3, weight_decay=0.05, fused=True),
+    ]
+
+
+def loss(model, step):
+    x = torch.randn(4, 3, generator=torch.Generator().manual_seed(step))
+    return (model(x) - x[:, :1]).square().mean()
+
+
+def train(model, optimizers, steps, schedulers=()):
+    for step in steps:
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        loss(model, step).backward()
+        clip_grads(model, 0.5)
+        for part in *optimizers, *schedulers:
+            part.step()
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
+
+
+def peaks(optimizer):
+    return [group["lr"] for group in optimizer.param_groups]
+
+
+SCHEDULERS = {
+    "tk": lambda o: build_lr_scheduler(o, {"policy": "Cosine", "steps": 8, "warmup_steps": 2}),
+    "cosine": lambda o: lr_scheduler.CosineAnnealingLR(o, 8),
+    "one cycle": lambda o: lr_scheduler.OneCycleLR(o, peaks(o), total_steps=8),
+    "cyclic": lambda o: lr_scheduler.CyclicLR(o, 1e-3, peaks(o), step_size_up=2),
+}
+
+
+@needs_muon
+@pytest.mark.parametrize("schedule", SCHEDULERS.values(), ids=SCHEDULERS)
+def test_the_updates_are_those_of_the_two_plain_optimizers_across_a_resume(schedule):
+    def start():
+        model = network()
+        optimizer = build_optimizer(model, CONFIG)
+        return model, optimizer, schedule(optimizer)
+
+    plain = network()
+    pair = plain_pair(plain)
+    train(plain, pair, range(6), [schedule(optimizer) for optimizer in pair])
+    killed, resumed = start(), start()
+    train(killed[0], killed[1:2], range(3), killed[2:])
+    for old, new in zip(killed, resumed, strict=True):
+        new.load_state_dict(copy.deepcopy(old.state_dict()))
+    train(resumed[0], resumed[1:2], range(3, 6), resumed[2:])
+    assert_same(resumed[0], plain)
+
+
+@needs_muon
+def test_the_state_is_laid_out_as_torchs_own():
+    model = network()
+    optimizer = build_optimizer(model, CONFIG | {"no_decay": True, "layer_decay": 0.5})
+    train(model, [optimizer], range(1))
+    ours, standard = optimizer.state_dict(), torch.optim.Optimizer.state_dict(optimizer)
+    assert ours["param_groups"] == standard["param_groups"]
+    torch.testing.assert_close(ours["state"], standard["state"], rtol=0, atol=0)
+    assert list(optimizer.state[model[1].weight]) == ["momentum_buffer"]
+    muon = [group for group in optimizer.param_groups if group["optimizer"] == "Muon"]
+    assert [(group["lr"], group["weight_decay"]) for group in muon] == [(0.005, 0.05), (0.01, 0.05)]
+
+
+@needs_muon
+@pytest.mark.parametrize("unscale", [False, True])
+def test_a_gradient_scaler_unscales_and_skips_for_both(unscale):
+    model, plain = network(), network()
+    optimizer, scaler = build_optimizer(model, CONFIG), torch.amp.GradScaler("cpu")
+    pair = plain_pair(plain)
+    for step, overflowing in enumerate([model[0].bias, None, model[1].weight, None]):
+        optimizer.zero_grad()
+        scaler.scale(loss(model, step)).backward()
+        if overflowing is not None:
+            overflowing.grad[0] = torch.inf
+        else:
+            plain.zero_grad()
+            loss(plain, step).backward()
+            for part in pair:
+                part.step()
+        if unscale:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same(model, plain)
+
+
+def sgd_and_adamw(model):
+    return build_optimizer(model, {"lr": 0.1, "groups": [{"match": "1.*", "name": "SGD"}]})
+
+
+def test_each_hook_and_the_closure_run_once():
+    model, calls = network(), []
+    optimizer = sgd_and_adamw(model)
+    for stage in "step", "state_dict", "load_state_dict":
+        for when in f"{stage}_pre", f"{stage}_post":
+            getattr(optimizer, f"register_{when}_hook")(lambda *_, when=when: calls.append(when))
+
+    def closure():
+        calls.append("closure")
+        loss(model, 0).backward()
+        return 7
+
+    with register_optimizer_step_post_hook(lambda *_: calls.append("global")), torch.no_grad():
+        assert optimizer.step(closure) == 7
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert " ".join(calls) == (
+        "step_pre closure step_post global state_dict_pre state_dict_post "
+        "load_state_dict_pre load_state_dict_post"
+    )
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_on_alike(clone):
+    model = network()
+    optimizer = sgd_and_adamw(model)
+    train(model, [optimizer], range(2))
+    other_model, other = clone((model, optimizer))
+    train(model, [optimizer], range(2, 4))
+    train(other_model, [other], range(2, 4))
+    assert_same(model, other_model)
+
+
+def test_an_added_group_goes_to_the_optimizer_that_it_names():
+    model = network()
+    optimizer = sgd_and_adamw(model)
+    optimizer.state_dict()
+    first, second = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    optimizer.add_param_group({"params": first})
+    optimizer.add_param_group({"params": second, "optimizer": "sgd"})
+    first.grad, second.grad = torch.full((2, 1), 4.0)
+    optimizer.step()
+    assert [first.item(), second.item()] == pytest.approx([-0.1, -0.4])
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        optimizer.add_param_group({"params": model[1].weight})
+    with pytest.raises(ValueError, match=r"'Lion'.*\['AdamW', 'SGD'\]"):
+        optimizer.add_param_group({"params": [torch.zeros(1)], "optimizer": "Lion"})
+
+
+def test_the_state_of_other_optimizers_is_refused():
+    other = build_optimizer(network(), {"groups": [{"match": "1.*", "name": "RMSprop"}]})
+    with pytest.raises(ValueError, match=r"\('RMSprop', 2\).*\('SGD', 2\)"):
+        sgd_and_adamw(network()).load_state_dict(other.state_dict())
+
+
+def test_naming_the_main_optimizer_in_a_group_changes_nothing():
+    config = {"eps": 0.5, "groups": [{"match": "1.*", "lr": 1}]}
+    named = {"eps": 0.5, "groups": [{"match": "1.*", "lr": 1, "name": "adamw"}]}
+    assert type(build_optimizer(network(), named)) is torch.optim.AdamW
+    states = [build_optimizer(network(), each).state_dict() for each in (config, named)]
+    assert states[0] == states[1]
+
+
+@needs_muon
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"groups": [{"match": "2.*", "name": "Muon"}]}, r"'2\.\*'.*no 2-D parameter"),
+        ({"groups": [{"match": "*", "name": "Muon", "betas": "0, 1"}]}, r"'betas'.*\(Muon\)"),
+        ({"groups": [{"match": "*", "name": "Moun"}]}, "Unknown optimizer 'Moun'"),
+        ({"groups": [{"name": "head"}]}, "needs 'match'"),
+        ({"groups": [{"match": "1.*", "name": "LBFGS"}]}, "LBFGS.*alone"),
+        ({"name": "Muon"}, r"0.bias has shape \[6\].*give Muon a group"),
+    ],
+)
+def test_a_wrong_group_is_refused_by_name(config, message):
+    with pytest.raises(ValueError, match=message):
+        build_optimizer(network(), config)
+
+
+def test_a_torch_without_muon_says_so(monkeypatch, caplog):
+    monkeypatch.delattr(torch.optim, "Muon", raising=False)
+    with pytest.raises(ValueError, match="Muon needs torch 2.9"):
+        build_optimizer(network(), CONFIG)
+    if "muon" in timm.optim.list_optimizers():
+        assert type(build_optimizer(network(), {"name": "Muon"})) is timm.optim.Muon
+        assert "Muon needs torch 2.9" in caplog.text
+
+
+def train_sharded():
+    mesh, models = init_device_mesh("cpu", (dist.get_world_size(),)), [network(), network()]
+    for model in models:
+        fully_shard(model[1], mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    train(models[0], plain_pair(models[0]), range(3))
+    killed, resumed = build_optimizer(models[1], CONFIG), build_optimizer(models[1], CONFIG)
+    train(models[1], [killed], range(2))
+    resumed.load_state_dict(killed.state_dict())
+    train(models[1], [resumed], range(2, 3))
+    return [[p.full_tensor().detach() for p in model.parameters()] for model in models]
+
+
+@needs_muon
+def test_under_fsdp2_the_updates_are_the_plain_optimizers_too():
+    plain, ours = run_ranks(train_sharded, 3)[0]
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+    assert not any(map(torch.equal, ours, network().parameters()))
