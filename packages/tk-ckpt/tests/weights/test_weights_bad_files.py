@@ -4,15 +4,26 @@ import gzip
 import json
 import os
 import pickle
+import re
+import shlex
 import shutil
+import sys
 import tarfile
 import zipfile
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from weights_support import assert_unchanged, save_legacy, save_shards, small_net, values_for
+from weights_support import (
+    assert_holds,
+    assert_unchanged,
+    save_legacy,
+    save_shards,
+    small_net,
+    values_for,
+)
 
+import forked
 from tk_ckpt import load_weights
 
 WEIGHTS = values_for(small_net())
@@ -92,6 +103,20 @@ def test_a_path_without_a_file_is_named(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert_refused(tmp_path / "pipe", "not a regular file")
     assert_refused(3, "path or a mapping", TypeError)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_error_for_a_dcp_folder_gives_a_command_that_works(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    folder = tmp_path / "my run"
+    dcp.save({"model": WEIGHTS, "step": 3}, checkpoint_id=folder, no_dist=True)
+    [message] = {assert_refused(path, "DCP") for path in (folder, *folder.iterdir())}
+    command = shlex.split(re.search("`python (.*)`", message)[1])
+    assert forked.run([sys.executable, *command], cwd=tmp_path).returncode == 0
+    model = small_net()
+    load_weights(model, tmp_path / "converted.pt", strict=True)
+    assert_holds(model, WEIGHTS)
 
 
 def test_a_bad_last_shard_is_found_before_the_first_is_loaded(tmp_path):

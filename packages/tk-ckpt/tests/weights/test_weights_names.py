@@ -133,6 +133,30 @@ def test_prefixes_tell_a_real_module_attribute_from_a_wrapper(ddp):
     assert_lands(names, {f"{ddp}module.fc.w": None, f"{ddp}fc.w": "fc.w"}, drop="module")
 
 
+@pytest.mark.parametrize("ddp", ["", "module.", "module._orig_mod."])
+def test_prefixes_pass_ddps_module_though_the_model_has_one_of_its_own(ddp):
+    landing = {"encoder_q.module.w": "module.w", "encoder_q.a.w": "a.w", "encoder_q.fc.w": None}
+    landing |= {"encoder_k.module.w": None, "queue": None}
+    options = {"drop": ["encoder_q.fc", "encoder_k"], "rename": {"encoder_q.": ""}}
+    assert_lands(
+        ["module.w", "a.w"], prefixed(ddp, landing), strict=True, ignore="queue", **options
+    )
+
+
+def test_any_model_loads_its_own_keys_from_under_a_prefix_and_any_wrappers():
+    generator = random.Random(1)
+
+    def wrappers():
+        return "".join(generator.choices(["module.", "_orig_mod."], k=generator.randint(0, 2)))
+
+    for _ in range(300):
+        paths = [generator.choices(["module", "a"], k=generator.randint(0, 2)) for _ in range(3)]
+        names = sorted({".".join([*path, "w"]) for path in paths})
+        prefix = f"{wrappers()}net.{wrappers()}encoder.{wrappers()}"
+        landing = {prefix + name: name for name in names}
+        assert_lands(names, landing, rename={"net.encoder": ""}, strict=True)
+
+
 def test_a_model_can_swap_its_own_weights():
     model = nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 2)})
     before = snapshot(model)

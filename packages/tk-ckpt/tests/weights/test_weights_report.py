@@ -63,9 +63,51 @@ def test_a_load_where_only_the_names_match_is_an_error():
         load_weights(tree("w"), {"w": torch.ones(3)})
 
 
-def test_a_prefix_that_matches_no_key_is_pointed_out():
-    report = load_weights(small_net(), values_for(small_net()), drop="f", rename={"cnv": "x"})
-    assert "No key starts with drop='f', rename='cnv'" in str(report)
+def test_a_prefix_that_matches_no_key_is_pointed_out(caplog):
+    report = load_weights(small_net(), values_for(small_net()), drop="g", rename={"cnv": "x"})
+    assert "No key starts with drop='g', rename='cnv'" in str(report)
+    assert not caplog.records
+
+
+def fix(text, option):
+    return ast.literal_eval(re.search(rf"[Uu]se {option}=(.*)\.$", str(text), re.MULTILINE)[1])
+
+
+@pytest.mark.parametrize(
+    ("saved", "drop"), [("", "fc"), ("module.", "fc"), ("_orig_mod.n.", "n.fc")]
+)
+def test_a_drop_that_ends_inside_names_is_a_warning_with_the_fix(saved, drop, caplog):
+    model = tree("conv.w", "fc6.w", "fc7.w")
+    source, rename = prefixed(saved, values_for(model)), {"n": ""} if "n." in saved else None
+    report = load_weights(model, source, drop=drop, rename=rename)
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert "No key starts" not in str(report)
+    assert fix(report, "drop") == [f"{drop}6", f"{drop}7"]
+    assert load_weights(model, source, drop=fix(report, "drop"), rename=rename).loaded == ["conv.w"]
+
+
+@pytest.mark.parametrize(("old", "new"), [("layer", "stage"), ("backbone_", "")])
+def test_a_rename_that_ends_inside_names_gets_the_fix(old, new):
+    model = tree(f"{new}a.w", f"{new}b.w")
+    source = {f"module.{old}{name}.w": torch.ones(2) for name in "ab"}
+    with pytest.raises(ValueError, match="whole names") as raised:
+        load_weights(model, source, rename={old: new})
+    load_weights(model, source, rename=fix(raised.value, "rename"), strict=True)
+
+
+def test_an_ignore_that_ends_inside_names_gets_the_fix():
+    model, source = tree("w", "fc6.w", "fc7.w"), {"w": torch.ones(2)}
+    with pytest.raises(ValueError, match="whole names") as raised:
+        load_weights(model, source, strict=True, ignore="fc")
+    load_weights(model, source, strict=True, ignore=fix(raised.value, "ignore"))
+
+
+def test_a_drop_by_the_name_after_rename_is_a_warning_with_the_fix(caplog):
+    model = tree("conv.w", "fc.w")
+    source, rename = prefixed("module.encoder.", values_for(model)), {"encoder": ""}
+    drop = fix(load_weights(model, source, drop="fc", rename=rename), "drop")
+    assert "it applies before `rename`" in caplog.text
+    assert load_weights(model, source, drop=drop, rename=rename).loaded == ["conv.w"]
 
 
 def test_keys_cannot_forge_lines_or_flood_the_log():

@@ -1,6 +1,7 @@
-"""What a file is, judged by its first bytes, since extensions lie."""
+"""What a file is, judged by its first bytes and not by its extension."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +33,7 @@ def file_kind(path: Path) -> Kind:
     """Return the format of `path`, or raise a `ValueError` that says what it is instead."""
     if path.exists() and not path.is_file():  # Opening a pipe would block.
         raise ValueError(f"{path} is not a regular file.")
+    refuse_dcp(path)
     with path.open("rb") as file:
         head = file.read(1024)
     if head.startswith(b"PK\x03\x04"):
@@ -49,4 +51,21 @@ def file_kind(path: Path) -> Kind:
     raise ValueError(
         f"{path} is neither a torch.save nor a safetensors file, or is cut short or damaged: "
         f"it starts with {head[:32]!r}."
+    )
+
+
+def refuse_dcp(path: Path) -> None:
+    """Raise if `path` is a folder of `torch.distributed.checkpoint`, or a file of one."""
+    if path.is_dir():
+        if not any(path.glob("*.distcp")):
+            return
+    elif path.suffix == ".distcp" or path.name == ".metadata":
+        path = path.parent
+    else:
+        return
+    raise ValueError(
+        f"{path} is a torch.distributed.checkpoint (DCP) folder, whose index is a pickle that can "
+        "run code. If you trust it, convert it with `python -m "
+        f"torch.distributed.checkpoint.format_utils dcp_to_torch {shlex.quote(str(path))} "
+        "converted.pt`, and load converted.pt."
     )

@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from tk_ckpt._base.text import some
-from tk_ckpt._foreign.file_kind import file_kind
+from tk_ckpt._foreign.file_kind import file_kind, refuse_dcp
 from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._foreign.safetensors_file import read_safetensors
 from tk_ckpt._foreign.torch_file import read_torch_file
@@ -19,6 +19,7 @@ _WEIGHT_FILES = (
     r".*\.safetensors\.index.*\.json",
     r".*\.safetensors",
     r"pytorch_model\.bin",
+    r"adapter_model\.bin",
     r".*\.index\.json",
     r".*\.(bin|pt|pth|ckpt|pth\.tar)",
 )
@@ -46,6 +47,7 @@ def _weight_file(folder: Path) -> Path:
     if branch.is_file():  # A model's folder in the Hugging Face cache.
         commit = branch.read_text(encoding="ascii").strip()
         folder = _inside(folder / "snapshots", commit, branch)
+    refuse_dcp(folder)
     # A name that starts with a dot is a download in progress, or macOS's metadata.
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     for pattern in _WEIGHT_FILES:
@@ -102,4 +104,12 @@ def _read_shards(index: Path, mapped: MappedFiles) -> dict[str, Any]:
                 f"{index} puts {key!r:.200} in the shard {name}, which lacks it; "
                 "they come from different saves."
             )
-    return {key: shards[name][key] for key, name in weight_map.items()}
+    weights = {key: shards[name][key] for key, name in weight_map.items()}
+    # A shard's metadata may give a tied weight further names, which the index does not list.
+    listed = set(map(id, weights.values()))
+    return weights | {
+        key: value
+        for shard in shards.values()
+        for key, value in shard.items()
+        if key not in weights and id(value) in listed
+    }

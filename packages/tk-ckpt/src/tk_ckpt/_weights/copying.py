@@ -22,11 +22,17 @@ def tie(value: Any) -> Hashable:
     return id(value)
 
 
-def adapt(value: Any, target: torch.Tensor) -> Any:
-    """Return `value` as the tensor it stands for, without reading a mapped one."""
+def from_numpy(value: Any) -> Any:
+    """Return an array of numbers as a tensor, and any other value as it is."""
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
         native = value.dtype.newbyteorder("=")
-        value = torch.from_numpy(np.require(value, native, ["C", "W", "E"]))
+        return torch.from_numpy(np.require(value, native, ["C", "W", "E"]))
+    return value
+
+
+def as_tensor(value: Any, target: torch.Tensor) -> Any:
+    """Return `value` as the tensor it stands for, without reading a mapped one."""
+    value = from_numpy(value)
     # Before 0.4, torch saved a scalar with one dimension.
     if not is_lazy(target) and target.ndim == 0 and is_plain(value) and value.shape == (1,):
         return value[0]

@@ -17,12 +17,15 @@ from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._foreign.paths import read_path
 from tk_ckpt._reader import Reader, saved_value, with_newest
 from tk_ckpt._weights import names
+from tk_ckpt._weights.adapting import Adapt, apply_adapt, parse_adapt
 from tk_ckpt._weights.find_entry import find_weights
 from tk_ckpt._weights.from_checkpoint import is_checkpoint_folder, open_weights
 from tk_ckpt._weights.model import ModelIndex, index_model
+from tk_ckpt._weights.peft_adapter import find_adapter, other_scaling
 from tk_ckpt._weights.plan import Plan
 from tk_ckpt._weights.report import LoadReport, suggest_rename
 from tk_ckpt._weights.undo import Undo
+from tk_ckpt._weights.uninitialized import Uninitialized
 
 logger = logging.getLogger("tk.ckpt")
 
@@ -32,6 +35,7 @@ class _Options(NamedTuple):
     rename: dict[names.Parts, names.Parts]
     strict: bool
     ignore: list[names.Parts]
+    adapt: dict[names.Parts, Adapt]
 
 
 def load_weights(
@@ -43,6 +47,7 @@ def load_weights(
     rename: Mapping[str, str] | None = None,
     strict: bool = False,
     ignore: str | Iterable[str] = (),
+    adapt: Mapping[str, Adapt] | None = None,
 ) -> LoadReport:
     """Copy published or saved weights into `model`, and report what fitted.
 
@@ -60,7 +65,8 @@ def load_weights(
     Args:
         model: The module to fill, wrapped or not.
         source: A mapping; a `torch.save` or safetensors file; an index of shards; a folder with
-            one of those; or a `Checkpointer`'s folder, which stands for its newest checkpoint.
+            one of those; a peft adapter; or a checkpoint. A folder of checkpoints or a run's
+            folder stands for its newest.
         key: The entry that has the weights, such as `"teacher"`; dots lead into nested entries.
             By default the only such entry, or else `"state_dict"` or `"model"`.
         drop: Prefixes of the source's keys to leave out. Applied before `rename`.
@@ -68,9 +74,12 @@ def load_weights(
             `{"backbone.": ""}` removes a prefix, and `{"": "backbone."}` adds one.
         strict: Whether a missing, unexpected or mismatched entry is an error.
         ignore: Prefixes of names in the report that `strict` lets pass.
+        adapt: Functions that change tensors on their way in, by name or prefix after `rename`,
+            as in `{"pos_embed": resize}`. Each gets a whole CPU tensor and returns the new one.
 
     Returns:
-        The report, which is also logged: as a warning if it has gaps outside `ignore`.
+        The report, which is also logged: as a warning if it has gaps outside `ignore`, if a
+        prefix looks mistyped, or if the model is left with uninitialized or meta tensors.
 
     Raises:
         FileNotFoundError: The path or one of its shards is missing.
@@ -95,8 +104,10 @@ def load_weights(
         names.parse_renames(rename),
         strict,
         names.parse_prefixes(ignore, "ignore"),
+        parse_adapt(adapt),
     )
     target = index_model(model)
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
 
     def load(
         contents: Any, label: str, mapped: MappedFiles, reader: Reader | None = None
@@ -106,7 +117,7 @@ def load_weights(
             weights = open_weights(reader, weights, mapped)
         label = f"{found!r:.80} of {label}" if found else label
         with torch.no_grad():
-            return _apply(target, weights, label, mapped, options)
+            return _apply(target, weights, label, mapped, options, path)
 
     def load_checkpoint(reader: Reader) -> LoadReport:
         entries = {name: saved_value(reader.manifest, name) for name in reader.manifest.entries}
@@ -114,12 +125,12 @@ def load_weights(
 
     if isinstance(source, Mapping):
         return load(source, "the mapping", MappedFiles())
-    if not isinstance(source, str | os.PathLike):
+    if path is None:
         raise TypeError(
             "`source` must be a path or a mapping such as a state dict, "
             f"not a {type(source).__name__}."
         )
-    path, mapped = Path(source).expanduser(), MappedFiles()
+    mapped = MappedFiles()
     if is_checkpoint_folder(path):
         return with_newest(path, load_checkpoint)
     return load(read_path(path, mapped), str(path), mapped)
@@ -131,32 +142,61 @@ def _apply(
     label: str,
     mapped: MappedFiles,
     options: _Options,
+    path: Path | None,
 ) -> LoadReport:
     values = {str(name): value for name, value in weights.items()}
     translation = names.translate(values, target.names, options.drop, options.rename)
+    conflicts = []
+    if adapter := find_adapter(target, translation.keys):
+        translation.keys = {adapter.names.get(n, n): key for n, key in translation.keys.items()}
+        translation.before = {adapter.names.get(n, n): old for n, old in translation.before.items()}
+        conflicts = other_scaling(adapter, path) if path else []
     state = {name: values[old] for name, old in translation.keys.items()}
+    apply_adapt(state, options.adapt, target)
     if target.with_own_loader:
         mapped.expect_edits(state.values())
+    uninitialized = Uninitialized(target)
     with Undo() as undo:
         plan = Plan(target, _versions(weights, translation), mapped, undo)
         plan.prepare(dict(state))
         if plan.errors:
             raise ValueError(f"The model refuses {label}: {' '.join(plan.errors):.1000}")
+        if adapter:  # Its file is not meant to have the base model's weights.
+            expected = set(adapter.names.values())
+            plan.missing = [name for name in plan.missing if name in expected]
         report = _report(plan, state, translation, label)
         if not report.loaded:
             raise ValueError(f"Nothing in {label} matches the model.{report._details()}")
         gaps = _outside(report, options.ignore, target)
-        has_gaps = bool(gaps.missing or gaps.unexpected or gaps.mismatched)
-        if options.strict and has_gaps:
+        unexplained = [*gaps.missing, *gaps.unexpected, *gaps.mismatched]
+        if adapter:
+            report._notes.append(f"Only the peft adapter {adapter.name!r} counts, not its base.")
+        report._notes.extend(conflicts + _partial_ignores(options.ignore, unexplained))
+        if options.strict and (unexplained or conflicts):
             raise ValueError(
                 f"With strict=True, {label} does not fit the model, which is unchanged. "
                 f"List the prefixes of expected gaps in `ignore`.{gaps._details()}"
             )
     plan.commit()
-    level = logging.WARNING if has_gaps else logging.INFO
+    loaded = {name: state.get(name) for name in plan.loaded}
+    left_over = uninitialized.warnings(loaded, set(map(".".join, options.ignore)))
+    report._notes.extend(left_over)
+    is_suspect = unexplained or conflicts or translation.mistakes or left_over
+    level = logging.WARNING if is_suspect else logging.INFO
     is_first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
     logger.log(level if is_first_rank else logging.DEBUG, "%s", report)
     return report
+
+
+def _partial_ignores(ignore: list[names.Parts], gaps: list[str]) -> list[str]:
+    """Explain each prefix in `ignore` that ends inside the name of a gap."""
+    split = {name: tuple(name.split(".")) for name in gaps}
+    found = []
+    for prefix in ignore:
+        size = len(prefix) - 1
+        rests = {name: parts[size:] for name, parts in split.items() if parts[:size] == prefix[:-1]}
+        found.append(names.partial_match("ignore", prefix, rests))
+    return [text for text in found if text]
 
 
 def _versions(weights: Mapping[Any, Any], translation: names.Translation) -> dict[str, Any]:
@@ -187,27 +227,20 @@ def _report(
         {name: shape(plan.model.tensor(name)) for name in plan.missing},
         [before[name] for name in plan.loaded if name in before],
     )
-    notes = [hint] if hint else []
+    notes = translation.mistakes + ([hint] if hint else [])
     if translation.unused:
         notes.append(f"No key starts with {some(translation.unused)}.")
     if not state:
         notes.append("The source has no keys left.")
-    empty = [n for n in (*plan.missing, *plan.mismatched) if _is_meta(plan.model.tensor(n))]
-    if empty:
-        notes.append(f"Still on the meta device: {some(empty)}.")
     lists = list(plan.loaded), plan.missing, plan.unexpected, list(plan.mismatched)
     return LoadReport(*lists, label, plan.mismatched, notes)
-
-
-def _is_meta(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_meta
 
 
 def _outside(report: LoadReport, ignored: list[names.Parts], target: ModelIndex) -> LoadReport:
     """Return the report without the gaps that the user expects."""
 
     def kept(gaps: list[str]) -> list[str]:
-        return [name for name in gaps if not names.is_ignored(name, ignored, target.names)]
+        return [name for name in gaps if not names.is_under(name, ignored, target.names)]
 
     return replace(
         report,

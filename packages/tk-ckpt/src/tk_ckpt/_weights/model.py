@@ -45,7 +45,7 @@ def is_torchs(hook: Callable[..., Any]) -> bool:
 
 
 def has_own_loader(module: nn.Module) -> bool:
-    """Tell whether loading `module` runs code that might do anything."""
+    """Tell whether loading `module` runs a hook or a method that is not torch's."""
     return (
         reads_state(module)
         or type(module).set_extra_state is not nn.Module.set_extra_state
@@ -54,7 +54,7 @@ def has_own_loader(module: nn.Module) -> bool:
 
 
 def reads_state(module: nn.Module) -> bool:
-    """Tell whether code of the module's own gets to see the state dict."""
+    """Tell whether the module has a custom pre-hook or `_load_from_state_dict`."""
     home = _torch.loader_of(type(module)).__module__
     # These only add or remove BatchNorm's counter.
     harmless = home.startswith(("torch.nn.modules.", "torchvision.ops."))
@@ -67,14 +67,19 @@ def has_own_post_hook(module: nn.Module) -> bool:
 
 @dataclass
 class ModelIndex:
+    """A model's modules and tensors by name, with the names of wrappers left out."""
+
     root: nn.Module
     # The path of every module and tensor.
     names: set[str] = field(default_factory=set)
+    # Each module by the prefix of its keys, such as "layer1.0.". Parents come first.
+    modules: dict[str, nn.Module] = field(default_factory=dict)
     # Each tensor's module, and its name there.
     slots: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)
     # The slots of each meta tensor, by its id. A tied one has several.
     meta: dict[int, list[tuple[nn.Module, str]]] = field(default_factory=dict)
     with_own_loader: set[int] = field(default_factory=set)  # Modules, by id.
+    has_ddp: bool = False
 
     def tensor(self, name: str) -> Any:
         """Return the tensor of that name as it is now, or `None`."""
@@ -92,8 +97,10 @@ def index_model(model: nn.Module) -> ModelIndex:
             found.with_own_loader.add(id(module))
         if (inner := wrapped(module)) is not None:
             modules.append((prefix, inner))
+            found.has_ddp |= isinstance(module, nn.parallel.DistributedDataParallel)
             continue
         found.names.add(prefix[:-1])
+        found.modules[prefix] = module
         for name, tensor in own_tensors(module):
             found.slots[prefix + name] = module, name
             if tensor.is_meta:

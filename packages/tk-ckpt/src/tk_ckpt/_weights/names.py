@@ -1,16 +1,18 @@
 """From a source's keys to a model's names: wrappers, `drop` and `rename`."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tk_ckpt._base.text import shortened, some
 from tk_ckpt._base.wrappers import WRAPPER_NAMES
 
 # A key split at its dots.
 Parts = tuple[str, ...]
 
 MAX_KEY_PARTS = 100
+_MAX_SUGGESTED = 12
 
 
 def parse_prefix(prefix: Any, option: str) -> Parts:
@@ -46,6 +48,7 @@ class Translation:
     # For each of those names, what it was before renaming.
     before: dict[str, str] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)  # Options that matched no key.
+    mistakes: list[str] = field(default_factory=list)  # Those that nearly did, with the fix.
 
 
 def translate(
@@ -59,13 +62,14 @@ def translate(
     result = Translation()
     final = dict(bare)
     renamed: dict[str, Parts] = {}
+    unused = []
     for prefix in drop:
         if not (dropped := _matches(prefix, raw, bare, model)):
-            result.unused.append(f"drop={'.'.join(prefix)!r}")
+            unused.append(("drop", prefix))
         final = {key: parts for key, parts in final.items() if key not in dropped}
     for old in sorted(rename, key=len):  # So the longest prefix wins.
         if not (rests := _matches(old, raw, bare, model)):
-            result.unused.append(f"rename={'.'.join(old)!r}")
+            unused.append(("rename", old))
         renamed |= {key: rename[old] + rest for key, rest in rests.items() if key in final}
     # Under its new name, the model may know more about a key's inner `module` parts.
     final |= _unwrap(renamed, model)
@@ -77,15 +81,68 @@ def translate(
                 f"{name!r:.200}. Leave one out with `drop`."
             )
         result.before[name] = ".".join(bare[key])
+    for option, prefix in unused:
+        new = rename[prefix] if option == "rename" else None
+        mistake = partial_match(option, prefix, _matches(prefix[:-1], raw, bare, model), new)
+        if not mistake and option == "drop":
+            mistake = _dropped_by_new_name(prefix, bare, final)
+        if mistake:
+            result.mistakes.append(mistake)
+        else:
+            result.unused.append(f"{option}={'.'.join(prefix)!r}")
     return result
 
 
-def is_ignored(name: str, ignore: list[Parts], model: Collection[str]) -> bool:
-    """Tell whether a name from the report is under one of `ignore`, which may have wrappers."""
+def partial_match(
+    option: str, prefix: Parts, rests: Mapping[str, Parts], new: Parts | None = None
+) -> str | None:
+    """Explain a prefix that ends inside a name, given what follows all but its last part."""
+    if not prefix:
+        return None
+    endings: dict[str, None] = {}
+    for rest in rests.values():
+        for part in rest:
+            if part.startswith(prefix[-1]):
+                endings[part.removeprefix(prefix[-1])] = None
+            if part != "module" and part not in WRAPPER_NAMES:
+                break
+    if not endings or "" in endings:
+        return None
+    typed = ".".join(prefix)
+    names = [typed + ending for ending in endings]
+    shown = [ending[:100] for ending in endings][:_MAX_SUGGESTED]
+    if new is None:
+        fix = repr([typed + ending for ending in shown])
+    else:
+        fix = repr({typed + ending: ".".join(new) + ending for ending in shown})
+    more = ", and so on" if len(endings) > len(shown) else ""
+    return (
+        f"{option}={typed!r} does not match {some(names)}, as a prefix matches whole names. "
+        f"For those, use {option}={fix}{more}."
+    )
+
+
+def _dropped_by_new_name(
+    prefix: Parts, bare: dict[str, Parts], final: dict[str, Parts]
+) -> str | None:
+    size = len(prefix)
+    for key, parts in final.items():
+        if parts[:size] == prefix and (old := bare[key][: len(bare[key]) - len(parts) + size]):
+            return (
+                f"drop={'.'.join(prefix)!r} had no effect: it applies before `rename`. "
+                f"Use drop={shortened('.'.join(old))!r}."
+            )
+    return None
+
+
+def is_under(name: str, prefixes: list[Parts], model: Collection[str]) -> bool:
+    """Tell whether a name from the report starts with a prefix, which may have wrappers."""
     parts = tuple(name.split("."))
-    for prefix in ignore:
+    # A name that the model lacks may still have DDP's prefix.
+    forms = [parts] if name in model else [parts, parts[_leading_modules(parts) :]]
+    for prefix in prefixes:
         bare = _unwrap({"": (*prefix, "")}, model)[""][:-1]
-        if parts[: len(prefix)] == prefix or (bare and parts[: len(bare)] == bare):
+        if any(f[: len(prefix)] == prefix or (bare and f[: len(bare)] == bare) for f in forms):
             return True
     return False
 
@@ -99,20 +156,32 @@ def _matches(
         size = len(prefix)
         if found := {key: parts[size:] for key, parts in bare.items() if parts[:size] == prefix}:
             return found
-    rests = {key: _after(prefix, parts, bare[key], model) for key, parts in raw.items()}
-    return {key: rest for key, rest in rests.items() if rest is not None}
+    rests = _rests(prefix, raw, lambda key, at: _is_wrapper(raw[key], at, bare[key], model))
+    # The model cannot tell whether the `module` of a key that it lacks is DDP's. If the prefix
+    # matches only when it is, the prefix tells.
+    return rests or _rests(
+        prefix,
+        {key: parts for key, parts in raw.items() if ".".join(bare[key]) not in model},
+        lambda key, at: raw[key][at] == "module" or raw[key][at] in WRAPPER_NAMES,
+    )
 
 
-def _after(prefix: Parts, parts: Parts, bare: Parts, model: Collection[str]) -> Parts | None:
-    """Return what follows `prefix` in a key, whose wrappers the prefix may leave out."""
-    position = 0
-    for wanted in prefix:
-        while position < len(parts) and parts[position] != wanted:
-            if not _is_wrapper(parts, position, bare, model):
-                return None
+def _rests(
+    prefix: Parts, keys: dict[str, Parts], is_wrapper: Callable[[str, int], bool]
+) -> dict[str, Parts]:
+    """Return what follows `prefix` in each key that has it. It may leave out the wrappers."""
+
+    def after(key: str, parts: Parts) -> Parts | None:
+        position = 0
+        for wanted in prefix:
+            while position < len(parts) and parts[position] != wanted:
+                if not is_wrapper(key, position):
+                    return None
+                position += 1
             position += 1
-        position += 1
-    return parts[position:] if position <= len(parts) else None
+        return parts[position:] if position <= len(parts) else None
+
+    return {key: rest for key, parts in keys.items() if (rest := after(key, parts)) is not None}
 
 
 def _is_wrapper(parts: Parts, position: int, bare: Parts, model: Collection[str]) -> bool:
@@ -168,7 +237,7 @@ def _unwrap_group(
     scores = [score(count) for count in range(most + 1)]
     if max(scores) > min(scores):
         count = scores.index(max(scores))
-    else:  # The model has no opinion.
+    else:  # No count fits the model better than another.
         count = shared if depth == 0 and not has_attribute else 0
     for key in group:
         keys[key] = without(key, count)

@@ -1,8 +1,8 @@
 """`load_state_dict` in two steps: all that can fail, and then the copying.
 
 The first step walks the model as torch does, hooks included, but only notes which value goes
-into which tensor. Code of the model's own may look at what it has loaded, so its tensors are
-written at once, and their old values are kept until the load is sure to succeed.
+into which tensor. A module with custom loading code may read what it has loaded, so its tensors
+are written at once, and their old values are kept until the load is sure to succeed.
 """
 
 import copy
@@ -105,7 +105,8 @@ class Plan:
     def _load_own(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
         hooks: Any = _torch.load_pre_hooks(module)
         own_loader = id(module) in self.model.with_own_loader
-        # BatchNorm makes up its counter for old files, which is no gap unless all is absent.
+        # BatchNorm supplies the counter that old files lack. So that counts as missing only if
+        # the source has nothing else for the layer.
         counter = f"{prefix}num_batches_tracked"
         made_up = counter not in state and isinstance(module, _torch.NormBase)
         if not (hooks or own_loader or made_up) and _torch.loader_of(type(module)) in _STOCK:
@@ -126,7 +127,7 @@ class Plan:
             if is_lazy(tensor):
                 self.undo.keep_lazy(tensor)
         if (extra := f"{prefix}_extra_state") in state:
-            state[extra] = copy.deepcopy(read(state[extra]))  # The module keeps it: unmap it.
+            state[extra] = copy.deepcopy(read(state[extra]))  # It outlives the mapped file.
         offered, known = _own_keys(module, state, prefix), len(self.unexpected)
         hooks[intercept] = intercept
         try:
@@ -149,7 +150,7 @@ class Plan:
         for key, target in own.items():
             if key not in state:
                 continue
-            value = copying.adapt(state[key], target)
+            value = copying.as_tensor(state[key], target)
             if reason := copying.misfit(value, target):
                 self.mismatched[key] = reason
                 continue
@@ -170,7 +171,7 @@ class Plan:
         self.loaded[key] = None
         value, part = copying.local_parts(key, value, target)
         if not self.mapped and (origin := copying.tie(value)) != tie and origin in self._given:
-            value = value.clone()  # One of the model's own tensors, which is written before it.
+            value = value.clone()  # It is one of the model's tensors, and will be overwritten.
         if at_once or not copying.cannot_fail(value, part):
             if not at_once:
                 self.undo.keep_values(target)
