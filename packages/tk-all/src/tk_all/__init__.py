@@ -1,6 +1,14 @@
 """The public names of the six tk packages: `import tk_all as tk`."""
 
-from tk_ckpt import Checkpointer, LoadReport, PerRank, load_weights
+from tk_ckpt import (
+    Checkpoint,
+    Checkpointer,
+    LoadReport,
+    PerRank,
+    list_checkpoints,
+    load_weights,
+    read_checkpoint,
+)
 from tk_data import DistributedSampler, Loader, prefetch, to_device
 from tk_dist import (
     World,
@@ -52,6 +60,7 @@ from tk_seed import (
 __all__ = [
     "EMA",
     "AverageMeter",
+    "Checkpoint",
     "Checkpointer",
     "DistributedSampler",
     "LoadReport",
@@ -80,12 +89,14 @@ __all__ = [
     "get_world_size",
     "gpu_architecture",
     "init",
+    "list_checkpoints",
     "load_weights",
     "main_first",
     "parallelize",
     "parameter_table",
     "prefetch",
     "progress",
+    "read_checkpoint",
     "read_metrics",
     "schedule",
     "seed_everything",

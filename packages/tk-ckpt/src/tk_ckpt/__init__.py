@@ -1,7 +1,16 @@
 """Atomic, checksummed PyTorch checkpoints, written in the background."""
 
+from tk_ckpt._checkpoint import Checkpoint, list_checkpoints, read_checkpoint
 from tk_ckpt._checkpointer import Checkpointer
 from tk_ckpt._state.per_rank import PerRank
 from tk_ckpt._weights import LoadReport, load_weights
 
-__all__ = ["Checkpointer", "LoadReport", "PerRank", "load_weights"]
+__all__ = [
+    "Checkpoint",
+    "Checkpointer",
+    "LoadReport",
+    "PerRank",
+    "list_checkpoints",
+    "load_weights",
+    "read_checkpoint",
+]

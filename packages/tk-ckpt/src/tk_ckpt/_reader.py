@@ -1,11 +1,11 @@
-"""Reading a checkpoint's tensors, whole or in part. No byte is handed out unverified."""
+"""Reading a checkpoint's tensors, whole or in part. Every byte is checked against its checksum."""
 
 import contextlib
+import copy
 import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -20,8 +20,8 @@ from tk_ckpt._storage import File, Folder, Location, find_checkpoints
 
 Result = TypeVar("Result")
 
-_JOB = 8 * BLOCK
-_KEPT_OPEN = 128
+_JOB = 8 * BLOCK  # The bytes that a thread reads at a time.
+_KEPT_OPEN = 128  # Further files are opened for each read, to spare descriptors.
 
 
 class Reader:
@@ -54,6 +54,22 @@ class Reader:
     def close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
+
+    @property
+    def open_files(self) -> int:
+        return len(self._files)
+
+    def share(self) -> Self:
+        """Return a reader of the same open files with a queue of its own, for another thread."""
+        other = copy.copy(self)
+        other._jobs, other._queued_bytes = [], 0
+        return other
+
+    def take_over(self) -> Self:
+        """Return a reader that owns the open files, so that they outlive this one's `close`."""
+        other = self.share()
+        self._files = {}
+        return other
 
     def request(self, stored: Stored, box: Box | None = None) -> torch.Tensor:
         """Return a new CPU tensor that will hold `box` of `stored` after the next `read`."""
@@ -130,7 +146,7 @@ class Reader:
         self.read()
 
     def verify_rest(self) -> None:
-        """Check all that has not been read."""
+        """Check the checksums of all that has not been read, and that every entry decodes."""
         manifest = self.manifest
         for entry in manifest.entries:
             for rank in range(manifest.world_size if manifest.varies(entry) else 1):
@@ -209,7 +225,10 @@ def _span(part: Box, outer: Box, itemsize: int) -> tuple[int, int]:
 
 
 def with_newest(place: Location | Folder, use: Callable[[Reader], Result]) -> Result:
-    """Call `use` on a checkpoint, or on the newest in a folder. Start again if a writer cuts in."""
+    """Call `use` on a checkpoint, or on the newest in a folder.
+
+    If a running job deletes or replaces that checkpoint meanwhile, it starts again.
+    """
     while True:
         folder = find_checkpoints(place)[-1] if isinstance(place, str | os.PathLike) else place
         raw = None
@@ -222,12 +241,10 @@ def with_newest(place: Location | Folder, use: Callable[[Reader], Result]) -> Re
             if folder.exists() and (raw is None or not folder.is_replaced(raw)):
                 raise
             if folder is place and not folder.exists():
-                raise FileNotFoundError(f"{folder.path} has been deleted.") from None
-
-
-def entry_names(path: Path) -> list[str]:
-    """Return the entries of a checkpoint, or of the newest in a folder of them."""
-    return with_newest(path, lambda reader: list(reader.manifest.entries))
+                raise FileNotFoundError(
+                    f"{folder.path} has been deleted or moved since it was listed. A running job "
+                    "keeps only its newest and best checkpoints; list them again."
+                ) from None
 
 
 def saved_value(manifest: Manifest, entry: str) -> Any:
@@ -239,11 +256,3 @@ def saved_value(manifest: Manifest, entry: str) -> Any:
         )
     values = (manifest.value(entry, rank) for rank in range(manifest.world_size))
     return next(value for value in values if value is not ABSENT)
-
-
-def read_entry(path: Path, entry: str) -> Any:
-    """Return an entry of a checkpoint, or of the newest in a folder of them.
-
-    It is verified and on the CPU, with shards joined. Of per-rank state it is rank 0's.
-    """
-    return with_newest(path, lambda reader: reader.load(saved_value(reader.manifest, entry)))

@@ -4,19 +4,19 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from tk_ckpt._base.text import printable
-from tk_ckpt._base.tree import ATOMS, Place, children, label, leaves
+from tk_ckpt._base.tree import ATOMS, Place, children, label, leaves, listing
+from tk_ckpt._cli import export
 from tk_ckpt._cli.diff import diff
 from tk_ckpt._cli.drill import command as drill
-from tk_ckpt._cli.export import export
+from tk_ckpt._cli.rollback import rollback
 from tk_ckpt._format.manifest import DamagedError, Manifest, NewerFormatError
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._reader import Reader, saved_value, with_newest
 from tk_ckpt._state.compare import summary
-from tk_ckpt._storage import find_checkpoints
+from tk_ckpt._storage import LockedError, exists, find_checkpoints, is_file
 
 _LINES = 20  # Per entry, unless --all is given.
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As in `tk-ckpt show ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, LockedError) as error:
         print(f"tk-ckpt: {printable(str(error))}", file=sys.stderr)
         return 1 if isinstance(error, DamagedError) else 2
     return status
@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tk-ckpt",
-        description="Inspect checkpoints. A folder of checkpoints stands for its newest.",
+        description="Inspect, export and roll back checkpoints. A folder of checkpoints or a "
+        "run's folder stands for its newest.",
         epilog="Exit status: 0 for sound or equal, 1 for damaged or different, 2 for misuse.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -47,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text, description=text)
         command.set_defaults(run=run)
         for path in paths:
-            command.add_argument(path.lower(), metavar=path, type=Path)
+            command.add_argument(path.lower(), metavar=path)
         return command
 
     add("ls", _ls, "list the checkpoints in a folder", "DIR")
@@ -57,11 +58,18 @@ def _parser() -> argparse.ArgumentParser:
     command = add("diff", _diff, "compare two checkpoints bit by bit", "A", "B")
     command.add_argument("--only", nargs="+", action="extend", default=[], metavar="ENTRY")
     command.add_argument("--all", action="store_true", help="list every difference")
-    command = add("export", _export, "write an entry's tensors to one safetensors file", "CKPT")
-    command.add_argument("entry", metavar="ENTRY")
-    command.add_argument("out", metavar="OUT.safetensors", type=Path)
+    export.add_arguments(add("export", export.run, "write an entry as safetensors", "CKPT"))
+    command = add("rollback", _rollback, "make a stopped run go on from an earlier step", "DIR")
+    command.add_argument("step", metavar="STEP", type=_parse_step)
     drill.add_arguments(add("drill", drill.run, "kill and resume a script, and compare the bits"))
     return parser
+
+
+def _parse_step(text: str) -> int:
+    try:
+        return int(text.removeprefix("step-"))  # As `ls` prints it.
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a step, such as 1000") from None
 
 
 def _say(text: str) -> None:
@@ -91,7 +99,7 @@ def _overview(manifest: Manifest) -> str:
     return f"{_size(size):>9}  world size {manifest.world_size}  {metrics}".rstrip()
 
 
-def _each(path: Path, describe: Any) -> int:
+def _each(path: str, describe: Any) -> int:
     """Print a line for each checkpoint. One that a writer removes meanwhile is left out."""
     status = 0
     for folder in find_checkpoints(path):
@@ -109,7 +117,7 @@ def _ls(arguments: argparse.Namespace) -> int:
     try:
         return _each(arguments.dir, lambda reader: _overview(reader.manifest))
     except FileNotFoundError:
-        if not arguments.dir.is_dir():
+        if not exists(arguments.dir) or is_file(arguments.dir):
             raise
         _say(f"{arguments.dir} holds no checkpoint.")
         return 0
@@ -162,7 +170,10 @@ def _diff(arguments: argparse.Namespace) -> int:
     return 1 if found else 0
 
 
-def _export(arguments: argparse.Namespace) -> int:
-    count = export(arguments.ckpt, arguments.entry, arguments.out)
-    _say(f"Wrote {count} tensor{'s' * (count > 1)} to {arguments.out}.")
+def _rollback(arguments: argparse.Namespace) -> int:
+    moved, aside = rollback(arguments.dir, arguments.step)
+    done = (
+        f"Moved the later steps ({listing(moved, 10)}) to {aside}" if moved else "No step is later"
+    )
+    _say(f"{done}. The next start goes on from step {arguments.step}.")
     return 0

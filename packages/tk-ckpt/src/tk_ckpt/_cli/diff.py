@@ -1,7 +1,6 @@
 """Comparing two checkpoints, bit by bit."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from tk_ckpt._base.tree import label, listing
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._reader import Reader, with_newest
 from tk_ckpt._state.compare import differences
+from tk_ckpt._storage import Location
 
 
 class Difference(NamedTuple):
@@ -25,7 +25,7 @@ class Comparison(NamedTuple):
     differences: list[Difference]
 
 
-def diff(a: Path, b: Path, only: Sequence[str] = ()) -> Comparison:
+def diff(a: Location, b: Location, only: Sequence[str] = ()) -> Comparison:
     """Compare the entries of two checkpoints, or of the newest in two folders, and verify both.
 
     Steps, metrics and the way in which tensors are sharded do not count.

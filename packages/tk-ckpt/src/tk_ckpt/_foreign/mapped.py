@@ -47,8 +47,11 @@ class MappedFiles:
     def map(self, path: Path) -> Callable[..., torch.Tensor]:
         """Map `path`, and return a function from a range of its bytes to a flat tensor."""
         with path.open("rb") as file:
-            # Private, so that a hook that edits a tensor in place does not edit the file.
-            mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
+            return self.map_open(file.fileno())
+
+    def map_open(self, descriptor: int) -> Callable[..., torch.Tensor]:
+        # Private, so that a hook that edits a tensor in place does not edit the file.
+        mapping = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE | _NO_RESERVE)
 
         def fetch(start: int, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
             if size == 0:
@@ -60,7 +63,11 @@ class MappedFiles:
         return fetch
 
     def expect_edits(self, values: Iterable[Any]) -> None:
-        """From now on release only what was just read, as releasing a page undoes its edits."""
+        """Prepare for load hooks that may write to `values`.
+
+        Releasing a page would discard such a write. So from now on, only the pages of a tensor
+        that has just been copied are released.
+        """
         self._edited = Counter(value.data_ptr() for value in values if is_plain(value))
 
     def holds(self, value: Any) -> bool:
@@ -89,7 +96,7 @@ class MappedFiles:
 
     def _release(self, tensor: torch.Tensor) -> None:
         if self._edited is None:
-            # Whole files, as the kernel maps a page's neighbours too.
+            # Release whole files, since the kernel maps the neighbours of a page with it.
             self._unreleased += tensor.nbytes
             if self._unreleased > _PIECE_BYTES // 2:
                 self._unreleased = 0
@@ -102,5 +109,5 @@ class MappedFiles:
             )
             first_page = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
             size = (start + tensor.nbytes - first_page) // mmap.PAGESIZE * mmap.PAGESIZE
-            if size > 0 and last + 1 == tensor.numel():  # Gaps may hold other tensors.
+            if size > 0 and last + 1 == tensor.numel():  # A strided view spans other tensors.
                 mapping.madvise(mmap.MADV_DONTNEED, first_page, size)

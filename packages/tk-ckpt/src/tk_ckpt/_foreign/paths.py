@@ -28,7 +28,7 @@ _WEIGHT_FILES = (
 def read_path(path: Path, mapped: MappedFiles) -> Any:
     """Return what the file or folder holds, with its tensors mapped and not yet read."""
     if path.is_dir():
-        path = _weight_file(path)
+        path = weight_file(path)
     if not path.exists():
         if path.is_symlink():
             raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing.")
@@ -42,7 +42,8 @@ def _read_file(path: Path, mapped: MappedFiles) -> Any:
     return read_torch_file(path, mapped.map(path))
 
 
-def _weight_file(folder: Path) -> Path:
+def weight_file(folder: Path) -> Path:
+    """Return the file or the index of shards that a model's folder stands for."""
     branch = folder / "refs" / "main"
     if branch.is_file():  # A model's folder in the Hugging Face cache.
         commit = branch.read_text(encoding="ascii").strip()

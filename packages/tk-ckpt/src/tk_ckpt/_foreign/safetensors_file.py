@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._foreign.rebuild import Placeholder
 
-_DTYPES = {
+DTYPE_NAMES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -45,7 +45,7 @@ def read_safetensors(path: Path, mapped: MappedFiles) -> dict[str, Any]:
     for name, entry in header.items():
         match entry:
             case {"dtype": str(kind), "shape": shape, "data_offsets": [begin, end]}:
-                dtype = getattr(torch, _DTYPES.get(kind, ""), None)
+                dtype = getattr(torch, DTYPE_NAMES.get(kind, ""), None)
             case _:
                 raise ValueError(f"Cannot read {path}: its entry {name!r:.80} is damaged.")
         if dtype is None or (begin == end and max(shape) >= 2**31):

@@ -11,15 +11,14 @@ import torch
 
 from tk_ckpt._base.tensors import Box
 from tk_ckpt._foreign.mapped import MappedFiles
-from tk_ckpt._format.manifest import DamagedError
 from tk_ckpt._format.tensor_info import Stored, is_tensor
 from tk_ckpt._reader import Reader
-from tk_ckpt._storage import is_checkpoint
+from tk_ckpt._storage import find_checkpoints
 
 
 @dataclass(frozen=True, eq=False)
 class Unread:
-    """A tensor, or a box of it, that was saved in pieces and so cannot be mapped."""
+    """A tensor, or a box of it, that cannot be mapped since it was saved in pieces."""
 
     reader: Reader
     stored: Stored
@@ -43,32 +42,35 @@ def read(value: Any) -> Any:
     return value.read() if isinstance(value, Unread) else value
 
 
-def is_checkpoint_folder(path: Path) -> bool:
-    """Tell whether `path` is a checkpoint, sound or not, or a folder of them."""
-    return is_checkpoint(path)
+def holds_checkpoints(path: Path) -> bool:
+    """Tell whether `path` is a run's folder, which has its checkpoints in a subfolder."""
+    try:
+        return path.is_dir() and bool(find_checkpoints(path))
+    except ValueError:  # It has several such subfolders.
+        return True
+    except OSError:
+        return False
 
 
 def open_weights(
     reader: Reader, weights: Mapping[Any, Any], mapped: MappedFiles
 ) -> Mapping[Any, Any]:
     """Verify the checkpoint, and return `weights` with its tensors mapped or ready to read."""
-    folder = reader.manifest.folder
     opened: dict[str, Any] = {}  # So that tied names share one value.
 
     @functools.cache
-    def map_file(file: str) -> Any:
-        try:
-            return mapped.map(folder / file)
-        except FileNotFoundError as error:  # If it was pruned, `with_newest` starts again.
-            raise DamagedError(folder, f"{file} is missing") from error
+    def map_file(name: str) -> Any:
+        with reader.file(name) as file:
+            descriptor = file.fileno()
+            return None if descriptor is None else mapped.map_open(descriptor)
 
     def open_value(value: Any) -> Any:
         if not is_tensor(value):
             return reader.load(value)
-        if len(value.record.pieces) != 1:
-            return opened.setdefault(value.name, Unread(reader, value))
-        [piece] = value.record.pieces
-        return map_file(piece.file)(piece.offset, piece.nbytes, value.dtype).view(value.shape)
+        match value.record.pieces:
+            case [piece] if fetch := map_file(piece.file):
+                return fetch(piece.offset, piece.nbytes, value.dtype).view(value.shape)
+        return opened.setdefault(value.name, Unread(reader, value))
 
     result = OrderedDict((name, open_value(value)) for name, value in weights.items())
     result._metadata = getattr(weights, "_metadata", None)  # type: ignore[attr-defined]

@@ -13,13 +13,15 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.text import some
+from tk_ckpt._checkpoint import Checkpoint
 from tk_ckpt._foreign.mapped import MappedFiles
-from tk_ckpt._foreign.paths import read_path
+from tk_ckpt._foreign.paths import read_path, weight_file
 from tk_ckpt._reader import Reader, saved_value, with_newest
+from tk_ckpt._storage import is_checkpoint
 from tk_ckpt._weights import names
 from tk_ckpt._weights.adapting import Adapt, apply_adapt, parse_adapt
 from tk_ckpt._weights.find_entry import find_weights
-from tk_ckpt._weights.from_checkpoint import is_checkpoint_folder, open_weights
+from tk_ckpt._weights.from_checkpoint import holds_checkpoints, open_weights
 from tk_ckpt._weights.model import ModelIndex, index_model
 from tk_ckpt._weights.peft_adapter import find_adapter, other_scaling
 from tk_ckpt._weights.plan import Plan
@@ -123,6 +125,8 @@ def load_weights(
         entries = {name: saved_value(reader.manifest, name) for name in reader.manifest.entries}
         return load(entries, str(reader.manifest.folder), MappedFiles(), reader)
 
+    if isinstance(source, Checkpoint):
+        return source._read(load_checkpoint)
     if isinstance(source, Mapping):
         return load(source, "the mapping", MappedFiles())
     if path is None:
@@ -130,10 +134,25 @@ def load_weights(
             "`source` must be a path or a mapping such as a state dict, "
             f"not a {type(source).__name__}."
         )
-    mapped = MappedFiles()
-    if is_checkpoint_folder(path):
+    if is_checkpoint(path):
         return with_newest(path, load_checkpoint)
+    if holds_checkpoints(path):
+        try:
+            file = weight_file(path)
+        except (FileNotFoundError, ValueError):
+            return with_newest(path, load_checkpoint)
+        _log(
+            logging.WARNING,
+            f"{path} holds both {file.name} and checkpoints. Loading {file.name}; pass that file "
+            "or the folder of checkpoints to say which you mean.",
+        )
+    mapped = MappedFiles()
     return load(read_path(path, mapped), str(path), mapped)
+
+
+def _log(level: int, text: object) -> None:
+    is_first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+    logger.log(level if is_first_rank else logging.DEBUG, "%s", text)
 
 
 def _apply(
@@ -182,9 +201,7 @@ def _apply(
     left_over = uninitialized.warnings(loaded, set(map(".".join, options.ignore)))
     report._notes.extend(left_over)
     is_suspect = unexplained or conflicts or translation.mistakes or left_over
-    level = logging.WARNING if is_suspect else logging.INFO
-    is_first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
-    logger.log(level if is_first_rank else logging.DEBUG, "%s", report)
+    _log(logging.WARNING if is_suspect else logging.INFO, report)
     return report
 
 

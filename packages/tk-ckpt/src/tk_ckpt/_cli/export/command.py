@@ -1,0 +1,145 @@
+"""The command's arguments, and which checkpoint and tensors they name."""
+
+import argparse
+import math
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from tk_ckpt._base.text import printable, some
+from tk_ckpt._base.tree import label, leaves
+from tk_ckpt._checkpoint import Checkpoint
+from tk_ckpt._cli.export.layout import check_folder, publish, staging_folder, write_layout
+from tk_ckpt._cli.export.writing import write_safetensors
+from tk_ckpt._format.manifest import DATA_FILE, DamagedError
+from tk_ckpt._format.tensor_info import Stored
+from tk_ckpt._reader import Reader, saved_value, with_newest
+from tk_ckpt._storage import Folder, find_checkpoints, local_path
+
+_DTYPES = {
+    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
+    **dict.fromkeys(["float16", "fp16"], torch.float16),
+    **dict.fromkeys(["float32", "fp32"], torch.float32),
+    **dict.fromkeys(["float64", "fp64"], torch.float64),
+}
+_DEFAULT_SHARD_BYTES = 5 * 10**9
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("entry", metavar="ENTRY", help="a name in the script's state")
+    parser.add_argument(
+        "out", metavar="OUT", help="FILE.safetensors, or FOLDER/ for the Hugging Face layout"
+    )
+    parser.add_argument(
+        "--dtype",
+        type=lambda text: text.lower().removeprefix("torch."),
+        choices=_DTYPES,
+        metavar="DTYPE",
+        help="convert floating-point tensors to bfloat16, float16, float32 or float64",
+    )
+    parser.add_argument(
+        "--max-shard-size", type=_parse_size, metavar="SIZE", help="for a folder; default: 5GB"
+    )
+    parser.add_argument(
+        "--best",
+        type=_parse_best,
+        metavar="METRIC:max|min",
+        help="take the checkpoint with the best such metric, and not the newest",
+    )
+
+
+def _parse_size(text: str) -> int:
+    if found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper()):
+        scale = (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
+        if size := round(float(found[1]) * scale):
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB, 5GB or 2GiB")
+
+
+def _parse_best(text: str) -> tuple[str, str]:
+    name, _, mode = text.rpartition(":")
+    if not name or mode not in ("max", "min"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form accuracy:max or loss:min")
+    return name, mode
+
+
+def run(arguments: argparse.Namespace) -> int:
+    out, entry, dtype = local_path(arguments.out), arguments.entry, _DTYPES.get(arguments.dtype)
+    as_folder = arguments.out.endswith("/") or out.is_dir()
+    if as_folder:
+        check_folder(out)
+    else:
+        _check_file(out, arguments.max_shard_size)
+
+    def export(reader: Reader) -> str:
+        tensors = _tensors(reader, entry)
+        with staging_folder(out, as_folder) as staging:
+            if as_folder:
+                limit = arguments.max_shard_size or _DEFAULT_SHARD_BYTES
+                count = write_layout(staging, reader, tensors, dtype, limit)
+            else:
+                # Tied names get a copy each, so that the file fits `load_state_dict`.
+                write_safetensors(staging / out.name, reader, tensors, dtype, {})
+                count = len(tensors)
+            reader.verify_rest()
+            publish(staging, replace_layout=as_folder)
+        text = f"Wrote {count} tensor{'s' * (count > 1)} of step {reader.manifest.step} to {out}."
+        if reader.manifest.varies(entry):
+            text += f" The ranks saved different values for {entry!r}; these are the first rank's."
+        if as_folder and not (out / "config.json").exists():
+            text += " from_pretrained also needs config.json: see config.save_pretrained."
+        return text
+
+    place = _best(arguments.ckpt, *arguments.best) if arguments.best else arguments.ckpt
+    print(printable(with_newest(place, export)))
+    return 0
+
+
+def _check_file(out: Path, max_shard_size: int | None) -> None:
+    if out.suffix != ".safetensors" or DATA_FILE.fullmatch(out.name):
+        raise ValueError(
+            f"{out} must end in .safetensors and not be a checkpoint's own file, or end in / for "
+            "a folder in the Hugging Face layout."
+        )
+    if max_shard_size is not None:
+        raise ValueError(f"--max-shard-size needs a folder, as in {out.with_suffix('')}/.")
+
+
+def _best(path: str, metric: str, mode: str) -> Folder:
+    """Choose as `Checkpointer(best=...)` does: NaN never wins, and the earliest wins a tie."""
+    scored: list[tuple[float, Folder]] = []
+    seen: dict[str, None] = {}
+    for folder in find_checkpoints(path):
+        try:
+            metrics = Checkpoint(folder).metrics
+        except FileNotFoundError:  # A running job has just deleted it, so choose again.
+            return _best(path, metric, mode)
+        except DamagedError as error:
+            print(printable(f"tk-ckpt: {error} It is passed over."), file=sys.stderr)
+            continue
+        seen |= dict.fromkeys(metrics)
+        value = metrics.get(metric)
+        if isinstance(value, int) or (isinstance(value, float) and not math.isnan(value)):
+            scored.append((-value if mode == "max" else value, folder))
+    if not scored:
+        raise ValueError(
+            f"No checkpoint in {path} has a number for the metric {metric!r}. Their metrics are: "
+            f"{some(list(seen), 20) or 'none; pass them to save(step, metrics)'}."
+        )
+    return min(scored, key=lambda pair: pair[0])[1]
+
+
+def _tensors(reader: Reader, entry: str) -> dict[str, Stored]:
+    """Return an entry's tensors and arrays, unread, under their dotted keys."""
+    tensors = {}
+    for at, leaf in leaves(saved_value(reader.manifest, entry)):
+        if isinstance(leaf, Stored):
+            key = label((".".join(map(str, at or [entry])),))
+            if key in tensors:
+                raise ValueError(f"Two tensors of {entry!r} would both be named {key!r}.")
+            tensors[key] = leaf
+    if not tensors:
+        raise ValueError(f"The entry {entry!r} holds no tensor. See it with `tk-ckpt show`.")
+    return tensors

@@ -1,0 +1,139 @@
+"""The Hugging Face layout, and putting an export in place so that a kill leaves no mixture."""
+
+import contextlib
+import itertools
+import json
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tk_ckpt._base.text import some
+from tk_ckpt._cli.export.writing import durable_file, exported_size, write_safetensors
+from tk_ckpt._format.tensor_info import Stored
+from tk_ckpt._reader import Reader
+from tk_ckpt._storage.posix.files import make_folder, sync_folder
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# What `save_pretrained` of a config, a tokenizer or a processor writes, and hidden files of tools.
+_COMPANIONS = re.compile(
+    r"(\w+_)?config\.json|(tokenizer|special_tokens_map|added_tokens|vocab)\.json"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+    r"|chat_template\.(jinja|json)|\.git|\.gitattributes|\.cache|\.DS_Store|\._.*|\.nfs\w+"
+)
+_STAGING = re.compile(r"\.(.*)\.exporting-[0-9a-f]{16}")
+_MARK = "exported_by", "tk-ckpt"  # In the metadata of each file, so a later export may replace it.
+_MAX_INDEX_BYTES = 100_000_000
+
+
+def check_folder(out: Path) -> None:
+    """Refuse a folder that holds anything but an earlier export and its config and tokenizer."""
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise NotADirectoryError(f"{out} is a file, and not a folder.")
+    if others := sorted(
+        path.name
+        for path in out.iterdir()
+        if not (_COMPANIONS.fullmatch(path.name) or _STAGING.fullmatch(path.name) or _is_ours(path))
+    ):
+        raise FileExistsError(
+            f"{out} holds other files ({some(others)}), so nothing was written. Give a new or "
+            "empty folder."
+        )
+
+
+def _is_ours(path: Path) -> bool:
+    if not (_WEIGHTS.fullmatch(path.name) and path.is_file()):
+        return False
+    try:
+        if path.name == _INDEX:
+            with path.open("rb") as file:
+                return _MARK in json.loads(file.read(_MAX_INDEX_BYTES))["metadata"].items()
+        with safe_open(path, "numpy") as opened:
+            return _MARK in opened.metadata().items()
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False
+
+
+@contextlib.contextmanager
+def staging_folder(out: Path, as_folder: bool) -> Iterator[Path]:
+    """Yield a hidden folder beside the files to be. After an error, all is as it was."""
+    parent, name = (out, "model") if as_folder else (out.parent, out.name[:50])
+    made = list(itertools.takewhile(lambda path: not path.exists(), (parent, *parent.parents)))
+    staging = parent / f".{name}.exporting-{secrets.token_hex(8)}"
+    try:
+        make_folder(parent)
+        for path in parent.iterdir():
+            if (found := _STAGING.fullmatch(path.name)) and found[1] == name:  # A killed export's.
+                shutil.rmtree(path, ignore_errors=True)
+        staging.mkdir()
+        yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        with contextlib.suppress(OSError):  # Only an empty folder goes.
+            for path in made:
+                path.rmdir()
+
+
+def write_layout(
+    folder: Path,
+    reader: Reader,
+    tensors: Mapping[str, Stored],
+    dtype: torch.dtype | None,
+    limit: int,
+) -> int:
+    """Write shards of at most `limit` bytes of tensors, and return the number of tensors."""
+    # A tied weight keeps its first name. transformers ties the others by the model's config.
+    kept: dict[str, str] = {}
+    for key, stored in tensors.items():
+        kept.setdefault(stored.name, key)
+    shards: list[dict[str, Stored]] = [{}]
+    filled = total = 0
+    for key in kept.values():
+        size = exported_size(tensors[key], dtype)
+        if shards[-1] and filled + size > limit:  # A larger tensor gets a shard of its own.
+            shards.append({})
+            filled = 0
+        shards[-1][key] = tensors[key]
+        filled, total = filled + size, total + size
+    # As `safetensors.torch.save_model` notes them, for `load_weights` into an untied model.
+    aliases = {
+        key: kept[stored.name] for key, stored in tensors.items() if kept[stored.name] != key
+    }
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else _SINGLE
+        metadata = {alias: key for alias, key in aliases.items() if key in shard}
+        write_safetensors(folder / name, reader, shard, dtype, metadata | dict([_MARK]))
+        weight_map |= dict.fromkeys(shard, name)
+    if len(shards) > 1:
+        index = {"metadata": dict([("total_size", total), _MARK]), "weight_map": weight_map}
+        with durable_file(folder / _INDEX) as file:
+            file.write(json.dumps(index, indent=2).encode() + b"\n")
+    return len(kept)
+
+
+def publish(staging: Path, *, replace_layout: bool) -> None:
+    """Move the staged files up into their folder.
+
+    A loader starts from the index, or from the only file. That goes first and comes back last,
+    so at any instant the folder opens as the old export, as the new one or not at all.
+    """
+    folder = staging.parent
+    new = sorted(path.name for path in staging.iterdir())
+    if replace_layout:
+        check_folder(folder)  # The export may have taken minutes.
+        old = [path.name for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)]
+        if not old == new == [_SINGLE]:
+            for name in sorted(old, key=lambda name: name not in (_SINGLE, _INDEX)):
+                (folder / name).unlink()
+                sync_folder(folder)
+    for name in sorted(new, key=lambda name: name == _INDEX):
+        (staging / name).replace(folder / name)
+        sync_folder(folder)
