@@ -79,3 +79,25 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.01)
+
+
+class Drawing(Noisy):
+    """Like `Noisy`, but with draws that are exact in JSON."""
+
+    def __getitem__(self, index):
+        return [index, random.getrandbits(16), np.random.randint(2**16), int(torch.rand(1) * 2**16)]
+
+
+def _rotated(seed, epoch):
+    indices = np.roll(np.arange(11), seed + epoch)
+    return [indices[:2], indices[2:7], indices[7:]]
+
+
+# The loaders whose states, and the batches that follow them, are in the folder `samples`.
+SAMPLE_LOADERS = {
+    "in order": {},
+    "shuffle": {"shuffle": True, "drop_last": True},
+    "weights": {"weights": range(11)},
+    "batches": {"batches": _rotated},
+    "micro-batches": {"shuffle": True, "micro_batch_size": 2},
+}

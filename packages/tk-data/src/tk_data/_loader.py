@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import logging
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -12,26 +10,30 @@ from numpy.typing import ArrayLike
 
 from tk_data._base.ahead import on_delivery, wait_for_caller
 from tk_data._base.arguments import dataset_length, integer, rank_and_world_size
+from tk_data._base.messages import Messages
 from tk_data._device.transfer import Transfer, resolve_device
-from tk_data._order.plan import Layout, Plan
-from tk_data._reading.reader import Reader
+from tk_data._loop_checks import LoopChecks
+from tk_data._order.layout import Layout
+from tk_data._skips import Skips
+from tk_data._sources.indexed import IndexedSource
 from tk_data._sources.planner import Batches, Planner
-from tk_data._sources.position import Position, from_state, to_state
+from tk_data._sources.source import NO_BATCH, Position, Source
 from tk_data._workers.pool import Workers
 
-logger = logging.getLogger("tk.data")
+_VERSION = 2
+_KEYS_OF_VERSION_1 = ("seed", "epoch", "batch", "step", "dataset_length", "global_batch_size")
 
 
 class Loader:
     """Batches of a map-style dataset, which resume exactly on any number of workers or ranks.
 
-    An epoch's order depends only on the seed and the epoch. Each global batch is cut into
-    consecutive shares, in rank order. While a sample is read, Python's, NumPy's and torch's CPU
-    generators follow the seed, the epoch and its index, and torch has one thread. The caller's own
-    generators are left as they were. A batch is never overwritten while something refers to it.
+    An epoch's order depends only on the seed and the epoch. Each rank gets a consecutive share of
+    each global batch. Python's, NumPy's and torch's global generators are seeded for each sample,
+    from the seed, the epoch and its index, and are put back afterwards. A sample is read on one
+    torch thread. A batch is never overwritten while something refers to it.
 
-    Finishing an iteration moves `epoch` on. After an abandoned one, the next starts where that one
-    started. No method is a collective call.
+    Finishing a `for batch in loader` loop moves `epoch` on. After a `break`, the next such loop
+    starts where that one started; `steps` keeps the position instead. No method is a collective.
 
     Args:
         dataset: Has `__len__`, and `__getitem__` or `__getitems__`.
@@ -54,9 +56,6 @@ class Loader:
             any number of ranks. A short global batch gives as many, but smaller.
         rank: Defaults to the process group's.
         world_size: Defaults to the process group's.
-
-    Attributes:
-        dataset: The dataset. Each `iter()` sees it as it is then.
 
     Examples:
         >>> loader = Loader(range(5), 2)
@@ -86,27 +85,27 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self.dataset = dataset
-        self._collate_fn = collate_fn
         self._device = resolve_device(device)
         num_workers = integer("num_workers", num_workers, 0)
-        self._workers = Workers(num_workers, self._device) if num_workers else None
+        workers = Workers(num_workers, self._device) if num_workers else None
 
         size = integer("global_batch_size", global_batch_size, 1)
         if micro_batch_size is not None:
             micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
         rank, world_size = rank_and_world_size(rank, world_size)
-        self._random = bool(shuffle) or weights is not None or batches is not None
+        self._messages = Messages(rank)
+        random_order = bool(shuffle) or weights is not None or batches is not None
         if pad is None:
-            pad = self._random or micro_batch_size is not None
+            pad = random_order or micro_batch_size is not None
         layout = Layout(size, micro_batch_size, pad, drop_last, rank, world_size)
-        self._planner = Planner(layout, shuffle, weights, batches)
-        self._planner.check_length(length := dataset_length(dataset))
+        planner = Planner(layout, shuffle, weights, batches)
+        planner.check_length(length := dataset_length(dataset))
         if drop_last and batches is None and length < size:
-            warnings.warn(
+            self._messages.warn(
+                "no batch",
                 f"drop_last leaves no batch of global_batch_size={size} from {length} samples.",
-                stacklevel=2,
             )
+        self._source: Source = IndexedSource(dataset, collate_fn, planner, workers, self._messages)
 
         self._seed_given = seed is not None
         if seed is None and (shuffle or weights is not None):
@@ -115,150 +114,238 @@ class Loader:
                     f"{world_size} ranks must agree on the order, so pass the same seed= to each."
                 )
             seed = torch.initial_seed()
-        # What a save records, and where the next iteration starts.
-        self._handed = self._start = Position(0 if seed is None else integer("seed", seed))
-        self._jumps = 0  # Counts the restores that moved the position.
-        # Setting the count, as reading without workers does, also stops MKL from choosing its own.
-        # Do it for every loader, or the model's bits could depend on the number of workers.
+        # The position after the last batch that the caller got, which is what a save records.
+        self._delivered = Position(0 if seed is None else integer("seed", seed))
+        self._start = self._delivered  # Where the next iteration starts.
+        self._restores = 0  # Counts those that moved the position.
+        self._skips = Skips()
+        self._checks = LoopChecks(self._messages, random_order)
+        # Reading without workers sets the thread count, which also stops MKL from choosing its
+        # own. Set it for every loader, or the model's bits could depend on the number of workers.
         torch.set_num_threads(torch.get_num_threads())
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset. Each iteration sees it as it is when that iteration starts."""
+        return self._source.dataset
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        self._source.dataset = dataset
 
     @property
     def epoch(self) -> int:
         """The epoch that is under way or comes next, from 0."""
         wait_for_caller()
-        return self._handed.epoch
+        return self._delivered.epoch
 
     @property
     def step(self) -> int:
-        """The number of global batches handed to the caller, over all epochs."""
+        """The number of global batches delivered to the caller, over all epochs."""
         wait_for_caller()
-        return self._handed.step
+        return self._delivered.step
 
     def __len__(self) -> int:
         """Return the number of batches that this rank gets in the whole of the current epoch."""
-        return self._plan(self._handed).count_shares()
+        return self._source.count(self._delivered)
 
     def __iter__(self) -> Iterator[Any]:
         """Return the rest of the current epoch."""
         self._rewind()
-        batches = self._iterate(None)
+        batches = self._iterate(None, keep_position=False)
         next(batches)  # Starts the workers.
         return batches
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yield the epochs that are left below `n`; iterate over the loader once for each.
 
-        It moves on after a `break` from the inner loop too. A state saved at an epoch's last batch
-        resumes with that epoch and no batches, so that what follows the inner loop still runs.
+        A state saved at an epoch's last batch resumes with that epoch and no batches, so that the
+        code after the inner loop still runs. A `break` from the inner loop moves on to the next
+        epoch too, but a state cannot record it, so that warns in a run that saves.
         """
         n = integer("n", n, 0)
         while (epoch := self.epoch) < n:
-            jumps = self._jumps
+            restores = self._restores
             yield epoch
-            if self.epoch == epoch and self._jumps == jumps:
-                self._handed = self._start = self._handed.next_epoch()
+            if self.epoch == epoch and self._restores == restores:
+                if self._delivered.batch:
+                    self._checks.cut_short(self._delivered, self._source.remaining(self._delivered))
+                self._delivered = self._start = self._delivered.next_epoch()
 
-    def steps(self, n: int) -> Iterator[Any]:
-        """Yield batches, across epochs, until `step` is `n`. Leaving early keeps the position.
+    def steps(self, n: int | None = None) -> Iterator[Any]:
+        """Yield batches, across epochs, until `step` is `n`, or for ever if `n` is `None`.
+
+        Leaving early keeps the position, so this is also the way to read a second loader.
 
         Examples:
             >>> [batch.tolist() for batch in Loader(range(3), 2).steps(3)]
             [[0, 1], [2], [0, 1]]
+            >>> others = Loader(range(2), 1).steps()
+            >>> [(a.item(), b.item()) for a, b in zip(Loader(range(3), 1), others)]
+            [(0, 0), (1, 1), (2, 0)]
         """
-        n = integer("n", n, 0)
+        n = None if n is None else integer("n", n, 0)
         self._rewind()
         while True:
-            if self.step < n and not self._plan(self._start).count:
-                raise ValueError(f"Epoch {self.epoch} has no batches, so step {n} never comes.")
-            batches = self._iterate(n)
+            wanted = n is None or self.step < n
+            if wanted and not self._start.batch and not self._source.remaining(self._start):
+                raise ValueError(f"Epoch {self.epoch} has no batches, so steps({n}) cannot go on.")
+            batches = self._iterate(n, keep_position=True)
             next(batches)
             yield from batches
-            if self.step >= n:
+            if n is not None and self.step >= n:
                 return
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the position, as a few integers that are the same on all ranks."""
+    def skip(self, count: int, *, at_step: int) -> None:
+        """Leave out the `count` global batches that would come once `step` is `at_step`.
+
+        This acts once in a run, however often it is called, so a script can call it in every
+        attempt, before or after it restores. Call it on all ranks. Skipped batches are not read
+        and do not count in `step`. They may reach into later epochs. It takes constant time, but
+        for one call of `batches` for each epoch that it passes.
+
+        Examples:
+            >>> loader = Loader(range(5), 1)
+            >>> loader.skip(4, at_step=2)
+            >>> [batch.item() for batch in loader.steps(4)], loader.epoch
+            ([0, 1, 1, 2], 1)
+        """
         wait_for_caller()
-        return to_state(self._handed, len(self.dataset), self._planner.layout.batch_size)
+        self._skips.set(integer("at_step", at_step, 0), integer("count", count, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position and the settings, as a few numbers that all ranks share."""
+        wait_for_caller()
+        position = self._delivered
+        self._checks.saved(position)
+        return {
+            "version": _VERSION,
+            "seed": position.seed,
+            "epoch": position.epoch,
+            "batch": position.batch,
+            "step": position.step,
+            "skipped_at": position.skipped_at,
+            "skips": [list(skip) for skip in self._skips.pending(position)],
+            **self._source.save(position),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with its seed, and read none of the samples before it.
 
-        The number of workers and ranks may differ. An iteration that is under way follows.
+        The number of workers and ranks may differ. With another global batch size, it logs a
+        warning and goes on at the same sample of the same epoch. It also warns if an argument that
+        decides the batches has changed. A loop that is under way continues from the new position.
 
         Raises:
-            ValueError: If the dataset's length or the global batch size differs.
+            ValueError: If the dataset's length differs. The loader is then unchanged.
         """
         wait_for_caller()
-        position = from_state(state, len(self.dataset), self._planner.layout.batch_size)
-        if position.batch and position.batch > (count := self._plan(position).count):
-            raise ValueError(
-                f"The state is {position.batch} batches into epoch {position.epoch}, which has "
-                f"only {count} here; use the drop_last and batches that it was saved with."
+        position, skips = _parse(state)
+        position = self._source.load(position, state)
+        if self._seed_given and position.seed != self._delivered.seed:
+            self._messages.log(
+                f"The loader goes on with the saved seed {position.seed}, "
+                f"not {self._delivered.seed}."
             )
-        if self._seed_given and position.seed != self._handed.seed:
-            logger.warning(
-                "The loader goes on with the saved seed %d, not %d.",
-                position.seed,
-                self._handed.seed,
-            )
-        self._jumps += position != self._handed
-        self._handed = self._start = position
-
-    def _plan(self, position: Position) -> Plan:
-        return self._planner.plan(position.seed, position.epoch, dataset_length(self.dataset))
+        self._skips.restore(skips)
+        self._checks.restored(position)
+        self._restores += position != self._delivered
+        self._delivered = self._start = position
 
     def _rewind(self) -> None:
         wait_for_caller()
-        if self._random and (replayed := self._handed.batch - self._start.batch) > 1:
-            warnings.warn(
-                f"An iteration was left after {replayed} batches of epoch {self._start.epoch}, so "
-                "they now come again. Loop over loader.epochs(n) to move on after a break, or "
-                "over loader.steps(n) to keep the position.",
-                stacklevel=3,
-            )
-        self._handed = self._start
+        self._checks.starting(self._start, self._delivered)
+        self._delivered = self._start
 
-    def _iterate(self, last_step: int | None) -> Generator[Any, None, None]:
-        """Yield `None` once reading has begun, then batches to the epoch's end or `last_step`."""
-        begun = False
+    def _iterate(self, last_step: int | None, keep_position: bool) -> Generator[Any, None, None]:
+        """Yield `None` once reading has begun, then batches to the epoch's end or `last_step`.
+
+        The source is started again after each restore and each skip.
+        """
+        start = here = self._start
+        restores, begun, checked = self._restores, False, False
         while True:
-            start, jumps = self._start, self._jumps
-            plan = self._plan(start)
-            stop = max(start.batch, plan.count)
-            if last_step is not None:
-                stop = min(stop, start.batch + max(0, last_step - start.step))
-            numbers = range(start.batch, stop)
+            if restores != self._restores:
+                start = here = self._start
+            version = restores, _ = self._restores, self._skips.changes
+            skip_step, skip_count = self._next_skip(here, last_step)
+            epoch = here.epoch
             with (
-                contextlib.closing(self._read(plan, numbers)) as shares,
-                contextlib.closing(Transfer(self._device).deliver(shares)) as batches,
+                self._source.read(here, skip_step if skip_count else last_step) as items,
+                contextlib.closing(Transfer(self._device).deliver(items)) as batches,
             ):
-                if not begun:
-                    begun = True
-                    yield None
-                for number in filter(plan.has_share, numbers):
-                    if self._jumps != jumps:
-                        break
-                    batch, handed = next(batches), start.at(number + 1)
-                    again = start if last_step is None else handed
-                    on_delivery(functools.partial(self._hand_over, handed, again, jumps))
-                    yield batch
-                    del batch  # Or its slot would stay lent while the next is ordered.
-                wait_for_caller()
-                if self._jumps == jumps:
-                    end = start.at(stop)
-                    self._handed = self._start = end.next_epoch() if stop >= plan.count else end
-                    return
+                try:
+                    if not begun:
+                        begun = True
+                        yield None
+                    if not checked:
+                        checked = True
+                        self._checks.first_batch()
+                    while version == (self._restores, self._skips.changes):
+                        batch, after = next(batches)
+                        if batch is NO_BATCH:
+                            break
+                        here = after
+                        again = here if keep_position else start
+                        on_delivery(functools.partial(self._deliver, here, again, version))
+                        yield batch
+                        del batch  # Frees its shared memory for the batch that is ordered next.
+                except GeneratorExit:
+                    self._checks.left()
+                    raise
+            wait_for_caller()
+            if version != (self._restores, self._skips.changes):
+                continue
+            here = after
+            skipping = skip_count > 0 and here.epoch == epoch
+            if skipping:
+                here = self._source.skip(here, skip_count)._replace(skipped_at=here.step)
+            if not skipping or here.epoch != epoch:
+                self._delivered = self._start = here
+                return
 
-    def _hand_over(self, handed: Position, start: Position, jumps: int) -> None:
-        if jumps != self._jumps:
+    def _next_skip(self, position: Position, last_step: int | None) -> tuple[int, int]:
+        """Return the step and count of the next skip before `last_step`; the count may be 0."""
+        for step, count in self._skips.missed(position):
+            self._messages.log(
+                f"skip({count}, at_step={step}) has no effect: the loader passed that step without "
+                f"skipping. Roll the run back to a checkpoint at or before step {step}."
+            )
+        for step, count in self._skips.pending(position):
+            if last_step is None or step < last_step:
+                return step, count
+        return 0, 0
+
+    def _deliver(self, position: Position, start: Position, version: tuple[int, int]) -> None:
+        """Adopt the position of a batch that the caller gets. `prefetch` may have read it early."""
+        restores, skip_changes = version
+        if restores != self._restores:
             raise RuntimeError(
                 "The loader was restored after prefetch had read ahead; call prefetch again."
             )
-        self._handed, self._start = handed, start
+        if skip_changes != self._skips.changes and any(
+            step >= self._delivered.step for step, _ in self._skips.missed(position)
+        ):
+            raise RuntimeError(
+                "prefetch had already read the batches that the loader is to skip; "
+                "call prefetch again."
+            )
+        self._delivered, self._start = position, start
 
-    def _read(self, plan: Plan, numbers: range) -> Generator[Any, None, None]:
-        if self._workers:
-            return self._workers.read(self.dataset, self._collate_fn, plan, numbers)
-        reader = Reader(self.dataset, self._collate_fn, plan)
-        return (reader.read_here(number) for number in filter(plan.has_share, numbers))
+
+def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:
+    """Return the position in a state, less the source's part, and the skips still to come."""
+    if state.get("version", _VERSION) not in (1, _VERSION):
+        raise ValueError(
+            f"This Loader state has version {state['version']}, but this release of tk-data "
+            f"reads versions 1 to {_VERSION}; use the release that saved it."
+        )
+    if missing := [name for name in ("version", *_KEYS_OF_VERSION_1) if name not in state]:
+        raise ValueError(f"This is not the state of a Loader: it lacks {missing}.")
+    epoch, batch, step = (integer(name, state[name], 0) for name in ("epoch", "batch", "step"))
+    skipped_at = integer("skipped_at", state.get("skipped_at", -1), -1)
+    skips = [
+        (integer("A skip's step", at_step, 0), integer("A skip's count", count, 0))
+        for at_step, count in state.get("skips", [])
+    ]
+    return Position(integer("seed", state["seed"]), epoch, batch, step, skipped_at), skips

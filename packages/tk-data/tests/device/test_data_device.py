@@ -145,3 +145,41 @@ def test_the_default_device_is_the_accelerator_or_else_the_cpu():
     found = torch.accelerator.is_available()
     expected = torch.accelerator.current_accelerator().type if found else "cpu"
     assert to_device(np.ones(1)).device.type == expected
+
+
+class ImageList:
+    def __init__(self, tensors):
+        self.tensors = tensors
+
+    def to(self, device):
+        return ImageList(self.tensors.to(device))
+
+
+class MovedInPlace(ImageList):
+    def to(self, *args):
+        self.tensors = self.tensors.to(*args)
+
+
+class Indexable(ImageList, Sequence):
+    def __len__(self):
+        return len(self.tensors)
+
+    def __getitem__(self, index):
+        return self.tensors[index]
+
+
+@pytest.mark.parametrize("kind", [ImageList, MovedInPlace, Indexable])
+def test_an_object_is_moved_by_its_own_to_method(kind):
+    data = kind(torch.ones(2))
+    assert to_device({"images": [data]}, "meta")["images"][0].tensors.is_meta
+    assert data.tensors.is_cpu
+    assert to_device(kind, "meta") is kind
+
+
+def test_a_to_method_that_converts_units_is_not_called():
+    class Quantity:
+        def to(self, unit):
+            raise ValueError(unit)
+
+    quantity = Quantity()
+    assert to_device(quantity, "meta") is quantity

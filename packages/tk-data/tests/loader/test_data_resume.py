@@ -218,8 +218,7 @@ def test_the_saved_seed_wins_with_a_warning(caplog):
     ("change", "message"),
     [
         ({"dataset_length": 11}, "dataset length of 11.*has 10"),
-        ({"global_batch_size": 4}, "global batch size of 4.*has 2"),
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"batch": 6}, "6 batches.*only 5"),
         ({"epoch": -1}, "epoch.*-1"),
     ],

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
 import operator
 from collections import UserDict, UserList, UserString, deque
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -12,17 +14,21 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-Move = Callable[[torch.Tensor], torch.Tensor]
+Move = Callable[[Any], Any]
 
 _FLAT = (str, UserString, bytes, bytearray, memoryview, range)
+_TAKEN_APART = (dict, UserDict, list, UserList, tuple, deque, set, frozenset, SimpleNamespace)
+# The first parameter of a `to` method that converts units or time zones: pint, astropy, arrow.
+_NOT_A_DEVICE = {"other", "unit", "units", "tz"}
 
 
 def to_device(data: Any, device: torch.device | str | int | None = None) -> Any:
     """Return `data` with its tensors on `device`, at any depth. `data` is left as it is.
 
     Numeric NumPy arrays become tensors. Sequences, sets, named tuples, dataclasses, namespaces and
-    mappings keep their types. Any other value passes through. A copy to a CUDA device does not
-    block; any other does, since its result could be read too early.
+    mappings keep their types. Another object with a `to(device)` method is moved by that method,
+    called on a shallow copy; a module is moved in place. Any other value passes through. A copy to
+    a CUDA device does not block. Other copies do, since their result could be read too early.
 
     Args:
         data: A batch.
@@ -35,19 +41,35 @@ def to_device(data: Any, device: torch.device | str | int | None = None) -> Any:
     if device is None and torch.accelerator.is_available():
         device = torch.accelerator.current_accelerator()
     target = torch.device("cpu" if device is None else device)
-    return map_tensors(data, lambda tensor: tensor.to(target, non_blocking=target.type == "cuda"))
+
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(target, non_blocking=target.type == "cuda")
+        return move_object(value, target)
+
+    return map_movable(data, move)
 
 
-def map_tensors(data: Any, move: Move) -> Any:
+def move_object(value: Any, device: torch.device | None) -> Any:
+    # Some `to` methods work in place, and some of those return nothing.
+    clone = value if isinstance(value, torch.nn.Module) else copy.copy(value)
+    moved = clone.to(device)
+    return clone if moved is None else moved
+
+
+def map_movable(data: Any, move: Move) -> Any:
+    """Return `data` with `move` applied to each tensor, and to each object that moves itself."""
     if isinstance(data, torch.Tensor):
         return move(data)
     if isinstance(data, np.ndarray):
         return move(_as_tensor(data)) if _is_numeric(data) else data
+    if _moves_itself(type(data)):
+        return move(data)
     if isinstance(data, Mapping):
         return _with_values(data, move)
     if isinstance(data, PackedSequence):  # Its batch sizes must stay on the CPU.
         values, _, *orders = data
-        return type(data)(move(values), data.batch_sizes, *map_tensors(orders, move))
+        return type(data)(move(values), data.batch_sizes, *map_movable(orders, move))
     if isinstance(data, Sequence | set | frozenset) and not isinstance(data, _FLAT):
         return _with_items(data, move)
     if isinstance(data, SimpleNamespace):
@@ -56,6 +78,19 @@ def map_tensors(data: Any, move: Move) -> Any:
         names = {field.name for field in dataclasses.fields(data) if hasattr(data, field.name)}
         return _with_attributes(data, [*names.union(getattr(data, "__dict__", ()))], move)
     return data
+
+
+@functools.lru_cache(256)
+def _moves_itself(kind: Any) -> bool:
+    if issubclass(kind, _TAKEN_APART) or dataclasses.is_dataclass(kind):
+        return False  # Their own `to` may leave out arrays and nested values.
+    if not callable(method := getattr(kind, "to", None)):
+        return False
+    try:
+        names = list(inspect.signature(method).parameters)
+    except ValueError:  # Written in C.
+        return True
+    return len(names) > 1 and _NOT_A_DEVICE.isdisjoint(names[1:2])
 
 
 def _is_numeric(array: np.ndarray[Any, Any]) -> bool:
@@ -77,7 +112,7 @@ def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
 def _with_attributes(data: Any, names: list[str], move: Move) -> Any:
     clone = copy.copy(data)
     for name in names:
-        object.__setattr__(clone, name, map_tensors(getattr(data, name), move))  # It may be frozen.
+        object.__setattr__(clone, name, map_movable(getattr(data, name), move))  # It may be frozen.
     return clone
 
 
@@ -85,7 +120,7 @@ def _with_items(data: Any, move: Move) -> Any:
     kind: Any = type(data)
     clone: Any
     old = list(data)
-    new = [map_tensors(item, move) for item in old]
+    new = [map_movable(item, move) for item in old]
     if isinstance(data, list | deque | UserList):
         clone = copy.copy(data)
         clone.clear()
@@ -104,7 +139,7 @@ def _with_items(data: Any, move: Move) -> Any:
 
 def _with_values(data: Mapping[Any, Any], move: Move) -> Any:
     old = dict(data.items())
-    new = {key: map_tensors(item, move) for key, item in old.items()}
+    new = {key: map_movable(item, move) for key, item in old.items()}
     if isinstance(data, MappingProxyType):
         return MappingProxyType(new)
     clone: Any

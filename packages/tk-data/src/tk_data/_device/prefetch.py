@@ -92,6 +92,7 @@ def _produce(
         source = iter(iterable)
         for item in source:
             channel.put(transfer.start(item))
+            transfer.drain()  # The source may write its next item to the same pinned memory.
             channel.wait_for_room()
         channel.put(_End(None))
     except Abandoned:

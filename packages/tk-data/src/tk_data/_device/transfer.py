@@ -1,11 +1,15 @@
 """Copies to a GPU that overlap with the model's work."""
 
-from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple
+import functools
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tk_data._device.move import map_tensors, to_device
+from tk_data._device.move import map_movable, move_object, to_device
+
+T = TypeVar("T")
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device | None:
@@ -18,65 +22,98 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device | No
     return device
 
 
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    # One for the whole process. torch caches freed memory by stream, so a new stream for each
+    # epoch would reserve more and more.
+    return torch.cuda.Stream(device)
+
+
 class Moving(NamedTuple):
+    """A batch whose tensors are valid once `events` have passed."""
+
     batch: Any
-    copies: list[torch.Tensor]
-    done: torch.cuda.Event | None
+    tensors: list[torch.Tensor]
+    events: list[torch.cuda.Event]
 
 
 class Transfer:
-    """Moves batches in two halves, between which the copy runs on a side stream."""
+    """Moves batches in two halves, `start` and `finish`. In between, a side stream copies."""
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device and device.type == "cuda" else None
-        self._source: tuple[Any, torch.cuda.Event] | None = None
+        self._stream = _copy_stream(device) if device and device.type == "cuda" else None
+        self._in_flight: list[tuple[Any, torch.cuda.Event]] = []  # With the batch that is read.
 
     def start(self, batch: Any) -> Moving:
-        if self._stream is None:
-            return Moving(to_device(batch, self._device) if self._device else batch, [], None)
-        copies = []
+        """Begin the copy. Call `drain` before the memory of `batch` may be written again."""
+        if self._device is None or self._stream is None:
+            return Moving(to_device(batch, self._device) if self._device else batch, [], [])
+        tensors: list[torch.Tensor] = []
+        # What the side stream cannot do is done on the current one: by objects, and for tensors.
+        objects_moved = tensors_moved = False
 
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-                return tensor.to(self._device)
-            with torch.cuda.stream(self._stream):
-                # A worker's slot is pinned already. For the rest, torch reuses its pinned blocks.
-                pinned = tensor if tensor.is_pinned() else _pinned_copy(tensor)
-                copies.append(pinned.to(self._device, non_blocking=True))
-            return copies[-1]
+        def move(value: Any) -> Any:
+            nonlocal objects_moved, tensors_moved
+            if not isinstance(value, torch.Tensor):
+                objects_moved = True
+                return move_object(value, self._device)
+            dense = value.layout is torch.strided and not value.is_nested
+            if value.is_cpu and dense:
+                with torch.cuda.stream(self._stream):
+                    # A worker's slot is pinned already. For the rest, torch reuses pinned blocks.
+                    pinned = value if value.is_pinned() else _pinned_copy(value)
+                    moved = pinned.to(self._device, non_blocking=True)
+            else:
+                moved, tensors_moved = value.to(self._device), True
+            if dense:
+                tensors.append(moved)
+            return moved
 
-        self.drain()
-        moved = map_tensors(batch, move)
-        done = self._stream.record_event()
-        self._source = batch, done  # Its slot is not refilled while something refers to it.
-        return Moving(moved, copies, done)
+        moved = map_movable(batch, move)
+        events = [self._stream.record_event()]
+        if objects_moved or tensors_moved:
+            events.append(torch.cuda.current_stream(self._device).record_event())
+        # An object's own `to` may start a non-blocking copy from the worker's pinned memory.
+        self._in_flight += [(batch, event) for event in events[: 1 + objects_moved]]
+        return Moving(moved, tensors, events)
 
     def finish(self, moving: Moving) -> Any:
         """Return the batch, ready for the current stream. The host does not wait."""
-        if moving.done is not None:
+        if moving.events:
             stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(moving.done)
-            for tensor in moving.copies:
+            for event in moving.events:
+                stream.wait_event(event)
+            for tensor in moving.tensors:
                 tensor.record_stream(stream)
         return moving.batch
 
     def drain(self) -> None:
-        """Wait for the last copy, and let go of its source."""
-        if self._source is not None:
-            self._source[1].synchronize()
-            self._source = None
+        """Wait for the copies that have been started, and release their CPU batches for reuse."""
+        for _, event in self._in_flight:
+            event.synchronize()
+        self._in_flight.clear()
 
-    def deliver(self, batches: Iterable[Any]) -> Generator[Any, None, None]:
-        started = map(self.start, batches)
+    def deliver(self, items: Iterable[tuple[Any, T]]) -> Generator[tuple[Any, T], None, None]:
+        """Move the first of each pair. To a GPU, the copy of the next one has then begun."""
+        if self._stream is None:
+            yield from itertools.starmap(lambda batch, tag: (self.start(batch).batch, tag), items)
+            return
         try:
-            yield from map(self.finish, one_ahead(started) if self._stream else started)
+            ahead = one_ahead(self._start_each(items))
+            yield from itertools.starmap(lambda moving, tag: (self.finish(moving), tag), ahead)
         finally:
             self.drain()
 
+    def _start_each(self, items: Iterable[tuple[Any, T]]) -> Iterator[tuple[Moving, T]]:
+        for batch, tag in items:
+            yield self.start(batch), tag
+            del batch
+            self.drain()  # Now, since making the next batch may overwrite this one's memory.
+
 
 def one_ahead(items: Iterable[Any]) -> Generator[Any, None, None]:
-    """Yield each item once the next has been made. An error still comes in its turn."""
+    """Yield each item once the next has been made. An error is raised after the items before it."""
     held: list[Any] = []
     try:
         for item in items:

@@ -1,155 +1,94 @@
 """Which samples make up each global batch of an epoch, and which of them a rank reads."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from tk_data._order.hashing import Indices, Words, count_repeats, mix, shuffled, text_key
-
-# A shuffle is computed this many positions at a time, to spread NumPy's cost per call.
-_BLOCK = 8192
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a global batch is cut into pieces: one for each rank, or one for each micro-batch."""
-
-    batch_size: int
-    micro_batch_size: int | None
-    pad: bool
-    drop_last: bool
-    rank: int
-    world_size: int
-
-    def __post_init__(self) -> None:
-        size, micro, ranks = self.batch_size, self.micro_batch_size, self.world_size
-        if micro and size % micro:
-            raise ValueError(
-                f"micro_batch_size={micro} does not divide global_batch_size={size}; "
-                f"use one of {_divisors(size)}."
-            )
-        if self.pieces % ranks:
-            raise ValueError(
-                f"global_batch_size={size} makes {self.pieces} micro-batches of {micro}, which do "
-                f"not split evenly over {ranks} ranks; these world sizes would work: "
-                f"{_divisors(self.pieces)}."
-            )
-        if self.pad and size % ranks:
-            raise ValueError(
-                f"global_batch_size={size} does not split evenly over {ranks} ranks; "
-                f"use a multiple of {ranks}, or pad=False for uneven shares."
-            )
-
-    @property
-    def pieces(self) -> int:
-        micro = self.micro_batch_size
-        return self.batch_size // micro if micro else self.world_size
-
-    @property
-    def first_piece(self) -> int:
-        return self.rank * self.pieces // self.world_size
-
-    def own_pieces(self, samples: int) -> list[tuple[int, int]]:
-        """Return the start and stop of this rank's pieces of a global batch, but no empty ones."""
-        size, larger = divmod(samples, self.pieces)
-        if self.pad and larger:
-            size, larger = size + 1, 0
-        first = self.first_piece
-        return [
-            (piece * size + min(piece, larger), (piece + 1) * size + min(piece + 1, larger))
-            for piece in range(first, first + self.pieces // self.world_size)
-            if size or piece < larger
-        ]
+from tk_data._order.hashing import Indices, Words, mix, text_key
+from tk_data._order.layout import Layout
+from tk_data._order.orders import Order
 
 
 class Piece(NamedTuple):
     """The samples for one call of the collate function."""
 
     indices: Indices
-    draws: Indices  # Tells apart the times that an epoch holds the same index.
+    draws: Indices  # Gives an index other seeds each time that it comes within an epoch.
     batch: int
-    start: int
+    start: int  # The piece's first place in its global batch.
 
 
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """One epoch. `order` lists its indices, unless they can be computed from their positions."""
+    """One epoch: an order, cut into global batches."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        seed: int,
-        epoch: int,
-        length: int,
-        *,
-        shuffle: bool = False,
-        order: Indices | None = None,
-        sizes: list[int] | None = None,
-    ) -> None:
-        self.layout, self.seed, self.epoch, self.length = layout, seed, epoch, length
-        self._shuffle = shuffle
-        self._sample_key = text_key("sample", seed, epoch)
-        self._order = None if order is None else (order, count_repeats(order))
-        self._edges = None if sizes is None else np.cumsum([0, *sizes])
-        self._block = (0, np.arange(0))
-        self.count = -(-length // layout.batch_size) if sizes is None else len(sizes)
-        if layout.drop_last and self.count and self._size(self.count - 1) < layout.batch_size:
-            self.count -= 1
+    layout: Layout
+    seed: int
+    epoch: int
+    length: int  # Of the dataset.
+    order: Order
+    # With `batches=`: the place at which each batch starts, and the end. Else batches are equal.
+    edges: Indices | None = None
+    checksum: int = 0  # Of the lists from `batches=`.
+    # Not 0 in an epoch that was begun with other batches. Equal batches are shifted by this many
+    # places. Batches with `edges` leave out the places before this one.
+    offset: int = 0
+
+    @property
+    def count(self) -> int:
+        """The number of global batches."""
+        size, drop_last = self.layout.batch_size, self.layout.drop_last
+        if self.edges is None:
+            full, rest = divmod(max(0, self.length - self.offset), size)
+            return full + (rest > 0 and not drop_last)
+        count = len(self.edges) - 1
+        return count - bool(drop_last and count and self.edges[-1] - self.edges[-2] < size)
+
+    def samples_before(self, batch: int) -> int:
+        if self.edges is None:
+            return min(batch * self.layout.batch_size + self.offset, self.length)
+        return max(int(self.edges[min(batch, len(self.edges) - 1)]), self.offset)
+
+    def locate(self, samples: int) -> tuple[int, int]:
+        """Return the batch number and the offset with which the epoch goes on after `samples`."""
+        whole = replace(self, offset=0)
+        if self.edges is not None:
+            return min(int(np.searchsorted(self.edges, samples, "right")) - 1, whole.count), samples
+        # Numbered back from the end, so that `len(loader)` is the same as in any other epoch.
+        samples = min(samples, self.length)
+        batch = whole.count - replace(self, offset=samples).count
+        return batch, samples - batch * self.layout.batch_size
 
     def has_share(self, batch: int) -> bool:
-        return self.layout.pad or self._size(batch) > self.layout.first_piece
+        """Tell whether this rank gets any sample of a global batch."""
+        if self.layout.pad:
+            return True
+        return self.samples_before(batch + 1) - self.samples_before(batch) > self.layout.first_piece
 
     def count_shares(self) -> int:
-        if self.layout.pad or not self.count:
-            return self.count
-        if self._edges is not None:
-            return int((np.diff(self._edges[: self.count + 1]) > self.layout.first_piece).sum())
-        return (self.count - 1) * self.has_share(0) + self.has_share(self.count - 1)
+        count = self.count
+        if self.layout.pad or not count:
+            return count
+        if self.edges is not None:
+            return int((np.diff(self.edges[: count + 1]) > self.layout.first_piece).sum())
+        return (count - 1) * self.has_share(0) + self.has_share(count - 1)
 
     def share(self, batch: int) -> list[Piece]:
-        first, last = self._span(batch)
-        if self._order is None:
-            indices, repeats = self._computed(first, last), np.zeros(last - first, np.int64)
-        else:
-            indices, repeats = (array[first:last] for array in self._order)
+        """Return this rank's pieces of a global batch."""
+        indices, repeats = self.order.at(self.samples_before(batch), self.samples_before(batch + 1))
         pieces = []
-        for start, stop in self.layout.own_pieces(last - first):
-            if stop <= last - first:
+        for start, stop in self.layout.own_pieces(len(indices)):
+            if stop <= len(indices):
                 pieces.append(Piece(indices[start:stop], repeats[start:stop], batch, start))
             else:
-                # Padding goes round the same batch, which keeps batches grouped by shape intact.
-                laps, places = np.divmod(np.arange(start, stop), last - first)
+                # Pad from the same batch, since `batches=` may have grouped samples by shape.
+                laps, places = np.divmod(np.arange(start, stop), len(indices))
                 pieces.append(Piece(indices[places], repeats[places] + (laps << 32), batch, start))
         return pieces
 
     def sample_keys(self, piece: Piece) -> Words:
-        return mix(mix(self._sample_key, piece.indices), piece.draws)
+        return mix(mix(text_key("sample", self.seed, self.epoch), piece.indices), piece.draws)
 
     def collate_key(self, piece: Piece) -> int:
         return text_key("collate", self.seed, self.epoch, piece.batch, piece.start)
-
-    def _span(self, batch: int) -> tuple[int, int]:
-        if self._edges is not None:
-            return int(self._edges[batch]), int(self._edges[batch + 1])
-        first = batch * self.layout.batch_size
-        return first, min(first + self.layout.batch_size, self.length)
-
-    def _size(self, batch: int) -> int:
-        first, last = self._span(batch)
-        return last - first
-
-    def _computed(self, first: int, last: int) -> Indices:
-        if not self._shuffle:
-            return np.arange(first, last)
-        start, block = self._block
-        if first < start or last > start + len(block):
-            positions = np.arange(first, min(max(last, first + _BLOCK), self.length))
-            start, block = first, shuffled(positions, self.length, self.seed, self.epoch)
-            self._block = start, block
-        return block[first - start : last - start]
-
-
-def _divisors(number: int) -> str:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return ", ".join(map(str, sorted({*small, *(number // n for n in small)})))

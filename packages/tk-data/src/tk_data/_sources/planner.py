@@ -1,5 +1,6 @@
 """Makes each epoch's plan from a shuffle, from weights or from the user's own batches."""
 
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from tk_data._order.hashing import Indices, text_key, weighted
-from tk_data._order.plan import Layout, Plan
+from tk_data._order.layout import Layout
+from tk_data._order.orders import Listed, Order, Sequential, Shuffled
+from tk_data._order.plan import Plan
 from tk_data._reading.global_generators import Streams, borrowed_globals
 
 Batches = Callable[[int, int], Iterable[Iterable[int]]]
@@ -24,9 +27,10 @@ class Planner:
             )
         if batches is not None and weights is not None:
             raise ValueError("weights and batches each choose the samples; pass only one of them.")
-        self.layout = layout
-        self._shuffle, self._batches = shuffle, batches
+        self.layout, self.batches = layout, batches
         self._cumulative = None if weights is None else _cumulative(weights)
+        self.shuffle = bool(shuffle) and weights is None and batches is None
+        self.weights_checksum = 0 if self._cumulative is None else _checksum(self._cumulative)
         self._latest: Plan | None = None
 
     def check_length(self, length: int) -> None:
@@ -42,19 +46,45 @@ class Planner:
             plan = self._latest = self._make(seed, epoch, length)
         return plan
 
+    def outline(self, seed: int, epoch: int, length: int) -> Plan:
+        """Return a plan for counting batches only. Its order, which may be costly, is left out."""
+        if self.batches is not None:
+            return self.plan(seed, epoch, length)
+        self.check_length(length)
+        return Plan(self.layout, seed, epoch, length, Sequential())
+
+    def forget(self) -> None:
+        """Call `batches` again for the next plan, even if that is of the same epoch."""
+        if self.batches is not None:
+            self._latest = None
+
     def _make(self, seed: int, epoch: int, length: int) -> Plan:
         self.check_length(length)
-        order = sizes = None
+        if self.batches is not None:
+            indices, edges = _call(self.batches, seed, epoch, length)
+            checksum = _checksum(indices, edges)
+            return Plan(self.layout, seed, epoch, length, Listed(indices), edges, checksum)
+        order: Order
         if self._cumulative is not None:
-            order = weighted(self._cumulative, seed, epoch)
-        elif self._batches is not None:
-            # A function that shuffles with the global generators must agree on all ranks too.
-            with borrowed_globals():
-                Streams().follow(text_key("batches", seed, epoch))
-                order, sizes = _flatten(self._batches(seed, epoch), length)
-        return Plan(
-            self.layout, seed, epoch, length, shuffle=self._shuffle, order=order, sizes=sizes
-        )
+            order = Listed(weighted(self._cumulative, seed, epoch))
+        else:
+            order = Shuffled(length, seed, epoch) if self.shuffle else Sequential()
+        return Plan(self.layout, seed, epoch, length, order)
+
+
+def _call(batches: Batches, seed: int, epoch: int, length: int) -> tuple[Indices, Indices]:
+    # Seeded, so that a function that shuffles with the global generators agrees on all ranks.
+    with borrowed_globals():
+        Streams().follow(text_key("batches", seed, epoch))
+        return _flatten(batches(seed, epoch), length)
+
+
+def _checksum(*arrays: NDArray[Any]) -> int:
+    """Return a positive number, so that 0 can stand for none."""
+    crc = 0
+    for array in arrays:
+        crc = zlib.crc32(array.data, crc)
+    return crc + 1
 
 
 def _cumulative(weights: Any) -> NDArray[np.float64]:
@@ -73,8 +103,8 @@ def _cumulative(weights: Any) -> NDArray[np.float64]:
     return cumulative
 
 
-def _flatten(batches: Iterable[Iterable[int]], length: int) -> tuple[Indices, list[int]]:
-    """Return the indices of the user's batches in one array, and the size of each batch."""
+def _flatten(batches: Iterable[Iterable[int]], length: int) -> tuple[Indices, Indices]:
+    """Return the indices of the user's batches in one array, and the edges between batches."""
     arrays = []
     for number, batch in enumerate(batches):
         # A copy, since a generator may refill the list or array that it has just yielded.
@@ -89,4 +119,4 @@ def _flatten(batches: Iterable[Iterable[int]], length: int) -> tuple[Indices, li
                 f"but the dataset has {length} samples."
             )
         arrays.append(array.astype(np.int64))
-    return np.concatenate([np.arange(0), *arrays]), [len(array) for array in arrays]
+    return np.concatenate([np.arange(0), *arrays]), np.cumsum([0, *map(len, arrays)])

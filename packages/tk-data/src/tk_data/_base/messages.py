@@ -1,0 +1,42 @@
+"""The package's logger, and warnings that point at the user's own line."""
+
+import contextlib
+import inspect
+import logging
+import traceback
+import warnings
+
+import torch.distributed as dist
+
+logger = logging.getLogger("tk.data")
+
+
+class Messages:
+    """Gives each kind of warning once, and only on the first of the ranks that share a loader."""
+
+    def __init__(self, rank: int = 0) -> None:
+        self._silent = rank > 0 and dist.is_available() and dist.is_initialized()
+        self._given: set[str] = set()
+
+    def warn(self, kind: str, message: str) -> None:
+        """Report a fault in the script."""
+        if self._is_new(kind):
+            warnings.warn(message, stacklevel=_levels_to_caller())
+
+    def log(self, message: str) -> None:
+        """Report a difference between the script and a saved state."""
+        if self._is_new(message):
+            logger.warning(message)
+
+    def _is_new(self, kind: str) -> bool:
+        new = kind not in self._given
+        self._given.add(kind)
+        return new and not self._silent
+
+
+def _levels_to_caller() -> int:
+    for level, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe())):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("tk_") and module != contextlib.__name__:
+            return level
+    return 1

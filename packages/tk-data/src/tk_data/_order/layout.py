@@ -1,0 +1,61 @@
+"""How a global batch is split among ranks and micro-batches."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a global batch is cut into pieces: one for each rank, or one for each micro-batch."""
+
+    batch_size: int
+    micro_batch_size: int | None
+    pad: bool
+    drop_last: bool
+    rank: int
+    world_size: int
+
+    def __post_init__(self) -> None:
+        size, micro, ranks = self.batch_size, self.micro_batch_size, self.world_size
+        if micro and size % micro:
+            raise ValueError(
+                f"micro_batch_size={micro} does not divide global_batch_size={size}; "
+                f"use one of {_divisors(size)}."
+            )
+        if self.pieces % ranks:
+            raise ValueError(
+                f"global_batch_size={size} makes {self.pieces} micro-batches of {micro}, which do "
+                f"not split evenly over {ranks} ranks; these world sizes would work: "
+                f"{_divisors(self.pieces)}."
+            )
+        if self.pad and size % ranks:
+            raise ValueError(
+                f"global_batch_size={size} does not split evenly over {ranks} ranks; "
+                f"use a multiple of {ranks}, or pad=False for uneven shares."
+            )
+
+    @property
+    def pieces(self) -> int:
+        micro = self.micro_batch_size
+        return self.batch_size // micro if micro else self.world_size
+
+    @property
+    def first_piece(self) -> int:
+        return self.rank * self.pieces // self.world_size
+
+    def own_pieces(self, samples: int) -> list[tuple[int, int]]:
+        """Return the start and stop of this rank's pieces of a global batch, but no empty ones."""
+        size, larger = divmod(samples, self.pieces)
+        if self.pad and larger:
+            size, larger = size + 1, 0
+        first = self.first_piece
+        return [
+            (piece * size + min(piece, larger), (piece + 1) * size + min(piece + 1, larger))
+            for piece in range(first, first + self.pieces // self.world_size)
+            if size or piece < larger
+        ]
+
+
+def _divisors(number: int) -> str:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return ", ".join(map(str, sorted({*small, *(number // n for n in small)})))

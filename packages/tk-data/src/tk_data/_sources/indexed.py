@@ -1,0 +1,244 @@
+"""The source for map-style datasets, whose samples are read by index."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tk_data._base.arguments import dataset_length, integer
+from tk_data._base.messages import Messages
+from tk_data._order.plan import Plan
+from tk_data._reading.reader import Reader
+from tk_data._sources.planner import Planner
+from tk_data._sources.source import NO_BATCH, Items, Position
+from tk_data._workers.pool import Workers
+
+_NO_MATCH = -1  # Equals no plan's checksum.
+_SAME_BITS = "For the same results as the run that saved it, use its arguments."
+
+
+class _Detail(NamedTuple):
+    """What a position in mid-epoch records of the epoch's plan. Each field is a key of a state."""
+
+    epoch_length: int = 0  # The dataset's length when the plan was made; 0 if none was.
+    iterating: int = 0  # An iteration is under way, and keeps that length if the dataset grows.
+    samples: int = 0  # Of the epoch's order, delivered or skipped.
+    offset: int = 0  # See `Plan`.
+    batches_checksum: int = 0
+
+
+class IndexedSource:
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any] | None,
+        planner: Planner,
+        workers: Workers | None,
+        messages: Messages,
+    ) -> None:
+        self.dataset, self._collate_fn = dataset, collate_fn
+        self._planner, self._workers, self._messages = planner, workers, messages
+        self._restored: tuple[Position, int] | None = None  # With the dataset's length then.
+
+    @contextlib.contextmanager
+    def read(self, start: Position, last_step: int | None) -> Iterator[Items]:
+        self._check_growth(start)
+        plan, start = self._plan(start, self._planner.plan)
+        stop = max(start.batch, plan.count)
+        if last_step is not None:
+            stop = min(stop, start.batch + max(0, last_step - start.step))
+        numbers = range(start.batch, stop)
+
+        def before(batch: int, iterating: bool = True) -> Position:
+            step = start.step + batch - start.batch
+            return start._replace(batch=batch, step=step, detail=_detail(plan, batch, iterating))
+
+        def items(shares: Iterator[Any]) -> Items:
+            for number in filter(plan.has_share, numbers):
+                yield next(shares), before(number + 1)
+            if stop >= plan.count:
+                yield NO_BATCH, before(stop).next_epoch()
+            else:
+                past = last_step is not None and start.step > last_step
+                yield NO_BATCH, start if past else before(stop, iterating=False)
+
+        with self._shares(plan, numbers) as shares:
+            yield items(shares)
+
+    def skip(self, position: Position, count: int) -> Position:
+        plan, position = self._plan(position, self._planner.outline)
+        batch = position.batch + count
+        if batch <= plan.count:
+            return position._replace(batch=batch, detail=_detail(plan, batch, iterating=False))
+        while batch > plan.count:
+            batch, position = batch - plan.count, position.next_epoch()
+            plan, _ = self._plan(position, self._planner.outline)
+            if not plan.count:
+                raise ValueError(f"Epoch {position.epoch} has no batches to skip.")
+            if plan.edges is None:  # All epochs are equally long.
+                epochs = (batch - 1) // plan.count
+                batch -= epochs * plan.count
+                position = position._replace(epoch=position.epoch + epochs)
+        # The script may change what `batches` depends on before that epoch starts.
+        self._planner.forget()
+        return position._replace(batch=batch, detail=_Detail(samples=plan.samples_before(batch)))
+
+    def count(self, position: Position) -> int:
+        return self._plan(position, self._planner.outline)[0].count_shares()
+
+    def remaining(self, position: Position) -> int:
+        plan, position = self._plan(position, self._planner.outline)
+        return max(0, plan.count - position.batch)
+
+    def save(self, position: Position) -> dict[str, Any]:
+        sizes = {
+            "dataset_length": len(self.dataset),
+            "global_batch_size": self._planner.layout.batch_size,
+        }
+        return sizes | self._settings() | (position.detail or _Detail())._asdict()
+
+    def load(self, position: Position, state: Mapping[str, Any]) -> Position:
+        if state["dataset_length"] != len(self.dataset):
+            raise ValueError(
+                f"The state was saved with a dataset length of {state['dataset_length']}, but "
+                f"this Loader has {len(self.dataset)}. Use the same data; if it grows during "
+                "training, put it in the checkpoint too. To start a new run on other data, use "
+                "Checkpointer.fork and skip the loader."
+            )
+        # Version 1 has no settings and no detail.
+        saved = {**self._settings(), **_Detail()._asdict(), **state}
+        saved_size = integer("global_batch_size", saved["global_batch_size"], 1)
+        detail = _Detail(*(integer(name, saved[name]) for name in _Detail._fields))
+        position = position._replace(detail=detail if any(detail) else None)
+
+        self._planner.forget()
+        try:
+            if position.batch or detail.offset:
+                position = self._fit(position, saved_size, bool(saved["batches"]))
+        finally:
+            # What `batches` depends on may be restored after the loader.
+            self._planner.forget()
+        self._report_changes(saved, position)
+        self._restored = position, len(self.dataset)
+        return position
+
+    def _settings(self) -> dict[str, Any]:
+        planner, layout = self._planner, self._planner.layout
+        return {
+            "shuffle": planner.shuffle,
+            "weights": planner.weights_checksum,
+            "batches": planner.batches is not None,
+            "drop_last": bool(layout.drop_last),
+            "pad": bool(layout.pad),
+            "micro_batch_size": layout.micro_batch_size or 0,
+        }
+
+    def _fit(self, position: Position, saved_size: int, saved_listed: bool) -> Position:
+        """Express a saved position in this loader's batches, which may be of other sizes."""
+        detail = position.detail or _Detail()
+        listed = self._planner.batches is not None
+        if saved_listed == listed and (listed or saved_size == self._planner.layout.batch_size):
+            plan, fitted = self._plan(position, self._planner.outline)
+            if fitted.batch > plan.count:
+                raise ValueError(
+                    f"The state is {position.batch} batches into epoch {position.epoch}, which has "
+                    f"only {plan.count} here; use the drop_last and batches that it was saved with."
+                )
+            return position
+        if not saved_listed:
+            samples = position.batch * saved_size + detail.offset
+            length = detail.epoch_length or len(self.dataset)
+            detail = detail._replace(samples=min(samples, length))
+        if listed:  # `_plan` finds the batch, once `batches` has been called for the loop.
+            return position._replace(detail=detail._replace(batches_checksum=_NO_MATCH))
+        plan = self._planner.outline(position.seed, position.epoch, self._length(detail))
+        batch, offset = plan.locate(detail.samples)
+        detail = detail._replace(offset=offset, batches_checksum=0)
+        return position._replace(batch=batch, detail=detail)
+
+    def _report_changes(self, saved: Mapping[str, Any], position: Position) -> None:
+        old, new = saved["global_batch_size"], self._planner.layout.batch_size
+        if old != new:
+            self._messages.log(
+                f"The loader's state was saved with global_batch_size={old}, and is loaded with "
+                f"{new}. It goes on after sample {(position.detail or _Detail()).samples} of epoch "
+                f"{position.epoch}. `step` goes on from {position.step}, and still counts batches, "
+                "so check lengths and intervals that are given in steps."
+            )
+        settings = self._settings()
+        if changed := [name for name in settings if saved[name] != settings[name]]:
+            before, after = (_describe(values, changed) for values in (saved, settings))
+            if before == after:
+                after = "other weights"
+            reordered = not {"shuffle", "weights", "batches"}.isdisjoint(changed)
+            effect = "Its batches will differ."
+            if reordered and position.batch:
+                effect = f"The rest of epoch {position.epoch} will repeat and miss samples."
+            self._messages.log(
+                f"The loader's state was saved with {before}, and is loaded with {after}. "
+                f"{effect} {_SAME_BITS}"
+            )
+
+    def _length(self, detail: _Detail) -> int:
+        length = dataset_length(self.dataset)
+        return min(detail.epoch_length, length) if detail.iterating else length
+
+    def _plan(
+        self, position: Position, make: Callable[[int, int, int], Plan]
+    ) -> tuple[Plan, Position]:
+        """Return the plan of the position's epoch, and the position in terms of that plan."""
+        detail = position.detail or _Detail()
+        plan = make(position.seed, position.epoch, self._length(detail))
+        offset, checksum = detail.offset, detail.batches_checksum
+        same_data = detail.epoch_length == plan.length
+        changed = same_data and checksum not in (0, _NO_MATCH, plan.checksum)
+        if changed:
+            self._messages.log(
+                f"`batches` returns other lists for epoch {position.epoch} than when the loader's "
+                f"state was saved. The epoch goes on after {detail.samples} samples, and repeats "
+                "and misses some unless their order is the same. For an exact resume, `batches` "
+                "must depend only on its seed and epoch."
+            )
+        if changed or checksum == _NO_MATCH:
+            batch, offset = plan.locate(detail.samples)
+            position = position._replace(batch=batch)
+        return replace(plan, offset=offset), position
+
+    def _check_growth(self, start: Position) -> None:
+        restored, self._restored = self._restored, None
+        if restored is None or restored[0] != start or not (start.detail or _Detail()).iterating:
+            return
+        if (length := len(self.dataset)) != restored[1]:
+            self._messages.warn(
+                "growth",
+                f"The dataset's length went from {restored[1]} to {length} after the loader was "
+                f"restored in the middle of epoch {start.epoch}. Code before an epoch's inner loop "
+                "runs again after a resume, so change the dataset after the inner loop instead.",
+            )
+
+    def _shares(self, plan: Plan, numbers: range) -> AbstractContextManager[Iterator[Any]]:
+        if self._workers:
+            return contextlib.closing(
+                self._workers.read(self.dataset, self._collate_fn, plan, numbers)
+            )
+        reader = Reader(self.dataset, self._collate_fn, plan)
+        return contextlib.nullcontext(
+            reader.read_here(number) for number in filter(plan.has_share, numbers)
+        )
+
+
+def _detail(plan: Plan, batch: int, iterating: bool) -> _Detail | None:
+    if not (batch or plan.offset):
+        return None
+    samples = plan.samples_before(batch)
+    return _Detail(plan.length, int(iterating), samples, plan.offset, plan.checksum)
+
+
+def _describe(settings: Mapping[str, Any], names: list[str]) -> str:
+    def describe(name: str, value: Any) -> str:
+        if name in ("weights", "batches"):
+            return f"{name}=..." if value else f"{name}=None"
+        return f"{name}={value or None}" if name == "micro_batch_size" else f"{name}={value}"
+
+    return ", ".join(describe(name, settings[name]) for name in names)

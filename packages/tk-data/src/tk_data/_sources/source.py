@@ -1,0 +1,55 @@
+"""What a `Loader` needs from a source of batches."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+NO_BATCH: Any = object()
+
+
+class Position(NamedTuple):
+    """Where a loader stands. It counts global batches, so it is the same on all ranks."""
+
+    seed: int
+    epoch: int = 0
+    batch: int = 0  # Delivered or skipped in this epoch.
+    step: int = 0  # Delivered over all epochs.
+    skipped_at: int = -1  # The last step at which batches were skipped.
+    detail: Any = None  # Whatever else the source needs to go on from here.
+
+    def next_epoch(self) -> "Position":
+        return self._replace(epoch=self.epoch + 1, batch=0, detail=None)
+
+
+Items = Iterator[tuple[Any, Position]]
+
+
+class Source(Protocol):
+    """Reads batches from any position. The loader keeps the position, and the source keeps none.
+
+    So reading ahead is safe: the loader adopts a position only when it delivers that batch.
+    """
+
+    dataset: Any
+
+    def read(self, start: Position, last_step: int | None) -> AbstractContextManager[Items]:
+        """Start reading, up to the epoch's end or `last_step`, whichever comes first.
+
+        Each item is a batch for this rank, and the position after it. The last item is `NO_BATCH`
+        and the position where reading ended, which is in the next epoch if this one is used up.
+        """
+
+    def skip(self, position: Position, count: int) -> Position:
+        """Return the position `count` global batches later, with the same `step`."""
+
+    def count(self, position: Position) -> int:
+        """Return the number of batches that this rank gets in the whole epoch."""
+
+    def remaining(self, position: Position) -> int:
+        """Return the number of global batches that are left in the epoch."""
+
+    def save(self, position: Position) -> dict[str, Any]:
+        """Return the source's part of a state dict."""
+
+    def load(self, position: Position, state: Mapping[str, Any]) -> Position:
+        """Check `state` against the source, and return `position` with the source's part."""
