@@ -26,14 +26,22 @@ def optional_count(name: str, value: Any) -> int | None:
     return None if value is None else count(name, value, least=1)
 
 
-def seconds(value: Any) -> float:
+def seconds(name: str, value: Any) -> float:
     if value is None:
         return math.inf
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"every_seconds={value!r} must be a number or None.")
+        raise TypeError(f"{name}={value!r} must be a number or None.")
     if not float(value) > 0:
-        raise ValueError(f"every_seconds={value!r} must be above 0, or None.")
+        raise ValueError(f"{name}={value!r} must be above 0, or None.")
     return float(value)
+
+
+def names(value: Any) -> list[str]:
+    """Return the entries that `skip` names."""
+    found = [value] if isinstance(value, str) else list(value or ())
+    if not all(isinstance(name, str) for name in found):
+        raise TypeError(f'skip={value!r:.80} must be names of entries, as in ["optimizer"].')
+    return found
 
 
 def best(value: Any) -> Best | None:

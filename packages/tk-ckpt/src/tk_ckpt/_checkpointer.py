@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import time
 import weakref
 from collections.abc import Iterable, Mapping
@@ -11,41 +12,24 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from tk_ckpt import _arguments
-from tk_ckpt._job.ranks import Ranks, world_size
-from tk_ckpt._job.signals import Listener
-from tk_ckpt._restore.search import Request, Restore
+from tk_ckpt._job.ranks import Tally, world_size
+from tk_ckpt._restore import advice
+from tk_ckpt._restore.search import Request, Restore, Restored
 from tk_ckpt._save.retention import Retention
-from tk_ckpt._save.writer import Writer
-from tk_ckpt._state.capture import check_names
-from tk_ckpt._storage import Location, Store, local_path, open_store
+from tk_ckpt._save.session import Session
+from tk_ckpt._state.capture import Capture, capture, check_names
+from tk_ckpt._state.events import Observer, observers
+from tk_ckpt._storage import Location, local_path, open_store
 
 logger = logging.getLogger("tk.ckpt")
-
-
-class _Session:
-    """What an open Checkpointer holds: connections, signal handlers, the lock and the buffer."""
-
-    def __init__(self, store: Store, retention: Retention) -> None:
-        self._pid = os.getpid()
-        self.ranks = Ranks()
-        self.writer = Writer(store, retention, self.ranks)
-        self.listener = Listener()
-        self.polled = False  # Whether `maybe_save` has been called.
-
-    def close(self) -> None:
-        if os.getpid() == self._pid:  # A forked child has a copy, and owns none of it.
-            with contextlib.ExitStack() as stack:
-                stack.callback(self.listener.close)
-                stack.callback(self.ranks.close)
-                self.writer.close()
 
 
 class Checkpointer:
     """Save `state` in the background, atomically and with checksums, and restore it exactly.
 
-    Use it in a `with` block; leaving the block waits for the last write. From its making until
-    then it catches SIGTERM and SIGUSR1. With a process group, all ranks must make it, make the
-    same calls with the same steps, and see the same `directory`.
+    Use it in a `with` block; leaving the block waits for the last write. Until then it catches
+    SIGTERM and SIGUSR1, and logs the Python stacks if steps stop coming. With a process group,
+    all ranks must make it, make the same calls with the same steps, and see the same `directory`.
 
     Args:
         directory: The folder of checkpoints. The first save makes it.
@@ -57,8 +41,10 @@ class Checkpointer:
         every_seconds: `maybe_save` saves when this long has passed since the last save.
         keep: How many of the newest checkpoints stay. `None` keeps all.
         keep_every: Multiples of this step are always due, and always stay.
-        best: A metric's name and `"max"` or `"min"`. The checkpoint with the best value stays
-            too, at `best_path`.
+        best: A metric's name, `"max"` or `"min"`, and optionally a count. The checkpoints with
+            the best values stay too: one by default. The very best is at `best_path`.
+        timeout: Seconds to wait for the other ranks or for a write. Then a `TimeoutError` names
+            the ranks that did not come, and the step. `None` waits on.
 
     Examples:
         >>> import tempfile, torch
@@ -84,6 +70,7 @@ class Checkpointer:
         keep: int | None = 3,
         keep_every: int | None = None,
         best: tuple[str, str] | tuple[str, str, int] | None = None,
+        timeout: float | None = 3600,
     ) -> None:
         check_names(state)
         self._store, self._state = open_store(directory), state
@@ -92,11 +79,16 @@ class Checkpointer:
         keep = _arguments.optional_count("keep", keep)
         keep_every = _arguments.optional_count("keep_every", keep_every)
         self._periods = [period for period in (every_steps, keep_every) if period]
-        self._interval = _arguments.seconds(every_seconds)
+        self._interval = _arguments.seconds("every_seconds", every_seconds)
+        self._scheduled = bool(self._periods) or every_seconds is not None
+        self._timeout = _arguments.seconds("timeout", timeout)
         self._retention = Retention(self._store, keep, keep_every, _arguments.best(best))
         self._last_step: int | None = None
         self._deadline = time.monotonic() + self._interval
-        self._session: _Session | None = None
+        self._forked_from: dict[str, Any] | None = None
+        self._hazards: list[str] = []  # Warnings that apply once the script shows that it trains.
+        self._observers: list[Observer] = []
+        self._session: Session | None = None
         self._open()
         if "TK_CKPT_DRILL" in os.environ:
             from tk_ckpt._probe.calls import attach
@@ -104,7 +96,7 @@ class Checkpointer:
             attach(self, state)
 
     def __enter__(self) -> Self:
-        self._open()
+        self._open().listener.may_save = True
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -116,21 +108,29 @@ class Checkpointer:
                 self._leave(session)
             elif issubclass(kind, SystemExit):  # The exit status must not hide a failed write.
                 session.writer.wait()
+            elif issubclass(kind, KeyboardInterrupt):
+                session.hurry.start()
+        except KeyboardInterrupt:
+            session.hurry.start()
+            raise
         finally:
+            session.listener.answer()
             self._close()
 
     @property
     def best_path(self) -> Path | None:
-        """The folder of the checkpoint with the best metric, or None if no checkpoint has one.
+        """The folder of the sound checkpoint with the best metric, or None if there is none.
 
         It waits for a write that is under way. Any rank may read it alone.
         """
-        if self._session is not None:
-            self._session.writer.join()
-        if self._session is not None and self._session.writer.outcome is not None:
-            step = self._session.writer.outcome["best_step"]
+        session = self._session
+        if session is not None:
+            session.writer.join()
+        if session is not None and session.writer.outcome is not None and session.ranks.size > 1:
+            step = session.writer.outcome["best_step"]  # This rank's view of NFS may be stale.
         else:
-            self._retention.forget()
+            if session is None or session.writer.outcome is None:
+                self._retention.forget()  # Without the lock, another job may have saved.
             step = self._retention.best_step()
         return None if step is None else self._store.folder(step).path
 
@@ -147,12 +147,14 @@ class Checkpointer:
         All ranks must call it.
 
         Args:
-            step: Load this step and no other. The next save moves later checkpoints aside.
+            step: Load this step and no other, as for an evaluation. To train on from it, run
+                `tk-ckpt rollback` instead: this would go back again at every restart.
             fallback: Paths, of which the first that exists is read if `directory` has no
                 checkpoint: a checkpoint, a folder of them, or a `torch.save` file. That file's
                 entries are matched by name, its step is its entry `"step"` or else 0, and none
                 of its code runs.
-            skip: Names of entries to leave alone.
+            skip: Names of entries to leave alone, at every restart. To leave them out only when
+                a run begins, use `fork`.
 
         Raises:
             ValueError: No checkpoint is sound, the format is newer than this release, an entry
@@ -163,20 +165,54 @@ class Checkpointer:
         step = None if step is None else _arguments.count("step", step)
         paths = [fallback] if isinstance(fallback, str | os.PathLike) else fallback or ()
         fallbacks = [local_path(path) for path in paths if path is not None]
-        names = [skip] if isinstance(skip, str) else list(skip)
-        check_names(self._state)
+        request = Request(self._store, fallbacks, step, _arguments.names(skip))
         session = self._open()
-        session.writer.join()
-        self._begin(session, "restore", -1 if step is None else step)
-        restored = Restore(
-            self._state, Request(self._store, fallbacks, step, names), session.ranks
-        ).run()
-        self._deadline = time.monotonic() + self._interval
-        if restored is None:
-            return 0
-        if restored.later is not None:
-            self._last_step = restored.step
-            session.writer.rewound = restored.step, restored.later
+        restored = self._load(session, request)
+        if session.ranks.rank == 0:
+            if restored is None and fallbacks:
+                advice.warn_of_missing_fallback(request)
+            self._hazards = advice.hazards(request, restored, self._state)
+            if self._scheduled or (fallbacks and restored and restored.later is not None):
+                self._tell_hazards()
+        return 0 if restored is None else restored.step
+
+    def fork(self, source: Location, *, skip: Iterable[str] = ()) -> int:
+        """Start this run from another run's checkpoint, or resume it if it has begun.
+
+        If `directory` has a checkpoint, this is a plain `restore()`, which skips nothing.
+        Otherwise it loads `source` and saves that step here before it returns, so the source is
+        never needed again. An optimizer takes the saved moments, and keeps the learning rate and
+        other options that this script gave it. All ranks must call it.
+
+        Args:
+            source: A checkpoint, a folder of them or a run's folder (the newest sound checkpoint
+                counts), or a `torch.save` file. It is only read.
+            skip: Names of entries that start afresh.
+
+        Returns:
+            The step to go on from: at first, the source's.
+
+        Raises:
+            FileNotFoundError: `source` is needed and does not exist.
+            ValueError: `source` lies in `directory`, or as for `restore`.
+        """
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"source={source!r:.80} must be the path of one checkpoint or run.")
+        path = local_path(source)
+        session = self._open()
+        restored = self._load(
+            session, Request(self._store, [path], None, _arguments.names(skip), fork=True)
+        )
+        assert restored is not None
+        if restored.later is None:
+            origin = {"path": str(restored.path), "source": str(path), "step": restored.step}
+            self._forked_from = origin
+            self._save(session, restored.step, None)
+            session.writer.wait()
+        elif session.ranks.rank == 0:
+            advice.warn_of_other_origin(self._directory, path, self._forked_from)
+        if self._forked_from is not None:
+            logger.info("Forked from %(path)s at step %(step)d.", self._forked_from)
         return restored.step
 
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
@@ -187,23 +223,23 @@ class Checkpointer:
 
         Args:
             step: At least the newest step in the folder, unless an earlier one was restored.
-            metrics: Numbers or text by name, kept in the manifest and used for `best`. Rank 0's
-                count. A step that is saved again without any keeps those that it had.
+            metrics: Numbers or text by name, kept in the manifest and used for `best`. Only
+                rank 0's are used. If a step is saved again without any, it keeps its own.
 
         Raises:
             TypeError: `state` holds something that cannot be saved.
             ValueError: The folder has a later step.
             RuntimeError: Another live job writes to the folder.
             OSError: The previous write failed.
+            TimeoutError: Another rank, or the previous write, took longer than `timeout`.
         """
         session = self._open()
         step = _arguments.count("step", step)
-        best = self._retention.best if session.ranks.rank == 0 else None
-        session.writer.wait()
-        caught = self._begin(session, "save", step)
-        session.writer.start(self._state, step, lambda: _arguments.metrics(metrics, best), self)
-        self._last_step = step
-        self._deadline = time.monotonic() + self._interval
+        session.watchdog.calls += 1
+        session.watchdog.step = step
+        session.listener.saves = True
+        self._tell_hazards()
+        caught = self._save(session, step, metrics).signal
         # A loop that never calls `maybe_save` must still end when it is told to.
         if caught and not session.polled:
             self._stop(session, step, caught)
@@ -220,9 +256,16 @@ class Checkpointer:
         session, refused = self._session, False
         if session is None or not session.polled:
             session = self._open()
-            session.polled = True
-            # A second job should fail at its first step. The save reports why, on every rank.
-            refused = session.ranks.rank == 0 and not session.writer.try_lock()
+            refused = self._first_step(session)
+        session.watchdog.calls += 1
+        session.watchdog.step = step
+        logs_next = False
+        for observer in self._observers:
+            logs_next = observer("step", step) or logs_next
+        if session.stop_after is not None:
+            if step != session.stop_after:
+                self._stop(session, session.stop_after, session.listener.caught)
+            return
         ranks = session.ranks
         if ranks.size > 1:
             # Ranks act on the last call's vote, so that none waits for another to get here.
@@ -233,7 +276,11 @@ class Checkpointer:
             for period in self._periods:
                 due = due or step % period == 0
         if caught or due:
-            self.save(step)
+            logs_next = self._save(session, step, None, logs_next).flag
+            if caught and logs_next:  # Stopping here would lose this step's row for good.
+                session.writer.wait()
+                session.stop_after = step
+                return
             if caught:
                 self._stop(session, step, caught)
         if ranks.size > 1:
@@ -248,41 +295,109 @@ class Checkpointer:
         if self._session is not None:
             self._session.writer.wait()
 
-    def _open(self) -> _Session:
+    def _open(self) -> Session:
         """Return the session; a new one after a `with` block, or if the ranks have just met."""
         if self._session is not None and self._session.ranks.size == 1 < world_size():
             self.wait()
             self._close()
         if self._session is None:
-            self._session = _Session(self._store, self._retention)
-            self._finalizer = weakref.finalize(self, self._session.close)
+            session = Session(self._store, self._retention, self._timeout)
+            session.listener.may_save = session.watchdog.each_step = self._scheduled
+            self._finalizer = weakref.finalize(self, session.close)
+            try:
+                session.open()
+            except BaseException:
+                self._finalizer()
+                raise
+            self._session = session
         return self._session
 
     def _close(self) -> None:
         self._session = None
         self._finalizer()
 
-    def _begin(self, session: _Session, call: str, step: int) -> int:
-        """Wait for all ranks, and return a signal that all of them now know of."""
-        caught = session.ranks.begin(call, step, session.listener.caught)
-        session.listener.caught = caught or session.listener.caught
-        return caught
+    def _first_step(self, session: Session) -> bool:
+        """Prepare for `maybe_save`. Return whether the folder has refused this job."""
+        self._tell_hazards()
+        self._observers = observers(self._state)
+        # A second job should fail at its first step. The save then says why, on every rank.
+        refused = session.ranks.rank == 0 and not session.writer.try_lock()
+        session.watchdog.find_loop()
+        session.polled = session.listener.saves = True
+        return refused
 
-    def _stop(self, session: _Session, step: int, caught: int) -> NoReturn:
+    def _tell_hazards(self) -> None:
+        while self._hazards:
+            logger.warning("%s", self._hazards.pop(0))
+
+    def _load(self, session: Session, request: Request) -> Restored | None:
+        check_names(self._state)
+        session.writer.join()
+        call = "fork" if request.fork else "restore"
+        self._begin(session, call, -1 if request.step is None else request.step)
+        with session.watchdog.restoring():
+            restored = Restore(self._state, request, session.ranks).run()
+        self._deadline = time.monotonic() + self._interval
+        if restored is None:
+            return None
+        own = restored.later is not None
+        if restored.later is not None:
+            self._last_step, self._forked_from = restored.step, restored.forked_from
+            session.writer.rewound = restored.step, restored.later
+        for observer in observers(self._state, () if request.fork and own else request.skip):
+            observer("resume" if own else "fork", restored.step)
+        self._observers = observers(self._state)
+        return restored
+
+    def _save(
+        self, session: Session, step: int, metrics: Mapping[str, Any] | None, flag: bool = False
+    ) -> Tally:
+        """Start a save. Return any rank's signal, and whether any rank has set `flag`."""
+
+        def read_state() -> Capture:
+            check_names(self._state)
+            self._observers = observers(self._state)
+            for observer in self._observers:
+                observer("save", step)
+            return capture(self._state)
+
+        def read_metrics() -> dict[str, Any]:
+            best = self._retention.best if session.ranks.rank == 0 else None
+            return _arguments.metrics(metrics, best)
+
+        session.hurry.exempt = isinstance(sys.exception(), KeyboardInterrupt)
         session.writer.wait()
-        session.listener.caught = 0
-        logger.warning("Saved step %d and stopping, on %s.", step, signal.Signals(caught).name)
+        tally = self._begin(session, "save", step, flag)
+        session.writer.start(step, read_state, read_metrics, self._forked_from, self)
+        self._last_step = step
+        self._deadline = time.monotonic() + self._interval
+        return tally
+
+    def _begin(self, session: Session, call: str, step: int, flag: bool = False) -> Tally:
+        """Wait for all ranks. Afterwards all know of a signal that any of them had caught."""
+        tally = session.ranks.begin(call, step, session.listener.caught, flag)
+        session.listener.caught = tally.signal or session.listener.caught
+        return tally
+
+    def _stop(self, session: Session, step: int, caught: int) -> NoReturn:
+        session.writer.wait()
+        session.stop_after = None
+        session.listener.answer()
+        if session.ranks.rank == 0:
+            logger.warning("Saved step %d and stopping, on %s.", step, signal.Signals(caught).name)
         raise SystemExit(128 + caught)
 
-    def _leave(self, session: _Session) -> None:
+    def _leave(self, session: Session) -> None:
         session.writer.wait()
         session.writer.close()  # Before any rank goes on, and perhaps opens the folder again.
-        caught = 0
         # All is durable, so a rank that has left by an exception need not fail the others.
         with contextlib.suppress(ConnectionError):
-            caught = self._begin(session, "__exit__", 0)
+            self._begin(session, "__exit__", 0)
             session.ranks.meet()
+        caught = session.listener.caught
+        session.listener.answer()
         self._close()
         if caught := caught or session.listener.caught:
-            logger.warning("Stopping, on %s.", signal.Signals(caught).name)
+            if session.ranks.rank == 0:
+                logger.warning("Stopping, on %s.", signal.Signals(caught).name)
             raise SystemExit(128 + caught)

@@ -1,13 +1,97 @@
-"""Threads for work that releases the interpreter lock: copying, hashing, reading and writing."""
+"""Threads that Ctrl-C cannot leave half started, for copying, hashing, reading and writing."""
 
 import contextlib
 import os
+import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+from tk_ckpt._base.waiting import POLL
 
 Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def deferring_ctrl_c() -> Iterator[None]:
+    """Hold back SIGINT during a short block. A mask would not do: another thread would take it."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    frames = []
+    signal.signal(signal.SIGINT, lambda number, frame: frames.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if frames:
+            previous(signal.SIGINT, frames[0])
+
+
+class Task(Generic[Result]):
+    """A function that runs on a thread of its own.
+
+    Waiting for it is safe wherever Ctrl-C has struck, even before or inside `start`. That is not
+    true of `Thread.join` or `Event.wait`.
+    """
+
+    def __init__(self, function: Callable[[], Result], name: str, daemon: bool = True) -> None:
+        self._function: Callable[[], Result] | None = function
+        self._name, self._daemon = f"tk-ckpt {name}", daemon
+        self._started = self._finished = False
+        self._claim: dict[str, int | None] = {}  # The thread that runs it; None if called off.
+        self._error: BaseException | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def start(self, *, or_run_here: bool = True) -> "Task[Result]":
+        try:
+            with deferring_ctrl_c():
+                threading.Thread(target=self._run, name=self._name, daemon=self._daemon).start()
+                self._started = True
+        except RuntimeError:  # Python is exiting, or has no thread to spare.
+            if or_run_here:
+                self._run()
+        return self
+
+    def wait(self, seconds: float = POLL) -> bool:
+        """Tell whether it has ended, after waiting for at most `seconds`."""
+        if not self._started and self._claim.setdefault("thread", None) is None:
+            return True
+        if not self._finished:
+            if self._claim.get("thread") == threading.get_ident():  # A finalizer that it set off.
+                return True
+            self._running.acquire(timeout=seconds)
+        return self._finished
+
+    def result(self, check: Callable[[], None] = lambda: None) -> Result:
+        """Wait, calling `check` now and then. Return what the function returns, or raise."""
+        while not self.wait():
+            check()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+        return self._result
+
+    def join(self) -> None:
+        while not self.wait():
+            pass
+
+    def _run(self) -> None:
+        if self._claim.setdefault("thread", threading.get_ident()) is None:
+            return
+        try:
+            assert self._function is not None
+            self._result = self._function()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._function = None  # Let go of what it holds before anyone sees it end.
+            self._finished = True
+            self._running.release()
 
 
 def cores() -> int:
@@ -36,18 +120,14 @@ def run_all(function: Callable[[Job], object], jobs: Iterable[Job], threads: int
             except BaseException as error:
                 failures.append(error)
 
-    helpers = []
+    helpers = [Task(work, "helper") for _ in range(min(threads, len(queue)) - 1)]
     try:
-        # Python 3.12 may refuse new threads at exit. This thread then does it all.
-        with contextlib.suppress(RuntimeError):
-            for _ in range(min(threads, len(queue)) - 1):
-                helper = threading.Thread(target=work, name="tk-ckpt helper")
-                helper.start()
-                helpers.append(helper)
+        for helper in helpers:
+            helper.start(or_run_here=False)
         work()
     finally:
         queue.clear()
         for helper in helpers:
             helper.join()
     if failures:
-        raise failures[0]
+        raise next((error for error in failures if not isinstance(error, Exception)), failures[0])

@@ -6,15 +6,17 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tk_ckpt._base.threads import deferring_ctrl_c
 from tk_ckpt._base.tree import listing
 from tk_ckpt._base.waiting import Wait
+from tk_ckpt._foreign.file_kind import refuse_dcp
 from tk_ckpt._format.manifest import DamagedError, Manifest
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.setting import changes, current_setting
 from tk_ckpt._reader import Reader
 from tk_ckpt._restore.plan import Plan
 from tk_ckpt._restore.sources import CheckpointSource, Source, TorchFileSource
-from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file, open_folder
+from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file, open_folder, resolve
 
 logger = logging.getLogger("tk.ckpt")
 
@@ -78,10 +80,13 @@ class _Search:
     def _candidates(self) -> tuple[int | None, list[Folder]]:
         """Return the index of the first root that has something, and its checkpoints."""
         store, fallbacks = self._request.store, self._request.fallbacks
+        if self._request.fork:
+            _check_fork(store.path, fallbacks[0])
         if folders := store.checkpoints():
             return 0, folders
         for index, path in enumerate(fallbacks, 1):
             if self._request.fork or exists(path):
+                refuse_dcp(path)
                 return index, [] if is_file(path) else find_checkpoints(path)
         if self._step is not None:
             raise FileNotFoundError(f"{store.path} has no step {self._step}: it has no checkpoint.")
@@ -128,6 +133,21 @@ class _Search:
         return False
 
 
+def _check_fork(directory: Path, source: Path) -> None:
+    """Refuse a fork that would write to its own source."""
+    own, given = resolve(directory), resolve(source)
+    try:
+        found = [resolve(folder.path) for folder in find_checkpoints(source)[-1:]]
+    except (OSError, ValueError):  # A file, or a source that has been deleted since the fork.
+        found = []
+    within_checkpoint = any(own.is_relative_to(path) for path in found)
+    if own in (given, *(path.parent for path in found)) or within_checkpoint:
+        raise ValueError(
+            f"Cannot fork {source} into {directory}, which is the source's own folder. Give the "
+            "Checkpointer a new folder. To go back within one run, use `tk-ckpt rollback`."
+        )
+
+
 class Restore:
     """One call of `restore` or `fork`, on one rank."""
 
@@ -151,7 +171,8 @@ class Restore:
         except BaseException:
             self._plan.undo()
             raise
-        self._plan.load_the_rest()
+        with deferring_ctrl_c():  # All of the state changes, or none.
+            self._plan.load_the_rest()
         logger.info("Restored step %d from %s.", source.step, source.path)
         if self._reader is None:
             return Restored(source.step, source.path, None, None)

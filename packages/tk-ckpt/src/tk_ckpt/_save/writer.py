@@ -1,107 +1,117 @@
-"""One save, from the snapshot to the durable folder."""
+"""One save, from the snapshot to the durable checkpoint.
+
+The training thread takes the snapshot. The writer's thread then meets the other ranks, and leaves
+the storage calls to a daemon thread, so that a disk that hangs cannot keep the process alive.
+"""
 
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from tk_ckpt._base.tensors import describe, is_dtensor
-from tk_ckpt._format.manifest import checksum, seal
+from tk_ckpt._base.threads import Task
+from tk_ckpt._base.waiting import Hurry, Wait
+from tk_ckpt._format.manifest import seal
 from tk_ckpt._format.values import Encoder
 from tk_ckpt._job.ranks import Ranks
-from tk_ckpt._job.setting import current_setting
 from tk_ckpt._save import sharing
+from tk_ckpt._save.description import Description
 from tk_ckpt._save.merge import merge
 from tk_ckpt._save.retention import Retention
 from tk_ckpt._save.snapshot import Snapshot
-from tk_ckpt._state.capture import capture
+from tk_ckpt._state.capture import Capture
 from tk_ckpt._storage import Draft, Store
 
 logger = logging.getLogger("tk.ckpt")
 
+Result = TypeVar("Result")
+
+
+@dataclass
+class _Save:
+    """What the training thread hands to the writer's."""
+
+    step: int
+    forked_from: dict[str, Any] | None
+    description: Description = field(init=False)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    superseded: list[int] = field(default_factory=list)
+    problem: Exception | None = None  # Why the snapshot failed.
+    committed: bool = False
+
 
 class Writer:
-    """Writes one checkpoint at a time. Only rank 0 lists the folder, locks it or renames in it."""
+    """Writes one checkpoint at a time. Only rank 0 lists, locks, commits and deletes."""
 
-    def __init__(self, store: Store, retention: Retention, ranks: Ranks) -> None:
+    def __init__(
+        self, store: Store, retention: Retention, ranks: Ranks, timeout: float, hurry: Hurry
+    ) -> None:
         self._store, self._retention, self._ranks = store, retention, ranks
+        self._timeout, self._hurry = timeout, hurry
         # The step that was restored, and the checkpoints that were then ahead of it.
         self.rewound: tuple[int, list[int]] | None = None
-        self.outcome: dict[str, Any] | None = None  # Rank 0's word on the last good save.
+        self.outcome: dict[str, Any] | None = None  # What rank 0 said after the last good save.
         self._snapshot = Snapshot()
-        self._done = threading.Event()  # `Thread.join` loses track of its thread on Ctrl-C.
-        self._done.set()
-        self._thread: threading.Thread | None = None
+        self._task: Task[None] | None = None
+        self._storage_call: Task[Any] | None = None
+        self._awaited = False  # Whether the training thread is waiting for the write.
         self._failure: BaseException | None = None
+        self._refusal: RuntimeError | None = None
 
     def try_lock(self) -> bool:
-        with contextlib.suppress(OSError, RuntimeError):
-            self._take_lock()
-            return True
-        return False
-
-    def _take_lock(self) -> None:
-        if self._store.lock(wait=False):
-            self._retention.forget()
+        """On rank 0: take the lock. If that fails, the next save tells all ranks why."""
+        try:
+            self._lock()
+        except RuntimeError as error:
+            self._refusal = error  # Rather than wait for the lock a second time.
+            return False
+        except OSError:
+            return False
+        return True
 
     def start(
         self,
-        state: Mapping[str, Any],
         step: int,
+        read_state: Callable[[], Capture],
         read_metrics: Callable[[], dict[str, Any]],
+        forked_from: dict[str, Any] | None,
         owner: object,
     ) -> None:
         """Take the snapshot and start the write, which keeps `owner` alive."""
-        save = _Save(step)
+        save = _Save(step, forked_from)
 
         def offer() -> dict[str, int]:
+            if self._storage_call is not None:  # One that timed out may still use the buffer.
+                wait = Wait(lambda: f"an earlier write to {self._store.path}", self._timeout)
+                while not self._storage_call.wait():
+                    wait.check()
             save.metrics = read_metrics()
-            return save.describe(state, self._ranks)
+            save.description = Description(read_state(), self._ranks)
+            return save.description.offer()
 
         def plan(offers: list[dict[str, int]]) -> list[Any]:
             with self._naming(step):
-                place = self._prepare(save)
-            return [[place, share] for share in sharing.assign(offers)]
+                draft = self._prepare(save)
+            return [[draft, share] for share in sharing.assign(offers)]
 
-        place, share = self._ranks.meet(offer, plan)
-        draft = Draft(*place)
-        self.rewound, rewound = None, self.rewound
-        problem = None
+        fields, share = self._ranks.meet(offer, plan)
         try:
-            self._snapshot.take({claim: save.parts[claim] for claim in share})
+            self._snapshot.take({claim: save.description.parts[claim] for claim in share})
         except Exception as error:  # The other ranks hear of it at the next meeting.
-            problem = error
-        save.parts.clear()
-
-        def finish(owner: object) -> None:
-            try:
-                self.outcome = self._ranks.meet(
-                    lambda: self._write(save, draft, problem),
-                    lambda reports: [self._commit(save, draft, reports)] * len(reports),
-                    self._store.discard_drafts,
-                )
-            except BaseException as error:
-                logger.error("The checkpoint of step %d was not saved: %s", step, error)
-                self._failure, self.rewound = error, rewound
-            finally:
-                self._done.set()
-
+            save.problem = error
+        save.description.parts.clear()
+        self._awaited = False
         # Not a daemon, so that a script's last checkpoint is finished before it exits.
-        self._thread = threading.Thread(
-            target=finish, args=(owner,), name="tk-ckpt writer", daemon=False
-        )
-        self._done.clear()
-        try:
-            self._thread.start()
-        except RuntimeError:  # The interpreter is exiting, or has no thread to spare.
-            self._thread = None
-            finish(owner)
+        self._task = Task(lambda: self._finish(save, Draft(*fields), owner), "writer", daemon=False)
+        self._task.start()
 
     def join(self) -> None:
-        self._done.wait()
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
+        """Wait for the write. Its own thread says when that takes long, and gives up."""
+        if self._task is not None:
+            self._awaited = True
+            self._task.join()
 
     def wait(self) -> None:
         """Wait for the write, and raise its failure, once."""
@@ -111,22 +121,45 @@ class Writer:
             raise failure
 
     def close(self) -> None:
-        self.join()
+        try:
+            self.join()
+        except KeyboardInterrupt:
+            self._hurry.exempt = False
+            self._hurry.start()
+            self.join()
+            raise
+        finally:
+            call = self._storage_call
+            if call is None or call.wait(0):
+                self._release()
+            else:  # It may yet commit, so no other job may write until it has ended.
+                Task(lambda: self._release(after=call), "unlock").start(or_run_here=False)
+
+    def _release(self, after: Task[Any] | None = None) -> None:
+        if after is not None:
+            after.join()
         self._store.unlock()
         self._snapshot.release()
 
-    @contextlib.contextmanager
-    def _naming(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            folder = self._store.folder(step).path
-            text = f"Cannot write the checkpoint {folder}: {error.strerror or error}"
-            raise (OSError(error.errno, text) if error.errno else OSError(text)) from error
+    def _lock(self) -> None:
+        refusal, self._refusal = self._refusal, None
+        if refusal is not None:
+            raise refusal
+        if not self._store.lock(wait=True):
+            return
+        self._retention.forget()
+        # A job holds no lock from its restore until its first step, which can take minutes.
+        steps = self._store.steps()
+        if self.rewound is not None and steps and steps[-1] < self.rewound[0]:
+            self._store.unlock()
+            raise RuntimeError(
+                f"{self._store.path} was rolled back to step {steps[-1]} after this job had "
+                f"restored step {self.rewound[0]}. Start the job again."
+            )
 
-    def _prepare(self, save: "_Save") -> Draft:
-        """On rank 0: check that the step may be saved, and make a folder for the files."""
-        self._take_lock()
+    def _prepare(self, save: _Save) -> Draft:
+        """On rank 0: check that the step may be saved, and make a place for the files."""
+        self._lock()
         self._store.discard_drafts()
         steps = self._store.steps()
         if self.rewound is not None and self.rewound[0] <= save.step:
@@ -135,65 +168,86 @@ class Writer:
         if staying and staying[-1] > save.step:
             raise ValueError(
                 f"Cannot save step {save.step}: {self._store.path} already has step {staying[-1]}. "
-                "Call restore() to go on from there, restore(step) to go back to an earlier "
-                "checkpoint, or use another folder."
+                "To go on from there, call restore() first; if the script does, another job has "
+                "saved since, so start it again. To go back to an earlier checkpoint, run "
+                "`tk-ckpt rollback`. For a new run, use another folder."
             )
         if save.step in staying and not save.metrics:
             save.metrics = self._retention.metrics(save.step) or {}
         return self._store.begin(save.step)
 
-    def _write(self, save: "_Save", draft: Draft, problem: Exception | None) -> dict[str, Any]:
-        if problem is not None:
-            raise problem
-        with self._naming(save.step):
-            return save.report | self._snapshot.write(self._store, draft, self._ranks.rank)
+    def _finish(self, save: _Save, draft: Draft, owner: object) -> None:
+        def write() -> dict[str, Any]:
+            if save.problem is not None:
+                raise save.problem
+            written = self._patiently(
+                save, lambda: self._snapshot.write(self._store, draft, self._ranks.rank)
+            )
+            return save.description.report | written
 
-    def _commit(self, save: "_Save", draft: Draft, reports: list[Any]) -> dict[str, Any]:
-        """On rank 0, once all files are flushed: publish the checkpoint, then drop old ones."""
+        def commit(reports: list[Any]) -> list[Any]:
+            self._patiently(save, lambda: self._commit(save, draft, reports))
+            return [self._patiently(save, self._prune)] * len(reports)
+
+        def discard() -> None:
+            if self._storage_call is None or self._storage_call.wait(0):
+                self._patiently(save, self._store.discard_drafts)
+
+        try:
+            self.outcome = self._ranks.meet(write, commit, discard)
+            self.rewound = None
+        except BaseException as error:
+            what = "was saved, but then" if save.committed else "was not saved"
+            logger.error("The checkpoint of step %d %s: %s", save.step, what, error)
+            self._failure = error
+
+    def _patiently(self, save: _Save, call: Callable[[], Result]) -> Result:
+        """Make a storage call. Its time counts only from when the script has to wait for it."""
+        path, rank = self._store.folder(save.step).path, self._ranks.rank
+        what = f"rank {rank}'s write of" if self._ranks.size > 1 else "the write of"
+        wait: Wait | None = None
+
+        def named() -> Result:
+            with self._naming(save.step):
+                return call()
+
+        def check() -> None:
+            nonlocal wait
+            self._hurry.check()
+            if self._awaited or not threading.main_thread().is_alive():
+                wait = wait or Wait(lambda: f"{what} step {save.step} to {path}", self._timeout)
+                wait.check()
+
+        task = self._storage_call = Task(named, "storage")
+        return task.start().result(check)
+
+    def _commit(self, save: _Save, draft: Draft, reports: list[Any]) -> None:
+        """On rank 0, once all ranks' files are durable."""
         tables = merge(reports)
         metrics = {name: Encoder().encode(value, (name,)) for name, value in save.metrics.items()}
-        head = {"step": save.step, "metrics": metrics, **save.setting, "world_size": len(reports)}
-        raw = seal(head | tables)
+        head = {"step": save.step, "metrics": metrics, **save.description.setting}
+        raw = seal(head | {"world_size": len(reports), "forked_from": save.forked_from} | tables)
         self._retention.forget([save.step, *save.superseded])
-        with self._naming(save.step):
-            aside = self._store.commit(draft, raw, list(tables["files"]), save.superseded)
-        if aside:
+        if aside := self._store.commit(draft, raw, list(tables["files"]), save.superseded):
             logger.warning("Moved the later steps %s to %s.", save.superseded, aside)
+        save.committed = True
         logger.info("Saved %s.", self._store.folder(save.step).path)
         sizes = {name: file["size"] for name, file in tables["files"].items()}
         self._retention.note_saved(save.step, save.metrics, sizes, raw)
+
+    def _prune(self) -> dict[str, Any] | None:
         try:
             self._retention.prune()
+            return {"best_step": self._retention.best_step()}
         except OSError as error:  # The new checkpoint is safe, so the run can go on.
-            logger.warning("Cannot delete an old checkpoint: %s", error)
-        return {"best_step": self._retention.best_step()}
+            logger.warning("Cannot delete old checkpoints: %s", error)
+            return None
 
-
-class _Save:
-    """What the training thread finds out for the writer's thread."""
-
-    def __init__(self, step: int) -> None:
-        self.step = step
-        self.metrics: dict[str, Any] = {}
-        self.setting: dict[str, Any] = {}
-        self.superseded: list[int] = []
-        self.parts: dict[str, sharing.Part] = {}  # By claim.
-        self.report: dict[str, Any] = {}
-
-    def describe(self, state: Mapping[str, Any], ranks: Ranks) -> dict[str, int]:
-        """Read the state, and return the size of each part that this rank could write."""
-        entries, tensors = capture(state)
-        parts = sharing.cut(tensors, ranks.size)
-        self.parts = dict(zip(sharing.claims(parts, ranks.rank), parts, strict=True))
-        self.setting = current_setting({part.data.device for part in parts})
-        meshes: dict[Any, str] = {}
-        described: dict[str, Any] = {}
-        for name, tensor in tensors.items():
-            mesh = tensor.device_mesh if is_dtensor(tensor) else None  # type: ignore[attr-defined]
-            if mesh is not None and mesh not in meshes:
-                meshes[mesh] = checksum(str(mesh.mesh.tolist()).encode())
-            described[name] = {"facts": describe(tensor), "mesh": meshes.get(mesh), "claims": []}
-        for claim, part in self.parts.items():
-            described[part.name]["claims"].append(claim)
-        self.report = {"entries": entries, "tensors": described}
-        return {claim: part.data.nbytes for claim, part in self.parts.items()}
+    @contextlib.contextmanager
+    def _naming(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            folder = self._store.folder(step).path
+            text = f"Cannot write the checkpoint {folder}: {error.strerror or error}"
+            raise (OSError(error.errno, text) if error.errno else type(error)(text)) from error

@@ -8,6 +8,7 @@ from tk_ckpt._storage.locate import (
     local_path,
     open_folder,
     open_store,
+    resolve,
 )
 from tk_ckpt._storage.protocol import Draft, File, Folder, Location, LockedError, Store
 
@@ -25,4 +26,5 @@ __all__ = [
     "local_path",
     "open_folder",
     "open_store",
+    "resolve",
 ]

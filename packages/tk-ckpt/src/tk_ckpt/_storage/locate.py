@@ -52,6 +52,11 @@ def exists(location: Location) -> bool:
     return status(local_path(location)) is not None
 
 
+def resolve(location: Location) -> Path:
+    """Return the one name of a place that links give several names."""
+    return Path(os.path.realpath(local_path(location)))
+
+
 def find_checkpoints(location: Location) -> list[Folder]:
     """Return the checkpoints, oldest first, of a checkpoint, a folder of them or a run's folder."""
     path = local_path(location)

@@ -51,7 +51,8 @@ class Folder(Protocol):
     def has_data(self) -> bool:
         """Tell whether it has a data file, which a folder that only has such a name does not."""
 
-    def read_manifest(self) -> bytes: ...
+    def read_manifest(self, limit: int | None = None) -> bytes:
+        """Return the manifest's bytes, or at most the first `limit` of them."""
 
     def open(self, name: str, size: int) -> File:
         """Open a data file that should have `size` bytes."""

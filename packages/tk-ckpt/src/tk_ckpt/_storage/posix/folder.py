@@ -22,14 +22,14 @@ class PosixFolder(Folder):
     def has_data(self) -> bool:
         return any(map(DATA_FILE.fullmatch, list_folder(self.path)))
 
-    def read_manifest(self) -> bytes:
+    def read_manifest(self, limit: int | None = None) -> bytes:
         def read() -> bytes:
             descriptor, found = _open(self.path, MANIFEST)
             with os.fdopen(descriptor, "rb") as file, _damage(self.path, MANIFEST):
                 if found.st_size > MAX_BYTES:
                     reason = f"{MANIFEST} is over the limit of {MAX_BYTES} bytes"
                     raise DamagedError(self.path, reason)
-                return file.read()
+                return file.read(limit)
 
         return retry(self.path / MANIFEST, read)
 
@@ -93,16 +93,8 @@ def _damage(folder: Path, name: str) -> Iterator[None]:
 
 
 def _open(folder: Path, name: str) -> tuple[int, os.stat_result]:
-    path, flags = folder / name, os.O_RDONLY | os.O_NONBLOCK  # A pipe would block.
     with _damage(folder, name):
-        try:
-            descriptor = os.open(path, flags)
-        except FileNotFoundError as error:
-            # NFS caches "not found". A file is surely missing only if its folder agrees.
-            if name not in list_folder(folder):
-                raise DamagedError(folder, f"{name} is missing") from error
-            refuse_dangling_link(path)
-            raise OSError(errno.ESTALE, "It is listed, but cannot be opened") from error
+        descriptor = _open_unless_missing(folder, name)
     try:
         found = os.fstat(descriptor)
         if not stat.S_ISREG(found.st_mode):
@@ -111,3 +103,14 @@ def _open(folder: Path, name: str) -> tuple[int, os.stat_result]:
         os.close(descriptor)
         raise
     return descriptor, found
+
+
+def _open_unless_missing(folder: Path, name: str) -> int:
+    """A file is surely missing only if a second try and its folder's listing both say so."""
+    for _ in range(2):
+        with contextlib.suppress(FileNotFoundError):
+            return os.open(folder / name, os.O_RDONLY | os.O_NONBLOCK)  # A pipe would block.
+    if name not in list_folder(folder):
+        raise DamagedError(folder, f"{name} is missing")
+    refuse_dangling_link(folder / name)
+    raise OSError(errno.ESTALE, "It is listed, but cannot be opened")

@@ -1,0 +1,73 @@
+"""Arguments of `restore` and `fork` that would break a later resume, and what to say of them."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tk_ckpt._base.tree import listing
+from tk_ckpt._restore.search import Request, Restored
+from tk_ckpt._storage import exists, find_checkpoints, is_checkpoint, is_file, resolve
+
+logger = logging.getLogger("tk.ckpt")
+
+
+def warn_of_missing_fallback(request: Request) -> None:
+    logger.warning(
+        "%s has no checkpoint, and the fallback %s does not exist, so this run starts from "
+        "scratch. If it should not, correct the path, or use fork(source), which requires one.",
+        request.store.path,
+        listing(request.fallbacks),
+    )
+
+
+def hazards(request: Request, restored: Restored | None, state: Mapping[str, Any]) -> list[str]:
+    """Return what is wrong with a `restore` in a script that trains on. One that reads is fine."""
+    found = []
+    if skipped := [name for name in request.skip if name in state]:
+        found.append(
+            f"restore(skip={skipped!r}) also skips that in this run's own checkpoints, so a run "
+            "that is killed and resumed ends differently. To leave entries out only at the start, "
+            f"use fork(source, skip={skipped!r}) with a new folder."
+        )
+    if request.step is not None and restored is not None and restored.later:
+        found.append(
+            f"restore(step={request.step}) goes back past step {restored.later[-1]}, and will go "
+            "back again at every restart, which loses the work done since. Go back once with "
+            f"`tk-ckpt rollback {request.store.path} {request.step}`, and call restore() without a "
+            "step."
+        )
+    return found
+
+
+def warn_of_other_origin(directory: Path, source: Path, origin: dict[str, Any] | None) -> None:
+    """Point out a `fork` whose folder holds another run, since its source is then not read."""
+    if origin is None:
+        how = "was not forked"
+    elif _is_another(source, origin):
+        how = f"was forked from {origin['path']}"
+    else:
+        return
+    logger.warning(
+        "fork() ignores %s and resumes the run in %s, which %s. To start from that source, give "
+        "the Checkpointer a new folder.",
+        source,
+        directory,
+        how,
+    )
+
+
+def _is_another(source: Path, origin: dict[str, Any]) -> bool:
+    """A changed path alone proves nothing, as the same source may have been moved."""
+    try:
+        if str(source) == origin["source"] or not exists(source):
+            return False
+        if not is_file(source) and is_checkpoint(source):
+            folder = find_checkpoints(source)[-1]
+            if folder.listed_step is None and folder.manifest().step != origin["step"]:
+                return True
+        known = resolve(origin["source"]), resolve(origin["path"])
+        related = any(path.is_relative_to(resolve(source)) for path in known)
+        return exists(origin["source"]) and not related
+    except (OSError, ValueError):
+        return False
