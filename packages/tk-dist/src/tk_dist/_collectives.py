@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tk_dist._group import (
     as_bytes,
+    broadcast_bytes,
     broadcast_object,
     gather_objects,
     get_rank,
@@ -23,13 +24,15 @@ from tk_dist._group import (
     plain_tensors,
     wire_device,
 )
+from tk_dist._waiting.blocking import disconnect, wait_for_collective
+from tk_dist._waiting.ranks import waiting
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Header:
-    """Stands in for a tensor, whose bytes are sent afterwards."""
+    """Describes a tensor to the other ranks. Its bytes are sent afterwards."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -51,8 +54,8 @@ def all_gather(value: Any) -> Any:
     """Return every rank's value, in rank order. Call this on every rank.
 
     Tensors come back concatenated, on the device of this rank's and with no autograd history.
-    Their first dimension may differ or be 0, and a scalar counts as one row. Anything else is
-    pickled and comes back as a list.
+    Their first dimension may differ or be 0, and a scalar counts as one row. Anything else, such
+    as a NumPy array, is pickled and comes back as a list.
 
     Examples:
         >>> all_gather(torch.tensor([1, 2]))
@@ -60,9 +63,14 @@ def all_gather(value: Any) -> Any:
         >>> all_gather({"seen": 3})
         [{'seen': 3}]
     """
+    with waiting("all_gather()"):
+        return _all_gather(value)
+
+
+def _all_gather(value: Any) -> Any:
     if isinstance(value, Tensor):
         value = torch.atleast_1d(value.to_dense())
-    headers = gather_objects(header_or_value(value))
+    headers = gather_objects(header_or_value(value), call="all_gather()")
     tensors = [rank for rank, header in enumerate(headers) if isinstance(header, Header)]
     if not tensors:
         return headers
@@ -71,7 +79,7 @@ def all_gather(value: Any) -> Any:
             f"all_gather was given a tensor only on ranks {tensors} of {len(headers)}. "
             "On a rank with nothing to add, pass torch.empty(0)."
         )
-    # A rank with no rows cannot always know what they would have looked like.
+    # A rank with no rows may not know their shape and dtype, so the other ranks decide.
     filled = [header for header in headers if header.shape[0]]
     first = filled[0] if filled else max(headers, key=lambda header: len(header.shape))
     if any((h.shape[1:], h.dtype) != (first.shape[1:], first.dtype) for h in filled):
@@ -89,7 +97,8 @@ def all_gather(value: Any) -> Any:
     if len(rows) > 1:
         received = [torch.empty_like(padded) for _ in rows]
         if padded.numel():
-            dist.all_gather([as_bytes(part) for part in received], as_bytes(padded))
+            parts = [as_bytes(part) for part in received]
+            wait_for_collective(dist.all_gather(parts, as_bytes(padded), async_op=True), None)
     return torch.cat([part[:n] for part, n in zip(received, rows, strict=True)]).to(value.device)
 
 
@@ -107,18 +116,20 @@ def broadcast(value: T, src: int = 0) -> T:
     size = get_world_size()
     if src not in range(size):
         raise ValueError(f"src={src!r} is not a rank: use 0 to {size - 1}.")
-    header = broadcast_object(header_or_value(value), src)
-    if size == 1 or not isinstance(header, Header):
-        return value if get_rank() == src else cast(T, header)
-    home = torch.device("cuda" if header.is_cuda else "cpu")
-    device = wire_device(home=home)
-    if get_rank() == src:
-        # A copy, as the input may be an inference tensor.
-        dist.broadcast(as_bytes(cast(Tensor, value)).to(device, copy=True), src)
-        return value
-    received = torch.empty(header.shape, dtype=header.dtype, device=device)
-    dist.broadcast(as_bytes(received), src)
-    return cast(T, received.to(home))
+    call = f"broadcast(src={src})"
+    with waiting(call):
+        header = broadcast_object(header_or_value(value), src, call=call)
+        if size == 1 or not isinstance(header, Header):
+            return value if get_rank() == src else cast(T, header)
+        home = torch.device("cuda" if header.is_cuda else "cpu")
+        device = wire_device(home=home)
+        if get_rank() == src:
+            # A copy, as the input may be an inference tensor.
+            broadcast_bytes(as_bytes(cast(Tensor, value)).to(device, copy=True), src)
+            return value
+        received = torch.empty(header.shape, dtype=header.dtype, device=device)
+        broadcast_bytes(received, src)
+        return cast(T, received.to(home))
 
 
 @contextlib.contextmanager
@@ -134,15 +145,24 @@ def main_first() -> Iterator[None]:
         download, or find what rank 0 downloaded
     """
     if get_rank() != 0:
-        if failure := broadcast_object(None, 0):
+        if failure := _hear_from_rank_0(None):
             raise RuntimeError(f"Rank 0 failed inside main_first():\n{failure}")
         yield
         return
     try:
         yield
-    except BaseException:
-        # A peer that is gone must not hide the error that matters.
-        with contextlib.suppress(RuntimeError):
-            broadcast_object(traceback.format_exc(), 0)
+    except KeyboardInterrupt:
+        if get_world_size() > 1:
+            disconnect(None)  # Telling the others would wait for any that has not come yet.
         raise
-    broadcast_object(None, 0)
+    except BaseException:
+        # A lost connection must not hide the body's error.
+        with contextlib.suppress(RuntimeError):
+            _hear_from_rank_0(traceback.format_exc())
+        raise
+    _hear_from_rank_0(None)
+
+
+def _hear_from_rank_0(failure: str | None) -> Any:
+    with waiting("main_first()"):
+        return broadcast_object(failure, 0, call="main_first()")

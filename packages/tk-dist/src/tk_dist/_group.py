@@ -1,4 +1,4 @@
-"""Questions about a process group, and Python objects sent through one."""
+"""A process group's rank and size, and the basic exchanges that the rest is built on."""
 
 import contextlib
 import io
@@ -9,7 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-Group = dist.ProcessGroup | None  # None is the default group.
+from tk_dist._waiting.blocking import Group as Group
+from tk_dist._waiting.blocking import wait_for_collective, wait_for_gpu
+from tk_dist._waiting.ranks import waiting
+
+_SLOT = 512  # Bytes. Smaller pickles are gathered in one collective, and larger ones in two.
+_LENGTH_BYTES = 8
 
 
 def has_group() -> bool:
@@ -39,9 +44,15 @@ def get_world_size() -> int:
 def barrier() -> None:
     """Wait until every rank has called this. Does nothing without a process group."""
     if has_group():
-        device = wire_device()
-        # Left to itself NCCL guesses a GPU from the rank, which is wrong under cyclic placement.
-        dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
+        with waiting("barrier()"):
+            barrier_in(None)
+
+
+def barrier_in(group: Group) -> None:
+    device = wire_device(group)
+    # Left to itself NCCL guesses a GPU from the rank, which is wrong under cyclic placement.
+    device_ids = [device.index] if device.type == "cuda" else None
+    wait_for_collective(dist.barrier(group, async_op=True, device_ids=device_ids), group)
 
 
 def rank_in(group: Group) -> int:
@@ -53,7 +64,7 @@ def size_of(group: Group) -> int:
 
 
 def wire_device(group: Group = None, home: torch.device | None = None) -> torch.device:
-    """Return where a tensor that lives on `home` (default: the CPU) must be to be sent."""
+    """Return the device from which the group can send a tensor on `home` (default: the CPU)."""
     home = home or torch.device("cpu")
     if not has_group() or f"{home.type}:" in dist.get_backend_config(group):
         return home
@@ -76,38 +87,80 @@ def plain_tensors() -> Iterator[None]:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        # Plain pickling would put the tensor on the sender's GPU in every rank.
-        if type(value) is torch.Tensor and value.is_cuda:
-            return _to_own_gpu, (value.detach().cpu(),)
+        # Plain pickling would make a CUDA context on the sender's GPU in every rank. Parameters and
+        # wrappers such as DTensor pickle the plain tensor inside them, which then comes here.
+        wraps = isinstance(value, torch.nn.Parameter) or hasattr(type(value), "__tensor_flatten__")
+        if isinstance(value, torch.Tensor) and value.is_cuda and not wraps:
+            return _to_own_gpu, (value.detach().to("cpu"),)
         return NotImplemented
 
 
 def _to_own_gpu(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.cuda()
+    return tensor.to("cuda")
 
 
-def _dumps(value: object) -> bytes:
+def dumps(value: object) -> bytes:
+    """Pickle `value`, so that its CUDA tensors arrive on the receiver's own GPU."""
     stream = io.BytesIO()
     _Pickler(stream).dump(value)
     return stream.getvalue()
 
 
+def _to_wire(data: bytes, length: int, group: Group) -> torch.Tensor:
+    """Return `data`, cut or padded to `length`, as a tensor that the group can send."""
+    tensor = torch.frombuffer(bytearray(data[:length].ljust(length)), dtype=torch.uint8)
+    device = wire_device(group)
+    if device.type == "cuda":
+        wait_for_gpu(group)  # The copy would wait for it too, but deaf to Ctrl-C.
+    return tensor.to(device)
+
+
+def _gather_bytes(data: bytes, length: int, group: Group) -> list[bytes]:
+    own = _to_wire(data, length, group)
+    rows = own.new_empty(size_of(group), length)
+    wait_for_collective(dist.all_gather(list(rows), own, group, async_op=True), group)
+    return [row.tobytes() for row in rows.cpu().numpy()]
+
+
 @plain_tensors()
-def gather_objects(value: Any, group: Group = None) -> list[Any]:
-    """Return every rank's value, in rank order."""
-    size = size_of(group)
-    if size == 1:
+def gather_objects(value: Any, group: Group = None, *, call: str = "another call") -> list[Any]:
+    """Return every rank's value, in rank order.
+
+    A public function passes its name as `call` in its first exchange. Ranks that are in different
+    functions then all raise, and do not take each other's data for their own.
+    """
+    if size_of(group) == 1:
         return [value]
-    pickles = [b""] * size
-    dist.all_gather_object(pickles, _dumps(value), group)
-    return [pickle.loads(data) for data in pickles]
+    data = dumps((call, value))
+    slots = _gather_bytes(len(data).to_bytes(_LENGTH_BYTES) + data[:_SLOT], _SLOT, group)
+    pickles = [slot[_LENGTH_BYTES:] for slot in slots]
+    longest = max(int.from_bytes(slot[:_LENGTH_BYTES]) for slot in slots)
+    if longest > _SLOT - _LENGTH_BYTES:
+        pickles = _gather_bytes(data, longest, group)
+    calls, values = zip(*map(pickle.loads, pickles), strict=True)  # `loads` ignores the padding.
+    for rank, theirs in enumerate(calls):
+        if theirs != calls[0]:
+            raise RuntimeError(
+                f"Rank 0 is in {calls[0]}, but rank {rank} is in {theirs}. Every rank must make "
+                "the same collective calls in the same order: look for one under `if is_main`."
+            )
+    return list(values)
+
+
+def broadcast_bytes(tensor: torch.Tensor, src: int, group: Group = None) -> None:
+    """Overwrite a contiguous `tensor` with that of the group's rank `src`."""
+    work = dist.broadcast(as_bytes(tensor), group=group, group_src=src, async_op=True)
+    wait_for_collective(work, group)
 
 
 @plain_tensors()
-def broadcast_object(value: Any, src: int) -> Any:
+def broadcast_object(value: Any, src: int, *, call: str) -> Any:
     if get_world_size() == 1:
         return value
     sending = get_rank() == src
-    box = [_dumps(value) if sending else b""]
-    dist.broadcast_object_list(box, src)
-    return value if sending else pickle.loads(box[0])
+    data = dumps(value) if sending else b""
+    # Gathered, so that every rank waits for all others and those who are late can be named.
+    length = gather_objects(len(data), call=call)[src]
+    tensor = _to_wire(data, length, None)
+    broadcast_bytes(tensor, src)
+    return value if sending else pickle.loads(tensor.cpu().numpy().tobytes())

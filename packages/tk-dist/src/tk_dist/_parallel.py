@@ -5,7 +5,6 @@
 
 import functools
 import inspect
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,18 +15,32 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from tk_dist._group import Group, as_bytes, gather_objects, plain_tensors, size_of, wire_device
+from tk_dist._group import (
+    barrier_in,
+    broadcast_bytes,
+    gather_objects,
+    plain_tensors,
+    size_of,
+    wire_device,
+)
 from tk_dist._sums.gradients import check_same_model, describe, is_sharded
-from tk_dist._sums.overlap import lane_for
+from tk_dist._sums.overlap import Lane, lane_for
+from tk_dist._torch import ExtensibleDDP, after_backward, inside_compiled, never_compiled
+from tk_dist._waiting.blocking import Group, disconnect, wait_for_futures
+from tk_dist._waiting.monitor import logger
+from tk_dist._waiting.ranks import WaitOnGpu, waiting
+
+_BACKWARD = "the gradient sums of backward()"
 
 
-class Replicated(DistributedDataParallel):
+class Replicated(ExtensibleDDP):
     """DDP that copies rank 0's buffers when a training step ends, not when the next one starts.
 
     Training sees the same values either way, but between steps all ranks are now alike.
     """
 
-    _alone = False  # While true, a forward pass involves no other rank.
+    runs_alone = False  # While true, a forward pass involves no other rank.
+    rebuilds_buckets_next = False
     _own_hook: Callable[[dist.GradBucket], Future[Tensor]] | None = None
 
     def __init__(self, module: nn.Module, ordered: bool, **options: Any) -> None:
@@ -42,71 +55,141 @@ class Replicated(DistributedDataParallel):
 
     def _attach(self) -> None:
         lane = lane_for(self.process_group, self.device) if self._ordered else None
-        # The reducer is C++, so the garbage collector could not see a cycle through it.
-        state = (weakref.proxy(self), lane)
-        dist._register_comm_hook(self.reducer, state, _on_bucket)
+        self.rebuilds_buckets_next = False
+        self.set_bucket_hook(_Averager(self, lane), _Averager.on_bucket)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and not self._alone:
+        if torch.is_grad_enabled() and not self.runs_alone:
             return super().forward(*inputs, **kwargs)
         if self.device_ids:
             (inputs,), (kwargs,) = self.to_kwargs(inputs, kwargs, self.device_ids[0])
         return self.module(*inputs, **kwargs)
 
+    def before_forward(self) -> None:
+        # DDP broadcasts in two kinds of forward pass: the one that rebuilds its buckets, and a
+        # second one before backward. That blocks in C++, so wait for late ranks here instead.
+        blocks = self.rebuilds_buckets_next or (
+            self.device.type == "cpu" and self.will_sync_module_buffers()
+        )
+        if blocks and not self.has_joined:
+            self.rebuilds_buckets_next = False
+            with waiting("the model's forward pass", self.process_group):
+                barrier_in(self.process_group)
+
     def register_comm_hook(self, state: object, hook: Callable[..., Future[Tensor]]) -> None:
         if self._ordered:
             raise RuntimeError(
-                "A communication hook would replace the ordered sums. "
-                "Pass ordered=False to parallelize."
+                "A communication hook would replace the ordered sums, which exact resume needs. "
+                "Leave the hook out. ordered=False allows it, but from three ranks up a restart "
+                "then changes the bits."
             )
         if self._own_hook is not None:
             raise RuntimeError("This model has a communication hook already; DDP takes only one.")
-        self._check_comm_hook(hook)
+        self.check_comm_hook(hook)
         self._own_hook = functools.partial(hook, state)
 
     def join_hook(self, **kwargs: Any) -> Any:
         if not kwargs.get("divide_by_initial_world_size", True):
             raise ValueError(
-                "parallelize always divides by the whole world size. "
-                "For divide_by_initial_world_size=False, use DistributedDataParallel itself."
+                "parallelize always divides by the whole world size. Leave out "
+                "divide_by_initial_world_size=False, or give every rank the same number of "
+                "batches, as tk's Loader does."
             )
         return super().join_hook(**kwargs)
 
-    @torch._disable_dynamo
+
+class _Averager:
+    """DDP's communication hook: it averages each bucket, and ends the step after the last."""
+
+    def __init__(self, model: Replicated, lane: Lane | None) -> None:
+        # DDP's reducer holds this. It is C++, so the garbage collector would not see a cycle.
+        self._model: Replicated = weakref.proxy(model)
+        self._lane, self._group = lane, model.process_group
+        self._steps = 0
+        self._pending: list[Future[Tensor]] = []
+        self._gpu_wait: WaitOnGpu | None = None
+
+    @never_compiled  # For a backward pass that is started from compiled code.
+    def on_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        if bucket.index() == 0:
+            self._pending.clear()  # An earlier backward pass may have failed midway.
+        if self._model.device.type == "cpu":
+            future = self._start_mean(bucket)
+        else:
+            with waiting(_BACKWARD, self._group):  # gloo blocks here, and so may NCCL.
+                future = self._start_mean(bucket)
+        self._pending.append(future)
+        if bucket.is_last():
+            self._after_last_bucket()
+        return future
+
+    def _start_mean(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        if self._model._own_hook is not None:
+            return self._model._own_hook(bucket)
+        if self._lane is not None:
+            return self._lane.mean(bucket.buffer())
+        gradients = bucket.buffer().mul_(1 / self._group.size())
+        work = dist.all_reduce(gradients, group=self._group, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+
+    def _after_last_bucket(self) -> None:
+        model = self._model
+        self._steps += 1
+        if self._steps == 1 and self._lane is None:
+            self._warn_if_unrepeatable()
+        # In these two cases DDP waits for the means, deaf to Ctrl-C, before any callback runs.
+        if model.has_joined or (model.static_graph and self._steps == 1):
+            with waiting(_BACKWARD, self._group):
+                self._wait_for_means()
+        if not model.has_joined:  # Ranks that have run out of data mirror only DDP's collectives.
+            after_backward(self._end_step)
+
+    @never_compiled
     def _end_step(self) -> None:
-        if self.will_sync_module_buffers():
-            self._sync_buffers()
+        model = self._model
+        with waiting(_BACKWARD, self._group):
+            self._wait_for_means()
+            if model.will_sync_module_buffers():
+                model.copy_buffers_from_rank_0()
         # A second forward pass before the next backward pass sets this again, as in stock DDP.
-        self.require_forward_param_sync = False
+        model.require_forward_param_sync = False
+        if model.static_graph or not model.find_unused_parameters:
+            model.rebuilds_buckets_next = self._steps == (2 if model.static_graph else 1)
 
-    def _distributed_broadcast_coalesced(
-        self, tensors: list[Tensor], buffer_size: int, authoritative_rank: int = 0
-    ) -> None:
-        # Through `.data`, so that a graph which saved a buffer can still run backward.
-        aliases = [tensor.data for tensor in tensors]
-        super()._distributed_broadcast_coalesced(aliases, buffer_size, authoritative_rank)
+    def _wait_for_means(self) -> None:
+        futures, self._pending = self._pending, []
+        device = self._model.device
+        if device.type == "cpu":
+            try:
+                wait_for_futures(futures)
+            except KeyboardInterrupt:
+                if self._lane is not None:
+                    disconnect(self._lane.group)
+                raise
+        elif device.type == "cuda" and futures and not torch.cuda.is_current_stream_capturing():
+            futures[-1].wait()  # Only the stream waits. DDP is about to make it do so anyway.
+            if self._gpu_wait is not None:
+                self._gpu_wait.__exit__(None, None, None)
+            stream = torch.cuda.current_stream(device)
+            self._gpu_wait = WaitOnGpu(_BACKWARD, self._group, stream).__enter__()
 
-
-@torch._disable_dynamo  # For a backward pass that is started from compiled code.
-def _on_bucket(state: tuple[Replicated, Any], bucket: dist.GradBucket) -> Future[Tensor]:
-    model, lane = state
-    # Ranks that have left a `join()` block mirror only stock DDP's collectives.
-    if bucket.is_last() and not model._join_config.enable:
-        torch.autograd.Variable._execution_engine.queue_callback(model._end_step)
-    if model._own_hook is not None:
-        return model._own_hook(bucket)
-    if lane is not None:
-        return lane.mean(bucket.buffer())  # type: ignore[no-any-return]
-    gradients = bucket.buffer().mul_(1 / model.process_group.size())
-    work = dist.all_reduce(gradients, group=model.process_group, async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+    def _warn_if_unrepeatable(self) -> None:
+        model = self._model
+        keeps_buckets = model.find_unused_parameters and not model.static_graph
+        repeatable = keeps_buckets and dist.get_backend(self._group) == "gloo"
+        if self._group.size() > 2 and self._group.rank() == 0 and not repeatable:
+            logger.warning(
+                f"With parallelize(ordered=False) on {self._group.size()} ranks, the order of the "
+                "gradient sums changes after a restart, so a resumed run will not have the bits "
+                "of an unbroken one. For exact resume, leave out ordered=False."
+            )
 
 
 def parallelize(model: nn.Module, *, ordered: bool = True, **ddp_options: Any) -> nn.Module:
     """Wrap `model` in `DistributedDataParallel`, from rank 0's weights. Call this on every rank.
 
-    On one rank this returns the model itself. So it does, after copying rank 0's weights, if the
-    model has nothing to train. Move the model to its device first. `ddp_options` go to DDP.
+    Move the model to its device first. `ddp_options` go to DDP. On one rank this returns the model
+    itself. A model with nothing to train gets rank 0's weights, and is returned unwrapped too.
 
     With `ordered`, gradients are added in a fixed order. Stock DDP's order depends on its buckets,
     which it rearranges after the first step, so from three ranks up a restart changes the bits.
@@ -131,10 +214,13 @@ def parallelize(model: nn.Module, *, ordered: bool = True, **ddp_options: Any) -
         raise ValueError(
             "This model is sharded, and FSDP2 averages its gradients. Use it as it is."
         )
-    if any(parameter.requires_grad for parameter in model.parameters()):
-        return Replicated(model, ordered, **ddp_options)
-    _copy_from_first_rank([*model.parameters(), *model.buffers()], group)
-    return model
+    with waiting("parallelize()", group):
+        # DDP's constructor blocks in C++, so wait for late ranks before it.
+        gather_objects(None, group, call="parallelize()")
+        if any(parameter.requires_grad for parameter in model.parameters()):
+            return Replicated(model, ordered, **ddp_options)
+        _copy_from_first_rank([*model.parameters(), *model.buffers()], group)
+        return model
 
 
 @plain_tensors()
@@ -142,26 +228,24 @@ def _copy_from_first_rank(tensors: list[Tensor], group: Group) -> None:
     check_same_model(gather_objects(describe(tensors), group))
     for tensor in tensors:
         sent = tensor.to(wire_device(group, tensor.device)).contiguous()
-        dist.broadcast(as_bytes(sent), group=group, group_src=0)
+        broadcast_bytes(sent, 0, group)
         tensor.copy_(sent)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Return the model inside any DDP and `torch.compile` wrappers, in whatever order.
 
-    A model's own attribute called `module` is no wrapper, and stays.
+    A model's own attribute called `module` is not taken for a wrapper.
 
     Examples:
         >>> model = nn.Linear(2, 1)
         >>> unwrap(parallelize(model)) is model
         True
     """
-    # The compiler is slow to import, and until someone has there is no compiled module.
-    compiler = sys.modules.get("torch._dynamo.eval_frame")
     while True:
         if isinstance(model, DistributedDataParallel | nn.DataParallel):
             model = model.module
-        elif compiler is not None and isinstance(model, compiler.OptimizedModule):
-            model = model._orig_mod
+        elif (inner := inside_compiled(model)) is not None:
+            model = inner
         else:
             return model

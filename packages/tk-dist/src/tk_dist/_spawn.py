@@ -11,16 +11,17 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from tk_dist._group import has_group
+from tk_dist._group import dumps, has_group
 from tk_dist._launch.closing import close
 from tk_dist._launch.launchers import Launch
+from tk_dist._waiting.monitor import Wait, name_ranks
 from tk_dist._world import start
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ def spawn(fn: Callable[..., T], nprocs: int, *args: Any) -> list[T]:
         raise ValueError(f"nprocs={nprocs!r} must be a whole number of at least 1.")
     try:
         # Not multiprocessing's pickler, with which all ranks would share each tensor's memory.
-        call = pickle.dumps((fn, args))
+        call = dumps((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(
             f"spawn cannot send {fn!r} and its arguments to the ranks: {error}. Use a function "
@@ -59,17 +60,37 @@ def spawn(fn: Callable[..., T], nprocs: int, *args: Any) -> list[T]:
         ranks: list[BaseProcess] = []
         try:
             for rank in range(nprocs):
-                process = context.Process(target=_main, args=(folder, rank, nprocs))
-                process.start()
-                ranks.append(process)
-            _watch(ranks, folder)
+                ranks.append(context.Process(target=_main, args=(folder, rank, nprocs)))
+                ranks[-1].start()
+            _watch(ranks, folder, until=any)
+            with _WaitForTheRest(ranks):
+                _watch(ranks, folder, until=all)
         finally:
-            _stop(ranks)
+            _stop([process for process in ranks if process.pid is not None])
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(nprocs)]
 
 
-def _watch(ranks: Sequence[BaseProcess], folder: Path) -> None:
-    """Return when all ranks have ended well, or raise the first failure."""
+class _WaitForTheRest(Wait):
+    """From the first rank's end. Until then the ranks may simply have much to do."""
+
+    def __init__(self, ranks: Sequence[BaseProcess]) -> None:
+        super().__init__()
+        self._sentinels = [process.sentinel for process in ranks]
+
+    def message(self) -> str:
+        # Not `is_alive`, with which two threads could race to collect an exit code.
+        ended = multiprocessing.connection.wait(self._sentinels, timeout=0)
+        running = [rank for rank, sentinel in enumerate(self._sentinels) if sentinel not in ended]
+        return (
+            f"spawn() has waited {self.seconds:.0f} s for {name_ranks(running)} to end. The other "
+            "ranks have ended."
+        )
+
+
+def _watch(
+    ranks: Sequence[BaseProcess], folder: Path, until: Callable[[Iterable[bool]], bool]
+) -> None:
+    """Return when `any` or `all` ranks have ended well, or raise the first failure."""
     while True:
         reported = (folder / "failure").exists()
         if reported:
@@ -82,7 +103,7 @@ def _watch(ranks: Sequence[BaseProcess], folder: Path) -> None:
                 raise RuntimeError(f"Rank {rank} ended with {how} before it returned a result.")
         if reported:
             raise _load_failure(folder / "failure")
-        if None not in codes and not (folder / "failure").exists():
+        if until(code is not None for code in codes) and not (folder / "failure").exists():
             return
         alive = [process.sentinel for process in ranks if process.is_alive()]
         multiprocessing.connection.wait(alive, timeout=0.1)
@@ -115,7 +136,7 @@ def _main(folder: Path, rank: int, size: int) -> None:
         torch.set_num_threads(1)  # Whatever `size` is, since the thread count changes bits.
     try:
         backend = "nccl" if torch.cuda.device_count() >= size else "gloo"
-        start(Launch("python", rank, size, rank), backend, (folder / "store").as_uri(), None)
+        start(Launch("python", rank, size, rank), backend, (folder / "store").as_uri())
         fn, args = pickle.loads((folder / "call").read_bytes())
         result = pickle.dumps(fn(*args))
         (folder / f"{rank}.result").write_bytes(result)
@@ -125,7 +146,7 @@ def _main(folder: Path, rank: int, size: int) -> None:
             pickled = pickle.dumps(error)
         report = folder / f"{rank}.failure"
         report.write_bytes(pickle.dumps((rank, traceback.format_exc(), pickled)))
-        # Only the first link succeeds: later failures are mostly its echoes.
+        # Only the first link succeeds: later failures are mostly caused by the first.
         with contextlib.suppress(FileExistsError):
             (folder / "failure").hardlink_to(report)
         sys.exit(1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tk_dist._group import Group, gather_objects, rank_in
 from tk_dist._sums.gradients import is_sharded
 from tk_dist._sums.ordered import divide, reduce_dense, widen
+from tk_dist._torch import own_buffers
 
 Values = dict[str, Tensor]  # By the buffer's name.
 
@@ -34,29 +35,29 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 class StepBuffers:
-    """Gives each micro-batch the step's buffers, and combines what they made of them."""
+    """Starts each micro-batch from the same buffer values, and combines their updates."""
 
     def __init__(self, model: nn.Module) -> None:
         self._slots = {
             f"{prefix}.{name}".lstrip("."): _Slot(module, name, tensor, tensor.clone())
             for prefix, module in model.named_modules()
-            for name, tensor in module._buffers.items()
+            for name, tensor in own_buffers(module).items()
             if tensor is not None
             and not (nn.parameter.is_lazy(tensor) or is_sharded(tensor))
             and tensor.layout == torch.strided
         }
         self._changes: Counter[str] = Counter()  # How many micro-batches changed each float.
-        self._firsts: Values = {}  # The other buffers, as the first to change them left them.
+        self._firsts: Values = {}  # Each integer buffer after the first change to it.
 
     def take(self) -> Values:
-        """Put back the step's buffers, and return the float ones that had changed."""
+        """Reset the buffers to the start of the step. Return the new values of changed floats."""
         changed = {}
         for name, slot in list(self._slots.items()):
-            now = slot.module._buffers.get(slot.attribute)
+            now = own_buffers(slot.module).get(slot.attribute)
             if now is None or (now.shape, now.dtype) != (slot.start.shape, slot.start.dtype):
-                # A cache that grew. Its module remembers the new size, so it must stay.
+                # A cache that grew. Its module remembers the new size, so it cannot be reset.
                 del self._slots[name]
-            # By value, since BatchNorm's kernels do not advance the version counter.
+            # Compared by value, since BatchNorm's kernels do not advance the version counter.
             elif not torch.equal(_bits(now), _bits(slot.start)):
                 changed[name] = now.clone()
         for name in changed:
@@ -81,10 +82,10 @@ class StepBuffers:
             if None in found or len(set(found)) > 1:
                 raise ValueError(
                     f"accumulate cannot combine the buffer {name!r}, whose shape differs between "
-                    "micro-batches or ranks. Give it one shape, or make it a plain attribute."
+                    "micro-batches or ranks. Register it at its largest shape, and write into it."
                 )
 
-        # With only the owner's value in it, the sum of such a buffer is that value.
+        # Only the owner adds an integer buffer to the sum, so every rank gets the owner's value.
         owned = {n: self._firsts[n] for n, owner in owners.items() if owner == rank_in(group)}
         totals = {name: torch.empty_like(widen(self._slots[name].start)) for name in names}
         reduce_dense(totals, [parts[0] | owned, *parts[1:]], count, group)
@@ -97,5 +98,5 @@ class StepBuffers:
 
     def _write(self, name: str, value: Tensor) -> None:
         slot = self._slots[name]
-        slot.module._buffers[slot.attribute] = slot.tensor  # The module may have rebound it.
+        own_buffers(slot.module)[slot.attribute] = slot.tensor  # The module may have replaced it.
         slot.tensor.data.copy_(value)

@@ -18,9 +18,14 @@ from tk_dist._parallel import Replicated, unwrap
 from tk_dist._sums.gradients import Gradients, is_sharded, mean_gradients
 from tk_dist._sums.ordered import add_any, widen
 from tk_dist._sums.tree import Fold
+from tk_dist._torch import add_each
+from tk_dist._waiting.blocking import wait_for_collective
+from tk_dist._waiting.ranks import waiting
 
 T = TypeVar("T")
 Sums = tuple[Gradients, Values]
+
+_START, _END = "the start of the accumulate loop", "the end of the accumulate loop"
 
 _loops: weakref.WeakValueDictionary[int, Generator[Any, None, None]] = weakref.WeakValueDictionary()
 
@@ -72,13 +77,13 @@ def _run(model: nn.Module, micro_batches: list[T]) -> Generator[tuple[int, T], N
     try:
         with _without_ddp(wrappers):
             for index, micro_batch in enumerate(micro_batches, rank_in(group) * share):
-                # Else the first micro-batch on a rank would build another graph than the rest.
+                # With cached casts, a rank's first micro-batch would round unlike its others.
                 torch.clear_autocast_cache()
                 yield index, micro_batch
                 step.collect(index)
     except BaseException:
         step.drop()
-        # No waiting: this rank's own exception must not be held up.
+        # This does not wait for the other ranks, which would hold up this rank's own exception.
         with contextlib.suppress(RuntimeError):
             _report(group, left_early=True)
         warnings.warn(
@@ -88,19 +93,21 @@ def _run(model: nn.Module, micro_batches: list[T]) -> Generator[tuple[int, T], N
         )
         raise
     try:
-        if quitters := _report(group, left_early=False):
-            raise RuntimeError(
-                f"Ranks {quitters} left the accumulate loop early, by a break or an exception, so "
-                "this step has no gradients. Every rank must run the loop to its end."
-            )
-        step.finish(share, group)
+        with waiting(_END, group):
+            if quitters := _report(group, left_early=False):
+                raise RuntimeError(
+                    f"Ranks {quitters} left the accumulate loop early, by a break or an exception, "
+                    "so this step has no gradients. Every rank must run the loop to its end."
+                )
+            step.finish(share, group)
     except BaseException:
         step.drop()
         raise
 
 
 def _total_count(share: int, group: Group) -> int:
-    shares = gather_objects(share, group)
+    with waiting(_START, group):
+        shares = gather_objects(share, group, call=_START)
     count: int = sum(shares)
     if count == 0:
         raise ValueError("accumulate was given no micro-batches.")
@@ -116,20 +123,16 @@ def _total_count(share: int, group: Group) -> int:
 
 @plain_tensors()
 def _report(group: Group, *, left_early: bool) -> list[int]:
-    """Tell all ranks how the loop ended here. If it ran to its end, return where it did not."""
+    """Tell all ranks whether this one left the loop early. If not, return the ranks that did."""
     size = size_of(group)
     if size == 1:
         return []
-    flags = torch.zeros(size, dtype=torch.int32, device=wire_device(group))
-    flags[rank_in(group)] = left_early
+    # Made on the device: a copy from the host would wait for the GPU.
+    flags = (torch.arange(size, device=wire_device(group)) == rank_in(group)).int() * left_early
     work = dist.all_reduce(flags, group=group, async_op=True)
     if left_early:
         return []
-    try:
-        work.wait()
-    except RuntimeError as error:
-        error.add_note("A rank did not reach the end of the accumulate loop; see its own output.")
-        raise
+    wait_for_collective(work, group)
     return [rank for rank, flag in enumerate(flags.tolist()) if flag]
 
 
@@ -142,8 +145,8 @@ def _without_ddp(wrappers: list[DistributedDataParallel]) -> Iterator[None]:
             if isinstance(wrapper, Replicated):
                 # Inside DDP's forward, torch.compile cuts the graph at the buckets. It would then
                 # fuse other operations than on one rank, and round differently.
-                wrapper._alone = True
-                stack.callback(setattr, wrapper, "_alone", False)
+                wrapper.runs_alone = True
+                stack.callback(setattr, wrapper, "runs_alone", False)
         yield
 
 
@@ -155,7 +158,7 @@ class _Step:
         if fsdp := sys.modules.get("torch.distributed.fsdp"):
             for module in model.modules():
                 if isinstance(module, fsdp.FSDPModule):
-                    module.reshard()  # After an evaluation it lists gathered copies as parameters.
+                    module.reshard()  # After an evaluation its parameters are still unsharded.
         self._count = count
         self._fold = Fold(count, _add_sums)
         self._buffers = StepBuffers(model)
@@ -166,7 +169,7 @@ class _Step:
 
     @plain_tensors()
     def collect(self, index: int) -> None:
-        """Move what a micro-batch left in the model into the tree."""
+        """Move a micro-batch's gradients and buffer updates from the model into the sums."""
         gradients, addresses = {}, set()
         for key, parameter in enumerate(self._replicated):
             grad, parameter.grad = parameter.grad, None
@@ -184,7 +187,7 @@ class _Step:
     @plain_tensors()
     def finish(self, share: int, group: Group) -> None:
         gradients, buffers = zip(*self._fold.values, strict=True)
-        means = mean_gradients(self._replicated, gradients, self._count, group)
+        means = mean_gradients(self._replicated, gradients, self._count, group, _END)
         self._buffers.finish(buffers, self._count, group)
         for key, mean in means.items():
             self._replicated[key].grad = mean.to(self._replicated[key].dtype)
@@ -220,4 +223,4 @@ def _add_into(left: dict[T, Tensor], right: dict[T, Tensor]) -> None:
             targets.append(left[key])
             addends.append(value)
     if targets:
-        torch._foreach_add_(targets, addends)
+        add_each(targets, addends)

@@ -1,8 +1,8 @@
 """Finding the store when the launcher names no port.
 
-A port computed from the job's number may be taken, by a stranger or by another job. So the leader
-takes the first free one of a few, and there tells whoever connects which job it is and where its
-store listens. The others try each port, and only read: no stranger is ever sent a byte.
+A port computed from the job's id may be taken by another program or job. So the leader computes a
+few ports and listens on the first free one. To whoever connects, it sends the job's token and the
+port of its store. The other ranks try each port and only read, so another program is sent nothing.
 """
 
 import contextlib
@@ -14,11 +14,11 @@ from collections.abc import Iterator
 # Below the ports that Linux hands out by itself, and below torchrun's 29400 and 29500.
 _PORTS = range(20000, 29000)
 _TRIES = 8
-_PATIENCE = 1.0  # Seconds for one connection. The caller tries again.
+_CONNECT_SECONDS = 1.0  # For one attempt. The caller tries again.
 
 
 def listens(host: str, port: int) -> bool:
-    with contextlib.suppress(OSError), socket.create_connection((host, port), _PATIENCE):
+    with contextlib.suppress(OSError), socket.create_connection((host, port), _CONNECT_SECONDS):
         return True
     return False
 
@@ -29,7 +29,7 @@ class Beacon:
         ports = [] if preferred_port is None else [preferred_port]
         for n in range(_TRIES):
             ports.append(_PORTS[int.from_bytes(self._token[4 * n : 4 * n + 4]) % len(_PORTS)])
-        # Two jobs without a name would take each other's ranks if both found a port.
+        # Two jobs without an id have the same token. With one port, the second fails at once.
         self.ports = ports if job else ports[:1]
 
     @contextlib.contextmanager
@@ -65,7 +65,7 @@ class Beacon:
         """Return the port of this job's store, if its leader is listening yet."""
         for port in self.ports:
             try:
-                with socket.create_connection((host, port), _PATIENCE) as connection:
+                with socket.create_connection((host, port), _CONNECT_SECONDS) as connection:
                     answer = connection.recv(len(self._token) + 2)
             except socket.gaierror:  # Look-ups can be slow, and no other port would fare better.
                 return None

@@ -1,10 +1,10 @@
 """Closing the process group at exit, without waiting for a peer that will never come."""
 
 import atexit
+import concurrent.futures
 import contextlib
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -14,8 +14,12 @@ import torch
 import torch.distributed as dist
 
 from tk_dist._sums.overlap import thread_lanes
+from tk_dist._torch import abort_all_groups
+from tk_dist._waiting.blocking import in_thread, on_this_gpu
+from tk_dist._waiting.monitor import logger
 
 _GRACE = 5.0  # Seconds for the peers to finish a collective that this rank has finished.
+_CLOSE_SECONDS = 20.0
 _TAG = 0x746B
 
 
@@ -30,22 +34,23 @@ def _close_if_ours(pid: int, group: Callable[[], object]) -> None:
 
 
 def close(*, failing: bool) -> None:
+    rank = dist.get_rank()
     if dist.get_backend() == "gloo":
         deadline = time.monotonic() + (0 if failing else _GRACE)
         for group in [dist.group.WORLD, *(lane.group for lane in thread_lanes.values())]:
             _say_goodbye(group, deadline)
-        _finishes(dist.destroy_process_group)
-    elif failing or not _finishes(dist.destroy_process_group):
+        _finishes(dist.destroy_process_group, rank)
+    elif failing or not _finishes(dist.destroy_process_group, rank):
         # NCCL's orderly shutdown waits for collectives that may never end.
-        _finishes(dist.distributed_c10d._abort_process_group)
+        _finishes(abort_all_groups, rank)
 
 
 def _say_goodbye(group: dist.ProcessGroup | None, deadline: float) -> None:
     """Wait until all peers are leaving too, or else break the connections.
 
-    A peer's last collective can fail if this rank's sockets close first. Tagged messages, unlike a
-    barrier, cannot be mistaken for a collective that the peer is still in. When one times out gloo
-    fails all that is pending in the group, so that nothing is left for its destructor to wait for.
+    A peer's last collective can fail if this rank's sockets close first. A barrier could be matched
+    with that collective, so this uses tagged messages. When one of them times out, gloo fails all
+    that is pending in the group, which leaves nothing for the group's destructor to wait for.
     """
     with contextlib.suppress(RuntimeError, ValueError):  # A peer or the group is gone already.
         peers = [r for r in dist.get_process_group_ranks(group) if r != dist.get_rank()]
@@ -60,19 +65,15 @@ def _say_goodbye(group: dist.ProcessGroup | None, deadline: float) -> None:
                 work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
 
 
-def _finishes(function: Callable[[], object]) -> bool:
+def _finishes(function: Callable[[], object], rank: int) -> bool:
     """Call `function`, but do not wait long for it."""
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
-
-    def call() -> None:
-        with torch.cuda.device(gpu):  # A new thread would start on GPU 0.
-            function()
-
-    thread = threading.Thread(target=call, name="tk-dist-close", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # Some releases of Python 3.12 start no thread at exit.
-        function()
-        return True
-    thread.join(4 * _GRACE)
-    return not thread.is_alive()
+    future = in_thread(on_this_gpu(function))
+    if concurrent.futures.wait([future], _CLOSE_SECONDS).not_done:
+        logger.warning(
+            f"Rank {rank} has waited {_CLOSE_SECONDS:g} s for its process group to close, and "
+            "stops waiting. Another rank is probably still running, or has skipped a collective."
+        )
+        return False
+    if error := future.exception():
+        logger.warning(f"Rank {rank} could not close its process group: {error}")
+    return True

@@ -1,4 +1,4 @@
-"""Slurm's compressed lists."""
+"""Slurm's compressed lists of hosts and of task counts."""
 
 import re
 

@@ -1,6 +1,5 @@
 """What the environment says about how this process was started."""
 
-import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,12 +7,19 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from tk_dist._launch.hostlist import first_host, tasks_per_node
+from tk_dist._waiting.monitor import logger
 
 T = TypeVar("T")
 Launcher = Literal["python", "torchrun", "srun", "mpirun"]
 LOOPBACK = "127.0.0.1"
 
-logger = logging.getLogger("tk.dist")
+# Launchers' names for the local rank. MPI's come first, as mpirun can run inside a Slurm job.
+_LOCAL_RANK_NAMES = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
 
 
 @dataclass(frozen=True)
@@ -22,9 +28,10 @@ class Launch:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    host: str | None = None  # Where the ranks meet, if the launcher tells.
-    leader: bool | None = None  # Whether they meet at this process. None: they meet at rank 0.
-    job: str = ""  # Tells this launch from any other at the same time, if the launcher can.
+    host: str | None = None  # The rendezvous host, if the launcher names one.
+    leader: bool | None = None  # Whether this process hosts the rendezvous. None: rank 0 does.
+    job: str = ""  # An id that no other running job has, if the launcher gives one.
+    local_rank_is_guess: bool = False  # If so, the ranks of a node compare theirs when they meet.
 
 
 def variable(name: str) -> str | None:
@@ -83,7 +90,7 @@ def find_launch() -> Launch:
         return _mpirun("PMI_", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     if in_step:
         return _srun()
-    # Only now is half of torchrun's set an error: batch scripts often export WORLD_SIZE.
+    # RANK or WORLD_SIZE alone is an error only here, as batch scripts often export WORLD_SIZE.
     if variable("RANK") or variable("WORLD_SIZE"):
         return _torchrun()
     if variable("LOCAL_RANK") not in (None, "-1"):  # Some tools say "not distributed" with -1.
@@ -107,11 +114,19 @@ def warn_of_idle_tasks() -> None:
 def _torchrun() -> Launch:
     rank, size = _rank_and_size("RANK", "WORLD_SIZE")
     if variable("LOCAL_RANK"):
-        local_rank = integer("LOCAL_RANK", 0)
-    else:
-        # Started by hand on one machine, or by an operator that gives each rank a container.
-        local_rank = rank if variable("MASTER_ADDR") in ("localhost", LOOPBACK) else 0
-    return Launch("torchrun", rank, size, local_rank)
+        return Launch("torchrun", rank, size, integer("LOCAL_RANK", 0))
+    return Launch("torchrun", rank, size, _guess_local_rank(rank, size), local_rank_is_guess=True)
+
+
+def _guess_local_rank(rank: int, size: int) -> int:
+    """For a script that exported RANK and WORLD_SIZE, perhaps from another launcher's variables."""
+    name = next(filter(variable, _LOCAL_RANK_NAMES), None)
+    # Ranks that a batch script or a single task started all inherit its SLURM_LOCALID of 0.
+    tasks = variable("SLURM_STEP_NUM_TASKS")
+    inherited = name == "SLURM_LOCALID" and variable(name) == "0" and tasks != str(size)
+    if name is not None and not inherited:
+        return integer(name, 0)
+    return rank if variable("MASTER_ADDR") in ("localhost", LOOPBACK) else 0
 
 
 def _mpirun(prefix: str, local_rank_name: str, local_size_name: str) -> Launch:
@@ -134,9 +149,10 @@ def _in_slurm_step() -> bool:
 
 
 def _in_batch_script() -> bool:
-    """Tell a batch script that inherited a step's variables, because a step submitted it.
+    """Return whether this runs directly in a batch script, and not in a task of srun.
 
-    Its variables are just like a task's. But Slurm's daemon, its parent, names what it runs.
+    A batch script that was submitted from a step inherits that step's variables, and so looks like
+    a task. But its parent, slurmstepd, has "JOB.batch" in its process title.
     """
     try:
         status = Path("/proc", variable("SLURM_TASK_PID") or "none", "stat").read_bytes()

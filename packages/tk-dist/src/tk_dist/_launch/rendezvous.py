@@ -3,7 +3,8 @@
 # torch re-exports what this uses in a way that mypy does not follow.
 # mypy: disable-error-code="attr-defined, name-defined"
 
-import time
+import concurrent.futures
+import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar
@@ -13,47 +14,120 @@ import torch.distributed as dist
 
 from tk_dist._launch.beacon import Beacon, listens
 from tk_dist._launch.launchers import Launch, integer, variable
+from tk_dist._waiting.blocking import in_thread
+from tk_dist._waiting.monitor import Wait, name_ranks
+from tk_dist._waiting.ranks import ask_store
 
 T = TypeVar("T")
+
+_SILENT_STORE = "the store there does not answer"
+_LAST_ANSWER_SECONDS = 5.0  # After the timeout, for a store that works to tell who is missing.
 
 # Kept open: a peer that starts a second group may connect before rank 0 has left the first.
 _servers: dict[int, dist.Store] = {}
 
 
-class _Meeting:
-    """One rank's attempt to meet the others at `address` before a deadline."""
+class Rendezvous(Wait):
+    """One rank's attempt to meet the others before a deadline. Use it in a `with` block."""
 
-    def __init__(self, launch: Launch, address: str, timeout: timedelta) -> None:
-        self._launch, self._address, self._timeout = launch, address, timeout
-        self._deadline = time.monotonic() + timeout.total_seconds()
+    store: dist.Store  # After `meet`, a part of the job's store that was never used before.
 
-    def failure(self, reason: str) -> TimeoutError:
+    def __init__(self, launch: Launch, timeout: timedelta) -> None:
+        super().__init__()
+        self._launch, self._timeout = launch, timeout
+        self.address = "this process"
+        self._obstacle: Callable[[], str] = lambda: _SILENT_STORE
+        self._logs = True
+        self._abandoned = threading.Event()
+
+    def meet(self, url: str | None) -> None:
+        """Connect to the store, and wait until all ranks have."""
+        self.store = self.call(lambda: self._connect(url))
+
+    def exchange(self, topic: str, text: str) -> list[str]:
+        """Return every rank's `text`, in rank order."""
+
+        def exchange() -> list[str]:
+            self.store.set(f"{topic}/text/{self._launch.rank}", text)
+            self._wait_for_all(self.store, topic)
+            keys = [f"{topic}/text/{rank}" for rank in range(self._launch.size)]
+            return [value.decode() for value in self.store.multi_get(keys)]
+
+        return self.call(exchange)
+
+    def call(self, function: Callable[[], T], obstacle: str = _SILENT_STORE) -> T:
+        """Call `function`, which may block in C++, so that Ctrl-C and the deadline still work."""
+        self._obstacle, self._logs = lambda: obstacle, True
+        future = in_thread(function)
+        try:
+            future.exception(self._timeout.total_seconds() - self.seconds + _LAST_ANSWER_SECONDS)
+        except TimeoutError:
+            raise self._failure(obstacle) from None
+        except BaseException:
+            self._abandoned.set()
+            # Python aborts if a thread comes back from C++ while the interpreter shuts down.
+            concurrent.futures.wait([future], timeout=1)
+            raise
+        return future.result()
+
+    def message(self) -> str | None:
+        obstacle = ask_store(self._obstacle)
+        if obstacle is not None and not self._logs:
+            return None
+        return (
+            f"Rank {self._launch.rank} has waited {self.seconds:.0f} s in init(), at "
+            f"{self.address}: {obstacle or _SILENT_STORE}. The timeout is "
+            f"{self._timeout.total_seconds():g} s."
+        )
+
+    def _failure(self, obstacle: str) -> TimeoutError:
         launch = self._launch
         return TimeoutError(
             f"Rank {launch.rank} waited up to {self._timeout.total_seconds():g} s at "
-            f"{self._address} for a world size of {launch.size}, but {reason}. Check that "
+            f"{self.address} for a world size of {launch.size}, but {obstacle}. Check that "
             f"{launch.launcher} started {launch.size} processes, that each calls init(), and that "
             "they can reach that address."
         )
 
-    def poll(self, attempt: Callable[[], T | None], reason: Callable[[], str]) -> T:
-        pause = 0.005
+    def _poll(self, attempt: Callable[[], T | None], obstacle: Callable[[], str]) -> T:
+        self._obstacle, pause = obstacle, 0.005
         while (result := attempt()) is None:
-            if time.monotonic() > self._deadline:
-                raise self.failure(reason())
-            time.sleep(pause)
+            if self.seconds > self._timeout.total_seconds() or self._abandoned.wait(pause):
+                raise self._failure(obstacle())
             pause = min(1.2 * pause, 0.5)
+        self._obstacle = lambda: _SILENT_STORE
         return result
 
-    def roll_call(self, store: dist.Store) -> dist.Store:
+    def _wait_for_all(
+        self, store: dist.Store, topic: str, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        rank, size = self._launch.rank, self._launch.size
+
+        def all_have_come() -> bool | None:
+            meanwhile()
+            return store.add(topic, 0) >= size or None
+
+        def absent() -> str:
+            ranks = [other for other in range(size) if not store.add(f"{topic}/{other}", 0)]
+            return f"{name_ranks(ranks)} never came"
+
+        if store.add(f"{topic}/{rank}", 1) > 1:
+            raise ValueError(
+                f"Two processes came to {self.address} as rank {rank}. Give each its own rank, "
+                "and each job its own MASTER_PORT."
+            )
+        self._logs = store.add(topic, 1) == 1  # The first rank to come speaks for all.
+        self._poll(all_have_come, absent)
+
+    def _roll_call(self, store: dist.Store) -> dist.Store:
         """Wait for all ranks, and return a part of the store that was never used before.
 
-        torchrun keeps its store when it restarts the workers, with the dead ones' addresses in it,
-        and its nodes may disagree on the number of restarts. So each rank draws a ticket, and
-        believes only an announcement that rank 0 made after that ticket was drawn.
+        torchrun keeps its store when it restarts the workers, with the dead workers' addresses in
+        it, and its nodes may disagree on the number of restarts. So each rank draws a ticket,
+        and rank 0 announces a new prefix along with the highest ticket so far. An announcement with
+        a lower ticket than a rank's own is left over from an earlier attempt.
         """
-        rank, size = self._launch.rank, self._launch.size
-        ticket = store.add("tk/tickets", 1)
+        rank = self._launch.rank
 
         def listen() -> int | None:
             if not store.check(["tk/announcement"]):
@@ -61,89 +135,73 @@ class _Meeting:
             name, tickets = map(int, store.get("tk/announcement").split())
             return name if tickets >= ticket else None
 
-        def count() -> bool | None:
+        def announce() -> None:
             if rank == 0:
                 store.set("tk/announcement", f"{ticket} {store.add('tk/tickets', 0)}")
-            return fresh.add("present", 0) >= size or None
-
-        def absent() -> str:
-            ranks = [other for other in range(size) if not fresh.add(f"present/{other}", 0)]
-            return f"ranks {ranks} never came"
 
         try:
-            name = ticket if rank == 0 else self.poll(listen, lambda: "rank 0 never came")
+            ticket = store.add("tk/tickets", 1)
+            name = ticket if rank == 0 else self._poll(listen, lambda: "rank 0 never came")
             fresh = dist.PrefixStore(f"tk/{name}", store)
-            if fresh.add(f"present/{rank}", 1) > 1:
-                raise ValueError(
-                    f"Two processes came to {self._address} as rank {rank}. Give each its own "
-                    "rank, and each job its own MASTER_PORT."
-                )
-            fresh.add("present", 1)
-            self.poll(count, absent)
+            self._wait_for_all(fresh, "present", announce)
         except RuntimeError as error:
-            raise self.failure("the process that listened there gave up or died") from error
+            raise self._failure("the process that listened there gave up or died") from error
         return fresh
 
+    def _connect(self, url: str | None) -> dist.Store:
+        launch = self._launch
+        port = integer("MASTER_PORT", 1, 65535) if variable("MASTER_PORT") else None
+        if launch.size == 1:
+            return dist.HashStore()
+        if url is not None:
+            parts = urlsplit(url)
+            if parts.scheme == "file":
+                self.address = url
+                return self._roll_call(dist.FileStore(unquote(parts.path), launch.size))
+            assert parts.hostname is not None
+            assert parts.port is not None
+            return self._at_port(parts.hostname, parts.port)
 
-def meet(launch: Launch, url: str | None, timeout: timedelta) -> tuple[dist.Store, str]:
-    """Return a store that all ranks have reached, and its address."""
-    port = integer("MASTER_PORT", 1, 65535) if variable("MASTER_PORT") else None
-    if launch.size == 1:
-        return dist.HashStore(), "this process"
-    if url is not None:
-        parts = urlsplit(url)
-        if parts.scheme == "file":
-            store = dist.FileStore(unquote(parts.path), launch.size)
-            return _Meeting(launch, url, timeout).roll_call(store), url
-        assert parts.hostname is not None
-        assert parts.port is not None
-        return _at_port(launch, parts.hostname, parts.port, timeout)
+        host = variable("MASTER_ADDR") or launch.host
+        if host is None:
+            raise ValueError(
+                f"MASTER_ADDR is not set, so the {launch.size} ranks cannot find each other. Set "
+                "it to rank 0's host on every rank (Open MPI: `mpirun -x MASTER_ADDR=...`)."
+            )
+        if launch.launcher != "torchrun":
+            return self._by_beacon(host, port)
+        if port is None:
+            raise ValueError("MASTER_PORT is not set. Set it to one free port on every rank.")
+        return self._at_port(host, port)
 
-    host = variable("MASTER_ADDR") or launch.host
-    if host is None:
-        raise ValueError(
-            f"MASTER_ADDR is not set, so the {launch.size} ranks cannot find each other. Set it to "
-            "rank 0's host on every rank (Open MPI: `mpirun -x MASTER_ADDR=...`)."
-        )
-    if launch.launcher != "torchrun":
-        return _by_beacon(launch, host, port, timeout)
-    if port is None:
-        raise ValueError("MASTER_PORT is not set. Set it to one free port on every rank.")
-    return _at_port(launch, host, port, timeout)
+    def _at_port(self, host: str, port: int) -> dist.Store:
+        self.address = f"{host}:{port}"
+        agent_listens = variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if self._launch.rank == 0 and not (agent_listens and str(port) == variable("MASTER_PORT")):
+            try:
+                store = _servers[port] = _serve(port, self._timeout)
+            except RuntimeError as error:
+                raise OSError(
+                    f"Rank 0 cannot listen at {self.address}. Choose a free port, in MASTER_PORT "
+                    "or init_method."
+                ) from error
+        else:
+            # TCPStore would wait too, but for twice the timeout and with pages of C++ traces.
+            self._poll(lambda: listens(host, port) or None, lambda: "nothing answered there")
+            store = dist.TCPStore(host, port, timeout=self._timeout)
+        return self._roll_call(store)
 
-
-def _at_port(launch: Launch, host: str, port: int, timeout: timedelta) -> tuple[dist.Store, str]:
-    address = f"{host}:{port}"
-    meeting = _Meeting(launch, address, timeout)
-    agent_listens = variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if launch.rank == 0 and not (agent_listens and str(port) == variable("MASTER_PORT")):
-        try:
-            store = _servers[port] = _serve(port, timeout)
-        except RuntimeError as error:
-            raise OSError(
-                f"Rank 0 cannot listen at {address}. Choose a free port, in MASTER_PORT or "
-                "init_method."
-            ) from error
-    else:
-        # TCPStore would wait too, but for twice the timeout and with pages of C++ traces.
-        meeting.poll(lambda: listens(host, port) or None, lambda: "nothing answered there")
-        store = dist.TCPStore(host, port, timeout=timeout)
-    return meeting.roll_call(store), address
-
-
-def _by_beacon(
-    launch: Launch, host: str, port: int | None, timeout: timedelta
-) -> tuple[dist.Store, str]:
-    beacon = Beacon(launch.job, launch.size, port)
-    address = f"{host}:{beacon.ports[0]}"
-    meeting = _Meeting(launch, address, timeout)
-    # A MASTER_ADDR means rank 0's host.
-    if launch.rank == 0 if launch.leader is None or host != launch.host else launch.leader:
-        store = _serve(0, timeout)
-        with beacon.announce(store.port):
-            return meeting.roll_call(store), address
-    store_port = meeting.poll(lambda: beacon.find(host), lambda: "this job did not answer there")
-    return meeting.roll_call(dist.TCPStore(host, store_port, timeout=timeout)), address
+    def _by_beacon(self, host: str, port: int | None) -> dist.Store:
+        launch = self._launch
+        beacon = Beacon(launch.job, launch.size, port)
+        self.address = f"{host}:{beacon.ports[0]}"
+        # A host other than the launcher's came from MASTER_ADDR, which names rank 0's.
+        if launch.rank == 0 if launch.leader is None or host != launch.host else launch.leader:
+            store = _serve(0, self._timeout)
+            with beacon.announce(store.port):
+                return self._roll_call(store)
+        store_port = self._poll(lambda: beacon.find(host), lambda: "this job did not answer there")
+        return self._roll_call(dist.TCPStore(host, store_port, timeout=self._timeout))
 
 
 def _serve(port: int, timeout: timedelta) -> dist.TCPStore:

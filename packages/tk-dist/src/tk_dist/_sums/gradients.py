@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from tk_dist._group import Group, gather_objects, get_world_size, plain_tensors, size_of
 from tk_dist._sums.ordered import divide, reduce_dense, sparse_mean
+from tk_dist._waiting.ranks import waiting
 
 Gradients = dict[int, Tensor]  # By the parameter's position.
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    # The module is slow to import, and until someone has there is no DTensor.
+    # The module is slow to import, and no DTensor exists until someone has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -34,14 +35,15 @@ def check_same_model(descriptions: Sequence[str]) -> None:
 
 
 def mean_gradients(
-    parameters: Sequence[Tensor], parts: Sequence[Gradients], count: int, group: Group
+    parameters: Sequence[Tensor], parts: Sequence[Gradients], count: int, group: Group, call: str
 ) -> Gradients:
     """Return the mean over all `count` leaves of each gradient that any of them has.
 
     `parts` has the sums of this rank's subtrees. The result reuses their memory.
     """
     own = {(key, grad.is_sparse, grad.dtype) for part in parts for key, grad in part.items()}
-    descriptions, kinds = zip(*gather_objects((describe(parameters), own), group), strict=True)
+    ranks = gather_objects((describe(parameters), own), group, call=call)
+    descriptions, kinds = zip(*ranks, strict=True)
     check_same_model(descriptions)
     found = set().union(*kinds)
     dense = {key: dtype for key, is_sparse, dtype in found if not is_sparse}
@@ -78,5 +80,7 @@ def average_gradients(model: nn.Module) -> None:
         return
     parameters = [parameter for parameter in model.parameters() if not is_sharded(parameter)]
     own = {key: p.grad for key, p in enumerate(parameters) if p.grad is not None}
-    for key, mean in mean_gradients(parameters, [own], size, None).items():
+    with waiting("average_gradients()"):
+        means = mean_gradients(parameters, [own], size, None, "average_gradients()")
+    for key, mean in means.items():
         parameters[key].grad = mean

@@ -1,8 +1,10 @@
 """Reductions over ranks that follow the fixed tree.
 
-Each rank owns a slice of the elements. It is sent that slice by all ranks, combines the copies
-along the tree, and sends the result back. That is a ring all-reduce's traffic, but where a ring
-starts each slice's sum at another rank, here an element's position has no effect on its bits.
+Each rank owns a slice of the elements. All ranks send it their copy of that slice. It adds the
+copies along the tree, and sends the result back. The traffic is that of a ring all-reduce. But a
+ring starts each slice's sum at another rank, so there an element's bits depend on its position.
+
+A leaf of the tree is one rank's value, or under `accumulate` one micro-batch's.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from tk_dist._group import Group, as_bytes, gather_objects, rank_in, size_of, wire_device
 from tk_dist._sums.tree import Fold, subtrees_by_rank
+from tk_dist._waiting.blocking import wait_for_messages
 
 Key = TypeVar("Key", bound=Hashable)
 Combine = Callable[[Tensor, Tensor], Tensor]  # May overwrite its first argument.
@@ -68,10 +71,9 @@ def _exchange(gives: Mapping[int, Tensor], gets: Mapping[int, Tensor], group: Gr
             for r, t in gives.items()
         ),
     ]
-    for work in filter(None, works):
-        work.wait()
+    wait_for_messages(works)
     for peer, tensor in inbox.items():
-        gets[peer].copy_(tensor)  # Free where both are the same tensor.
+        gets[peer].copy_(tensor)  # Does nothing on the CPU, where both are the same tensor.
 
 
 def reduce_flat(
@@ -84,8 +86,8 @@ def reduce_flat(
 ) -> Tensor:
     """Reduce the `count` leaves of all ranks into `parts[0]`, and return that.
 
-    `parts` has one flat tensor for each of this rank's subtrees, on a device that can send. The
-    others are overwritten too.
+    `parts` has one flat tensor for each of this rank's subtrees, on a device from which the group
+    can send. All of them are overwritten.
     """
     rank, size = rank_in(group), size_of(group)
     result = parts[0]

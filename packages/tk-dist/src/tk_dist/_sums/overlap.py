@@ -2,7 +2,7 @@
 
 A mean is two exchanges with a sum between them. Starting the second from a callback of the first
 would not work: gloo runs callbacks on several threads, so the ranks would disagree on the order.
-Instead each bucket goes through the whole sequence in a lane of its own, first in, first out.
+Instead the buckets queue up in a "lane", a thread or a CUDA stream, which averages them in order.
 """
 
 import functools
@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from tk_dist._sums.ordered import reduce_flat, sparse_mean
+from tk_dist._torch import timeout_of
+from tk_dist._waiting.blocking import in_thread, on_this_gpu
 
 
 def _mean(gradients: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -30,16 +32,19 @@ class StreamLane:
     """A CUDA stream. The caller's thread issues the collectives, just where stock DDP would."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
+        self.group = group
 
     def mean(self, gradients: Tensor) -> Future[Tensor]:
         device = gradients.device
         stream = _side_stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))
+        if not gradients.is_sparse:
+            # If backward fails, the bucket may be freed before DDP has waited for this stream.
+            gradients.record_stream(stream)
         future: Future[Tensor] = Future(devices=[device])
         with torch.cuda.stream(stream):
             # This records an event on the stream, for which DDP's stream later waits.
-            future.set_result(_mean(gradients, self._group))
+            future.set_result(_mean(gradients, self.group))
         return future
 
 
@@ -49,17 +54,18 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class ThreadLane:
-    """A thread with a process group of its own, so that it cannot get in the caller's way."""
+    """A thread. It has its own process group, so the caller can run collectives meanwhile."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group: dist.ProcessGroup = dist.new_group(  # type: ignore[assignment]
+        connect = functools.partial(
+            dist.new_group,
             dist.get_process_group_ranks(group),
-            # new_group would fall back to 30 minutes, and torch has no public getter.
-            timeout=group._get_backend(torch.device("cpu")).options._timeout,  # type: ignore[attr-defined]
+            timeout=timeout_of(group, "cpu"),  # new_group would fall back to 30 minutes.
             backend="gloo",
             # Only the members of a subgroup call parallelize with it.
             use_local_synchronization=group.size() < dist.get_world_size(),
         )
+        self.group: dist.ProcessGroup = in_thread(on_this_gpu(connect)).result()  # type: ignore[assignment]
         self._jobs: _Jobs = queue.SimpleQueue()
         # Not an executor, which Python waits for at exit even if a peer will never answer.
         threading.Thread(target=_serve, args=(self._jobs,), name="tk-dist", daemon=True).start()
@@ -85,17 +91,18 @@ def _serve(jobs: _Jobs) -> None:
         del job, gradients, group, future  # Hold no bucket while idle.
 
 
+Lane = StreamLane | ThreadLane
 thread_lanes: weakref.WeakKeyDictionary[dist.ProcessGroup, ThreadLane] = weakref.WeakKeyDictionary()
 
 
-def lane_for(group: dist.ProcessGroup, device: torch.device) -> StreamLane | ThreadLane:
+def lane_for(group: dist.ProcessGroup, device: torch.device) -> Lane:
     """Return the lane for a model on `device`. The first call for a group is collective."""
     if device.type == "cuda":
         return StreamLane(group)
     if device.type != "cpu":
         raise ValueError(
             f"Ordered sums run on the CPU and on CUDA, but the model is on {device}. "
-            "Pass ordered=False."
+            "ordered=False runs there, but from three ranks up a restart then changes the bits."
         )
     if group not in thread_lanes:
         thread_lanes[group] = ThreadLane(group)
