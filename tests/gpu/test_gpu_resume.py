@@ -1,13 +1,27 @@
 """Exact resume of whole examples: on one GPU, and on three ranks under either back end."""
 
+import json
+import sys
+from importlib.util import find_spec
+
 import pytest
 
-from scripts import Kill, assert_same_run, same_checkpoint, train, weight_bytes
+from scripts import (
+    EXAMPLES,
+    Kill,
+    assert_same_run,
+    same_checkpoint,
+    succeed,
+    torchrun,
+    train,
+    weight_bytes,
+)
 
 CONVOLUTIONAL = ["digits.py", "--epochs", 2, "--save-every", 4]
 TRANSFORMER = ["language_model.py", "--steps", 20, "--width", 32, "--eval-every", 5]
 TRANSFORMER += ["--eval-batches", 1, "--context", 16]
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpus(3))]
+needs_digits = pytest.mark.skipif(not find_spec("sklearn"), reason="needs scikit-learn")
 
 
 def attempts(example, out, *plans, **options):
@@ -25,7 +39,11 @@ def backend(request, monkeypatch):
 
 
 @pytest.mark.gpus(1)
-@pytest.mark.parametrize("example", [CONVOLUTIONAL, TRANSFORMER], ids=["conv", "transformer"])
+@pytest.mark.parametrize(
+    "example",
+    [pytest.param(CONVOLUTIONAL, marks=needs_digits), TRANSFORMER],
+    ids=["conv", "transformer"],
+)
 def test_bf16_run_on_one_gpu_resumes_exactly(tmp_path, example):
     example = [*example, "--workers", 2, *(["--bf16"] if example is CONVOLUTIONAL else [])]
     unbroken = attempts(example, tmp_path / "a", (1, None))
@@ -44,3 +62,19 @@ def test_accumulating_run_moves_from_three_ranks_to_two(tmp_path, backend):
     moved = attempts(TRANSFORMER, tmp_path / "b", (3, Kill(12)), (2, None), backend=backend)
     assert weight_bytes(unbroken) == weight_bytes(moved)
     assert same_checkpoint(unbroken, moved, "optimizer")
+
+
+@pytest.mark.gpus(3)
+def test_demo_trains_on_gpus_is_killed_and_goes_on_with_three_ranks(tmp_path):
+    runs = tmp_path / "runs"
+    assert succeed(sys.executable, EXAMPLES / "demo.py", runs).count(": yes") == 4
+    assert weight_bytes(runs / "unbroken") == weight_bytes(runs / "moved")
+    assert json.loads((runs / "unbroken/environment.json").read_text())["device"] != "cpu"
+
+
+@pytest.mark.gpus(3)
+@pytest.mark.parametrize("example", [CONVOLUTIONAL, TRANSFORMER], ids=["conv", "transformer"])
+def test_example_passes_the_drill_over_nccl(tmp_path, example):
+    script, *arguments = example
+    job = [*torchrun(3), EXAMPLES / script, "--out", "{dir}", *arguments]
+    assert "PASSED" in succeed(sys.executable, "-m", "tk_ckpt", "drill", "--", *job, cwd=tmp_path)
