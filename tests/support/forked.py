@@ -46,6 +46,8 @@ def enable():
     """Make `subprocess` fork its Python commands. Call it in `run_alone`, never in pytest."""
     assert multiprocessing.parent_process(), "a fork of pytest would inherit other tests' state"
     subprocess.Popen.__init__ = _popen
+    # torchrun asks whether there is a GPU. Asked of CUDA itself, that bars its forks from CUDA.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 
 def _popen(self, args, *positional, _original=subprocess.Popen.__init__, **options):

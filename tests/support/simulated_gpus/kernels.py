@@ -13,6 +13,7 @@ from simulated_gpus import library
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
+GPUS = 4  # As in runtime.cpp.
 CYCLES_PER_SECOND = 2e9
 # Prefixes of the operators that launch no kernel, and so work as they are.
 NATIVE = ("empty", "resize", "set_", "record_stream", "is_pinned", "_pin_memory", "is_set_to")
@@ -40,7 +41,7 @@ def install():
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
-    torch.cuda._raw_device_count_nvml = lambda: -1  # NVML would count the real GPUs.
+    torch.cuda._raw_device_count_nvml = lambda: GPUS  # NVML would count the real ones.
     torch.cuda._sleep = _sleep
 
 
