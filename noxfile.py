@@ -2,7 +2,11 @@
 
 import fcntl
 import os
+import re
+import shutil
 import sys
+import sysconfig
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -12,7 +16,11 @@ ROOT = Path(__file__).parent
 SIX = ["tk-seed", "tk-dist", "tk-ckpt", "tk-optim", "tk-log", "tk-data"]
 SHARED = ["torch", "torchvision", "numpy", "hatchling"]
 SHARED += ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
-PIP_INSTALL = ["-m", "pip", "install", "--quiet", "--no-compile"]
+PIP_INSTALL = ["-m", "pip", "install", "--quiet", "--no-compile", "--disable-pip-version-check"]
+QUICK_START = ROOT / "tests/support/quick_start.pth"
+SIMULATOR = ["python", "tests/support/simulated_gpus"]
+NO_TESTS = 5  # pytest's exit code when it selects nothing.
+WHEELS = tempfile.TemporaryDirectory(prefix="tk-wheels-")
 
 nox.needs_version = ">=2024.4.15"
 nox.options.reuse_venv = "never"  # pip would keep an older wheel of the same version.
@@ -34,54 +42,77 @@ def third_party(package):
 
 def requirements(*folders):
     files = [ROOT / folder / "requirements.txt" for folder in folders]
-    return [f"--requirement={file}" for file in files if file.exists()]
+    lines = [line for file in files if file.exists() for line in file.read_text().splitlines()]
+    return [wanted for line in lines if (wanted := line.partition("#")[0].strip())]
 
 
-def site_packages(session, python):
-    code = "import sysconfig; print(sysconfig.get_path('purelib'))"
-    return Path(session.run(python, "-c", code, silent=True, external=True, log=False).strip())
+def site_packages(environment):
+    return Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
 
 
 def install(session, *arguments):
     session.run("python", *PIP_INSTALL, *map(str, arguments), silent=True)
 
 
-def share_torch(session, *pins):
+def share(session, name, wanted, below=()):
+    """Let the session see an environment that is installed once, on top of those `below`."""
+    home = Path(session.virtualenv.location).parent / f"shared-py3{sys.version_info.minor}-{name}"
+    python, stamp = str(home / "bin/python"), home / "installed"
+    with home.with_name(f"{home.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another nox may be installing it.
+        if not stamp.exists() or stamp.read_text().splitlines() != wanted:
+            session.run(sys.executable, "-m", "venv", str(home), external=True)
+            (site_packages(home) / "shared.pth").write_text("\n".join(map(str, below)))
+            session.run(python, *PIP_INSTALL, *wanted, external=True, silent=True)
+            stamp.write_text("\n".join(wanted))
+    (site_packages(session.virtualenv.location) / f"{name}.pth").write_text(
+        f"{site_packages(home)}\n"
+    )
+    return site_packages(home)
+
+
+def share_torch(session, *pins, quick_start=True):
     """Let the session see one copy of torch, which takes 5 GB, and of the test tools."""
     # pip compiles nothing, so Python must cache what the tests import, or each start takes 10 s.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
-    name = "-".join(["shared", f"py3{sys.version_info.minor}", *pins]).replace("=", "")
-    home = Path(session.virtualenv.location).parent / name.replace(".*", "")
-    python, stamp, wanted = str(home / "bin/python"), home / "installed", [*SHARED, *pins]
-    with (home.parent / "shared.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Another nox may be installing it.
-        if not stamp.exists() or stamp.read_text().split() != wanted:
-            session.run(sys.executable, "-m", "venv", str(home), external=True)
-            session.run(python, *PIP_INSTALL, *wanted, external=True, silent=True)
-            stamp.write_text("\n".join(wanted))
-    link = site_packages(session, "python") / "shared.pth"
-    link.write_text(f"{site_packages(session, python)}\n")
+    if quick_start:
+        shutil.copy(QUICK_START, site_packages(session.virtualenv.location))
+    name = re.sub(r"[=*]", "", "-".join(pins)) or "torch"
+    return share(session, name, [*SHARED, *pins])
 
 
-def build_wheel(session, package):
-    folder = Path(session.create_tmp()).resolve() / package
-    with session.chdir(ROOT / "packages" / package):
-        build = ["python", "-m", "hatchling", "build", "-t", "wheel", "-d", str(folder)]
-        session.run(*build, env={"TK_PINS": "1"}, silent=True, log=False)
+def wheel(session, package):
+    """Return the package's wheel, which is built once in a run of nox."""
+    folder = Path(WHEELS.name) / package
+    if not folder.exists():
+        with session.chdir(ROOT / "packages" / package):
+            build = ["python", "-m", "hatchling", "build", "-t", "wheel", "-d", str(folder)]
+            session.run(*build, env={"TK_PINS": "1"}, silent=True, log=False)
     return next(folder.glob("*.whl"))
 
 
-def install_all(session, *others, pins=()):
-    share_torch(session, *pins)
-    install(session, *(build_wheel(session, package) for package in SIX), *others, *pins)
-    # Its pins must never reach an index.
-    install(session, "--no-index", build_wheel(session, "tk-all"))
+def install_all(session, *others, pins=(), quick_start=True):
+    share_torch(session, *pins, quick_start=quick_start)
+    install(session, *(wheel(session, package) for package in SIX), *others, *pins)
+    install(session, "--no-index", wheel(session, "tk-all"))  # Its pins must never reach an index.
 
 
-def pytest(session, *arguments, parallel=True):
+def share_libraries(session):
+    """Let the session see every extra, and all that the tests across packages use."""
+    wanted = [requirement for name in SIX for requirement in third_party(name)]
+    wanted += requirements(*(f"tests/{name}" for name in ["integration", "gpu", "hub"]))
+    share(session, "libraries", sorted(set(wanted)), below=[share_torch(session)])
+
+
+def install_together(session):
+    share_libraries(session)
+    install(session, "--no-index", *(wheel(session, package) for package in [*SIX, "tk-all"]))
+
+
+def pytest(session, *arguments, parallel=True, under=(), **options):
     workers = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"] if parallel else []
-    command = ["python", "-m", "pytest", "-q", *workers, *arguments, *session.posargs]
-    session.run(*command, env={"OMP_NUM_THREADS": "1"})
+    command = [*under, "python", "-m", "pytest", "-q", *workers, *arguments, *session.posargs]
+    session.run(*command, env={"OMP_NUM_THREADS": "1"}, **options)
 
 
 def test_package(session, package):
@@ -89,33 +120,35 @@ def test_package(session, package):
     pytest(session, f"packages/{package}/tests", *doctests)
 
 
-@nox.session
+@nox.session(tags=SIX)
 def lint(session):
-    """Run ruff on all code."""
-    install(session, "ruff")
+    """Run ruff on all code, and check that imports run one way."""
+    install(session, "ruff", "import-linter")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    sources = os.pathsep.join(map(str, ROOT.glob("packages/*/src")))
+    session.run("lint-imports", "--no-cache", "--no-logo", env={"PYTHONPATH": sources})
 
 
-@nox.session
+@nox.session(tags=SIX)
 def types(session):
     """Run mypy on the source."""
-    share_torch(session)
-    install(session, "mypy", *(requirement for name in SIX for requirement in third_party(name)))
+    share_libraries(session)
+    install(session, "mypy")
     session.run("mypy", *map(str, sorted(ROOT.glob("packages/*/src/tk_*"))))
 
 
 def add_package_session(package):
     def test(session):
         share_torch(session)
-        wheel = str(build_wheel(session, package))
+        wanted = str(wheel(session, package))
         if extras(package):
-            wheel += f"[{','.join(extras(package))}]"
-        install(session, wheel, "psutil", *requirements(f"packages/{package}/tests"))
+            wanted += f"[{','.join(extras(package))}]"
+        install(session, wanted, "psutil", *requirements(f"packages/{package}/tests"))
         test_package(session, package)
 
     test.__doc__ = f"Test {package} from its own wheel, with its siblings absent."
-    nox.session(test, name=package)
+    nox.session(test, name=package, tags=[package])
 
 
 for name in SIX:
@@ -125,15 +158,26 @@ for name in SIX:
 @nox.session(name="tk-all")
 def metapackage(session):
     """Test the public names of all packages, and that importing them changes nothing."""
-    install_all(session)
+    install_together(session)
     pytest(session, "packages/tk-all/tests", parallel=False)
 
 
 @nox.session
 def integration(session):
     """Test the packages together: examples, drills, the manual's code, GPU tests on gloo."""
-    install_all(session, *requirements("tests/integration"))
-    pytest(session, "tests/integration", "tests/gpu")
+    install_together(session)
+    pytest(session, "tests/integration", "tests/gpu", "-m", "not gpus")
+
+
+@nox.session(name="simulated-gpus")
+def simulated_gpus(session):
+    """Test the CUDA and NCCL paths on simulated GPUs. With CI set, it fails where it cannot run."""
+    install_together(session)
+    lacking = session.run(*SIMULATOR, silent=True, success_codes=[0, 1])
+    if lacking:
+        (session.error if os.environ.get("CI") else session.skip)(lacking.strip())
+    session.env["TK_REQUIRE_GPUS"] = "4"
+    pytest(session, "tests/gpu", "-m", "gpus", under=SIMULATOR)
 
 
 @nox.session(name="install")
@@ -157,7 +201,7 @@ def left_out(session):
     """Say what a plain `nox` does not run."""
     session.warn(
         "Left out: `launchers` (needs root, Slurm and Open MPI), `hub` (downloads models), "
-        "`gpu`, `oldest`, `torch211`, `demo` and `bench`. Run one with `nox -s NAME`."
+        "`gpu`, `sweep`, `oldest`, `torch211`, `demo` and `bench`. Run one with `nox -s NAME`."
     )
 
 
@@ -171,14 +215,14 @@ def demo(session):
 @nox.session(default=False)
 def launchers(session):
     """Test under a real Slurm and Open MPI, as root. A missing launcher fails."""
-    install_all(session, *requirements("tests/launchers"))
+    install_together(session)
     pytest(session, "tests/launchers")
 
 
 @nox.session(default=False)
 def hub(session):
     """Test on published weights from the Hugging Face hub."""
-    install_all(session, *requirements("tests/hub"))
+    install_together(session)
     pytest(session, "tests/hub")
 
 
@@ -186,8 +230,19 @@ def hub(session):
 def gpu(session):
     """Test on CUDA. Fewer GPUs than TK_REQUIRE_GPUS (default: 3) fail, and do not skip."""
     session.env["TK_REQUIRE_GPUS"] = os.environ.get("TK_REQUIRE_GPUS", "3")
-    install_all(session, *requirements("tests/integration"))
+    install_together(session)
     pytest(session, "tests/gpu", parallel=False)
+
+
+@nox.session(default=False)
+def sweep(session):
+    """Run every case of the long sweeps, of which the other sessions run a seeded sample."""
+    folders = [f"packages/{name}/tests" for name in SIX]
+    install_together(session)
+    install(session, *requirements(*folders))
+    session.env["TK_FULL_SWEEP"] = "1"
+    for folder in [*folders, "tests/integration"]:
+        pytest(session, folder, "-m", "sweep", "--timeout=7200", success_codes=[0, NO_TESTS])
 
 
 def test_everything(session, pins, others):
@@ -216,7 +271,7 @@ def torch211(session):
 @nox.session(default=False)
 def bench(session):
     """Measure tk, its peers and the floor. `nox -s bench -- ckpt [PART...]` runs one script."""
-    install_all(session, *requirements("tests/benchmarks"))
+    install_all(session, *requirements("tests/benchmarks"), quick_start=False)
     name, *parts = session.posargs or ["*"]
     scripts = sorted((ROOT / "tests/benchmarks").glob(f"bench_{name}.py"))
     if not scripts:

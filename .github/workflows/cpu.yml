@@ -31,6 +31,7 @@ jobs:
           - tk-data
           - tk-all
           - integration
+          - simulated-gpus
           - install
           - docs
           - demo

@@ -55,6 +55,7 @@ class Environment:
         [pip] = Path(importlib.util.find_spec("ensurepip").origin).parent.glob("_bundled/pip-*.whl")
         borrowed = [path for path in sys.path if path.endswith("site-packages")]
         (self.site / "borrowed.pth").write_text("\n".join(borrowed))
+        shutil.copy(REPOSITORY / "tests/support/quick_start.pth", self.site)
         self.pip = pip / "pip"
 
     def install(self, *arguments):
