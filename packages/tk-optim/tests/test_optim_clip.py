@@ -132,3 +132,17 @@ def test_bad_arguments_are_refused_by_name():
         clip_grads([], 1, -1)
     with pytest.raises(TypeError, match="got a tuple"):
         clip_grads(nn.Linear(2, 2).named_parameters())
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(
+    st.lists(st.floats(40, 900), min_size=1, max_size=5),
+    st.floats(0.1, 35),
+    st.sampled_from([1, 2, math.inf]),
+    st.sampled_from([torch.bfloat16, torch.float16]),
+)
+def test_rounding_to_half_precision_never_exceeds_the_limit(values, limit, order, dtype):
+    parameters = [with_grad(values, dtype), with_grad(values[0], dtype)]
+    clip_grads(parameters, limit, order)
+    norm = torch.cat([p.grad.double().flatten() for p in parameters]).norm(order).item()
+    assert limit * (1 - 2 * torch.finfo(dtype).eps) <= norm <= limit * (1 + 1e-7)

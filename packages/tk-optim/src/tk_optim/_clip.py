@@ -10,7 +10,11 @@ from torch import Tensor, nn
 
 from tk_optim import _torch
 from tk_optim._config import number
-from tk_optim._tensors import local, mesh_of
+from tk_optim._tensors import is_misaligned, local, mesh_of, runs
+
+_HALVES = (torch.float16, torch.bfloat16)
+# The most elements of misaligned gradients that are copied at once.
+_COPY_ELEMENTS = 2**25
 
 
 @torch.no_grad()
@@ -54,19 +58,36 @@ def clip_grads(
     if not plain and not sharded:
         return None
 
-    norms = [_norm(grads, order, torch.float32) for grads in plain.values()]
-    norms += [_sharded_norm(grads, order) for grads in sharded.values()]
-    norm = norms[0]
-    if len(norms) > 1:
-        norm = torch.linalg.vector_norm(torch.stack([n.to(norm.device) for n in norms]), order)
+    norm = _total_norm(plain.values(), sharded.values(), order)
+    if limit == torch.inf:
+        return norm
 
-    # The 1e-6 is torch's, so that a run that switches to this function keeps its course.
-    scale = torch.where((norm > limit) & (norm < torch.inf), limit / (norm + 1e-6), 1.0)
-    for grads in plain.values():
+    batches = [*plain.values(), *([local(grad) for grad in grads] for grads in sharded.values())]
+    clipping = (norm > limit) & (norm < torch.inf)
+    # The 1e-6 is torch's, so that the result is that of `clip_grad_norm_`.
+    scale = torch.where(clipping, limit / (norm + 1e-6), 1.0)
+    for grads in batches:
         _scale(grads, scale)
-    for grads in sharded.values():
-        _scale([local(grad) for grad in grads], scale)
+    if halves := [grads for grads in batches if grads[0].dtype in _HALVES]:
+        # Rounding to so few bits can leave the norm above the limit. If so, move each element to
+        # the next value toward zero, which is what a factor of 1 - eps / 2 does.
+        too_large = clipping & (_total_norm(plain.values(), sharded.values(), order) > limit)
+        for grads in halves:
+            factor = torch.where(too_large, 1 - torch.finfo(grads[0].dtype).eps / 2, 1.0)
+            _torch.foreach_mul_(grads, factor.to(grads[0]))
     return norm
+
+
+def _total_norm(
+    plain: Iterable[list[Tensor]], sharded: Iterable[list[Tensor]], order: float
+) -> Tensor:
+    norms = [_norm(grads, order, torch.float32) for grads in plain]
+    norms += [_sharded_norm(grads, order) for grads in sharded]
+    if len(norms) == 1:
+        return norms[0]
+    stacked = torch.stack([norm.to(norms[0].device) for norm in norms])
+    total: Tensor = torch.linalg.vector_norm(stacked, order)
+    return total
 
 
 def _unique(parameters: nn.Module | Tensor | Iterable[Tensor]) -> Iterable[Tensor]:
@@ -102,16 +123,31 @@ def _norm(grads: list[Tensor], order: float, at_least: torch.dtype) -> Tensor:
     if order == torch.inf:  # An empty tensor, such as a small parameter's shard, has no maximum.
         grads = [grad for grad in grads if grad.numel()] or [grads[0].new_zeros(1)]
     if grads[0].is_cpu and dtype.is_floating_point:
-        # torch sums a whole tensor on one thread, and is 0.3% off at 40 million elements.
+        # By rows: torch sums a whole tensor on one thread, 0.3% off at 40 million elements.
         grads = [
             torch.linalg.vector_norm(grad.flatten(1), order, dim=1, dtype=dtype)
             if grad.numel() > 2**17 and grad.ndim > 1 and grad.is_contiguous()
             else grad
             for grad in grads
         ]
-    norms = _torch.foreach_norm(grads, order, dtype=dtype)
+    if grads[0].is_cpu or not any(map(is_misaligned, grads)):
+        norms = list(_torch.foreach_norm(grads, order, dtype=dtype))
+    else:
+        norms = [
+            norm
+            for run in runs(grads, _COPY_ELEMENTS)
+            for norm in _torch.foreach_norm(_aligned(grads[run]), order, dtype=dtype)
+        ]
     total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
     return total
+
+
+def _aligned(grads: list[Tensor]) -> list[Tensor]:
+    """Return the list with fresh copies in place of the misaligned tensors."""
+    moved = list(filter(is_misaligned, grads))
+    # Times 1 is a copy that allocates its results, with one launch for many tensors.
+    copies = dict(zip(moved, _torch.foreach_mul(moved, 1), strict=True)) if moved else {}
+    return [copies.get(grad, grad) for grad in grads]
 
 
 def _sharded_norm(grads: list[Any], order: float) -> Tensor:
@@ -121,7 +157,7 @@ def _sharded_norm(grads: list[Any], order: float) -> Tensor:
     placements = [Replicate() if p.is_partial() else p for p in grads[0].placements]
     if tuple(placements) != grads[0].placements:
         grads = [grad.redistribute(placements=placements) for grad in grads]
-    # In float64, how the gradients are cut is lost when the norm is rounded at the end.
+    # Summed in float64, so that the float32 result hardly ever depends on the sharding.
     norm = _norm([local(grad) for grad in grads], order, torch.float64).to(mesh.device_type)
     for dimension, placement in enumerate(placements):
         if not placement.is_replicate():
@@ -136,9 +172,12 @@ def _scale(grads: list[Tensor], scale: Tensor) -> None:
     if grads[0].is_complex():  # Even times 1, a complex infinity would turn into NaN.
         grads = [torch.view_as_real(grad.conj() if grad.is_conj() else grad) for grad in grads]
     scale = scale.to(grads[0].device)
-    if grads[0].dtype == torch.float16:
-        for grad in grads:  # A scale without dimensions would be rounded to float16, perhaps to 0.
-            grad.mul_(scale.expand_as(grad))
+    if scale.is_cpu and grads[0].dtype != torch.float16:
+        _torch.foreach_mul_(grads, scale)
+    elif grads[0].dtype in _HALVES:
+        # A scale without dimensions would first be rounded to the gradients' dtype: by up to 0.4%
+        # in bfloat16, and perhaps to 0 in float16. With one, the product is taken in float32.
+        vector = scale.reshape(1)
+        _torch.foreach_mul_(grads, [vector if grad.ndim else scale for grad in grads])
     else:
-        # A GPU's multi-tensor kernel needs equal dtypes.
-        _torch.foreach_mul_(grads, scale if scale.is_cpu else scale.to(grads[0].dtype))
+        _torch.foreach_mul_(grads, scale.to(grads[0].dtype))  # The fast kernel needs one dtype.

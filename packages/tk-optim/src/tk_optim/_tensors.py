@@ -1,5 +1,6 @@
 """Shards, dtypes and alignment of tensors."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -25,6 +26,17 @@ def is_misaligned(tensor: Tensor) -> bool:
     first step, so a resumed run has them at other addresses than an unbroken one.
     """
     return not tensor.is_cpu and tensor.data_ptr() % max(16, 4 * tensor.itemsize) != 0
+
+
+def runs(tensors: list[Tensor], limit: int) -> list[slice]:
+    """Cut a list into runs of at most `limit` elements in all, or of one larger tensor."""
+    starts, size = [0], 0
+    for index, tensor in enumerate(tensors):
+        if index and size + tensor.numel() > limit:
+            starts.append(index)
+            size = 0
+        size += tensor.numel()
+    return [slice(*ends) for ends in pairwise([*starts, len(tensors)])]
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

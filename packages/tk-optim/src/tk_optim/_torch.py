@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.optim import Optimizer
 
-BatchNorm, Conv = _BatchNorm, _ConvNd
+BatchNorm, Conv, SpectralNorm = _BatchNorm, _ConvNd, _SpectralNorm
+SINGULAR_VECTORS = ("_u", "_v")  # The buffers of `SpectralNorm`.
 
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
+foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 
@@ -77,3 +80,7 @@ def step_without_hooks(optimizer: Optimizer) -> None:
     """Step past the wrapper by which torch runs step hooks, the global ones included."""
     step: Any = type(optimizer).step
     (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
