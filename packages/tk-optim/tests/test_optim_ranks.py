@@ -153,6 +153,38 @@ def test_the_copy_keeps_hybrid_sharding_and_mixed_precision():
     assert run_ranks(copy_of_an_elaborate_model, 4) == [expected] * 4
 
 
+def partly_sharded():
+    """Average a model whose root is not sharded, with the `fully_shard` of torch 2.6."""
+
+    def without_ignored_params(module, *, mesh, shard_placement_fn, mp_policy, offload_policy):
+        options = {"mp_policy": mp_policy, "offload_policy": offload_policy}
+        return fully_shard(module, mesh=mesh, shard_placement_fn=shard_placement_fn, **options)
+
+    torch.distributed.fsdp.fully_shard = without_ignored_params
+    results = []
+    for sharded in False, True:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 5), nn.utils.spectral_norm(nn.Linear(5, 5)))
+        if sharded:
+            fully_shard(model[1], mesh=init_device_mesh("cpu", (3,)))
+        ema = EMA(model, 0.5)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(3)
+        ema.update()
+        results.append(whole(ema.state_dict()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    model[1].added = nn.Parameter(torch.zeros(1))
+    with pytest.raises(ValueError, match="needs torch 2.7.*module="):
+        EMA(model)
+    return [isinstance(p, DTensor) for p in ema.module.parameters()]
+
+
+def test_a_partly_sharded_model_is_averaged_on_the_oldest_torch():
+    assert run_ranks(partly_sharded, 3) == [[False, False, True, True]] * 3
+
+
 def gradients():
     generator = torch.Generator().manual_seed(0)
     return [

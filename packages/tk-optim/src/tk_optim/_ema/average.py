@@ -1,40 +1,43 @@
 """An exponential moving average of a model."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from tk_optim import _torch
 from tk_optim._config import number
+from tk_optim._ema import spectral
+from tk_optim._ema.buffers import is_copied, read_choices
 from tk_optim._ema.model_copy import copy_model
-from tk_optim._ema.pairs import (
-    Pairs,
-    Slot,
-    Watch,
-    check_same_tensors,
-    lerp_around_infinities,
-    matching_part,
-    saved_tensors,
-    slots,
-)
-from tk_optim._modules import check_module, reshard, unwrap
+from tk_optim._ema.pairs import Pair, Pairs, lerp_around_infinities, matching_part
+from tk_optim._ema.slots import Slot, check_same_tensors, saved_tensors, slots
+from tk_optim._ema.watch import Watch
+from tk_optim._modules import check_module, is_norm, reshard, unwrap, walk
 from tk_optim._tensors import local, mesh_of, widened
+
+# What `_pair_up` derives. It refers to tensors by identity, so a copy must derive its own.
+_DERIVED = ("_averaged", "_guarded", "_copied", "_spectral", "_narrowed", "_watch", "_unsaved")
 
 
 class EMA:
     """An exponential moving average of a model's parameters and buffers.
 
-    The average starts at the model's present values, and is kept in float32 at least. Float
-    buffers are averaged; integer and non-persistent ones are copied. The model may be wrapped in
-    DDP or `torch.compile`, or sharded by FSDP2. No random number is drawn.
+    The average starts at the model's present values, and is kept in float32 at least. The model
+    may be wrapped in DDP or `torch.compile`, or sharded by FSDP2. No random number is drawn.
+
+    Float buffers are averaged, unless their names show that they are not statistics: masks,
+    queues, codebooks, caches, counters and the state of parametrizations are copied. So are
+    integer and non-persistent buffers. Spectral norm's vectors follow the averaged weight.
 
     Args:
         model: The model in training.
         decay: The share of the old average that an update keeps.
         module: A second model to hold the average, such as one on the CPU. Its values are
             overwritten; its device, dtype and mode stay.
+        buffers: Overrides that choice for the float buffers whose names match a glob, as in
+            `{"head.prototypes": "copy"}`. The first match wins.
 
     Attributes:
         module: Holds the average. Unless passed, it is an unwrapped copy in eval mode, of
@@ -52,28 +55,39 @@ class EMA:
 
     @torch.no_grad()
     def __init__(
-        self, model: nn.Module, decay: float = 0.9999, *, module: nn.Module | None = None
+        self,
+        model: nn.Module,
+        decay: float = 0.9999,
+        *,
+        module: nn.Module | None = None,
+        buffers: Mapping[str, Literal["average", "copy"]] | None = None,
     ) -> None:
         check_module(model)
         self._model, self._decay = unwrap(model), _read_decay(decay)
         for name, slot in slots(model).items():
             if nn.parameter.is_lazy(slot.tensor):
                 raise ValueError(f"{name} is lazy; run a batch through the model before EMA().")
+        self._choices = read_choices(buffers, slots(model))
         if module is not None:
             check_module(module)
             if unwrap(module) is self._model:
                 raise ValueError("module= is the model itself; pass a second one, or none.")
             check_same_tensors(
-                saved_tensors(slots(module)), saved_tensors(slots(model)), "the model"
+                saved_tensors(slots(module)),
+                saved_tensors(slots(model)),
+                "the model",
+                "Pass a module with the same layers.",
             )
         self._is_own_copy = module is None
         self.module = copy_model(self._model) if module is None else module
-        self._wide: dict[str, Tensor] = {}  # The averages of those tensors that are too narrow.
+        self._wide: dict[str, Tensor] = {}  # float32 averages of `module`'s narrower tensors.
         self._with_infinities = {
             name
             for name, tensor in saved_tensors(slots(model)).items()
-            if _is_averaged(tensor) and not tensor.is_meta and _has_infinity(tensor)
+            if _is_float(tensor) and not tensor.is_meta and _has_infinity(tensor)
         }
+        self._own_caches: set[str] = set()  # Non-persistent buffers that `module` has replaced.
+        self._unsaved: dict[str, Tensor] = {}  # The non-persistent buffers at the last pairing.
         self._pair_up()
         self.update(0)
 
@@ -84,18 +98,24 @@ class EMA:
         A `decay` given here counts for this call only. With 0 the average starts afresh from
         the model, as it should if weights were loaded after the EMA was made.
 
-        It does not wait for the device, unless `module` is on another. If the model is sharded
-        and `module` is not, all ranks must call this.
+        It does not wait for the device, unless `module` is on another. If the model is sharded,
+        call it on every rank.
         """
         weight = 1 - (self._decay if decay is None else _read_decay(decay))
         if self._watch.changed():
             self._pair_up()
+        self._copied.copy()
         if weight == 1:  # A lerp would keep a NaN.
-            self._averaged.apply(_torch.foreach_copy_)
+            self._averaged.copy()
+            self._guarded.copy()
+            for _, _, *vectors in self._spectral:
+                Pairs(vectors).copy()
         else:
-            self._averaged.apply(_torch.foreach_lerp_, weight)
-        self._masks.apply(lerp_around_infinities, weight)
-        self._copied.apply(_torch.foreach_copy_)
+            self._averaged.lerp(_torch.foreach_lerp_, weight)
+            self._guarded.lerp(lerp_around_infinities, weight)
+            for layer, average, (u, _), (v, model_v) in self._spectral:
+                spectral.iterate(layer, average, u, v, model_v)
+        self._narrowed.copy()
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Tensor]:
@@ -108,24 +128,50 @@ class EMA:
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore the average. If names or shapes differ, raise and change nothing."""
+        """Restore the average. If names or shapes differ, raise and change nothing.
+
+        Buffers take their saved shapes, so it may be called before the model has its own state.
+        """
         if self._watch.changed():
             self._pair_up()
+        targets = slots(self.module)
+        resized = {
+            name: saved
+            for name, slot in targets.items()
+            if slot.is_buffer
+            and slot.is_saved
+            and isinstance(saved := state_dict.get(name), Tensor)
+            and (slot.tensor is None or slot.tensor.shape != saved.shape)
+        }
+        check_same_tensors(
+            saved_tensors(targets) | resized,
+            dict(state_dict),
+            "the saved state",
+            "Give the model the layers that it had when this was saved, then make the EMA.",
+        )
+        for name, saved in resized.items():
+            self._resize(targets[name], saved)
         averages = self._averages()
-        check_same_tensors(averages, dict(state_dict), "the saved state")
-        for name, target in saved_tensors(slots(self.module)).items():
+        for name, target in saved_tensors(targets).items():
             average = averages[name]
             local(average).copy_(matching_part(state_dict[name], average))
             if average is not target:
                 local(target).copy_(local(average))
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("_averaged", "_masks", "_copied", "_watch")
-        return {name: value for name, value in vars(self).items() if name not in derived}
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        # Release 0.1.0 pickled neither of the first two.
+        vars(self).update({"_choices": {}, "_own_caches": set(), "_unsaved": {}} | state)
         self._pair_up()
+
+    @torch.inference_mode(False)
+    def _resize(self, slot: Slot, like: Tensor) -> None:
+        """Give a buffer of `module` memory of another shape, beside the module's other tensors."""
+        neighbours = slot.tensor, *slot.owner.parameters(), *self.module.parameters(), like
+        device = next(tensor.device for tensor in neighbours if tensor is not None)
+        slot.put(torch.empty_like(like, dtype=widened(like.dtype), device=device))
 
     def _averages(self) -> dict[str, Tensor]:
         """Return the tensor that holds each saved name's average. Tied names share one."""
@@ -144,37 +190,88 @@ class EMA:
             average_of[target] = self._wide.get(name, target)
         return {name: average_of[target] for name, target in targets.items()}
 
-    # What is made here lasts, and a tensor made in inference mode cannot be updated outside it.
+    # The tensors made here outlive the call, so they must not be inference tensors.
     @torch.inference_mode(False)
     @torch.no_grad()
     def _pair_up(self) -> None:
+        """Decide how each tensor of `module` follows the model. `update` then only runs kernels."""
         reshard([*self._model.modules(), *self.module.modules()])
-        sources, targets = slots(self._model), slots(self.module)
+        sources = slots(self._model)
+        self._register_new_buffers(sources)
+        targets = slots(self.module)
         self._follow(sources, targets)
-        check_same_tensors(saved_tensors(targets), saved_tensors(sources), "the model")
-
+        live = saved_tensors(sources)
+        advice = "Make the EMA once the model has its final layers."
+        check_same_tensors(saved_tensors(targets), live, "the model", advice)
         averages = self._averages()
-        averaged: list[tuple[Tensor, Tensor]] = []
-        masks: list[tuple[Tensor, Tensor]] = []
-        copied, seen = [], set()
-        for name, slot in targets.items():
-            target, source = slot.tensor, sources[name].tensor if name in sources else None
-            if target is None or source is None or target is source or target in seen:
+
+        self._spectral, iterated = [], set()
+        for layer in spectral.spectral_layers(self._model):
+            if not live.keys() >= {layer.weight, layer.u}:  # A 1-D weight has no vectors.
+                continue
+            if (u := averages[layer.u]) not in iterated and not u.is_meta:  # Shared layers repeat.
+                iterated |= {u, averages[layer.v]}
+                vectors = [(averages[name], live[name]) for name in (layer.u, layer.v)]
+                self._spectral.append((layer, averages[layer.weight], *vectors))
+
+        averaged: list[Pair] = []
+        guarded: list[Pair] = []  # Averaged at more cost, in a way that keeps infinities.
+        copied, narrowed, seen = self._pair_unsaved(sources, targets), [], set()
+        for name, target in saved_tensors(targets).items():
+            average, source, slot = averages[name], live[name], sources[name]
+            if target is source or target in seen:
                 continue
             seen.add(target)
-            if not slot.is_saved:
-                # Otherwise it is a cache, which the module has filled for itself.
-                if target.shape == source.shape and not target.is_inference():
-                    copied.append((target, source))
-            elif not _is_averaged(target):
-                copied.append((target, source))
+            if average is not target:
+                narrowed.append((target, average))
+            if average in iterated:
+                continue
+            has_infinities = name in self._with_infinities
+            if not _is_float(target) or (
+                slot.is_buffer and is_copied(name, slot, self._choices, has_infinities)
+            ):
+                copied.append((average, source))
+            elif has_infinities or (slot.is_buffer and not is_norm(slot.owner)):
+                guarded.append((average, source))  # A buffer may get its infinities later.
             else:
-                average = averages[name]
-                (masks if name in self._with_infinities else averaged).append((average, source))
-                if average is not target:
-                    copied.append((target, average))
-        self._averaged, self._masks, self._copied = Pairs(averaged), Pairs(masks), Pairs(copied)
+                averaged.append((average, source))
+        self._averaged, self._guarded = Pairs(averaged), Pairs(guarded)
+        self._copied, self._narrowed = Pairs(copied), Pairs(narrowed)
         self._watch = Watch(self._model, self.module)
+
+    def _pair_unsaved(self, sources: dict[str, Slot], targets: dict[str, Slot]) -> list[Pair]:
+        """Pair the non-persistent buffers, except for caches that `module` fills for itself.
+
+        A rotary embedding, for one, replaces its buffers when it meets a longer sequence, and
+        notes the length in an attribute. The model's buffers would not fit that note.
+        """
+        before = self._unsaved
+        self._unsaved = {
+            name: slot.tensor
+            for name, slot in targets.items()
+            if not slot.is_saved and slot.tensor is not None
+        }
+        pairs = {}
+        for name, target in self._unsaved.items():
+            old = before.get(name, target)
+            if old is not target and (old.device, old.dtype) == (target.device, target.dtype):
+                self._own_caches.add(name)
+            source = sources[name].tensor if name in sources else None
+            if source is None or source is target or name in self._own_caches:
+                continue
+            if target.shape == source.shape and not target.is_inference():
+                pairs[target] = source
+        return list(pairs.items())
+
+    def _register_new_buffers(self, sources: dict[str, Slot]) -> None:
+        """Make empty slots for persistent buffers that the model has registered since."""
+        owners = dict(walk(self.module))
+        for name, slot in sources.items():
+            owner = owners.get(name.removesuffix(slot.key))
+            if owner is None or hasattr(owner, slot.key):
+                continue
+            if slot.is_buffer and slot.is_saved:
+                owner.register_buffer(slot.key, None)
 
     def _follow(self, sources: dict[str, Slot], targets: dict[str, Slot]) -> None:
         """Follow a model that has moved, or has filled or resized a buffer."""
@@ -200,7 +297,7 @@ def _read_decay(value: float) -> float:
     return decay
 
 
-def _is_averaged(tensor: Tensor) -> bool:
+def _is_float(tensor: Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided
 
 

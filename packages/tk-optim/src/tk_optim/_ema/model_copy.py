@@ -1,12 +1,15 @@
 """Copying a model to hold its average."""
 
 import copy
+import inspect
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tk_optim import _torch
 from tk_optim._modules import is_fsdp, reshard, unwrap
@@ -26,7 +29,7 @@ def copy_model(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {}
     for module in modules:
         for value in (*_torch.own_buffers(module).values(), *vars(module).values()):
-            if isinstance(value, Tensor):  # deepcopy refuses one that has a history.
+            if isinstance(value, Tensor):
                 memo[id(value)] = value.detach().to(widened(value.dtype), copy=True)
             elif dist.is_available() and isinstance(value, dist.ProcessGroup):
                 memo[id(value)] = value  # SyncBatchNorm's.
@@ -38,11 +41,11 @@ def copy_model(model: nn.Module) -> nn.Module:
     else:
         for module in reversed(modules):
             if unwrap(module) is not module:
-                memo[id(module)] = copy.deepcopy(unwrap(module), memo)
+                memo[id(module)] = _deepcopy(unwrap(module), memo)
 
-    result = copy.deepcopy(model, memo)
+    result = _deepcopy(model, memo)
     for module in result.modules():
-        # After `model.forward = torch.compile(model.forward)`, it would run the live weights.
+        # After `model.forward = torch.compile(model.forward)`, the copy's would call the original.
         if _torch.is_compiled(vars(module).get("forward")):
             del module.forward
     if units:
@@ -51,6 +54,30 @@ def copy_model(model: nn.Module) -> nn.Module:
         if parameter.requires_grad:
             parameter.detach_()
     return result.eval()
+
+
+class _DetachingCopies(TorchFunctionMode):
+    """Lets `deepcopy` take tensors with an autograd history, wherever it finds them.
+
+    Models keep such tensors in lists of activations, dicts of losses or distributions.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.__deepcopy__ and args[0].requires_grad:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
+
+
+def _deepcopy(value: Any, memo: dict[int, Any]) -> Any:
+    try:
+        with _DetachingCopies():
+            return copy.deepcopy(value, memo)
+    except TypeError as error:  # Such as an open file or a lock.
+        raise TypeError(
+            f"EMA cannot copy the model: {error}. Build a second model, and pass it as module=."
+        ) from error
 
 
 def _copy_parameter(parameter: Tensor, *, in_fsdp: bool) -> nn.Parameter:
@@ -75,7 +102,7 @@ def _copy_without_fsdp(modules: list[nn.Module], memo: dict[int, Any]) -> None:
             for name, value in nn.Module.__getstate__(module).items()
             if not name.startswith(_torch.FSDP_ATTRIBUTES)
         }
-        vars(memo[id(module)]).update(copy.deepcopy(attributes, memo))
+        vars(memo[id(module)]).update(_deepcopy(attributes, memo))
 
 
 def _without_fsdp_hooks(hooks: dict[int, Any]) -> dict[int, Any]:
@@ -109,7 +136,15 @@ def _shard_alike(model: nn.Module, units: list[Any], memo: dict[int, Any]) -> No
         if device.type == mesh.device_type
         else CPUOffloadPolicy(),
     }
-    if ignored := {memo[id(p)] for p in model.parameters() if mesh_of(p) is None}:
+    # A plain parameter outside all sharded modules stays plain anyway.
+    inside = {parameter for unit in units for parameter in unit.parameters()}
+    if ignored := {memo[id(parameter)] for parameter in inside if mesh_of(parameter) is None}:
+        if "ignored_params" not in inspect.signature(fully_shard).parameters:
+            raise ValueError(
+                "EMA needs torch 2.7 or later to copy a sharded module that holds unsharded "
+                "parameters. Build and shard a second model in the same way, and pass it as "
+                "module=."
+            )
         options["ignored_params"] = ignored
 
     calls = defaultdict(list)  # The modules that were passed to one `fully_shard` call.
