@@ -88,6 +88,21 @@ def test_ranks_share_a_fresh_seed_and_part_only_when_asked():
     assert per_rank[1][0][1] == (0.26075669857584516, 0.04796974719903846, 0.639293581673743)
 
 
+def _seed_in_turn():
+    """Rank 0 comes last, so nothing may wait for it."""
+    if dist.get_rank() == 0:
+        dist.barrier()
+    seeds = seed_everything(), seed_everything()
+    if dist.get_rank() != 0:
+        dist.barrier()
+    return seeds
+
+
+def test_a_fresh_seed_waits_for_no_rank_and_is_new_at_each_call():
+    [(first, second)] = set(run_ranks(_seed_in_turn, 3))
+    assert first != second
+
+
 def test_per_rank_before_the_group_has_started_warns(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.warns(UserWarning, match="WORLD_SIZE=4"):

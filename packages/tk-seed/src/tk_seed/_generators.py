@@ -1,4 +1,4 @@
-"""Access to each generator, and what a 64-bit seed means to it. Saved runs depend on that."""
+"""Reading and seeding each global generator. What a seed gives must never change."""
 
 import ctypes
 import hashlib
@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-STOCK_LIMIT = 2**32
+from tk_seed import _torch
 
-# In the state of torch's CPU generator, each of the twister's 624 words takes 8 bytes.
+STOCK_LIMIT = 2**32  # NumPy's global generator and torch's CPU generator take no larger seed.
+
+# In the state of torch's CPU generator, each of the Mersenne Twister's 624 words takes 8 bytes.
 _TORCH_WORDS = slice(24, 24 + 624 * 8)
 
 
@@ -26,9 +28,9 @@ def numpy_bit_generator() -> Any:
 
 
 def numpy_state() -> Any:
-    """Return something for `numpy.random.set_state`, several times faster than `get_state` does.
+    """Return an argument for `numpy.random.set_state`, several times faster than `get_state`.
 
-    Until that is set, NumPy's global generator is in no defined state.
+    It draws one number, so the caller must seed the generator or set its state afterwards.
     """
     twister = numpy_bit_generator()
     if type(twister) is not np.random.MT19937:
@@ -36,7 +38,7 @@ def numpy_state() -> Any:
     memory = (ctypes.c_uint32 * 625).from_address(twister.ctypes.state_address)
     *words, position = np.frombuffer(bytes(memory), np.uint32).tolist()
     gaussian = np.random.standard_normal()
-    if memory[624] == position:  # It took no bits, so it had been cached.
+    if memory[624] == position:  # The draw used no random bits, so this Gaussian was cached.
         return "MT19937", words, position, 1, gaussian
     return "MT19937", words, position, 0, 0.0
 
@@ -57,11 +59,22 @@ def accelerator() -> Any:
     Its generators live on the host, so reading or setting one opens no context on its device.
     """
     module = torch.get_device_module()
-    # A forked loader worker cannot use its parent's accelerator.
-    usable = module is not torch.cpu and not module._is_in_bad_fork() and module.is_available()
-    return module if usable else None
+    if module is torch.cpu or _torch.is_in_bad_fork(module):  # Such as a loader's worker.
+        return None
+    return module if module.is_available() else None
 
 
 def accelerator_type() -> str | None:
     module = accelerator()
     return module.__name__.rpartition(".")[2] if module else None
+
+
+def other_gpus_in_use() -> list[int]:
+    """Return the GPUs besides the current one on which this process has a CUDA context.
+
+    A script can train on "cuda:1", or on several GPUs, without ever calling `set_device`.
+    """
+    if accelerator() is not torch.cuda:
+        return []
+    others = set(range(torch.cuda.device_count())) - {torch.cuda.current_device()}
+    return sorted(filter(_torch.has_cuda_context, others))

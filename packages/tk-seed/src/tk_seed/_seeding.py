@@ -1,4 +1,4 @@
-"""Seeding the global generators: for good, for a block, and in a loader worker."""
+"""Seeding the global generators: for the run, for a block, and in a loader worker."""
 
 import contextlib
 import logging
@@ -7,18 +7,22 @@ import os
 import random
 import secrets
 import warnings
+import weakref
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from tk_seed import _generators
+from tk_seed import _generators, _torch
 from tk_seed._derive import derive_seed
 from tk_seed._deterministic import set_deterministic
 
 logger = logging.getLogger("tk.seed")
+
+# How many fresh seeds this process has taken from each process group's store.
+_fresh_seeds: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def seed_everything(
@@ -31,7 +35,7 @@ def seed_everything(
     """Seed Python, NumPy, torch and every accelerator; log the seed and return it.
 
     Also sets `PYTHONHASHSEED`, which only interpreters that start later can read.
-    An option left `None` touches nothing.
+    An option that is `None` leaves torch's setting as it is.
 
     Args:
         seed: Below 2**32, the streams are those of `random.seed`, `numpy.random.seed` and
@@ -74,14 +78,13 @@ def seed_everything(
             stacklevel=2,
         )
     if seed < 0:
-        fresh = [secrets.randbelow(_generators.STOCK_LIMIT)]
+        seed = secrets.randbelow(_generators.STOCK_LIMIT)
         if grouped:
-            dist.broadcast_object_list(fresh, src=0)
-        seed = fresh[0]
+            seed = _first_proposal(seed)
 
     rank = dist.get_rank() if grouped and per_rank else 0
     own = derive_seed(seed, "rank", rank) if rank else seed
-    torch.manual_seed(own)  # Reaches every kind of accelerator, and starts none.
+    torch.manual_seed(own)  # It seeds every kind of accelerator, without starting one.
     _seed_host(own)
     os.environ["PYTHONHASHSEED"] = str(seed % _generators.STOCK_LIMIT)
     logger.info("Seed %d%s", seed, ", with a stream for each rank" if per_rank else "")
@@ -90,7 +93,7 @@ def seed_everything(
 
 @contextlib.contextmanager
 def seeded(seed: int, *keys: int | str) -> Iterator[None]:
-    """Make all global generators follow a key inside the block, and put them back afterwards.
+    """Seed all global generators inside the block, and restore their states afterwards.
 
     The streams inside are those of `seed_everything(derive_seed(seed, *keys))`, on every rank
     alike. Blocks may nest. The generators belong to the process, so other threads are affected.
@@ -129,6 +132,16 @@ def seed_worker(worker_id: int) -> None:
     seed = derive_seed(torch.initial_seed(), "worker", worker_id)
     random.seed(seed)
     np.random.seed(_generators.numpy_seed(seed))
+
+
+def _first_proposal(seed: int) -> int:
+    """Return the seed of the first rank that came here.
+
+    A broadcast would wait for rank 0, and under NCCL would open a context on GPU 0 in every rank
+    that has not called `set_device` yet.
+    """
+    number = _fresh_seeds[dist.group.WORLD] = _fresh_seeds.get(dist.group.WORLD, 0) + 1
+    return int(_torch.default_store().compare_set(f"tk/seed/{number}", "", str(seed)))
 
 
 def _seed_host(seed: int) -> None:

@@ -19,7 +19,7 @@ _ENTRIES = ("version", "python", "numpy", "torch", "accelerator")
 
 
 class RandomState:
-    """The generators of Python, NumPy, torch and this rank's accelerator, as one stateful object.
+    """The generators of Python, NumPy, torch and the GPUs in use, as one stateful object.
 
     It holds nothing itself: `state_dict` reads the generators as they are at that moment.
     The state differs by rank. No context is opened on any device.
@@ -35,17 +35,17 @@ class RandomState:
     def state_dict(self) -> dict[str, Any]:
         """Return the state, as tensors and plain data that `weights_only=True` accepts."""
         kind = _generators.accelerator_type()
-        return _pack(
-            random.getstate(),
-            np.random.get_state(legacy=False),
-            torch.get_rng_state(),
-            {kind: _generators.accelerator().get_rng_state()} if kind else {},
-        )
+        devices = {kind: _generators.accelerator().get_rng_state()} if kind else {}
+        for index in _generators.other_gpus_in_use():
+            devices[f"cuda:{index}"] = torch.cuda.get_rng_state(index)
+        numpy = np.random.get_state(legacy=False)
+        return _pack(random.getstate(), numpy, torch.get_rng_state(), devices)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the saved streams. The tensors in `state` may be on any device.
 
-        The saved accelerator stream goes to the current device, whichever one it came from.
+        The stream of the device that was current goes to the one that is current now, so call
+        `set_device` first. The streams of other GPUs that were in use go back by index.
         """
         _check(state)
         python = state["python"]
@@ -54,11 +54,11 @@ class RandomState:
         torch.set_rng_state(_own_copy(state["torch"]))
         kind, saved = _generators.accelerator_type(), state["accelerator"]
         if kind in saved:
-            _generators.accelerator().set_rng_state(_own_copy(saved[kind]))
+            _load_accelerator(saved, kind)
         elif kind or saved:
             logger.warning(
                 "The generators were saved on %s, but this process has %s; only those on the CPU "
-                "continue.",
+                "continue. For the same bits, resume on the same kind of device.",
                 next(iter(saved), "no accelerator"),
                 kind or "no accelerator",
             )
@@ -100,6 +100,17 @@ class RandomState:
         )
 
 
+def _load_accelerator(saved: Mapping[str, torch.Tensor], kind: str) -> None:
+    module = _generators.accelerator()
+    # Reading a state starts the accelerator, though no context. Before that, torch only queues
+    # `set_rng_state`, and later runs a queued `manual_seed` after it, which would undo it.
+    module.get_rng_state()
+    for index in range(module.device_count()):
+        if (state := saved.get(f"{kind}:{index}")) is not None:
+            module.set_rng_state(_own_copy(state), index)
+    module.set_rng_state(_own_copy(saved[kind]))
+
+
 def _pack(
     python: tuple[Any, ...], numpy: Any, cpu: torch.Tensor, accelerator: dict[str, torch.Tensor]
 ) -> dict[str, Any]:
@@ -136,5 +147,5 @@ def _to_arrays(value: Any) -> Any:
 
 
 def _own_copy(state: torch.Tensor) -> torch.Tensor:
-    # A generator reads raw bytes: it takes neither a device tensor nor a view into a larger one.
+    # `set_state` accepts neither a tensor on a GPU nor a view into a larger tensor.
     return state.to("cpu", copy=True)
