@@ -31,6 +31,7 @@ nav:
   - exact-resume.md
   - drill.md
   - clusters.md
+  - gpus.md
   - fine-tuning.md
   - migration.md
   - Packages:
