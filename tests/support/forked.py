@@ -19,6 +19,7 @@ import sys
 import threading
 import traceback
 import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -109,6 +110,8 @@ def _forget_the_parent(environment, keep):
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     threading._threading_atexits.clear()
     atexit._clear()
+    weakref.finalize._registry.clear()
+    weakref.finalize._registered_with_atexit = False
     atexit.register(logging.shutdown)
     atexit.register(multiprocessing.util._exit_function)
     multiprocessing.process._parent_process = None

@@ -47,7 +47,7 @@ def public_api():
             if inspect.isclass(value):
                 yield from members(f"{package.__name__}.{name}", value)
     for command in ("tk-ckpt", "tk-log"):
-        cli = importlib.import_module(f"{command.replace('-', '_')}._cli")
+        cli = importlib.import_module(f"{command.replace('-', '_')}._cli.commands")
         yield from commands(command, cli._parser())
 
 
