@@ -2,6 +2,8 @@
 
 python finetune.py --out runs/pets --images pets/    with one subfolder for each class
 python finetune.py --out runs/digits-tuned           on scikit-learn's digits
+
+tk-ckpt export runs/pets ema pets.safetensors --best ema_accuracy:max
 """
 
 import argparse
@@ -84,7 +86,7 @@ def parse_arguments():
     parser.add_argument("--size", type=int, help="pixels; default: 224, or 32 for the digits")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=48)
-    parser.add_argument("--lr", type=float, default=2e-3, help="the head's rate")
+    parser.add_argument("--lr", type=float, default=2e-3, help="the head's learning rate")
     parser.add_argument("--workers", type=int, default=0)
     return parser.parse_args()
 
