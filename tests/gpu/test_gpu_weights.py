@@ -1,17 +1,21 @@
 """load_weights with models and files on GPUs."""
 
+import copy
+
 import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
 
 from ranks import run_ranks
-from tk_ckpt import load_weights
+from tk_ckpt import Checkpointer, load_weights, read_checkpoint
+from tk_ckpt._foreign import mapped
+from tk_ckpt._weights import undo
 
 
 def network(seed):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(2048, 4099), nn.BatchNorm1d(4099), nn.Linear(4099, 2))
+    return nn.Sequential(nn.Linear(64, 67), nn.BatchNorm1d(67), nn.Linear(67, 2))
 
 
 def assert_equal(state, expected):
@@ -21,7 +25,10 @@ def assert_equal(state, expected):
 @pytest.mark.gpus(1)
 @pytest.mark.parametrize("save", [torch.save, save_file])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_file_saved_from_a_gpu_loads_without_taking_gpu_memory(save, device, tmp_path):
+def test_a_file_saved_from_a_gpu_loads_without_taking_gpu_memory(
+    save, device, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(mapped, "_PIECE_BYTES", 4096)  # So that the weight is copied in pieces.
     save(network(0).cuda().state_dict(), tmp_path / "file")
     model = network(1).to(device)
     torch.cuda.reset_peak_memory_stats()
@@ -33,7 +40,28 @@ def test_a_file_saved_from_a_gpu_loads_without_taking_gpu_memory(save, device, t
 
 
 @pytest.mark.gpus(1)
-def test_a_failing_hook_leaves_a_gpu_model_unchanged():
+@pytest.mark.parametrize("emptied", [False, True])
+def test_only_an_emptied_gpu_model_is_told_of_a_buffer_that_no_file_has(emptied):
+    model = copy.deepcopy(network(1))
+    model.register_buffer("cache", torch.ones(3), persistent=False)
+    model = model.to("meta").to_empty(device="cuda") if emptied else model.cuda()
+    for parameter in model.parameters() if emptied else ():
+        parameter.data.zero_()  # As fresh GPU memory is, while reused memory may hold anything.
+    assert ("cache" in str(load_weights(model, network(0).state_dict()))) == emptied
+
+
+@pytest.mark.gpus(1)
+def test_a_checkpoint_of_a_gpu_model_is_read_onto_the_cpu(tmp_path):
+    with Checkpointer(tmp_path, {"model": network(0).cuda()}) as checkpoints:
+        checkpoints.save(1)
+    weights = read_checkpoint(tmp_path)["model"]
+    assert all(tensor.is_cpu for tensor in weights.values())
+    assert_equal(weights, network(0).state_dict())
+
+
+@pytest.mark.gpus(1)
+def test_a_failing_hook_leaves_a_gpu_model_unchanged(monkeypatch):
+    monkeypatch.setattr(undo, "_MEMORY_BYTES", 1000)  # So that the weight goes through a file.
     model = network(1).cuda()
     model.register_load_state_dict_post_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):

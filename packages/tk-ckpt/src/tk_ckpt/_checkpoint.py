@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
-from tk_ckpt._reader import Reader, saved_value, with_newest
+from tk_ckpt._reader import Reader, deleted_error, saved_value, with_newest
 from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file
 
 Result = TypeVar("Result")
@@ -54,16 +54,12 @@ class Checkpoint(Mapping[str, Any]):
     @property
     def step(self) -> int:
         """The step at which it was saved."""
-        if self._step is None:
-            self._step = self._read(lambda reader: reader.manifest.step)
-        return self._step
+        return self._read_head()[0] if self._step is None else self._step
 
     @property
     def metrics(self) -> dict[str, Any]:
         """The metrics that were passed to `save`."""
-        if self._metrics is None:
-            self._metrics = with_newest(self._folder, lambda reader: reader.manifest.metrics)
-        return dict(self._metrics)
+        return dict(self._read_head()[1] if self._metrics is None else self._metrics)
 
     def __getitem__(self, name: str) -> Any:
         def read(reader: Reader) -> Any:
@@ -99,6 +95,16 @@ class Checkpoint(Mapping[str, Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reader": None}  # Open files belong to this object and process.
+
+    def _read_head(self) -> tuple[int, dict[str, Any]]:
+        try:
+            head = self._folder.manifest()
+        except DamagedError:
+            if self._folder.exists():
+                raise
+            raise deleted_error(self._folder) from None
+        self._step, self._metrics = head.step, head.metrics
+        return head.step, head.metrics
 
     def _entry_names(self) -> list[str]:
         if self._names is None:

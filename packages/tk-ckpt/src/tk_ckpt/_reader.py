@@ -14,6 +14,7 @@ import torch
 from tk_ckpt._base.tensors import Box, memory, with_order
 from tk_ckpt._base.threads import cores, run_all
 from tk_ckpt._base.tree import Place, listing, map_leaves
+from tk_ckpt._base.waiting import Wait
 from tk_ckpt._format.manifest import ABSENT, DamagedError, Manifest, checksum
 from tk_ckpt._format.tensor_info import BLOCK, Piece, Stored
 from tk_ckpt._storage import File, Folder, Location, find_checkpoints
@@ -22,6 +23,7 @@ Result = TypeVar("Result")
 
 _JOB = 8 * BLOCK  # The bytes that a thread reads at a time.
 _KEPT_OPEN = 128  # Further files are opened for each read, to spare descriptors.
+_PATIENCE = 3600.0  # Seconds to go on starting again, as the job deletes what is being read.
 
 
 class Reader:
@@ -229,6 +231,11 @@ def with_newest(place: Location | Folder, use: Callable[[Reader], Result]) -> Re
 
     If a running job deletes or replaces that checkpoint meanwhile, it starts again.
     """
+
+    def what() -> str:
+        return f"a checkpoint in {folder.path.parent} that the job keeps until it has been read"
+
+    waiting = Wait(what)
     while True:
         folder = find_checkpoints(place)[-1] if isinstance(place, str | os.PathLike) else place
         raw = None
@@ -241,10 +248,20 @@ def with_newest(place: Location | Folder, use: Callable[[Reader], Result]) -> Re
             if folder.exists() and (raw is None or not folder.is_replaced(raw)):
                 raise
             if folder is place and not folder.exists():
-                raise FileNotFoundError(
-                    f"{folder.path} has been deleted or moved since it was listed. A running job "
-                    "keeps only its newest and best checkpoints; list them again."
-                ) from None
+                raise deleted_error(folder) from None
+        if waiting.elapsed > _PATIENCE:
+            raise TimeoutError(
+                f"Waited {waiting.elapsed:.0f} s for {what()}. Raise the job's `keep`, or name a "
+                "checkpoint that `keep_every` or `best` keeps."
+            )
+        waiting.check()
+
+
+def deleted_error(folder: Folder) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{folder.path} has been deleted or moved since it was listed. A running job keeps only "
+        "its newest and best checkpoints; list them again."
+    )
 
 
 def saved_value(manifest: Manifest, entry: str) -> Any:

@@ -1,6 +1,5 @@
 """The tk-ckpt command."""
 
-import subprocess
 import sys
 
 import pytest
@@ -18,31 +17,23 @@ from ckpt_support import (
     train,
     training,
 )
+from cli_support import run
 from safetensors.torch import load_file
 
+import forked
 from ranks import run_ranks
 from tk_ckpt import PerRank
-from tk_ckpt._cli import main
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments):
-        status = main(list(map(str, arguments)))
-        return status, "".join(capsys.readouterr())
-
-    return call
 
 
 def test_ls_lists_steps_and_metrics(tmp_path):
     save(tmp_path, {}, 1, 20, metrics={"loss": 0.25})
     command = [sys.executable, "-m", "tk_ckpt", "ls", tmp_path]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=200).stdout
+    lines = forked.run(command, check=True).stdout
     assert [line.split()[0] for line in lines.splitlines()] == ["step-000000001", "step-000000020"]
     assert lines.count("loss=0.25") == 2
 
 
-def test_show_names_entries_shapes_and_values_and_escapes_control_codes(tmp_path, run):
+def test_show_names_entries_shapes_and_values_and_escapes_control_codes(tmp_path):
     save(tmp_path, train(training(), [0]) | {"\x1b[2J": "a\nb", "data": every_kind_of_data()}, 1, 2)
     status, text = run("show", tmp_path)
     assert status == 0
@@ -57,7 +48,7 @@ def test_show_names_entries_shapes_and_values_and_escapes_control_codes(tmp_path
     assert "param_groups/0/lr: 0.01" in run("show", folder(tmp_path, 1), "--all")[1]
 
 
-def test_verify_checks_every_checkpoint_of_a_folder(tmp_path, run):
+def test_verify_checks_every_checkpoint_of_a_folder(tmp_path):
     save_counts(tmp_path, 1, 2)
     assert run("verify", tmp_path) == (0, "step-000000001  sound\nstep-000000002  sound\n")
     flip(data_files(folder(tmp_path, 1))[0])
@@ -86,7 +77,7 @@ def test_verify_checks_every_checkpoint_of_a_folder(tmp_path, run):
         ({"lr": [0.1]}, {"lr": [0.2]}, "x/lr/0: 0.1 vs 0.2"),
     ],
 )
-def test_diff_tells_where_and_how_bits_differ(tmp_path, run, a, b, how):
+def test_diff_tells_where_and_how_bits_differ(tmp_path, a, b, how):
     save(tmp_path / "a", {"x": a, "same": every_kind_of_data()}, 1)
     save(tmp_path / "b", {"same": every_kind_of_data(), "x": b}, 2)
     status, text = run("diff", tmp_path / "a", tmp_path / "b")
@@ -103,7 +94,7 @@ def _save_ranks(directory):
         save(directory / name, {"model": [network(), torch.eye(2).T], "mine": PerRank(mine)})
 
 
-def test_diff_compares_every_rank_and_replicated_entries_across_world_sizes(tmp_path, run):
+def test_diff_compares_every_rank_and_replicated_entries_across_world_sizes(tmp_path):
     run_ranks(_save_ranks, 3, tmp_path)
     save(tmp_path / "c", {"model": [network(), torch.eye(2).T], "mine": torch.tensor(0), "more": 1})
     a, b, c = (tmp_path / name for name in "abc")
@@ -112,7 +103,7 @@ def test_diff_compares_every_rank_and_replicated_entries_across_world_sizes(tmp_
     assert run("diff", a, c, "--only", "model")[0] == 0
 
 
-def test_export_writes_a_file_that_safetensors_loads_into_the_model(tmp_path, run):
+def test_export_writes_a_file_that_safetensors_loads_into_the_model(tmp_path):
     model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 2), torch.nn.Conv2d(2, 2, 2))
     model.to(memory_format=torch.channels_last)[1].weight = model[0].weight
     save(tmp_path, {"model": torch.compile(model, backend="eager")})
@@ -122,7 +113,7 @@ def test_export_writes_a_file_that_safetensors_loads_into_the_model(tmp_path, ru
     assert list(out.parent.iterdir()) == [out]
 
 
-def test_misuse_exits_2_with_a_message(tmp_path, run):
+def test_misuse_exits_2_with_a_message(tmp_path):
     save(tmp_path / "run", {"n": 1, "z": torch.ones(1, dtype=torch.complex128)})
     good, out = tmp_path / "run", tmp_path / "out.safetensors"
     (tmp_path / "empty").mkdir()
@@ -138,5 +129,18 @@ def test_misuse_exits_2_with_a_message(tmp_path, run):
     ]:
         status, text = run(*arguments)
         assert (status, message in text) == (2, True), text
-    with pytest.raises(SystemExit, match="2"):
-        run()
+    assert run()[0] == 2
+
+
+def test_every_command_takes_a_runs_folder(tmp_path):
+    save_counts(tmp_path / "run" / "checkpoints", 1, 2)
+    (tmp_path / "run" / "tensorboard").mkdir()
+    for command, *rest in [
+        ["ls"],
+        ["show"],
+        ["verify"],
+        ["diff", tmp_path / "run"],
+        ["export", "x", tmp_path / "x.safetensors"],
+    ]:
+        status, text = run(command, tmp_path / "run", *rest)
+        assert (status, "step 2" in text or "step-000000002" in text) == (0, True), text

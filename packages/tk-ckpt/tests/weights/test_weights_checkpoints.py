@@ -32,6 +32,20 @@ def test_a_folder_stands_for_its_newest_checkpoint(name, tmp_path):
         assert f"step-00000000{seed}" in str(report)
 
 
+def test_a_runs_folder_stands_for_its_newest_checkpoint(tmp_path, caplog):
+    save(tmp_path / "checkpoints", 1, model=trained(1))
+    (tmp_path / "config.json").write_text("{}")
+    model = small_net()
+    load_weights(model, tmp_path, strict=True)
+    assert_holds(model, trained(1).state_dict())
+    assert not caplog.records
+
+    torch.save(trained(2).state_dict(), tmp_path / "pretrained.pt")
+    load_weights(model, tmp_path, strict=True)
+    assert_holds(model, trained(2).state_dict())
+    assert "holds both pretrained.pt and checkpoints" in caplog.text
+
+
 def test_key_chooses_the_entry(tmp_path):
     average = {"module": trained(2).state_dict(), "updates": torch.tensor(3)}
     save(tmp_path, 1, student=trained(1), teacher=average)

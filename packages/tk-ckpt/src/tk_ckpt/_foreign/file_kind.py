@@ -40,7 +40,7 @@ def file_kind(path: Path) -> Kind:
         return "zip"
     if _LEGACY.match(head):
         return "legacy"
-    if head[6:9] == b"\0\0{":  # The top of the header's length, then the header.
+    if head[6:9] == b"\0\0{":  # The high bytes of the header's length, then its JSON.
         return "safetensors"
     if re.match(rb"[\xef\xbb\xbf\xff\xfe\0\s]*\{", head):  # After any byte-order mark.
         return "json"

@@ -112,7 +112,7 @@ def same_values(first: Any, second: Any, mapped: MappedFiles) -> bool:
         return True
     first, second = read(first), read(second)
     if not (is_plain(first) and is_plain(second)):
-        return True  # Ranks that compared their own shards might disagree.
+        return True  # Each rank could compare only its own shard, and they must all agree.
     for one, other in mapped.pieces(first, second, last_use=False):
         other = other.to(one)
         if not (torch.equal(one, other) or ((one == other) | (one.isnan() & other.isnan())).all()):

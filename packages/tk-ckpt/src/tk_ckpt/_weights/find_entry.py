@@ -1,4 +1,4 @@
-"""Finds the weights among a checkpoint's entries."""
+"""Finds the state dict among a file's entries, such as "model" beside "optimizer"."""
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
@@ -12,6 +12,7 @@ from tk_ckpt._foreign.rebuild import Placeholder
 from tk_ckpt._format.tensor_info import Stored
 
 _PREFERRED = ("state_dict", "model")
+# The names under which training scripts save their weights.
 _USUAL = {
     *_PREFERRED,
     *("model_state", "model_state_dict", "module", "net", "network", "params", "weights"),
@@ -32,7 +33,7 @@ def find_weights(
     if not isinstance(contents, Mapping):
         raise ValueError(f"{label} holds {describe(contents)}, not a mapping of weights.")
     if key is not None and isinstance(chosen := _follow(contents, key), Mapping):
-        # The entry may be a whole checkpoint in its turn.
+        # The entry may itself be a checkpoint, with the weights further down.
         if key and not _is_weights(chosen) and _candidates(chosen):
             return find_weights(chosen, None, model_names, f"{key!r} of {label}")[0], key
         return chosen, key
@@ -64,7 +65,7 @@ def _choose(found: dict[Place, Mapping[Any, Any]], usual: list[Place], label: st
     for name in _PREFERRED:
         if len(named := [p for p in usual if p[-1] == name and len(p) == top]) == 1:
             return named[0]
-    # An entry of another name competes if it is a copy of the same network.
+    # An entry with an unusual name is a candidate too if it shares keys with a usual one.
     rivals = [
         place
         for place, weights in found.items()
@@ -92,8 +93,10 @@ def _follow(contents: Any, key: str) -> Any:
 
 
 def _candidates(contents: Mapping[Any, Any]) -> dict[Place, Mapping[Any, Any]]:
+    """Return the nested entries that look like state dicts."""
     found = {}
-    # By id, since a file may refer to one entry without end: the entry, and it as weights.
+    # A pickle can hold one entry any number of times, so each is looked at once. By id: the
+    # entry, which keeps the id taken, and its state dict if it is one.
     seen: dict[int, tuple[Any, Any]] = {}
     containers: list[tuple[Place, Mapping[Any, Any]]] = [((), contents)]
     for place, container in containers:

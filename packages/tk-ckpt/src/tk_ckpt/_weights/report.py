@@ -9,7 +9,7 @@ from tk_ckpt._base.text import shortened, some
 
 _SHOWN = 4
 _MAX_PREFIX_PARTS = 4
-# An ending as common as `weight` says nothing, and pairing all that have it is quadratic.
+# Keys are paired by their endings. One as common as `weight` would give quadratically many pairs.
 _MAX_RIVALS = 16
 
 
@@ -72,7 +72,10 @@ def _grouped(names: list[str]) -> str:
 def suggest_rename(
     unexpected: Mapping[str, Any], missing: Mapping[str, Any], loaded: Collection[str]
 ) -> str | None:
-    """Return advice, given the shapes by name of both leftovers and the source's loaded keys."""
+    """Suggest the `rename` that turns most unexpected keys into missing ones.
+
+    Both map names to shapes. `loaded` has the source's keys that need no renaming.
+    """
     if not unexpected or not missing:
         return None
     by_ending = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Takes back what a load has done to a model before it failed."""
+"""Restores a model that a failed load has partly written."""
 
 import contextlib
 import copy
@@ -35,14 +35,14 @@ class Undo(contextlib.ExitStack):
         self.push(run)
 
     def keep_module(self, module: nn.Module) -> None:
-        """Keep the module's attributes, extra state and own tensors."""
+        """Back up the module's attributes, extra state and own tensors."""
         for attributes in (
             vars(module),
             _torch.parameter_slots(module),
             _torch.buffer_slots(module),
             _torch.submodules(module),
         ):
-            if isinstance(attributes, dict):  # A scripted module's are fixed.
+            if isinstance(attributes, dict):  # Those of a scripted module cannot change.
                 self.on_error(_refill, attributes, dict(attributes))
         for _, tensor in own_tensors(module):
             self.keep_values(tensor)
@@ -54,7 +54,7 @@ class Undo(contextlib.ExitStack):
             self.on_error(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
 
     def keep_lazy(self, tensor: torch.Tensor) -> None:
-        # Materializing changes both in place.
+        # Giving a lazy tensor its shape changes its class and its data in place.
         self.on_error(setattr, tensor, "__class__", type(tensor))
         self.on_error(setattr, tensor, "data", tensor.data)
 

@@ -172,7 +172,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     tensor = local(tensor) if is_dtensor(tensor) else tensor
     if not is_plain(tensor) or tensor.dtype not in _FLOATS or not tensor.numel():
         return torch.empty(0, device="cpu")
-    values = torch.atleast_1d(tensor.detach())
+    values: torch.Tensor = torch.atleast_1d(tensor.detach())
     while values.ndim > 1 and values[0].numel() >= _SAMPLED_VALUES:
         values = values[0]
     rows = _SAMPLED_VALUES // values[0].numel()

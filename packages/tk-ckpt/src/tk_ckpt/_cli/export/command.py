@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _parse_size(text: str) -> int:
     if found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.strip().upper()):
-        scale = (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
+        scale: int = (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " ")
         if size := round(float(found[1]) * scale):
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB, 5GB or 2GiB")
@@ -114,8 +114,10 @@ def _best(path: str, metric: str, mode: str) -> Folder:
     for folder in find_checkpoints(path):
         try:
             metrics = Checkpoint(folder).metrics
-        except FileNotFoundError:  # A running job has just deleted it, so choose again.
-            return _best(path, metric, mode)
+        except FileNotFoundError:
+            if folder.exists():
+                raise
+            return _best(path, metric, mode)  # A running job may have saved a better one.
         except DamagedError as error:
             print(printable(f"tk-ckpt: {error} It is passed over."), file=sys.stderr)
             continue

@@ -106,7 +106,7 @@ def write_layout(
     aliases = {
         key: kept[stored.name] for key, stored in tensors.items() if kept[stored.name] != key
     }
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else _SINGLE
         metadata = {alias: key for alias, key in aliases.items() if key in shard}
