@@ -45,6 +45,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: |
+          "$CONDA/bin/conda" create -y -q -p "$RUNNER_TEMP/minio" --override-channels -c conda-forge minio-server
+          sudo ln -s "$RUNNER_TEMP/minio/bin/minio" /usr/local/bin/minio
       - run: pip install nox
       - run: nox -s ${{ matrix.session }}
         env:
