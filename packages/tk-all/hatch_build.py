@@ -22,11 +22,23 @@ def _is_temporary_clone() -> bool:
     return made_by_pip is not None and (REPOSITORY / ".git").exists()
 
 
+def _project(folder: Path) -> Any:
+    return tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]
+
+
+def _extras() -> dict[str, list[str]]:
+    """Return every extra of the six packages. One name, such as `s3`, may come from several."""
+    extras: dict[str, set[str]] = {}
+    for folder in REPOSITORY.glob("packages/tk-*"):
+        for name, requirements in _project(folder).get("optional-dependencies", {}).items():
+            extras.setdefault(name, set()).update(requirements)
+    return {name: sorted(extras[name]) for name in sorted(extras)}
+
+
 def _locate(name: str) -> str:
     folder = REPOSITORY / "packages" / name
     if os.environ.get("TK_PINS") == "1":
-        project = tomllib.loads((folder / "pyproject.toml").read_text("utf-8"))["project"]
-        return f"{name}=={project['version']}"
+        return f"{name}=={_project(folder)['version']}"
     if _is_temporary_clone():
         # pip 23.2 rejects a dependency whose URL has no host.
         origin = _git("config", "remote.origin.url").replace("file:///", "file://localhost/")
@@ -38,3 +50,4 @@ def _locate(name: str) -> str:
 class SiblingHook(MetadataHookInterface):
     def update(self, metadata: dict[str, Any]) -> None:
         metadata["dependencies"] = [_locate(name) for name in self.config["siblings"]]
+        metadata["optional-dependencies"] = _extras()
