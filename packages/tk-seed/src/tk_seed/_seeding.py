@@ -63,15 +63,18 @@ def seed_everything(
         set_deterministic(deterministic)
     if benchmark is not None:
         torch.backends.cudnn.benchmark = bool(benchmark)
-    if deterministic and benchmark:
+    grouped = dist.is_available() and dist.is_initialized()
+    # All ranks would give the same warnings.
+    is_first = dist.get_rank() == 0 if grouped else os.environ.get("RANK", "0") == "0"
+    if deterministic and benchmark and is_first:
         warnings.warn(
             "benchmark=True lets cuDNN pick other kernels on each run, which defeats "
             f"deterministic={deterministic!r}; leave benchmark out.",
             stacklevel=2,
         )
 
-    grouped = dist.is_available() and dist.is_initialized()
-    if (seed < 0 or per_rank) and not grouped and os.environ.get("WORLD_SIZE", "1") != "1":
+    is_too_early = not grouped and os.environ.get("WORLD_SIZE", "1") != "1"
+    if (seed < 0 or per_rank) and is_too_early and is_first:
         warnings.warn(
             f"WORLD_SIZE={os.environ['WORLD_SIZE']}, but there is no process group yet, so each "
             "process is seeded as if it were alone; start the group before seed_everything.",

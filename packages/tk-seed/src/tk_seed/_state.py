@@ -53,7 +53,7 @@ class RandomState:
         random.setstate((python["version"], tuple(python["words"].tolist()), python["gauss"]))
         torch.set_rng_state(_own_copy(state["torch"]))
         kind, saved = _generators.accelerator_type(), state["accelerator"]
-        if kind in saved:
+        if kind and kind in saved:
             _load_accelerator(saved, kind)
         elif kind or saved:
             logger.warning(

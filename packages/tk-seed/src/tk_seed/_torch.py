@@ -12,7 +12,7 @@ def is_in_bad_fork(accelerator: Any) -> bool:
 
 
 def has_cuda_context(index: int) -> bool:
-    return bool(torch._C._cuda_hasPrimaryContext(index))
+    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
 
 
 def default_store() -> Any:

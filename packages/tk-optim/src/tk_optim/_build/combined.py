@@ -144,7 +144,8 @@ class CombinedOptimizer(Optimizer):
 
     def _positions(self) -> dict[str, list[int]]:
         """Return where each inner optimizer's parameters stand among all parameters."""
-        positions, start = defaultdict(list), 0
+        positions: dict[str, list[int]] = defaultdict(list)
+        start = 0
         for name, count in _layout(self.param_groups):
             positions[name] += range(start, start + count)
             start += count

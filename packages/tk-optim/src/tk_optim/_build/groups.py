@@ -1,6 +1,5 @@
 """Sorting parameters into an optimizer's groups."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from tk_optim._build.names import Recipe, find_recipe
+from tk_optim._build.warn import warn_on_rank_0
 from tk_optim._config import check_keys, is_list, option, read_config, suggest
 from tk_optim._modules import is_norm, named_parameters, walk
-
-logger = logging.getLogger("tk.optim")
 
 
 @dataclass
@@ -65,7 +63,7 @@ def parameter_groups(
     for index, rule in enumerate(rules):
         members = {p for p, first in rule_of.items() if first == index and p.requires_grad}
         if not members:
-            logger.warning(
+            warn_on_rank_0(
                 "groups[%d] has no effect: all that %s matches is frozen or in an earlier group.",
                 index,
                 rule.globs,

@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,9 +10,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from tk_optim._build.warn import warn_on_rank_0
 from tk_optim._config import suggest
-
-logger = logging.getLogger("tk.optim")
 
 
 @dataclass
@@ -52,7 +50,7 @@ def find_recipe(name: object, *, for_group: bool = False) -> Recipe:
     missing = f"torch.optim.Muon needs torch 2.9 or later, and this is torch {torch.__version__}."
     if for_group or "muon" not in _timm().list_optimizers():
         raise ValueError(f"{missing} Upgrade torch to use it.")
-    logger.warning("%s Using timm's Muon, which has other defaults and updates.", missing)
+    warn_on_rank_0("%s Using timm's Muon, which has other defaults and updates.", missing)
     return _timm_recipe(name)
 
 

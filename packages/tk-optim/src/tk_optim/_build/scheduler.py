@@ -1,6 +1,5 @@
 """The learning-rate scheduler."""
 
-import logging
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,9 +17,8 @@ from tk_optim._build.curves import (
     with_original_warmup,
 )
 from tk_optim._build.timm_state import unwrap_optimizer
+from tk_optim._build.warn import warn_on_rank_0
 from tk_optim._config import count
-
-logger = logging.getLogger("tk.optim")
 
 
 def build_lr_scheduler(
@@ -118,10 +116,9 @@ class _Scheduler(LRScheduler):
     def _follow_loaded_optimizer(self, optimizer: Optimizer) -> None:
         loaded = _base_rates(optimizer)
         if loaded[: len(self.base_lrs)] != self.base_lrs[: len(loaded)]:
-            logger.warning(
+            warn_on_rank_0(
                 "The optimizer's saved state replaces the base learning rates %s with %s. To "
-                "change them, start a new run with Checkpointer.fork, or set each group's "
-                "'initial_lr' after loading, and then load the scheduler's state again.",
+                "train with this script's, start a new run with Checkpointer.fork.",
                 self.base_lrs,
                 loaded,
             )
@@ -148,7 +145,7 @@ class _Scheduler(LRScheduler):
 
 
 def _weak_hook(method: Callable[[Optimizer], None]) -> Callable[..., None]:
-    """Return a hook that does not keep a discarded scheduler alive, and setting learning rates."""
+    """Return a hook that stops acting once the user has discarded the scheduler."""
     reference = weakref.WeakMethod(method)
 
     def hook(optimizer: Optimizer, *_: object) -> None:

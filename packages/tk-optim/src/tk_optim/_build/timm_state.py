@@ -1,13 +1,12 @@
 """Exposing the state that timm's optimizers keep outside `state` and `state_dict()`."""
 
-import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-logger = logging.getLogger("tk.optim")
+from tk_optim._build.warn import warn_on_rank_0
 
 
 def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:
@@ -49,7 +48,7 @@ def _load_generator(optimizer: Any, saved: dict[str, Any]) -> None:
     if (state := saved.get("generator", {}).get(device.type)) is not None:
         optimizer.generator.set_state(state.to("cpu", copy=True))
     elif any("step" in state for state in saved["state"].values()):
-        logger.warning(
+        warn_on_rank_0(
             "This Adahessian state has no generator for %s: it is from another kind of device, or "
             "was saved without one. Training goes on with other random numbers than an unbroken "
             "run would draw.",

@@ -108,8 +108,8 @@ class EMA:
         if weight == 1:  # A lerp would keep a NaN.
             self._averaged.copy()
             self._guarded.copy()
-            for _, _, *vectors in self._spectral:
-                Pairs(vectors).copy()
+            for _, _, us, vs in self._spectral:
+                Pairs([us, vs]).copy()
         else:
             self._averaged.lerp(_torch.foreach_lerp_, weight)
             self._guarded.lerp(lerp_around_infinities, weight)
@@ -205,14 +205,15 @@ class EMA:
         check_same_tensors(saved_tensors(targets), live, "the model", advice)
         averages = self._averages()
 
-        self._spectral, iterated = [], set()
+        self._spectral: list[tuple[spectral.Layer, Tensor, Pair, Pair]] = []
+        iterated: set[Tensor] = set()
         for layer in spectral.spectral_layers(self._model):
             if not live.keys() >= {layer.weight, layer.u}:  # A 1-D weight has no vectors.
                 continue
             if (u := averages[layer.u]) not in iterated and not u.is_meta:  # Shared layers repeat.
                 iterated |= {u, averages[layer.v]}
-                vectors = [(averages[name], live[name]) for name in (layer.u, layer.v)]
-                self._spectral.append((layer, averages[layer.weight], *vectors))
+                us, vs = ((averages[name], live[name]) for name in (layer.u, layer.v))
+                self._spectral.append((layer, averages[layer.weight], us, vs))
 
         averaged: list[Pair] = []
         guarded: list[Pair] = []  # Averaged at more cost, in a way that keeps infinities.

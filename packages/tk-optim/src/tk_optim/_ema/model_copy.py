@@ -43,7 +43,7 @@ def copy_model(model: nn.Module) -> nn.Module:
             if unwrap(module) is not module:
                 memo[id(module)] = _deepcopy(unwrap(module), memo)
 
-    result = _deepcopy(model, memo)
+    result: nn.Module = _deepcopy(model, memo)
     for module in result.modules():
         # After `model.forward = torch.compile(model.forward)`, the copy's would call the original.
         if _torch.is_compiled(vars(module).get("forward")):
