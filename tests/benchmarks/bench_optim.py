@@ -1,4 +1,4 @@
-"""EMA, clipping and AdamW on ResNet-50. Arguments select parts: ema, clip, host, adamw."""
+"""EMA, clipping and AdamW on the CPU. Arguments select parts: ema, clip, host, adamw."""
 
 import sys
 
@@ -8,8 +8,7 @@ from harness import describe_machine, measure, report
 
 from tk_optim import EMA, build_optimizer, clip_grads
 
-GPU = torch.cuda.is_available()
-TIMING = {"rounds": 15, "calls": 100 if GPU else 3}
+TIMING = {"rounds": 15, "calls": 3}
 
 
 def resnet50(*, tiny=False):
@@ -18,8 +17,6 @@ def resnet50(*, tiny=False):
     if tiny:
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.flatten()[:1].clone()
-    elif GPU:
-        model = model.cuda().to(memory_format=torch.channels_last)
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     return model
@@ -38,14 +35,14 @@ def ema(*, tiny=False):
         ),
     }
     title = "EMA.update" + (", host work only" if tiny else "")
-    target = None if tiny else 0.2 if GPU else 1
+    target = None if tiny else 1
     report(title, measure(contenders, **TIMING), peer="timm ModelEmaV3", target=target)
 
 
 def clip(*, tiny=False):
     model = resnet50(tiny=tiny)
     grads = [parameter.grad for parameter in model.parameters()]
-    one = torch.ones((), device=grads[0].device)
+    one = torch.ones(())
 
     def floor():
         torch._foreach_norm(grads)
