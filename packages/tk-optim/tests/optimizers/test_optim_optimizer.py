@@ -3,7 +3,6 @@
 import copy
 import io
 import random
-import subprocess
 import sys
 
 import numpy as np
@@ -12,6 +11,7 @@ import timm.optim
 import torch
 from torch import nn
 
+import forked
 from tk_optim import EMA, build_lr_scheduler, build_optimizer
 
 
@@ -191,5 +191,5 @@ tk.build_lr_scheduler(optimizer, {"policy": "CosineAnnealingWarm", "steps": 2})
 tk.EMA(tk.freeze_batchnorm(model)).update()
 print("timm" in sys.modules)
 """
-    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=200)
-    assert output == "False\n"
+    result = forked.run([sys.executable, "-c", script], timeout=200)
+    assert result.stdout == "False\n", result.stderr
