@@ -1,6 +1,6 @@
 """tk-log with CUDA tensors and NCCL."""
 
-import contextlib
+import itertools
 import json
 import math
 import random
@@ -8,18 +8,12 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
+from gpu_costs import no_host_sync
 from ranks import run_alone, run_ranks
-from tk_log import Meters, Run, read_metrics
-
-
-@contextlib.contextmanager
-def no_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+from tk_log import Histogram, Image, Meters, Run, read_metrics
 
 
 @pytest.mark.gpus(1)
@@ -29,14 +23,56 @@ def test_update_never_synchronises(dtype):
     one, three, zero = (torch.tensor([x], dtype=dtype, device="cuda") for x in (1, 3, 0))
     nan = torch.tensor(math.nan, device="cuda")
     meters.load_state_dict({"sums": {"a": [5.0, 1.0]}})
-    with no_synchronisation():
+    with no_host_sync():
         for _ in range(1000):
             meters.update(a=one, b=2.0, n=2)
             meters.update(a=one, b=2.0, n=three)
             meters.update(a=nan, b=math.nan, n=zero)
-        with pytest.raises(RuntimeError, match="synchroniz"):
-            meters.peek()  # Shows that the mode would have caught an update.
+    with pytest.raises(RuntimeError, match="synchroniz"), no_host_sync():
+        meters.peek()  # Shows that the mode would have caught an update.
     assert meters.flush("sum") == {"a": 5005.0, "b": 10000.0}
+
+
+@pytest.mark.gpus(2)
+def test_update_never_synchronises_whatever_it_is_given():
+    weight = torch.ones((1, 1), device="cuda", requires_grad=True)
+    ones = [1, True, torch.tensor(1.0), weight * 1, torch.ones((), device="cuda:1")]
+    ones += [torch.ones(3, device="cuda").to(dtype)[1] for dtype in (torch.bool, torch.half)]
+    meters = Meters()
+    with no_host_sync():
+        for index, (value, n) in enumerate(itertools.product(ones, ones)):
+            meters.update({"all": value, f"first {index}": value}, n=n)
+            meters.update({f"first {index}": ones[index % 5]}, n=ones[index % 4])
+    assert meters.flush("sum") == {"all": 49} | {f"first {index}": 2 for index in range(49)}
+
+
+def _update_with_a_sharded_norm():
+    mesh, meters = init_device_mesh("cuda", (3,)), Meters()
+    norm = distribute_tensor(torch.tensor([3.0, 0, 4], device="cuda"), mesh, [Shard(0)]).norm()
+    with no_host_sync():
+        for _ in range(2):
+            meters.update(norm=norm)
+    return meters.flush()
+
+
+@pytest.mark.gpus(3)
+def test_update_never_synchronises_for_a_dtensor():
+    assert run_ranks(_update_with_a_sharded_norm, 3, backend="nccl") == [{"norm": 5}] * 3
+
+
+@pytest.mark.gpus(1)
+def test_a_sink_leaves_the_gpus_generator_alone_and_media_may_be_on_the_gpu(tmp_path):
+    def sink(step, values):
+        torch.rand(5, device="cuda")
+
+    values = torch.tensor([0.0, 1.0], device="cuda", dtype=torch.bfloat16)
+    before = torch.cuda.get_rng_state()
+    with Run(tmp_path, sinks=[sink]) as run:
+        run.log(1, {"a": values, "b": Histogram(values, 2), "c": Image(values[None])})
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+    (row,) = read_metrics(tmp_path)
+    assert (row["a"], row["b"]["$histogram"]["counts"]) == ([0, 1], [1, 1])
+    assert (tmp_path / row["c"]["$image"]).exists()
 
 
 @pytest.mark.gpus(1)

@@ -51,3 +51,17 @@ def python(folder, source, *arguments, **options):
         [sys.executable, script, *arguments],
         **{"cwd": folder, "capture_output": True, "text": True, "timeout": 120, **options},
     )
+
+
+def second_job(folder):
+    """Start another job on `folder / "run"`, which soon gives up waiting for the lock."""
+    source = """
+        import tk_log._run.lock
+        tk_log._run.lock._WAIT_SECONDS = 0.05
+        tk_log.Run("run", {"lr": 2}).log(0, {})
+    """
+    return python(folder, source)
+
+
+def warned(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]

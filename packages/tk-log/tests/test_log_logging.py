@@ -150,6 +150,34 @@ def test_an_uncaught_exception_is_in_the_log_and_once_on_the_console(tmp_path, s
         assert text.count("Traceback") == text.count("ZeroDivisionError") == 1
 
 
+def test_lines_of_a_signal_handler_a_thread_and_warnings_reach_console_and_file(tmp_path):
+    source = """
+        import io, os, signal, threading, warnings
+        class Interrupted(io.FileIO):  # The signal comes in the middle of a write to stderr.
+            def write(self, data):
+                if b"first" in bytes(data):
+                    os.kill(os.getpid(), signal.SIGUSR1)
+                return super().write(data)
+        sys.stderr = io.TextIOWrapper(io.BufferedWriter(Interrupted(2, "w")))
+        ckpt = logging.getLogger("tk.ckpt")
+        signal.signal(signal.SIGUSR1, lambda *_: ckpt.warning("caught"))
+        with Run("run") as run:
+            ckpt.warning("first")
+            thread = threading.Thread(target=ckpt.warning, args=["stuck"])
+            thread.start(), thread.join()
+            warnings.warn("care" + "ful")
+            logging.basicConfig(force=True)
+            run._on_checkpoint("run", "step", 1)
+            ckpt.warning("afterwards")
+    """
+    console = script(tmp_path, source, env=os.environ | {"RANK": "2", "WORLD_SIZE": "3"})
+    file = (tmp_path / "run/train.rank2.log").read_text()
+    for word in ("first", "caught", "stuck", "careful", "afterwards"):
+        assert (console.count(word), file.count(word)) == (1, 1), word
+    assert "[rank 2]" in console
+    assert "Traceback" not in console
+
+
 def test_a_preemption_is_not_a_crash(tmp_path):
     with pytest.raises(SystemExit), Run(tmp_path):
         raise SystemExit(143)

@@ -59,7 +59,7 @@ class Loader:
         return {"batch": 4}
 
     def steps(self, n):
-        yield from range(self.step, n)
+        yield from range(self.step, n or 99)
 
 
 @pytest.mark.parametrize("set_up", ["", "create_logger()", "logging.basicConfig(); Run('run')"])
@@ -127,6 +127,7 @@ def test_a_batch_job_gets_a_plain_line_every_30_seconds(tmp_path, capsys, monkey
     [
         (Loader(), "epoch 2:  60% 6/10 "),
         (Loader().steps(40), " 65% 26/40 "),
+        (Loader().steps(None), "26it "),
         (itertools.count(), "2it "),
     ],
 )

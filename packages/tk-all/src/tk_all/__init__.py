@@ -29,6 +29,8 @@ from tk_dist import (
 )
 from tk_log import (
     AverageMeter,
+    Histogram,
+    Image,
     Meters,
     Run,
     Table,
@@ -63,6 +65,8 @@ __all__ = [
     "Checkpoint",
     "Checkpointer",
     "DistributedSampler",
+    "Histogram",
+    "Image",
     "LoadReport",
     "Loader",
     "Meters",

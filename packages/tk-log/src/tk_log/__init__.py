@@ -1,5 +1,6 @@
 """Run folders, meters and logs for PyTorch that stay true through restarts."""
 
+from tk_log._format.media import Histogram, Image
 from tk_log._format.rows import read_metrics
 from tk_log._helpers import bool_flag, parameter_table
 from tk_log._logging import create_logger, get_logger
@@ -10,6 +11,8 @@ from tk_log._table import Table
 
 __all__ = [
     "AverageMeter",
+    "Histogram",
+    "Image",
     "Meters",
     "Run",
     "Table",

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tk_log._base.values import printable
+from tk_log._base.text import columns
 
 if TYPE_CHECKING:
     from torch import nn
@@ -53,16 +52,3 @@ def parameter_table(model: nn.Module) -> str:
         rows.append([name, shape, f"{size:,}", "" if parameter.requires_grad else "frozen"])
     rows += [["total", "", f"{total:,}", ""], ["trainable", "", f"{trainable:,}", ""]]
     return columns(rows, right=[2])
-
-
-def columns(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
-    """Return rows as aligned, printable lines. The columns in `right` are flush right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if index in right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )

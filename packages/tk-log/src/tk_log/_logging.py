@@ -10,9 +10,12 @@ import logging
 import os
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from tk_log._base.files import PASSING_ERRORS, local_path, make_folder, retrying
 from tk_log._base.ranks import distributed, rank_and_size
 
 # Pass as `extra=` for a line that the console would otherwise show twice.
@@ -21,6 +24,7 @@ FILE_ONLY = {"tk_file_only": True}
 _files: dict[object, Path] = {}  # By who asked: a Run, or None for create_logger.
 _level: int | None = None  # What create_logger was given, if it was called.
 _installed = contextlib.ExitStack()
+_output: logging.Handler | None = None
 
 
 def create_logger(
@@ -40,7 +44,7 @@ def create_logger(
     if log_file is None:
         _files.pop(None, None)
     else:
-        _files[None] = _writable(Path(log_file))
+        _files[None] = _writable(local_path(log_file))
     _level = number
     _install()
     return logging.getLogger("tk")
@@ -51,22 +55,25 @@ def get_logger() -> logging.Logger:
     return create_logger() if _level is None and not _files else logging.getLogger("tk")
 
 
-@contextlib.contextmanager
-def logging_to(path: Path) -> Iterator[None]:
-    """Log to this file too, beside whatever `create_logger` has set up."""
+def logging_to(path: Path, stack: contextlib.ExitStack) -> None:
+    """Log to this file too until `stack` closes, beside whatever `create_logger` has set up."""
     owner = object()
+    stack.callback(_install)
+    stack.callback(_files.pop, owner, None)
     _files[owner] = _writable(path)
-    try:
-        _install()
-        yield
-    finally:
-        del _files[owner]
+    _install()
+
+
+def keep_installed() -> None:
+    """Install the handler again if `logging.basicConfig(force=True)` or the like has removed it."""
+    if _output and _output not in logging.root.handlers:
         _install()
 
 
 def _writable(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _path_for(path, rank_and_size()[0]).open("ab").close()
+    make_folder(path.absolute().parent)
+    own = _path_for(path, rank_and_size()[0])
+    retrying(own, lambda: own.open("ab").close())
     return path.resolve()
 
 
@@ -76,6 +83,8 @@ def _path_for(path: Path, rank: int) -> Path:
 
 def _install() -> None:
     """Take down what is installed, and install what is asked for now."""
+    global _output
+    _output = None
     _installed.close()
     if _level is None and not _files:
         return
@@ -88,14 +97,39 @@ def _install() -> None:
 
     for handler in root.handlers:
         guard = functools.partial(output.guard, is_console(handler), root.level)
-        handler.addFilter(guard)
         _installed.callback(handler.removeFilter, guard)
+        handler.addFilter(guard)
     if output.level < root.level:
         _installed.callback(_restore_level, output.level, root.level)
         root.setLevel(output.level)
-    root.addHandler(output)
     _installed.callback(output.close)
     _installed.callback(root.removeHandler, output)
+    root.addHandler(output)
+    _output = output
+    if run_files and getattr(warnings.showwarning, "__module__", None) != "logging":
+        _copy_warnings(output)
+
+
+def _copy_warnings(output: logging.Handler) -> None:
+    """Add Python's warnings to the files. `logging.captureWarnings` would take them off stderr."""
+    show = warnings.showwarning
+
+    def copy(
+        message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
+    ) -> None:
+        if _output is output:
+            text = f"{filename}:{lineno}: {category.__name__}: {message}"
+            level = {"levelno": logging.WARNING, "levelname": "WARNING"}
+            fields = {"name": "warnings", "msg": text, **level, **FILE_ONLY}
+            output.handle(logging.makeLogRecord(fields))
+        show(message, category, filename, lineno, *rest, **more)
+
+    def stop() -> None:
+        if warnings.showwarning is copy:
+            warnings.showwarning = show
+
+    _installed.callback(stop)
+    warnings.showwarning = copy
 
 
 def _restore_level(ours: int, before: int) -> None:
@@ -121,6 +155,7 @@ class _Output(logging.Handler):
         super().__init__(min([console_level, *files.values()]))
         self._console_level = console_level
         self._files = files
+        self._failing: set[Path] = set()
         self._last_rank = rank_and_size()[0]
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         self.addFilter(lambda record: not _is_chatter(record, logging.WARNING))
@@ -144,13 +179,12 @@ class _Output(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             line, rank = self.format(record) + "\n", self._rank()
-            try:
-                if self._is_for_console(record, self._console_level):
-                    self._print(record, f"[rank {rank}] {line}" if rank else line)
-            finally:  # A closed terminal must not cost the files their line.
-                for path, level in self._files.items():
-                    if record.levelno >= level:
-                        _append(_path_for(path, rank), line)
+            # The files first, as a console may be closed, or be a pipe that nobody reads.
+            for path, level in self._files.items():
+                if record.levelno >= level:
+                    self._append(_path_for(path, rank), line)
+            if self._is_for_console(record, self._console_level):
+                self._print(record, f"[rank {rank}] {line}" if rank else line)
         except Exception:
             self.handleError(record)
 
@@ -160,15 +194,32 @@ class _Output(logging.Handler):
             for logger in _lineage(record)
             for handler in logger.handlers
         ):
-            sys.stderr.write(line)
-            sys.stderr.flush()
+            _write_to_stderr(line)
+
+    def _append(self, path: Path, line: str) -> None:
+        # Opened for each line, so a kill loses nothing and a fork inherits nothing.
+        for is_last_try in (False, False, True):
+            try:
+                with path.open("ab", buffering=0) as file:
+                    file.write(line.encode(errors="backslashreplace"))
+                self._failing.discard(path)
+            except FileNotFoundError:  # A folder that was deleted gets no more lines.
+                pass
+            except OSError as error:
+                if error.errno in PASSING_ERRORS and not is_last_try:
+                    continue
+                if path not in self._failing:
+                    self._failing.add(path)
+                    _write_to_stderr(f"tk-log: {path} is losing lines: {error.strerror}.\n")
+            return
 
 
-def _append(path: Path, line: str) -> None:
-    # Opened for each line, so a kill loses nothing and a fork inherits nothing. A folder that
-    # was deleted gets no more lines.
-    with contextlib.suppress(FileNotFoundError), path.open("ab", buffering=0) as file:
-        file.write(line.encode(errors="backslashreplace"))
+def _write_to_stderr(text: str) -> None:
+    try:
+        sys.stderr.write(text)
+        sys.stderr.flush()
+    except RuntimeError:  # A signal handler is logging in the middle of another write.
+        os.write(sys.stderr.fileno(), text.encode(errors="backslashreplace"))
 
 
 def _lineage(record: logging.LogRecord) -> Iterator[logging.Logger]:

@@ -7,7 +7,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from tk_log._base.ranks import distributed
+from tk_log._after_save.meter import ResumableMeter
+from tk_log._base.ranks import distributed, gather
 from tk_log._base.values import only_element, require_mapping, scalar
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 Sums = dict[str, list[float]]  # By key: the total of value x n, and the total of n.
 
 
-class Meters:
+class Meters(ResumableMeter):
     """Named means over the steps since the last flush, and over all ranks.
 
     Each key has one float64 sum, added up in the order of the updates. Its bits therefore do not
@@ -42,7 +43,8 @@ class Meters:
 
         The values and `n` are numbers or tensors of one element. With `n=0` the values count for
         nothing, even NaN, which is the mean of an empty batch. Use `mapping` for keys that are
-        not Python names, or are `"n"`.
+        not Python names, or are `"n"`. A DTensor that is not replicated needs the call on all
+        ranks.
         """
         if mapping is not None:
             require_mapping(mapping)
@@ -54,6 +56,8 @@ class Meters:
         n = _operand("n", n)
         if isinstance(n, float):
             _check_weight(n)
+        if self._wants_calls:
+            self._note("update")
         sums = self._sums
         # Built first and stored after, so that a bad value leaves the other keys as they were.
         sums.update(
@@ -78,13 +82,10 @@ class Meters:
         _check_reduce(reduce)
         sums = self._read()
         if (group := distributed()) and group.get_world_size() > 1:
-            import torch
-
             # Gathered, not reduced: keys may differ by rank, and a backend picks its own order.
-            gathered: list[Sums] = [{}] * group.get_world_size()
-            with torch.inference_mode(False):  # gloo's threads cannot fill inference tensors.
-                group.all_gather_object(gathered, sums)
-            sums = _merged(gathered)
+            sums = _merged(gather(group, sums, "Meters.flush"))
+        if self._wants_calls:
+            self._note("reset")
         self._sums, self._flushed = {}, sums
         return _reduced(sums, reduce)
 
@@ -95,12 +96,16 @@ class Meters:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace this rank's sums."""
         self._sums = {key: (float(total), float(n)) for key, (total, n) in state["sums"].items()}
+        self._note_load(bool(self._sums))
 
     def reshard_state(
         self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
     ) -> dict[str, Any]:
-        """Deal the old ranks' sums out to the new ranks, each exactly once."""
+        """Give each old rank's sums to exactly one of the new ranks."""
         return {"sums": _merged(state["sums"] for state in states[rank::world_size])}
+
+    def _clear(self) -> None:
+        self._sums = {}
 
     def _latest(self) -> dict[str, float]:
         return _reduced(self._read() or self._flushed, "mean")
@@ -109,7 +114,7 @@ class Meters:
         return {key: [float(total), float(n)] for key, (total, n) in self._sums.items()}
 
 
-class AverageMeter:
+class AverageMeter(ResumableMeter):
     """The mean of one value on this rank, over all updates or over the last `window` of them.
 
     Unlike `Meters`, it reads a tensor at once, and so waits for its device.
@@ -130,14 +135,22 @@ class AverageMeter:
 
     def reset(self) -> None:
         """Forget all updates."""
+        if self._wants_calls:
+            self._note("reset")
+        self._clear()
+
+    def _clear(self) -> None:
         self._last = 0.0
         # Pairs of value x n and n: one for each update or, without a window, one for all.
         self._parts = collections.deque[tuple[float, float]](maxlen=self._window or 1)
 
     def update(self, value: Any, n: Any = 1) -> None:
         """Add a value that is the mean over `n` samples. With `n=0` it counts for nothing."""
-        value, n = float(_number("value", value)), _number("n", n)
+        caller = "AverageMeter.update"
+        value, n = float(_number("value", value, caller)), _number("n", n, caller)
         _check_weight(n)
+        if self._wants_calls:
+            self._note("update")
         if n:
             self._last = value
             self._append(value * n, n)
@@ -173,6 +186,7 @@ class AverageMeter:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace this rank's state."""
+        self._note_load(bool(state["parts"]))
         self.reset()
         self._last = state["val"]
         for total, n in state["parts"]:
@@ -181,15 +195,15 @@ class AverageMeter:
     def reshard_state(
         self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
     ) -> dict[str, Any]:
-        """Deal the old ranks' updates out to the new ranks, each exactly once."""
+        """Give each old rank's updates to exactly one of the new ranks."""
         mine = states[rank::world_size]
         # A rank's own come last, so that they are the ones that a window keeps.
         parts = [part for state in reversed(mine) for part in state["parts"]]
         return {"val": mine[0]["val"] if mine else 0.0, "parts": parts}
 
 
-def _number(key: str, value: Any) -> float:
-    number = scalar(key, value)
+def _number(key: str, value: Any, caller: str) -> float:
+    number = scalar(key, value, caller)
     if number is None or isinstance(number, str):
         raise TypeError(f"{key!r} is {number!r}, but a meter needs a number or a tensor.")
     return number
@@ -200,9 +214,9 @@ def _operand(key: str, value: Any) -> float | Tensor:
     if type(value) is float or type(value) is int:
         return float(value)
     # MPS has no float64, so its values are read too.
-    if getattr(value, "is_cpu", True) or value.is_mps or value.is_complex():
-        return float(_number(key, value))
-    return only_element(key, value.detach())  # type: ignore[no-any-return]
+    if getattr(value, "is_cpu", True) or value.is_mps or value.dtype.is_complex:
+        return float(_number(key, value, "Meters.update"))
+    return only_element(key, value, "Meters.update").detach()  # type: ignore[no-any-return]
 
 
 def _add(
@@ -214,15 +228,23 @@ def _add(
     brings them back as floats. None is in place, which tensors from inference mode would refuse.
     """
     if not isinstance(n, float):
-        n = n.double()
-        return total + (n * value).masked_fill(n == 0, 0.0), weight + n
+        n = _beside(n.double(), weight)
+        product = (n * _beside(value, n)).masked_fill(n == 0, 0.0)
+        return total + _beside(product, total), weight + n
     if n == 0:
         return total, weight
     if isinstance(value, float):
         return total + value * n, weight + n
     if isinstance(total, float):
         total = value.double().new_full((), total)
-    return total.add(value, alpha=n), weight + n
+    return total.add(_beside(value, total), alpha=n), weight + n
+
+
+def _beside(value: Any, other: float | Tensor) -> Any:
+    """Bring a tensor to the device of another, for a model that is spread over several GPUs."""
+    if isinstance(value, float) or isinstance(other, float) or value.device == other.device:
+        return value
+    return value.to(other.device, non_blocking=True)
 
 
 def _merged(parts: Iterable[Sums]) -> Sums:

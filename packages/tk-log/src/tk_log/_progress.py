@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from tk_log._base.ranks import rank_and_size
-from tk_log._base.values import brief
+from tk_log._base.text import brief
 from tk_log._logging import announce, is_console
 from tk_log._meters import Meters
 
@@ -54,7 +54,8 @@ def _position(iterable: Any) -> tuple[int, int | None, str]:
         # A generator has no length, but `loader.steps(n)` shows its arguments.
         arguments = inspect.getgeneratorlocals(iterable)
         if _is_loader(arguments.get("self")) and "n" in arguments:
-            return arguments["self"].step, int(arguments["n"]), ""
+            total = arguments["n"]
+            return arguments["self"].step, None if total is None else int(total), ""
     length = operator.length_hint(iterable, -1)
     return 0, None if length < 0 else length, ""
 

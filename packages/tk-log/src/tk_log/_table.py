@@ -4,13 +4,16 @@ import csv
 import io
 import itertools
 import logging
+import operator
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
-from tk_log._base.files import AppendFile, make_folder, read_json, set_aside, sync_path, write_json
+from tk_log._after_save.journal import Journal
+from tk_log._base import files
+from tk_log._base.files import AppendFile, read_file, read_json, set_aside, status, write_json
+from tk_log._base.ranks import rank_and_size
 from tk_log._base.values import Scalar, require_mapping, scalar
 
 logger = logging.getLogger("tk.log")
@@ -30,8 +33,11 @@ class Table:
         path: The file. If it exists, it must have the same header.
         header: The names of the columns.
         append: True adds to the rows that the file has. Pass False for a table in a checkpoint's
-            state: the first `log` then cuts the file to the restored row count, or to 0 if
-            nothing was restored. Rows cut from `name.tsv` move to `name.superseded.tsv`.
+            state: a restart then moves the rows that it will log again, or all rows if nothing
+            was restored, from `name.tsv` to `name.superseded.tsv`.
+
+    Attributes:
+        path: The file, as an absolute path.
 
     Examples:
         >>> import pathlib, tempfile
@@ -46,48 +52,54 @@ class Table:
     def __init__(
         self, path: str | os.PathLike[str], header: Iterable[str], *, append: bool = True
     ) -> None:
-        self._path = Path(path).absolute()
+        self.path = files.local_path(path).absolute()
         self._header = _checked_header(header)
         self._file: AppendFile | None = None  # Opened by the first log after a start or a restore.
         self._is_closed = False
-        make_folder(self._path.parent)
+        files.refuse_dangling_link(self.path)
+        files.make_folder(self.path.parent)
         self._write_header()
         _, ends = self._read()
         self._rows = len(ends) - 1 if append else 0
         self._is_cut_due = not append
         self._newline = "\n"
+        self._note = self.path.with_name(f".{self.path.name}.json")
+        self._journal = Journal(self.path, owner=rank_and_size()[0])
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Append a row. Each column needs a number, a tensor of one element, text or None."""
         if self._is_closed:
-            raise RuntimeError(f"The Table for {self._path} is closed; make a new one.")
+            raise RuntimeError(f"The Table for {self.path} is closed; make a new one.")
         require_mapping(values)
         missing = [name for name in self._header if name not in values]
         extra = [name for name in values if name not in self._header]
         if missing or extra:
             raise ValueError(
-                f"A row of {self._path} must have just the columns of its header; "
+                f"A row of {self.path} must have just the columns of its header; "
                 f"missing: {missing}, extra: {extra}."
             )
-        line = _line({name: scalar(name, values[name]) for name in self._header})
-        self._file = self._file or self._open()
+        line = _line({name: scalar(name, values[name], "Table.log") for name in self._header})
+        if not self._file:
+            self._file = self._open(self._late_rows(line))
+        self._journal.note_row(self._rows + 1, line, self._header, None)
         self._file.write(line + self._newline.encode())
         self._rows += 1
 
     def close(self) -> None:
         """Flush the rows to disk and close the file."""
-        self._release()
-        self._is_closed = True
+        self._close(has_finished=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the row count, after flushing any new rows to disk."""
         if self._file:
+            self._file.put_back_if_replaced()
             self._file.sync()
         return {"rows": self._rows}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go back to that row count. The file does not change before the next `log`."""
+        """Go back to that row count. The file does not change before the next `log` or step."""
         self._rows, self._is_cut_due = state["rows"], True
+        self._journal.forget_restore()
         self._release()
 
     def reshard_state(
@@ -100,7 +112,39 @@ class Table:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._close(has_finished=not any(exception))
+
+    def _on_checkpoint(self, name: str, event: str, step: int) -> bool:
+        """Learn from a Checkpointer where the steps fall. See `tk_log._after_save`."""
+        if self._is_closed:
+            return False
+        if event in ("resume", "fork"):
+            self._journal.restore(event, step)
+            if event == "fork" and self._rows and len(self._read()[1]) == 1:
+                write_json(self._note, {"absent_rows": self._rows})
+            return False
+        # Only a rank that has logged may cut the file: the others may share it, and count 0 rows.
+        if self._journal.is_first_step(step) and not self._file and (late := self._late_rows(None)):
+            self._journal.warn_if_cut_short()
+            self._file = self._open(late)
+        return self._journal.advance(event, step)
+
+    def _late_rows(self, first: bytes | None) -> list[bytes]:
+        """Return the rows that followed the restored save and precede the restart's `first`."""
+        past = self._journal.past
+        lines = past.lines_after(self._rows) if past and self._is_cut_due else []
+        if past is None or first is None or not lines:
+            return lines
+        # A row has no step, and may hold times, so it is known again by most cells being equal.
+        likeness = [sum(map(operator.eq, _cells(line), _cells(first))) for line in lines]
+        if any(likeness):
+            return lines[: likeness.index(max(likeness))]
+        return [] if past.has_ended else lines
+
+    def _close(self, has_finished: bool) -> None:
+        self._is_closed = True
+        self._release()
+        self._journal.close(has_finished)
 
     def _release(self) -> None:
         file, self._file = self._file, None
@@ -111,16 +155,20 @@ class Table:
         return _line({name: name for name in self._header}) + b"\n"
 
     def _write_header(self) -> None:
-        if not self._path.exists() or not self._path.stat().st_size:
+        def write() -> None:
             # Written in place, not appended: several ranks may be doing this at once.
-            with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                 file.write(self._header_line())
-            sync_path(self._path)
-            sync_path(self._path.parent)
+                file.flush()
+                files.fsync(file.fileno())
+
+        if self._header_line().startswith(data := read_file(self.path)) and data[-1:] != b"\n":
+            files.retrying(self.path, write)  # The file is new, or a full disk tore its header.
+            files.sync_folder(self.path.parent)
 
     def _read(self) -> tuple[bytes, list[int]]:
         """Return the file, and where its header and each whole row end."""
-        data = self._path.read_bytes()
+        data = read_file(self.path)
         offset = 0
 
         def lines() -> Iterable[str]:
@@ -145,7 +193,7 @@ class Table:
             # A kill tears only the last row, which then ends inside its quotes.
             if "unexpected end" not in str(error):
                 raise ValueError(
-                    f"{self._path}, line {reader.line_num}, is not valid TSV: {error}."
+                    f"{self.path}, line {reader.line_num}, is not valid TSV: {error}."
                 ) from None
         if not ends:
             self._check_header([])
@@ -156,40 +204,44 @@ class Table:
         pairs = itertools.zip_longest(found, self._header, fillvalue="")
         if any(_cell(theirs) != _cell(ours) for theirs, ours in pairs):
             raise ValueError(
-                f"{self._path} has the header {found}, but this Table has {self._header}. "
+                f"{self.path} has the header {found}, but this Table has {self._header}. "
                 "Use another path, or save the file as tab-separated UTF-8 with these columns."
             )
 
-    def _open(self) -> AppendFile:
-        """Open the file, cut to the rows that stay and ending in a newline."""
+    def _open(self, late: list[bytes]) -> AppendFile:
+        """Open the file, cut to the restored rows and the `late` ones, and ending in a newline."""
         self._write_header()
         data, ends = self._read()
         self._newline = "\r\n" if data[: ends[0]].endswith(b"\r\n") else "\n"
-        end = ends[self._rows_to_keep(len(ends) - 1) if self._is_cut_due else -1]
+        present = len(ends) - 1
+        keep = self._rows_to_keep(present) if self._is_cut_due else present
+        missing = late[present - keep :]  # A kill came between the journal's write and ours.
+        end = ends[min(keep + len(late), present)]
         if (replaced := data[end:]).strip():
-            aside = self._path.with_suffix(f".superseded{self._path.suffix}")
+            aside = self.path.with_suffix(f".superseded{self.path.suffix}")
             if data[ends[-1] :].strip():
-                logger.warning("The last row of %s was torn; moved it to %s.", self._path, aside)
-            if not aside.exists():
+                logger.warning("The last row of %s was torn; moved it to %s.", self.path, aside)
+            if not status(aside):
                 set_aside(aside, self._header_line())
             set_aside(aside, replaced if replaced.endswith(b"\n") else replaced + b"\n")
-        file = AppendFile(self._path)
+        file = AppendFile(self.path)
         if end < len(data):
             file.truncate(end)
         if data[end - 1] not in b"\r\n":
             file.write(self._newline.encode())
+        file.write(b"".join(line + self._newline.encode() for line in missing))
+        self._rows += len(late)
         return file
 
     def _rows_to_keep(self, present: int) -> int:
         # A state from another folder counts rows that this file never had. Their number is
         # noted, so that this state and those after it find their place at the next restart.
-        note = self._path.with_name(f".{self._path.name}.json")
-        absent = read_json(note).get("absent_rows", 0)
+        absent = read_json(self._note).get("absent_rows", 0)
         keep = min(max(self._rows - absent, 0), present)
         if self._rows - keep != absent:
-            write_json(note, {"absent_rows": self._rows - keep})
+            write_json(self._note, {"absent_rows": self._rows - keep})
             if keep < self._rows:
-                logger.warning("%s has %d of the %d restored rows.", self._path, keep, self._rows)
+                logger.warning("%s has %d of the %d restored rows.", self.path, keep, self._rows)
         return keep
 
 
@@ -206,6 +258,10 @@ def _cell(value: Scalar) -> Scalar:
     if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
         return f"'{value}"
     return value
+
+
+def _cells(line: bytes) -> list[str]:
+    return next(csv.reader([line.decode()], "excel-tab"), [])
 
 
 def _line(row: Mapping[str, Scalar]) -> bytes:

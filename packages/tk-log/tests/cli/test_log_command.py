@@ -12,7 +12,7 @@ import pytest
 from log_support import attempt
 from matplotlib.figure import Figure
 
-from tk_log import Run
+from tk_log import Histogram, Image, Run
 from tk_log._cli import main
 
 NASTY = "_$\\nosuch{$\t\x1b[2J\n=1"
@@ -54,6 +54,32 @@ def test_show_reads_a_run_that_is_being_written(runs):
         ["only_b", *["0.12346 @3"] * 3],
         ["note", "done @3", "-", "-"],
     ]
+
+
+def test_the_commands_take_arrays_histograms_and_images(tmp_path, capsys, figures):
+    with Run(tmp_path) as run:
+        run.log(1, {"loss": 1, "a": [0.5, math.nan], "b": Histogram([1, 3]), "c": Image([[0]])})
+    (image,) = (tmp_path / "images").iterdir()
+    shown = {"2 values: 0.5 nan", "histogram of 2 values from 1 to 3", f"images/{image.name}"}
+    for command in ("show", "compare"):
+        assert main([command, str(tmp_path)]) == 0
+        printed = {cell for row in cells(capsys.readouterr().out) for cell in row}
+        assert {f"{text} @1" for text in shown} <= printed
+    assert main(["plot", str(tmp_path), "-o", str(tmp_path / "a.svg")]) == 0
+    assert [axes.get_title() for axes in figures[0].axes] == ["loss"]
+
+
+def test_show_gives_each_ranks_last_warning_of_the_latest_attempt(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for rank, lines in [(0, ["old"]), (0, []), (2, ["first", "No step for 60 s.\nStack"])]:
+        monkeypatch.setenv("RANK", str(rank))
+        with Run(tmp_path) as run:
+            for line in lines:
+                run.logger.warning(line)
+    assert main(["show", str(tmp_path)]) == 0
+    header, (name, line) = cells(capsys.readouterr().out)[-2:]
+    assert (header, name) == (["log", "last warning"], "train.rank2.log")
+    assert line.endswith("WARNING tk: No step for 60 s.")
 
 
 def test_compare_puts_the_configs_differences_beside_the_metrics(runs, capsys):

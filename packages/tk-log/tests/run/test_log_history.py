@@ -184,17 +184,46 @@ def test_a_line_torn_anywhere_is_mended_and_kept_aside(tmp_path):
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: data.replace(b"\n", b"\n\n"),
         lambda data: data.rstrip(),
+        lambda data: data.replace(b"\n", b"\r"),
+        lambda data: data.replace(b"\n", b"\r\r\n"),
+        lambda data: b"# {lr: 0.1}\n" + data.replace(b"\n", b"\n  # checked\n") + b"# the end",
+        lambda data: b"\xef\xbb\xbf// note\n" + data.replace(b"{", b" {"),
+        lambda data: b"\n" * 100_000 + data + b" \n" * 100_000,
     ],
-    ids=["byte-order mark", "CRLF", "blank lines", "no last newline"],
+    ids=["BOM", "CRLF", "blanks", "no last LF", "CR", "CRCRLF", "#", "indented", "many blanks"],
 )
 @pytest.mark.parametrize("saved", [2, 3])
 def test_a_file_that_an_editor_saved_again_resumes(tmp_path, edit, saved, caplog):
     states = attempt(tmp_path, [1, 2, 3])
     path = tmp_path / "metrics.jsonl"
     path.write_bytes(edit(path.read_bytes()))
+    assert steps(tmp_path) == [1, 2, 3]
     attempt(tmp_path, range(saved + 1, 5), states[saved])
     assert steps(tmp_path) == [1, 2, 3, 4]
     assert "WARNING" not in caplog.text
+
+
+def test_a_line_of_text_is_told_and_does_not_shift_the_rows(tmp_path, caplog):
+    with Run(tmp_path) as run:
+        run.log(1, {"loss": 1})
+        run.log(1, {"accuracy": 1})
+        state = run.state_dict()
+        run.log(2, {"loss": 2})
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(b"My best run\n" + path.read_bytes())
+    attempt(tmp_path, [2], state)
+    assert steps(tmp_path) == [1, 1, 2]
+    assert "the first being line 1" in caplog.text
+
+
+def test_a_file_saved_as_utf_16_is_refused_untouched(tmp_path):
+    attempt(tmp_path, [1])
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(data := path.read_text().encode("utf-16"))
+    for opener in (Run, read_metrics):
+        with pytest.raises(ValueError, match="saved as UTF-16; save it as UTF-8"):
+            opener(tmp_path)
+    assert path.read_bytes() == data
 
 
 def test_a_damaged_line_in_the_middle_is_skipped_with_a_warning(tmp_path, caplog):

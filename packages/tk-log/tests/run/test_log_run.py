@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from log_support import attempt, history, python, steps, strict_rows, superseded_steps
+from log_support import attempt, history, python, second_job, steps, strict_rows, superseded_steps
 
 from ranks import run_ranks
 from tk_log import Run, Table, read_metrics
@@ -70,7 +70,10 @@ def test_any_numbers_and_text_come_back_as_they_were_from_strict_json(tmp_path_f
     ("step", "values", "message"),
     [
         (2, {"a": 1, "bad": object()}, "'bad' is of type object"),
-        (2, {"bad": [1, 2]}, "'bad' is of type list"),
+        (2, {"bad": {1, 2}}, "'bad' is of type set"),
+        (2, {"bad": [1, [2]]}, r"'bad\[1\]' is of type list"),
+        (2, {"bad": [1, "a"]}, "'bad' holds text or None"),
+        (2, {"bad": torch.zeros(10_001)}, r"'bad' has shape \(10001,\).*Histogram"),
         (2, {"bad": 1j}, "'bad' is of type complex"),
         (2, {"bad": torch.zeros(2, 3)}, r"'bad' has shape \(2, 3\)"),
         (2, {"bad": np.zeros(0)}, r"'bad' has shape \(0,\)"),
@@ -117,8 +120,7 @@ def test_a_second_live_job_is_refused_and_changes_nothing(tmp_path):
     with Run(tmp_path / "run", {"lr": 1}) as run:
         run.log(1, {})
         before = {path: path.read_bytes() for path in run.dir.glob("[!.]*")}
-        result = python(tmp_path, "from tk_log import Run; Run('run', {'lr': 2}).log(0, {})")
-        assert "Another live job is writing to" in result.stderr
+        assert "Another live job is writing to" in second_job(tmp_path).stderr
         assert {path: path.read_bytes() for path in run.dir.glob("[!.]*")} == before
     assert python(tmp_path, "from tk_log import Run; Run('run')").returncode == 0
 
@@ -249,9 +251,9 @@ def test_a_folder_of_format_1_opens_and_resumes(tmp_path, caplog):
 
 
 def test_a_folder_of_a_later_format_is_refused_untouched(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 2}')
+    (tmp_path / "run.json").write_text('{"format": 3}')
     (tmp_path / "metrics.jsonl").touch()
     for opener in (Run, read_metrics):
-        with pytest.raises(ValueError, match="format 2, and this release reads format 1"):
+        with pytest.raises(ValueError, match="format 3, and this release reads formats 1 to 2"):
             opener(tmp_path)
     assert len(list(tmp_path.iterdir())) == 2

@@ -3,14 +3,17 @@
 import json
 import math
 import os
+import random
 import sys
 
+import numpy as np
 import pytest
+import torch
 from log_support import attempt, python, steps
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from tk_log import Run
+from tk_log import Histogram, Image, Run
 
 BOARD = {"sinks": ["tensorboard"]}
 
@@ -78,6 +81,55 @@ def test_events_that_a_power_cut_lost_are_written_again(tmp_path, lost, padding)
     assert curves(tmp_path) == losses(1, 2, 3, 4)
 
 
+def media(step):
+    return {
+        "by_class": torch.tensor([step, 0.5]),
+        "weights": Histogram([0, 0, step], bins=2),
+        "sample": Image(torch.full((3, 2, 4), step / 10)),
+    }
+
+
+def test_tensorboard_has_each_steps_media_once(tmp_path):
+    with Run(tmp_path) as run:  # The sink is new at the restart, and catches up.
+        run.log(1, media(1) | {"long": torch.ones(300)})
+        state = run.state_dict()
+    for _ in range(2):
+        with Run(tmp_path, **BOARD) as run:
+            run.load_state_dict(state)
+            run.log(2, media(2))
+    assert curves(tmp_path) == {"by_class/0": [(1, 1), (2, 2)], "by_class/1": [(1, 0.5), (2, 0.5)]}
+    reader = event_accumulator.EventAccumulator(str(tmp_path / "tensorboard"), {"histograms": 0})
+    reader.Reload()
+    files = [path.read_bytes() for path in sorted((tmp_path / "images").iterdir())]
+    images = [(e.step, e.width, e.height, e.encoded_image_string) for e in reader.Images("sample")]
+    assert images == [(1, 4, 2, files[0]), (2, 4, 2, files[1])]
+    bars = [(e.step, e.histogram_value) for e in reader.Histograms("weights")]
+    assert [(step, each.bucket_limit, each.bucket) for step, each in bars] == [
+        (1, [0.5, 1], [2, 1]),
+        (2, [1, 2], [2, 1]),
+    ]
+    assert reader.Histograms("long")[0].histogram_value.bucket == [1] * 300
+
+
+def test_a_sink_that_draws_changes_none_of_trainings_draws_and_gets_fresh_ones(tmp_path):
+    def draw():
+        return random.random(), random.gauss(), np.random.normal(), torch.rand(()).item()
+
+    def retrying(step, values):
+        drawn.append(draw())
+        if step == 2:
+            raise ConnectionError
+
+    def train(sinks):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        with Run(tmp_path, sinks=sinks) as run:
+            return [(run.log(step, {}), run.log(step, {}), draw()) for step in range(4)]
+
+    drawn = []
+    assert train([retrying]) == train([])
+    assert all(len(set(column)) == 8 for column in zip(*drawn, strict=True))
+
+
 def wandb_attempts(folder):
     """Return the run id and the rows in each offline file, which is in LevelDB's log format."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -91,7 +143,7 @@ def wandb_attempts(folder):
             offset = end
         rows = [
             {
-                item.key or item.nested_key[0]: json.loads(item.value_json)
+                item.key or ".".join(item.nested_key): json.loads(item.value_json)
                 for item in row.history.item
             }
             for row in records
@@ -113,6 +165,18 @@ def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
             time.sleep(1)  # wandb names its folders by the second.
         assert random.getstate() == before
 
+        from tk_log import Histogram, Image
+        state = None
+        for steps in [(1, 2), (2, 3)]:
+            with Run("media", sinks=["wandb"]) as run:
+                if state:
+                    run.load_state_dict(state)
+                for step in steps:
+                    row = {"a": [step, 0], "b": Histogram([0, step], 1), "c": Image([[step]])}
+                    run.log(step, row | {"seconds": steps[0]})
+                    state = state or run.state_dict()
+            time.sleep(1)
+
         import wandb
         with wandb.init(id="mine", dir="own") as mine:
             Run("own", sinks=["wandb"]).log(1, {"loss": 1})
@@ -128,6 +192,14 @@ def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
     assert first_id == second_id
     assert first == [{"step": 1, "loss": 0.5}, {"step": 2, "loss": 1}, {"step": 2, "accuracy": 1}]
     assert second == [{"step": 2, "accuracy": 1}, {"step": 3, "loss": 1.5}]
+    (_, first), (_, second) = wandb_attempts(tmp_path / "media")
+    assert second[0] == {"step": 2, "seconds": 2}  # All else of that step is there already.
+    for step, row in enumerate([*first, second[1]], 1):
+        assert (row["step"], row["a/0"], row["a/1"]) == (step, step, 0)
+        assert (row["b._type"], row["b.bins"], row["b.values"]) == ("histogram", [0, step], [2])
+        (sent,) = tmp_path.glob(f"media/wandb/offline-*/files/{row['c.path']}")
+        (kept,) = tmp_path.glob(f"media/images/*{step}-c-*")
+        assert sent.read_bytes() == kept.read_bytes()
     ((run_id, rows),) = wandb_attempts(tmp_path / "own")
     assert (run_id, rows[0], rows[1]["extra"]) == ("mine", {"step": 1, "loss": 1}, 2)
 

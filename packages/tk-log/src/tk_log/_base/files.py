@@ -1,50 +1,158 @@
-"""Writes that leave a valid file behind after a kill, a full disk or a power cut."""
+"""Reads and writes that bear a kill, a full disk, a power cut and a flaky network file system."""
 
 import contextlib
+import errno
+import io
 import json
+import logging
 import os
+import re
+import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from tk_log._base.ranks import rank_and_size
+
+logger = logging.getLogger("tk.log")
+
+T = TypeVar("T")
+
+PASSING_ERRORS = (errno.ESTALE, errno.EIO)
+_RETRY_DELAYS = [0.1 * 2**attempt for attempt in range(8)]  # 25 s in all.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+):/")  # One slash, as Path collapses the two.
 
 
-def sync_path(path: Path) -> None:
-    """Flush a file's contents, or the names in a folder, to disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Return a path that the user gave, unless it is a URL."""
+    if url := _URL.match(os.fsdecode(path)):
+        # The rest is not shown, since it may hold a password.
+        raise ValueError(
+            f"{url[1]}://... is a URL, and tk-log reads and writes only local files. Give a path "
+            "on a local or mounted file system."
+        )
+    return Path(path)
+
+
+def retrying(path: Path, action: Callable[[], T]) -> T:
+    """Run an action that may be repeated, again after a passing error. Errors name the path."""
+    delays = list(_RETRY_DELAYS)
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in PASSING_ERRORS or not delays:
+                if error.errno and error.filename is None:
+                    error.filename = str(path)
+                raise
+            if len(delays) == len(_RETRY_DELAYS):
+                logger.warning(
+                    "%s: %s. Trying again for up to %.0f s.", path, error.strerror, sum(delays)
+                )
+        time.sleep(delays.pop(0))
+
+
+def status(path: Path) -> os.stat_result | None:
+    """Return `path.stat()`, or None if there is no such file."""
+    try:
+        return retrying(path, path.stat)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def read_file(path: Path) -> bytes:
+    """Return a file's contents, or no bytes if there is no such file."""
+    try:
+        return retrying(path, path.read_bytes)
+    except FileNotFoundError:
+        return b""
+
+
+def fsync(descriptor: int) -> None:
+    """Flush to disk, on a file system that can."""
     try:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+
+
+def sync_folder(path: Path) -> None:
+    """Flush the names in a folder to disk."""
+
+    def sync() -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    with contextlib.suppress(PermissionError):  # A parent may allow writing and not listing.
+        retrying(path, sync)
+
+
+def refuse_dangling_link(path: Path) -> None:
+    for link in (path, *path.parents):
+        if status(link):
+            return
+        if os.path.islink(link):  # noqa: PTH114 (unlike Path's, it bears a passing error)
+            # Making the target would start the run afresh where a disk is merely not mounted.
+            raise FileNotFoundError(
+                f"{link} is a dangling symbolic link: {link.readlink()} does not exist. "
+                "Mount or make that, or remove the link."
+            )
 
 
 def make_folder(path: Path) -> None:
     """Create a folder and its parents durably. Other processes may be doing the same."""
-    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
-    path.mkdir(parents=True, exist_ok=True)
+    refuse_dangling_link(path)
+    missing = [folder for folder in (path, *path.parents) if not status(folder)]
+    try:
+        retrying(path, lambda: path.mkdir(parents=True, exist_ok=True))
+    except FileExistsError as error:
+        error.strerror = "A file is in the way of the folder"
+        raise
     for folder in missing:
-        sync_path(folder.parent)
+        sync_folder(folder.parent)
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Replace a file atomically."""
+    partial = path.with_name(f".{path.name}.{rank_and_size()[0]}.partial")
+
+    def write() -> None:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            fsync(file.fileno())
+        partial.replace(path)
+
+    try:
+        retrying(path, write)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise
+    sync_folder(path.parent)
 
 
 def write_json(path: Path, value: object) -> None:
-    """Replace a file in one step."""
-    partial = path.with_name(f".{path.name}.partial")
     text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False)
     # A file name that is not UTF-8 holds lone surrogates, which become JSON's own escapes.
-    partial.write_text(text + "\n", "utf-8", "backslashreplace")
-    sync_path(partial)
-    partial.replace(path)
-    sync_path(path.parent)
+    write_file(path, f"{text}\n".encode(errors="backslashreplace"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Return the object in a JSON file, or an empty one if there is no such file."""
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(retrying(path, path.read_bytes))
     except FileNotFoundError:
         return {}
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}. Mend it or delete it.") from None
+        raise ValueError(f"{path} is not valid JSON: {error}. Correct it there.") from None
     if not isinstance(value, dict):
-        raise ValueError(f"{path} does not hold a JSON object. Mend it or delete it.")
+        raise ValueError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
     return value
 
 
@@ -55,12 +163,14 @@ class AppendFile:
     """
 
     def __init__(self, path: Path) -> None:
-        is_new = not path.exists()
-        self._file = path.open("ab", buffering=0)
+        before = status(path)
         self._path = path
-        self._synced = False  # A killed writer may have left data in the page cache.
-        if is_new:
-            sync_path(path.parent)
+        self._file = retrying(path, self._open)
+        self._has_failed = False  # Then the descriptor may be stale.
+        self._is_synced = False  # A killed writer may have left data in the page cache.
+        self._durable_size = self._size = before.st_size if before else 0
+        if not before:
+            sync_folder(path.parent)
 
     def __enter__(self) -> "AppendFile":
         return self
@@ -70,29 +180,89 @@ class AppendFile:
 
     def write(self, data: bytes) -> None:
         """Append all of `data`, or none of it."""
-        self._synced = False
+        self._is_synced = False
         written = 0
-        try:
+
+        def write(file: io.FileIO) -> None:
+            nonlocal written
             while written < len(data):
-                written += self._file.write(data[written:])
-        except OSError as error:
+                written += file.write(data[written:])
+
+        try:
+            self._retrying(write)
+        except OSError:
             with contextlib.suppress(OSError):
                 self._file.truncate(self._path.stat().st_size - written)
-            raise OSError(error.errno, error.strerror, str(self._path)) from None
+            raise
+        self._size += written
 
     def truncate(self, size: int) -> None:
-        self._file.truncate(size)
-        self._synced = False
+        self._retrying(lambda file: file.truncate(size))
+        self._is_synced = False
+        self._durable_size = self._size = size
         self.sync()
 
     def sync(self) -> None:
-        if not self._synced:
-            os.fsync(self._file.fileno())
-            self._synced = True
+        attempts = 0
+
+        def sync(file: io.FileIO) -> None:
+            nonlocal attempts
+            attempts += 1
+            if attempts > 1:
+                self._write_again()
+            fsync(file.fileno())
+
+        if not self._is_synced:
+            self._retrying(sync)
+            self._is_synced, self._durable_size = True, self._size
+
+    def put_back_if_replaced(self) -> None:
+        """Make sure that the path still names this file, or further rows would go nowhere."""
+        found, ours = status(self._path), self._retrying(lambda file: os.fstat(file.fileno()))
+        if found and os.path.samestat(found, ours):
+            return
+        logger.warning("%s was deleted or replaced while in use; writing it again.", self._path)
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            data = file.read()
+        make_folder(self._path.parent)
+        write_file(self._path, data)
+        self._has_failed, self._is_synced = True, False
 
     def close(self) -> None:
-        with self._file:
+        try:
             self.sync()
+        finally:
+            self._file.close()
+
+    def _open(self) -> io.FileIO:
+        return self._path.open("a+b", buffering=0)
+
+    def _retrying(self, action: Callable[[io.FileIO], T]) -> T:
+        def attempt() -> T:
+            if self._has_failed:
+                stale, self._file = self._file, self._open()
+                self._has_failed = False
+                with contextlib.suppress(OSError):
+                    stale.close()
+                if (size := os.fstat(self._file.fileno()).st_size) < self._size:
+                    logger.warning("%s has lost its last %d bytes.", self._path, self._size - size)
+                    self._durable_size, self._size = min(self._durable_size, size), size
+            try:
+                return action(self._file)
+            except OSError as error:
+                self._has_failed = error.errno in PASSING_ERRORS
+                raise
+
+        return retrying(self._path, attempt)
+
+    def _write_again(self) -> None:
+        # After a failed fsync Linux counts the pages as written, so a second would do nothing.
+        with self._path.open("r+b") as file:
+            file.seek(self._durable_size)
+            data = file.read()
+            file.seek(self._durable_size)
+            file.write(data)
 
 
 def set_aside(path: Path, data: bytes) -> int:
@@ -101,10 +271,15 @@ def set_aside(path: Path, data: bytes) -> int:
     The caller removes it from its old place afterwards. If a kill came between the two, some or
     all of it is here already, and is not written twice.
     """
-    with AppendFile(path) as file, path.open("rb") as reader:
-        size = reader.seek(0, os.SEEK_END)
-        reader.seek(max(0, size - len(data) - 1))
-        end = reader.read() if size > len(data) else b"\n" + reader.read()
+
+    def read_end() -> tuple[int, bytes]:
+        with path.open("rb") as reader:
+            size = reader.seek(0, os.SEEK_END)
+            reader.seek(max(0, size - len(data) - 1))
+            return size, reader.read() if size > len(data) else b"\n" + reader.read()
+
+    with AppendFile(path) as file:
+        size, end = retrying(path, read_end)
         first_line = data[: data.find(b"\n") + 1]
         for newline in (end.find(b"\n" + first_line), end.rfind(b"\n")):
             done = end[newline + 1 :]

@@ -1,20 +1,22 @@
-"""What may be logged, and how it is shown."""
+"""Tensors, arrays and numbers as plain Python values."""
 
 import numbers
 from collections.abc import Mapping
 from typing import Any
+
+from tk_log._base.ranks import whole_tensor
 
 Scalar = bool | int | float | str | None
 
 _PLAIN = (float, int, str, bool, type(None))
 
 
-def scalar(key: object, value: Any) -> Scalar:
+def scalar(key: str, value: Any, caller: str) -> Scalar:
     """Return `value` as a plain Python value, or raise an error that names `key`."""
     if type(value) in _PLAIN:
         return value  # type: ignore[no-any-return]
-    if hasattr(value, "shape") and hasattr(value, "item"):
-        value = only_element(key, value).item()
+    if is_array(value):
+        value = only_element(key, value, caller).item()
     if isinstance(value, bool):
         return value
     if isinstance(value, str):
@@ -24,23 +26,30 @@ def scalar(key: object, value: Any) -> Scalar:
     if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(
-        f"{key!r} is of type {type(value).__name__}, which cannot be logged; "
-        "give one number, a tensor with one element, text or None for each key."
+        f"{key!r} is of type {type(value).__name__}, which {caller} cannot take; "
+        "give a number or a tensor for each key."
     )
 
 
-def only_element(key: object, array: Any) -> Any:
+def is_array(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "item")
+
+
+def whole(key: str, array: Any, caller: str) -> Any:
+    """Return the array itself or, for a DTensor such as a norm under FSDP2, all of its value."""
+    return whole_tensor(array, key, caller) if hasattr(array, "full_tensor") else array
+
+
+def only_element(key: str, array: Any, caller: str) -> Any:
     """Return a tensor or NumPy array of one element with no dimensions. It never reads it."""
-    if hasattr(array, "full_tensor"):  # A DTensor, such as a gradient norm under FSDP2.
-        array = array.full_tensor()
     if not array.shape:
-        return array
+        return whole(key, array, caller)
     if any(length != 1 for length in array.shape):
         raise ValueError(
             f"{key!r} has shape {tuple(array.shape)}, but must be one number; "
             "reduce it first, for example with .mean()."
         )
-    return array.reshape(())
+    return whole(key, array, caller).reshape(())
 
 
 def require_mapping(values: object) -> None:
@@ -51,17 +60,3 @@ def require_mapping(values: object) -> None:
     for key in values:
         if not isinstance(key, str):
             raise TypeError(f"The key {key!r} is not a string; name each value with text.")
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that text can neither steer a terminal nor break a line."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def brief(value: object) -> str:
-    """Return a value as short, printable text."""
-    if isinstance(value, float):
-        return format(value, ".0f" if 1e4 <= abs(value) < 1e12 else ".5g")
-    return printable(str(value))

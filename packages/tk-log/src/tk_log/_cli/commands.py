@@ -6,9 +6,9 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from tk_log._base.values import printable
+from tk_log._base.files import local_path
+from tk_log._base.text import printable
 from tk_log._cli.report import compare, show
 
 
@@ -24,10 +24,10 @@ def _parser() -> argparse.ArgumentParser:
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
         count: int | str = 1 if name == "show" else "+"
-        command.add_argument("runs", nargs=count, type=Path, metavar="RUN", help="a run folder")
+        command.add_argument("runs", nargs=count, metavar="RUN", help="a run folder")
     plot = commands.choices["plot"]
     plot.add_argument(
-        "-o", "--output", required=True, type=Path, metavar="FILE", help="a .png, .svg or .pdf file"
+        "-o", "--output", required=True, metavar="FILE", help="a .png, .svg or .pdf file"
     )
     plot.add_argument(
         "-m", "--metric", action="append", metavar="KEY", help="draw only this; may be repeated"
@@ -41,16 +41,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        runs = [local_path(run) for run in arguments.runs]
         if arguments.command == "show":
-            print(show(arguments.runs[0]), flush=True)
+            print(show(runs[0]), flush=True)
         elif arguments.command == "compare":
-            print(compare(arguments.runs), flush=True)
+            print(compare(runs), flush=True)
         else:
             if not importlib.util.find_spec("matplotlib"):
                 raise ValueError("plot needs `pip install matplotlib`.")
             from tk_log._cli.plot import plot
 
-            plot(arguments.runs, arguments.output, arguments.metric or (), arguments.log)
+            plot(runs, local_path(arguments.output), arguments.metric or (), arguments.log)
     except BrokenPipeError:  # Piped into `head`. Python would flush again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, ValueError) as error:

@@ -2,15 +2,16 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tk_log._base.files import read_json
-from tk_log._base.values import brief, printable
+from tk_log._base.files import read_file, read_json
+from tk_log._base.text import brief, columns, printable
 from tk_log._format import folder
+from tk_log._format.media import IMAGE, histogram_of, image_name
 from tk_log._format.rows import iter_rows
-from tk_log._helpers import columns
 from tk_log._run.config import differences
 
 
@@ -71,7 +72,18 @@ def show(directory: Path) -> str:
         [[key, str(value)] for key, value in facts.items() if value is not None],
         [["config", ""], *config],
         [["metric", *_STATISTICS], *([key, *values.summary()] for key, values in series.items())],
+        [["log", "last warning"], *_last_warnings(directory)],
     )
+
+
+def _last_warnings(directory: Path) -> list[list[str]]:
+    """Return the newest warning or error of each rank's latest attempt, for up to ten ranks."""
+    found = []
+    for path in directory.glob("train*.log"):
+        attempt = read_file(path).rpartition(b" INFO tk.log: Rank ")[2]
+        if lines := _WARNING.findall(attempt):
+            found.append((lines[-1].decode(errors="replace")[:300], path.name))
+    return [[name, line] for line, name in sorted(found)[-10:]]
 
 
 def compare(directories: Sequence[Path]) -> str:
@@ -91,6 +103,7 @@ def compare(directories: Sequence[Path]) -> str:
 
 
 _STATISTICS = ("last", "least", "greatest")
+_WARNING = re.compile(rb"^[\d-]+ [\d:,]+ (?:WARNING|ERROR|CRITICAL) .*", re.MULTILINE)
 
 
 def _blocks(*tables: list[list[str]]) -> str:
@@ -98,5 +111,13 @@ def _blocks(*tables: list[list[str]]) -> str:
 
 
 def _short(value: object) -> str:
-    text = brief(value)
+    if isinstance(value, dict) and image_name(value):
+        return printable(value[IMAGE])
+    if histogram := histogram_of(value):
+        counts, edges = histogram
+        text = f"histogram of {sum(counts)} values from {brief(edges[0])} to {brief(edges[-1])}"
+    elif isinstance(value, list):
+        text = f"{len(value)} values: {' '.join(map(brief, value[:30]))}"
+    else:
+        text = brief(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

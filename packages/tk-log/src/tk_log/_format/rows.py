@@ -8,23 +8,29 @@ import logging
 import math
 import operator
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tk_log._base.values import Scalar, require_mapping, scalar
+from tk_log._base.files import local_path, read_file, status
+from tk_log._base.values import is_array, require_mapping, scalar, whole
 from tk_log._format.folder import METRICS, read_identity
+from tk_log._format.media import Histogram, Image
 
 logger = logging.getLogger("tk.log")
 
 Row = dict[str, Any]
 
+_MAX_ARRAY = 10_000
 # Strict JSON has no NaN, and the string "NaN" could be the user's own text.
 _FLOAT = "$float"
 _encode = json.JSONEncoder(allow_nan=False).encode
+# What is left of a row even after damage. Blank lines, comments and titles have none of it.
+_TRACE_OF_A_ROW = re.compile(rb"(?!(?:\xef\xbb\xbf)?\s*+(?:#|//))[^{}\0]*+[{}\0]")
 
 
-def checked(step: Any, values: Mapping[str, Any]) -> tuple[int, dict[str, Scalar]]:
+def checked(step: Any, values: Mapping[str, Any]) -> tuple[int, Row]:
     """Return the arguments of `Run.log` as plain data."""
     try:
         step = int(operator.index(step))
@@ -34,7 +40,32 @@ def checked(step: Any, values: Mapping[str, Any]) -> tuple[int, dict[str, Scalar
     for key in ("step", "time"):
         if key in values:
             raise ValueError(f"Every row has a {key!r} of its own; log yours under another key.")
-    return step, {key: scalar(key, value) for key, value in values.items()}
+    return step, {key: _plain(step, key, value) for key, value in values.items()}
+
+
+def _plain(step: int, key: str, value: Any) -> Any:
+    if type(value) is float:
+        return value
+    if isinstance(value, Image | Histogram):
+        return value._value(step, key)
+    if hasattr(value, "savefig") or hasattr(value, "getpixel"):
+        raise TypeError(f"{key!r} is a picture of type {type(value).__name__}; log Image(value).")
+    if isinstance(value, list | tuple):
+        shape = (len(value),)
+    elif is_array(value) and math.prod(value.shape) != 1:
+        shape = tuple(value.shape)
+    else:
+        return scalar(key, value, "Run.log")
+    if len(shape) > 1 or not 0 < shape[0] <= _MAX_ARRAY:
+        raise ValueError(
+            f"{key!r} has shape {shape}, but an array must have one dimension and 1 to "
+            f"{_MAX_ARRAY} numbers. Reduce it first, or log Image(value) or Histogram(value)."
+        )
+    items = whole(key, value, "Run.log").tolist() if is_array(value) else value
+    numbers = [scalar(f"{key}[{index}]", item, "Run.log") for index, item in enumerate(items)]
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise TypeError(f"{key!r} holds text or None, but an array may hold only numbers.")
+    return numbers
 
 
 def encode(row: Row) -> bytes:
@@ -46,7 +77,28 @@ def encode(row: Row) -> bytes:
 
 
 def _tagged(value: object) -> object:
+    if isinstance(value, list):
+        return [_tagged(item) for item in value]
     return {_FLOAT: str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _untagged(value: object) -> object:
+    if isinstance(value, list):
+        return [_untagged(item) for item in value]
+    return float(value[_FLOAT]) if isinstance(value, dict) and _FLOAT in value else value
+
+
+def is_row(line: bytes) -> bool:
+    """Tell a row, sound or damaged, from a line that an editor or a person added."""
+    return line[:1] == b"{" or _TRACE_OF_A_ROW.match(line) is not None
+
+
+def split_lines(path: Path) -> list[bytes]:
+    """Return a file's lines with their ends, which may be LF, CRLF or CR."""
+    data = read_file(path)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ValueError(f"{path} has been saved as UTF-16; save it as UTF-8.")
+    return data.splitlines(keepends=True)
 
 
 def decode(line: bytes) -> Row | None:
@@ -73,26 +125,22 @@ def _decode_together(lines: list[bytes]) -> list[Row] | list[None]:
     return [None]
 
 
-def _untagged(value: object) -> object:
-    return float(value[_FLOAT]) if isinstance(value, dict) and _FLOAT in value else value
-
-
 def iter_rows(directory: Path) -> Iterator[Row]:
     """Yield the rows of a run folder one by one."""
     path = directory / METRICS
-    if not path.is_file():
+    if not status(path):
         raise FileNotFoundError(f"{directory} is not a run folder: it has no {METRICS}.")
     read_identity(directory)
+    lines = split_lines(path)
+    if lines and lines[-1][-1] not in b"\r\n" and not decode(lines[-1]):
+        lines.pop()  # Torn by a kill, or being written now.
     damaged, rows = [], 0
-    with path.open("rb") as lines:
-        for number, (line, row) in enumerate(decode_all(lines), 1):
-            if row:
-                rows += 1
-                yield row
-            elif not line.endswith(b"\n"):
-                break  # Torn by a kill, or being written now.
-            elif line.strip():
-                damaged.append(number)
+    for line, row in decode_all(line for line in lines if line[:1] == b"{" or _has_text(line)):
+        if row:
+            rows += 1
+            yield row
+        else:
+            damaged.append(line)
     if damaged and not rows:
         raise ValueError(
             f"{path} has no readable row. Each line must be a JSON object in UTF-8 "
@@ -103,15 +151,25 @@ def iter_rows(directory: Path) -> Iterator[Row]:
             "%s: left out %d damaged line(s), the first being line %d.",
             path,
             len(damaged),
-            damaged[0],
+            lines.index(damaged[0]) + 1,
         )
+
+
+def _has_text(line: bytes) -> bool:
+    """Tell whether a line is neither blank nor a comment."""
+    text = line.removeprefix(codecs.BOM_UTF8).strip()
+    return bool(text) and not text.startswith((b"#", b"//"))
 
 
 def read_metrics(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """Return the rows of a run folder, in the order in which they were logged.
 
     Each is `{"step": ..., "time": ..., **values}`, with the time in seconds since 1970. NaN and
-    infinities come back as floats, and text as text. The run may still be going: a last line
-    that is incomplete is left out. A damaged line elsewhere is left out with a warning.
+    infinities come back as floats, text as text and an array as a list. An image is
+    `{"$image": path}`, with its path in the folder, and a histogram is
+    `{"$histogram": {"counts": ..., "edges": ..., "not_finite": ...}}`.
+
+    The run may still be going: a last line that is incomplete is left out. So are blank lines
+    and comments that start with `#`. A damaged line is left out with a warning.
     """
-    return list(iter_rows(Path(directory)))
+    return list(iter_rows(local_path(directory)))

@@ -14,7 +14,7 @@ import types
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from tk_log._base.values import printable
+from tk_log._base.text import printable
 
 _MAX_DEPTH = 50
 

@@ -1,47 +1,18 @@
-"""Keeps metrics.jsonl to one true history, whatever is restored and wherever a kill falls."""
+"""Keeps each row in metrics.jsonl once, whatever is restored and wherever a kill falls."""
 
+import codecs
 import json
 import logging
-import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
-from tk_log._base.files import AppendFile, set_aside
+from tk_log._base.files import AppendFile, retrying, set_aside, status
+from tk_log._format.cuts import Cut, Position, read_cuts
 from tk_log._format.folder import CUTS, DAMAGED, METRICS, SUPERSEDED
-from tk_log._format.rows import decode, decode_all
+from tk_log._format.rows import decode, decode_all, is_row, split_lines
+from tk_log._run.images import sort_images
 
 logger = logging.getLogger("tk.log")
-
-# With any blank lines before it, which an editor may add and which must not count as rows.
-_LINE = re.compile(rb"\s*+.+\n")
-
-
-class Position(NamedTuple):
-    """A point in a history: the rows logged so far, and the step of the last."""
-
-    rows: int = 0
-    step: int | None = None
-
-
-class Cut(NamedTuple):
-    """One line of metrics.cuts.jsonl: where an attempt joined the history."""
-
-    step: int  # Of the attempt's first row.
-    position: Position  # Of the attempt before that row.
-    rows: int  # In the file before that row. Fewer than `position` counts, in a forked run.
-    kept: int  # How many of them were left in place.
-    start: int  # The bytes of metrics.superseded.jsonl to which the others moved.
-    end: int
-
-
-def read_cuts(directory: Path) -> list[Cut]:
-    path = directory / CUTS
-    records = map(decode, path.read_bytes().splitlines()) if path.exists() else ()
-    try:
-        cuts = [Cut(**record) for record in records if record]
-        return [cut._replace(position=Position(*cut.position)) for cut in cuts]
-    except TypeError as error:
-        raise ValueError(f"{path} is damaged ({error}); delete it.") from None
 
 
 class History:
@@ -49,16 +20,62 @@ class History:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._mend(METRICS)
-        self._mend(CUTS)
+        self._end_with_whole_line(METRICS)
+        self._end_with_whole_line(CUTS)
         self.file = AppendFile(directory / METRICS)
 
-    def rewind(self, position: Position, restored: bool, step: int) -> list[bytes]:
-        """Make the file end where a first row at `step` belongs, and return its lines."""
-        lines = _LINE.findall((self._directory / METRICS).read_bytes())
-        found = self._find(position, lines) if restored else None
-        kept, revived = found or (_rows_before(step, lines, position.step), [])
+    def rewind(
+        self,
+        position: Position,
+        source: str | None,
+        step: int,
+        late_rows: Callable[[list[bytes]], list[bytes]],
+    ) -> tuple[Position, list[bytes]]:
+        """Make the file end where a row at `step` belongs. Return that position, and the rows.
+
+        Args:
+            position: Of the state.
+            source: Of the state: "resume", "fork", or None if nothing was restored.
+            step: At which this attempt goes on.
+            late_rows: Given the rows that follow `position`, returns those that stay after it.
+        """
+        everything = split_lines(self._directory / METRICS)
+        lines = list(filter(is_row, everything))
+        found = self._find(position, lines) if source else None
+        kept, added = found or (_rows_before(step, lines, position.step), [])
         if found is None and position.rows:
+            self._tell_of_missing_rows(position, source, kept, step)
+        late = late_rows(lines[kept:] if found and not added else [])
+        if late:
+            position = after(position, late)
+            logger.info("Kept %d row(s) that were logged after the restored save.", len(late))
+        while late and not added and kept < len(lines) and lines[kept].strip() == late[0].strip():
+            kept, late = kept + 1, late[1:]
+        added += late
+
+        # Copy, record, then cut: a kill at any point leaves every row in one of the files.
+        staying = len(everything) if kept == len(lines) else _index_of_row(everything, kept)
+        replaced = self._without_damage(everything[staying:])
+        start = set_aside(self._directory / SUPERSEDED, replaced) if replaced else 0
+        cut = Cut(step, position, kept + len(added), kept, start, start + len(replaced))
+        with AppendFile(self._directory / CUTS) as cuts:
+            cuts.write(json.dumps(cut._asdict()).encode() + b"\n")
+        if kept < len(lines):
+            self.file.truncate(sum(map(len, everything[:staying])))
+            logger.info("Moved %d rows of an earlier attempt to %s.", len(lines) - kept, SUPERSEDED)
+        self.file.write(b"".join(added))
+        lines = lines[:kept] + added
+        sort_images(self._directory, lines)
+        return position, lines
+
+    def _tell_of_missing_rows(
+        self, position: Position, source: str | None, kept: int, step: int
+    ) -> None:
+        if source == "fork":
+            logger.info(
+                "The %d rows up to step %d stay with the run that this one forks.", *position
+            )
+        else:
             logger.warning(
                 "The restored state counts %d rows up to step %d, which %s does not have. "
                 "It keeps %d rows of its own and goes on at step %d.",
@@ -67,18 +84,6 @@ class History:
                 kept,
                 step,
             )
-
-        # Copy, record, then cut: a kill at any point leaves every row in one of the files.
-        replaced = self._without_damage(lines[kept:])
-        start = set_aside(self._directory / SUPERSEDED, replaced) if replaced else 0
-        cut = Cut(step, position, kept + len(revived), kept, start, start + len(replaced))
-        with AppendFile(self._directory / CUTS) as cuts:
-            cuts.write(json.dumps(cut._asdict()).encode() + b"\n")
-        if kept < len(lines):
-            self.file.truncate(sum(map(len, lines[:kept])))
-            logger.info("Moved %d rows of an earlier attempt to %s.", len(lines) - kept, SUPERSEDED)
-        self.file.write(b"".join(revived))
-        return lines[:kept] + revived
 
     def _find(self, position: Position, lines: list[bytes]) -> tuple[int, list[bytes]] | None:
         """Return how many of `lines` lead to `position`, and the replaced lines that follow them.
@@ -99,42 +104,52 @@ class History:
 
     def _replaced_by(self, cut: Cut) -> list[bytes]:
         path = self._directory / SUPERSEDED
-        if not path.exists():
-            return []
-        with path.open("rb") as file:
-            file.seek(cut.start)
-            lines = _LINE.findall(file.read(cut.end - cut.start))
-        return [line for line, row in decode_all(lines) if row]
+
+        def read() -> bytes:
+            with path.open("rb") as file:
+                file.seek(cut.start)
+                return file.read(cut.end - cut.start)
+
+        lines = retrying(path, read).splitlines() if status(path) else []
+        return [line + b"\n" for line, row in decode_all(lines) if row]
 
     def _without_damage(self, lines: list[bytes]) -> bytes:
         """Move what is no row out of the way, and return the rest."""
         rows: list[bytes] = []
-        damaged: list[bytes] = []
-        for line, row in decode_all(lines):
-            (rows if row else damaged).append(line)
-        if damaged:
-            set_aside(self._directory / DAMAGED, b"".join(damaged))
+        others: list[bytes] = []
+        for line, row in decode_all(filter(bytes.strip, lines)):
+            (rows if row else others).append(line.removeprefix(codecs.BOM_UTF8).rstrip() + b"\n")
+        if others:
+            set_aside(self._directory / DAMAGED, b"".join(others))
         return b"".join(rows)
 
-    def _mend(self, name: str) -> None:
-        """End the file with a whole line."""
+    def _end_with_whole_line(self, name: str) -> None:
         path = self._directory / name
-        data = path.read_bytes() if path.exists() else b""
-        whole = data.rfind(b"\n") + 1
-        if not (last := data[whole:]):
+        lines = split_lines(path)
+        if not lines or lines[-1][-1] in b"\r\n":
             return
         with AppendFile(path) as file:
-            if decode(last):
+            if decode(lines[-1]) or not is_row(lines[-1]):
                 file.write(b"\n")
             else:
-                set_aside(self._directory / DAMAGED, last + b"\n")
-                file.truncate(whole)
+                set_aside(self._directory / DAMAGED, lines[-1] + b"\n")
+                file.truncate(sum(map(len, lines[:-1])))
                 logger.warning("The last line of %s was torn; moved it to %s.", path, DAMAGED)
+
+
+def after(position: Position, lines: list[bytes]) -> Position:
+    """Return the position that these rows lead to."""
+    return Position(position.rows + len(lines), _step(lines[-1])) if lines else position
 
 
 def _step(line: bytes) -> int | None:
     row = decode(line)
     return row["step"] if row else None
+
+
+def _index_of_row(lines: list[bytes], number: int) -> int:
+    """Return the line that holds a row, counting both from 0."""
+    return [index for index, line in enumerate(lines) if is_row(line)][number]
 
 
 def _rows_before(step: int, lines: list[bytes], restored_step: int | None) -> int:

@@ -12,15 +12,21 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from tk_log._base.files import make_folder, read_json, write_json
+from tk_log._after_save.journal import Journal
+from tk_log._base.files import local_path, make_folder, read_json, refuse_dangling_link, write_json
 from tk_log._base.ranks import rank_and_size
-from tk_log._base.values import printable
+from tk_log._base.text import printable
 from tk_log._format import folder
-from tk_log._format.rows import checked, encode
-from tk_log._logging import FILE_ONLY, logging_to
+from tk_log._format.cuts import Position
+from tk_log._format.media import IMAGE, Image
+from tk_log._format.rows import Row, checked, encode
+from tk_log._logging import FILE_ONLY, keep_installed, logging_to
+from tk_log._run import late_rows
 from tk_log._run.config import differences, plain_config
 from tk_log._run.environment import describe_environment, describe_hardware
-from tk_log._run.history import History, Position
+from tk_log._run.history import History, after
+from tk_log._run.images import store_image
+from tk_log._run.lock import Lock
 from tk_log._sinks.sinks import Sinks, SinkSpec, checked_sinks
 
 logger = logging.getLogger("tk.log")
@@ -37,7 +43,8 @@ class Run:
     state, so that a restart knows exactly which rows to keep.
 
     Args:
-        directory: Made if it is missing. A folder that another live job writes to is refused.
+        directory: A local folder, which is made if it is missing. If another job holds its lock,
+            this waits for about two minutes and then raises RuntimeError.
         config: A mapping, Namespace, dataclass or OmegaConf config. Each key that differs from
             the last attempt's is named in a warning.
         sinks: Where rank 0 also sends each row: `"tensorboard"`, `"wandb"` or a function of
@@ -68,56 +75,72 @@ class Run:
     ) -> None:
         specs = checked_sinks(sinks)
         plain = None if config is None else plain_config(config)
-        self.dir = Path(directory)
+        self.dir = local_path(directory)
         self.logger = logging.getLogger("tk")
+        refuse_dangling_link(self.dir.absolute())
         self._path = self.dir.resolve()
         self._process = os.getpid()
         self._position = Position()
-        self._is_restored = self._is_rewound = self._is_closed = self._has_failed = False
+        self._source: str | None = None  # Of the loaded state: "resume" or "fork".
+        self._is_rewound = self._has_logged = self._has_new_config = False
+        self._is_closed = self._has_failed = self._is_stopped = False
         self._history: History | None = None
+        self._lock, self._sinks = Lock(self._path), Sinks()
 
-        # A process cannot lock itself out, so a notebook's second Run ends its first.
+        # A notebook's second Run ends its first, which would otherwise hold the lock for good.
         if earlier := _open_runs.get(self._path):
             earlier.close()
         make_folder(self._path)
         folder.read_identity(self._path)  # Refuses a later format before anything is written.
         rank, size = rank_and_size()
-        with contextlib.ExitStack() as stack:
+        self._cleanup = stack = contextlib.ExitStack()
+        self._next_hook = sys.excepthook
+        try:
+            _open_runs[self._path] = self
             if rank == 0:
-                stack.enter_context(folder.lock(self._path))
-            stack.enter_context(logging_to(self._path / folder.LOG))
+                stack.callback(self._lock.release)
+                self._lock.acquire()
+            logging_to(self._path / folder.LOG, stack)
             logger.info("Rank %d of %d started in %s.", rank, size, printable(str(self.dir)))
+            self._journal = Journal(self._path / folder.METRICS, owner=0)
+            stack.callback(lambda: self._journal.close(has_finished=not self._is_stopped))
             if rank == 0:
                 self._start_attempt(plain, specs, stack)
-            self._cleanup = stack.pop_all()
-        # For an exception before the `with` block, or a script without one.
-        self._next_hook, sys.excepthook = sys.excepthook, self._excepthook
-        atexit.register(self.close)
-        _open_runs[self._path] = self
+            # For an exception before the `with` block, or a script without one.
+            sys.excepthook = self._excepthook
+            atexit.register(self.close)
+        except BaseException:
+            self._has_failed = self._is_stopped = True
+            self.close()
+            raise
 
     def _start_attempt(
         self, config: dict[str, Any] | None, specs: list[SinkSpec], stack: contextlib.ExitStack
     ) -> None:
         identity = {"format": folder.FORMAT, "id": uuid.uuid4().hex[:16], "attempts": 0}
         identity |= folder.read_identity(self._path)
-        config = _record_config(self._path / folder.CONFIG, config)
+        config, self._has_new_config = _record_config(self._path / folder.CONFIG, config)
         self._environment = describe_environment()
         write_json(self._path / folder.ENVIRONMENT, self._environment)
-        attempts = int(str(identity["attempts"])) + 1
-        write_json(self._path / folder.IDENTITY, {**identity, "attempts": attempts})
+        identity |= {"format": folder.FORMAT, "attempts": int(str(identity["attempts"])) + 1}
+        write_json(self._path / folder.IDENTITY, identity)
         self._history = History(self._path)
         stack.callback(self._history.file.close)
-        self._sinks = Sinks(specs, self._path, str(identity["id"]), config)
-        stack.callback(self._sinks.each, lambda sink: sink.close(self._has_failed))
+        stack.callback(self._sinks.each, "close", lambda sink: sink.close(self._has_failed))
+        for spec in specs:
+            self._sinks.add(spec, self._path, str(identity["id"]), config)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         """Append the row `{"step": step, "time": now, **values}` to metrics.jsonl.
 
-        Only rank 0's call writes; the other ranks may make it or not. A value is a number, a
-        tensor or array of one element, text or None. A tensor makes it wait for the device.
+        A value is a number, a tensor of one element, text, None, an `Image`, a `Histogram`, or a
+        list or 1-D array of up to 10,000 numbers. A GPU's tensor makes it wait for the GPU.
 
-        The first call after a start or a restore moves rows to metrics.superseded.jsonl: all that
-        the restored state did not have or, if none was restored, those from `step` on.
+        Only rank 0's call writes; the other ranks may make it or not. All must make it if a value
+        is a DTensor that is not replicated, and rank 0 alone gets a TimeoutError.
+
+        After a restart, the rows that are going to be logged again move to
+        metrics.superseded.jsonl. If nothing was restored, those are the rows from `step` on.
         """
         if not self._is_open():
             raise RuntimeError(
@@ -125,17 +148,63 @@ class Run:
                 "call log inside its `with` block, in the process that made it."
             )
         step, plain = checked(step, values)
+        row = {"step": step, "time": time.time(), **plain}
+        line = encode(row)
+        if not self._is_rewound:
+            self._rewind(row)
+        position = Position(self._position.rows + 1, step)
+        if not self._history:
+            self._position = position
+            return
+        if not self._has_logged:
+            self._update_environment()
+            self._has_logged = True
+        for key, value in values.items():
+            if isinstance(value, Image):
+                store_image(self._path / row[key][IMAGE], value._png)
+        self._journal.note_row(position.rows, line, plain, step)
+        self._history.file.write(line)
+        self._position = position
+        self._sinks.each("take a row", lambda sink: sink.write(row))
+
+    def _on_checkpoint(self, name: str, event: str, step: int) -> bool:
+        """Learn from a Checkpointer where the steps fall. See `tk_log._after_save`."""
+        if not self._is_open():
+            return False
+        if event in ("resume", "fork"):
+            self._source = event
+            self._journal.restore(event, step)
+            if event == "fork":  # At once, so that a later resume knows where this folder begins.
+                self._rewind(None)
+            return False
+        if not self._is_rewound and self._journal.is_first_step(step):
+            self._journal.warn_if_cut_short()
+            self._rewind(None)
+        keep_installed()
+        return self._journal.advance(event, step)
+
+    def _rewind(self, first: Row | None) -> None:
+        """Go back to the restored rows, before the first new row or else at the first new step."""
+        position, past = self._position, self._journal.past
+
+        def late(following: list[bytes]) -> list[bytes]:
+            if past:
+                lines = late_rows.from_journal(past.lines_after(position.rows), past.step, first)
+                # With another config, a row of a later step may be one that is no longer logged.
+                if self._has_new_config and (position.step or 0) <= past.step:
+                    return late_rows.up_to(past.step, lines)
+                return lines
+            if first is None or self._has_new_config:
+                return []
+            return late_rows.from_steps(following, position, first)
+
         if self._history:
-            row = {"step": step, "time": time.time(), **plain}
-            line = encode(row)
-            if not self._is_rewound:
-                self._update_environment()
-                lines = self._history.rewind(self._position, self._is_restored, step)
-                self._sinks.each(lambda sink: sink.rewind(lines))
-                self._is_rewound = True
-            self._history.file.write(line)
-            self._sinks.each(lambda sink: sink.write(row))
-        self._position = Position(self._position.rows + 1, step)
+            step = first["step"] if first else 0 if position.step is None else position.step + 1
+            self._position, lines = self._history.rewind(position, self._source, step, late)
+            self._sinks.each("catch up", lambda sink: sink.rewind(lines, bool(self._source)))
+        else:
+            self._position = after(position, late([]))
+        self._is_rewound = True
 
     def _update_environment(self) -> None:
         # The device and the process group may have been set up since the start.
@@ -145,15 +214,18 @@ class Run:
             write_json(self._path / folder.ENVIRONMENT, environment)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return how far the history has come, after flushing any new rows to disk."""
+        """Return the number of rows and the step of the last, after flushing them to disk."""
         if self._history and self._is_open():
+            self._history.file.put_back_if_replaced()
             self._history.file.sync()
+            self._lock.acquire()
         return self._position._asdict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go back to that point of the history. No file changes before the next `log`."""
+        """Go back to that row. No file changes before the next `log` or the next step."""
         self._position = Position(state["rows"], state["step"])
-        self._is_restored, self._is_rewound = True, False
+        self._source, self._is_rewound = "resume", False
+        self._journal.forget_restore()
 
     def reshard_state(
         self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
@@ -163,14 +235,16 @@ class Run:
 
     def close(self) -> None:
         """Flush the rows, end the sinks, release the folder and put logging back as it was."""
-        if not self._is_open():
+        if os.getpid() != self._process:
             return
+        # Each step may be repeated, so a second call finishes one that Ctrl-C cut short.
         self._is_closed = True
-        del _open_runs[self._path]
-        atexit.unregister(self.close)
         if sys.excepthook == self._excepthook:
             sys.excepthook = self._next_hook
         self._cleanup.close()
+        if _open_runs.get(self._path) is self:
+            del _open_runs[self._path]
+        atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -181,8 +255,10 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._record_end(error)
-        self.close()
+        try:
+            self._record_end(error)
+        finally:
+            self.close()
 
     def _is_open(self) -> bool:
         # A forked worker inherits this object and its exit handlers, but not the run.
@@ -197,6 +273,7 @@ class Run:
     def _record_end(self, error: BaseException | None) -> None:
         if not self._is_open():
             return
+        self._is_stopped = error is not None
         if error is None:
             logger.info("Finished.", extra=FILE_ONLY)
         elif isinstance(error, SystemExit):
@@ -206,8 +283,9 @@ class Run:
             logger.error("Stopped by an exception.", exc_info=error, extra=FILE_ONLY)
 
 
-def _record_config(path: Path, config: dict[str, Any] | None) -> dict[str, Any]:
-    """Write the config, with a warning if it has changed. None leaves the last one in place."""
+def _record_config(path: Path, config: dict[str, Any] | None) -> tuple[dict[str, Any], bool]:
+    """Write the config, and return it and whether it has changed. None keeps the last one."""
+    changes = {}
     try:
         previous = read_json(path)
     except ValueError as error:
@@ -220,4 +298,4 @@ def _record_config(path: Path, config: dict[str, Any] | None) -> dict[str, Any]:
         listed = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
         logger.warning("The config differs from the last attempt's:%s", listed)
     write_json(path, config)
-    return config
+    return config, bool(changes)

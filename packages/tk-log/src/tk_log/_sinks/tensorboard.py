@@ -8,13 +8,15 @@ import bisect
 import io
 import struct
 from pathlib import Path
+from typing import Any
 
-from tensorboard.compat.proto import event_pb2, types_pb2
+from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tk_log._base.files import AppendFile
+from tk_log._base.files import AppendFile, read_file
+from tk_log._format.media import histogram_of, image_path, png_size
 from tk_log._format.rows import Row, decode_all
-from tk_log._sinks.sinks import Sink
+from tk_log._sinks.sink import Sink, curves
 
 _NAME = "events.out.tfevents.{}.tk"
 _PREAMBLE = 2  # The events that open each file: its version and the restart.
@@ -23,12 +25,14 @@ _HEAD, _TAIL = 12, 4  # A record is its length, a checksum, the event and a chec
 
 
 class TensorBoard(Sink):
-    def __init__(self, directory: Path) -> None:
-        directory.mkdir(exist_ok=True)
-        self._directory = directory
+    runs_foreign_code = False
+
+    def __init__(self, run_directory: Path) -> None:
+        self._run_directory, self._directory = run_directory, run_directory / "tensorboard"
+        self._directory.mkdir(exist_ok=True)
         self._writer: RecordWriter | None = None
 
-    def rewind(self, lines: list[bytes]) -> None:
+    def rewind(self, lines: list[bytes], is_restored: bool) -> None:
         self.close(failed=False)
         # Not held as dicts, which take several times the memory.
         stamps = [(row["step"], row.get("time", 0), line) for line, row in decode_all(lines) if row]
@@ -51,17 +55,30 @@ class TensorBoard(Sink):
 
     def write(self, row: Row) -> None:
         event = event_pb2.Event(step=row["step"], wall_time=row.get("time", 0))
-        for key, value in row.items():
-            if key in ("step", "time") or not isinstance(value, str | int | float):
-                continue
-            entry = event.summary.value.add(tag=key.encode(errors="backslashreplace"))
-            if isinstance(value, str):
-                entry.metadata.plugin_data.plugin_name = "text"
-                entry.tensor.dtype = types_pb2.DT_STRING
-                entry.tensor.string_val.append(value.encode(errors="backslashreplace"))
-            else:
-                entry.simple_value = float(str(value + 0))  # Via text, a huge int is inf.
+        for key, value in curves(row):
+            entry = summary_pb2.Summary.Value(tag=key.encode(errors="backslashreplace"))
+            if self._fill(entry, value):
+                event.summary.value.append(entry)
         self._add(event)
+
+    def _fill(self, entry: Any, value: object) -> bool:
+        """Put a value in a summary's entry, and return whether TensorBoard can show it."""
+        if isinstance(value, int | float):
+            entry.simple_value = _float(value)
+        elif isinstance(value, str):
+            entry.metadata.plugin_data.plugin_name = "text"
+            entry.tensor.dtype = types_pb2.DT_STRING
+            entry.tensor.string_val.append(value.encode(errors="backslashreplace"))
+        elif isinstance(value, list):  # A long array, as a bar for each index.
+            _fill_histogram(entry.histo, value, [index - 0.5 for index in range(len(value) + 1)])
+        elif histogram := histogram_of(value):
+            _fill_histogram(entry.histo, *histogram)
+        elif (path := image_path(self._run_directory, value)) and (png := read_file(path)):
+            entry.image.encoded_image_string = png
+            entry.image.width, entry.image.height = png_size(png)
+        else:
+            return False
+        return True
 
     def close(self, failed: bool) -> None:
         writer, self._writer = self._writer, None
@@ -73,9 +90,19 @@ class TensorBoard(Sink):
             self._writer.write(event.SerializeToString())
 
 
+def _float(number: float) -> float:
+    return float(str(number + 0))  # Via text, a huge int is inf.
+
+
+def _fill_histogram(histogram: Any, heights: list[Any], edges: list[float]) -> None:
+    histogram.bucket.extend(map(_float, heights))
+    histogram.bucket_limit.extend(edges[1:])
+    histogram.min, histogram.max, histogram.num = edges[0], edges[-1], sum(histogram.bucket)
+
+
 def _cut(path: Path, times: list[float], first: int) -> int:
     """Cut a file after its events for the rows from `first` on, and return how many it has."""
-    data = path.read_bytes()
+    data = read_file(path)
     ends = [0]
     while ends[-1] + _HEAD < len(data):
         (length,) = _LENGTH.unpack_from(data, ends[-1])

@@ -1,0 +1,17 @@
+"""The private names of torch that this package uses."""
+
+from typing import Any
+
+
+def default_store() -> Any:
+    """Return the key-value store of the default process group."""
+    from torch.distributed.distributed_c10d import _get_default_store
+
+    return _get_default_store()
+
+
+def collective_device() -> Any:
+    """Return the device that the default process group sends small messages from."""
+    from torch.distributed.distributed_c10d import _get_object_coll_device
+
+    return _get_object_coll_device()
