@@ -1,6 +1,8 @@
 """Models and comparisons shared by the tests."""
 
 import hashlib
+import socket
+import time
 from pathlib import Path
 
 import torch
@@ -8,8 +10,9 @@ from torch import nn
 
 from ranks import CONTEXT, PRELOADED
 
-# The first torch.compile imports this, which would take seconds on every rank.
-CONTEXT.set_forkserver_preload([*PRELOADED, "torch._dynamo.repro.after_dynamo"])
+# The first torch.compile imports these, which would take a second on every rank.
+COMPILER = ["torch._dynamo.repro.after_dynamo", "torch.export._trace", "torch._inductor.sizevars"]
+CONTEXT.set_forkserver_preload([*PRELOADED, *COMPILER, "psutil", "tk_dist"])
 
 
 class Net(nn.Module):
@@ -55,6 +58,18 @@ def state_bits(model, optimizer=None):
 
 def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, f"waited 60 s for {what}"
+        time.sleep(0.01)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def bytes_sent():

@@ -58,6 +58,46 @@ def check_tensors_keep_their_kind_and_inputs_are_left_alone():
     assert tk_dist.all_reduce(torch.empty(0, 2)).shape == (0, 2)
 
 
+def check_numpy_arrays():
+    def given(rank, dtype):
+        return (np.arange(6).reshape(2, 3) * (rank + 1) % 7 * 18).astype(dtype)[::-1].T
+
+    rank = tk_dist.get_rank()
+    for dtype in "?", "u1", "i1", "u2", "i4", ">i4", "u8", "f2", "f4", ">f8":
+        own, everyone = given(rank, dtype), np.stack([given(r, dtype) for r in range(3)])
+        own.flags.writeable = False
+        for op in "sum", "mean", "max", "min":
+            result, expected = tk_dist.all_reduce(own, op), getattr(np, op)(everyone, axis=0)
+            assert type(result) is np.ndarray
+            np.testing.assert_allclose(result, expected, rtol=1e-6)
+            summed_unsigned = op == "sum" and expected.dtype.kind == "u"
+            assert result.dtype == (np.int64 if summed_unsigned else expected.dtype)
+        assert np.array_equal(own, given(rank, dtype))
+    total = tk_dist.all_reduce(
+        {"idle": np.array([2**60 + 1, 1]) if rank else 0, "0-d": np.ones(())}
+    )
+    assert (total["idle"].tolist(), type(total["idle"])) == ([2**61 + 2, 2], np.ndarray)
+    assert (total["0-d"].shape, total["0-d"]) == ((), 3)
+    assert tk_dist.all_reduce(np.empty((0, 2))).shape == (0, 2)
+    own = np.ones(2) if rank else torch.ones(2)
+    assert type(tk_dist.all_reduce(own)) is type(own)
+    assert np.concatenate(tk_dist.all_gather(np.full(rank, rank))).tolist() == [1, 2, 2]
+    for bad, words in [
+        (np.array(["text"]), "an array of dtype <U4"),
+        (np.array([2**63], "u8"), "an array with a value too large"),
+        (np.ma.masked_array([1.0], [True]), "of type MaskedArray"),
+    ]:
+        with pytest.raises(TypeError, match=f"on rank 1 is {words}"):
+            tk_dist.all_reduce(bad if rank == 1 else np.ones(1))
+
+
+def check_objects_of_any_size():
+    rank = tk_dist.get_rank()
+    for length in [*range(440, 520), 100_000]:  # Around the size that fits the first exchange.
+        texts = ["x" * length, "", "y" * (length - 1)]
+        assert tk_dist.all_gather(texts[rank]) == texts
+
+
 def check_dicts_are_matched_by_key():
     items = [("a", 1), ("b", torch.tensor(10.0)), (3, {"c": torch.tensor([100])}), ("d", {})]
     given = dict(items[:: -1 if tk_dist.get_rank() == 1 else 1])

@@ -1,7 +1,10 @@
 """`parallelize` trains as stock DDP does, and leaves all ranks alike between steps."""
 
 import copy
+import functools
 import gc
+import inspect
+import logging.handlers
 import weakref
 
 import pytest
@@ -197,7 +200,9 @@ def use_the_rest_of_ddp():
     one_pass(hooked, batch(rank))
     assert all(torch.equal(grad, grad.half().float()) for grad in gradients(hooked))
 
-    apart = tk_dist.parallelize(Net(), broadcast_buffers=False)
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    option = "forward_sync_buffers" if renamed else "broadcast_buffers"  # Before torch 2.13.
+    apart = tk_dist.parallelize(Net(), **{option: False})
     one_pass(apart, batch(rank))
     assert len(set(tk_dist.all_gather(state_bits(apart)))) == 3
 
@@ -211,6 +216,27 @@ def test_hooks_copies_join_and_local_buffers_work_as_in_ddp():
     run_ranks(use_the_rest_of_ddp, 3)
 
 
+def count_warnings():
+    handler = logging.handlers.BufferingHandler(100)
+    logging.getLogger("tk.dist").addHandler(handler)
+    sound = [tk_dist.parallelize(Net(), ordered=False, find_unused_parameters=True)]
+    sound.append(tk_dist.parallelize(Net()))
+    for model in sound:
+        one_pass(model, batch(0))
+    model = tk_dist.parallelize(Net(), ordered=False)
+    for _ in tk_dist.accumulate(model, [None]):  # It adds in its own order.
+        one_pass(model, batch(0))
+    assert not handler.buffer
+    for _ in range(2):
+        one_pass(model, batch(0))
+    return sum("leave out ordered=False" in record.getMessage() for record in handler.buffer)
+
+
+def test_unordered_sums_warn_once_and_only_where_a_restart_would_change_bits():
+    assert run_ranks(count_warnings, 3) == [1, 0, 0]
+    assert run_ranks(count_warnings, 2) == [0, 0]
+
+
 def test_one_rank_gets_the_model_itself_but_still_hears_of_a_misspelt_option():
     model = Net()
     assert tk_dist.parallelize(model, find_unused_parameters=True) is model
@@ -221,12 +247,13 @@ def test_one_rank_gets_the_model_itself_but_still_hears_of_a_misspelt_option():
 def unwrap_everything():
     net = nn.ModuleDict({"module": nn.Linear(1, 1)})
     parallel = DistributedDataParallel if tk_dist.get_world_size() > 1 else nn.DataParallel
+    compiled = functools.partial(torch.compile, backend="eager")
     for model in (
         net,
-        torch.compile(net),
-        tk_dist.parallelize(torch.compile(net)),
-        torch.compile(tk_dist.parallelize(net)),
-        torch.compile(parallel(torch.compile(net))),
+        compiled(net),
+        tk_dist.parallelize(compiled(net)),
+        compiled(tk_dist.parallelize(net)),
+        compiled(parallel(compiled(net))),
     ):
         assert tk_dist.unwrap(model) is net
 

@@ -13,10 +13,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from dist_models import free_port
 
 import tk_dist
 from ranks import CONTEXT, run_ranks
 from tk_dist._launch.beacon import Beacon
+from tk_dist._launch.closing import close
 from tk_dist._launch.hostlist import first_host, tasks_per_node
 from tk_dist._launch.launchers import find_launch
 
@@ -28,11 +30,6 @@ def _no_launcher(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("SLURM", "OMPI", "PMI", "MPI_", "MASTER_", "RANK", "LOCAL_", "WORLD_")):
             monkeypatch.delenv(name)
-
-
-def free_port():
-    with socket.create_server((HERE, 0)) as server:
-        return server.getsockname()[1]
 
 
 def torchrun(rank, size, port):
@@ -110,7 +107,8 @@ def join(options=None):
     assert line.startswith(f"{world.launcher}: rank {world.rank} of {world.size}")
     assert world.is_main == (world.rank == 0)
     ranks = tk_dist.all_gather(world.rank)
-    time.sleep(0.2)  # The process is about to end without closing its group.
+    if dist.is_initialized():
+        close(failing=False)  # These processes end without running their exit handlers.
     return world.rank, world.size, world.local_rank, world.launcher, ranks
 
 
@@ -137,6 +135,70 @@ def test_the_innermost_launcher_counts(inner, launcher):
     port = free_port()
     environments = [srun(0, 1, 5) | inner(rank, 4, port) for rank in range(4)]
     assert launch(environments, join) == expected(launcher, 4)
+
+
+def exported(rank, **others):
+    return {"RANK": rank, "WORLD_SIZE": 4, "MASTER_ADDR": "node1"} | others
+
+
+def slurm_task(rank, tasks, node, local_rank):
+    names = {"SLURM_STEP_NUM_TASKS": tasks, "SLURMD_NODENAME": node, "SLURM_LOCALID": local_rank}
+    return exported(rank, **names)
+
+
+@pytest.mark.parametrize(
+    ("environment", "local_ranks"),
+    [
+        (lambda r: slurm_task(r, 4, f"n{r % 2}", 1 - r // 2), [1, 1, 0, 0]),
+        (lambda r: slurm_task(r, 2, f"n{r // 2}", 0), [0, 1, 0, 1]),
+        (lambda r: slurm_task(r, 2, "n1", r // 2), [0, 1, 2, 3]),
+        (lambda r: slurm_task(r, 1, "n1", 0) | {"OMPI_COMM_WORLD_LOCAL_RANK": 3 - r}, [3, 2, 1, 0]),
+        (lambda r: exported(r, MPI_LOCALRANKID=3 - r), [3, 2, 1, 0]),
+        (exported, [0, 1, 2, 3]),
+    ],
+    ids=["srun", "a task a node", "two ranks a task", "mpirun in a job", "hydra", "by hand"],
+)
+def test_exported_ranks_without_local_rank_each_get_their_own(environment, local_ranks, tmp_path):
+    url = {"init_method": (tmp_path / "store").as_uri()}
+    assert [row[2] for row in launch(list(map(environment, range(4))), join, url)] == local_ranks
+
+
+def nccl_algorithm(options):
+    seen = []
+    start = dist.init_process_group
+
+    def record(*args, **kwargs):
+        seen.append(os.environ.get("NCCL_ALGO", "unset"))
+        start(*args, **kwargs)
+
+    with mock.patch.object(dist, "init_process_group", record):
+        tk_dist.init(**options)
+    assert not torch.are_deterministic_algorithms_enabled()
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("options", "own", "algorithm"),
+    [({}, None, "^NVLS"), ({}, "Tree", "Tree"), ({"deterministic": False}, None, "unset")],
+)
+def test_nccl_algo_is_set_before_the_group_starts(options, own, algorithm, monkeypatch):
+    monkeypatch.delenv("NCCL_ALGO", raising=False)
+    variables = torchrun(0, 1, 1) | {"NCCL_ALGO": own}
+    assert launch([variables], nccl_algorithm, options) == [[algorithm]]
+
+
+def lack_a_gpu_on_rank_1(url):
+    with (
+        mock.patch.object(torch.cuda, "is_available", return_value=os.environ["RANK"] != "1"),
+        pytest.raises(ValueError, match="uses nccl, but rank 1 on .* uses gloo.*sees no GPU"),
+    ):
+        tk_dist.init(init_method=url, timeout=60)
+    return 0
+
+
+def test_a_node_that_has_lost_its_gpus_is_named_on_all_ranks(tmp_path):
+    url = (tmp_path / "store").as_uri()
+    launch([torchrun(rank, 3, 1) for rank in range(3)], lack_a_gpu_on_rank_1, url)
 
 
 def test_init_method_replaces_the_master_variables(tmp_path):
@@ -279,6 +341,7 @@ def test_half_an_environment_or_a_malformed_value_names_the_variable(variables, 
     [
         {"timeout": 0},
         {"timeout": "60"},
+        {"deterministic": "warn"},
         {"init_method": f"{HERE}:1"},
         {"init_method": f"tcp://{HERE}"},
         {"init_method": f"tcp://{HERE}:1?rank=2&world_size=2"},

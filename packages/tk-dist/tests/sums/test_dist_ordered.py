@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from dist_models import Net, batch, bits, bytes_sent, gradients, state_bits
+from dist_models import Net, batch, bits, bytes_sent, gradients, state_bits, wait_until
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -115,26 +115,19 @@ def stack(**options):
     return model
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 def send_during_backward(folder):
     model, before = stack(), []
 
     def at_first_layer(grad):
         (folder / "rank 0 got through").touch()
         # More than the first exchange of five layers: results are on their way back, too.
-        wait_for(lambda: bytes_sent() - before[0] > 4 * 300 * 300 * 4)
+        wait_until(lambda: bytes_sent() - before[0] > 4 * 300 * 300 * 4, "the sums")
 
     model.module[0].weight.register_hook(at_first_layer)
     loss = model(batch(1, width=300)).sum()
     before.append(bytes_sent())
     if tk_dist.get_rank() != 0:
-        wait_for((folder / "rank 0 got through").exists)
+        wait_until((folder / "rank 0 got through").exists, "rank 0")
     loss.backward()
 
 
