@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -36,7 +37,11 @@ ReturnToService=2
 SlurmdParameters=config_overrides
 NodeName=n1 Port=6821 CPUs=4
 NodeName=n2 Port=6822 CPUs=4
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 PartitionName=all Nodes=n1,n2 Default=YES
+PartitionName=grace Nodes=n1,n2 GraceTime=120
+PartitionName=urgent Nodes=n1,n2 PriorityTier=2
 """
 
 # Process 1 of the cluster. It ends when its input closes, which happens even if pytest is killed,
@@ -77,7 +82,7 @@ class Slurm:
     """
 
     def __init__(self, folder, boot, environment):
-        self._folder, self._environment = folder, environment
+        self.folder, self._environment = folder, environment
         spaces = f"/proc/{boot.pid}/ns"
         self._enter = ["nsenter", f"--target={boot.pid}", *NAMESPACES[:-1]]
         self._enter.append(f"--pid={spaces}/pid_for_children")
@@ -85,7 +90,7 @@ class Slurm:
     def start(self, *command, cwd=None, env=None, **options):
         """Start any command inside the cluster, and return its `Popen`. `env` adds variables."""
         return subprocess.Popen(
-            [*self._enter, "env", f"--chdir={cwd or self._folder}", *map(str, command)],
+            [*self._enter, "env", f"--chdir={cwd or self.folder}", *map(str, command)],
             env=self._environment | (env or {}),
             stdin=subprocess.DEVNULL,
             text=True,
@@ -128,14 +133,16 @@ class Slurm:
         # This fails, harmlessly, if the job has started again already.
         self.run("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
 
-    def until(self, condition, what, timeout=120):
+    def until(self, condition, what, timeout=120, pause=0.1):
         """Wait until `condition()` is true, or fail with the end of the cluster's log."""
         deadline = time.monotonic() + timeout
         while not condition():
             if time.monotonic() > deadline:
-                log = (self._folder / "log").read_text()[-3000:]
-                pytest.fail(f"Waited {timeout} s for {what}. Slurm's log ends:\n{log}")
-            time.sleep(0.1)
+                pytest.fail(f"Waited {timeout} s for {what}. {self.log()}")
+            time.sleep(pause)
+
+    def log(self):
+        return f"Slurm's log ends:\n{(self.folder / 'log').read_text()[-3000:]}"
 
 
 @contextlib.contextmanager
@@ -184,10 +191,26 @@ def slurm():
         yield cluster
 
 
+@pytest.fixture(scope="session")
+def python(slurm):
+    """The path of a `python` that has imported torch already, for use inside the cluster."""
+    tool, path = Path(__file__).with_name("warm_python.py"), slurm.folder / "python"
+    socket = slurm.folder / "python.sock"
+    path.write_text(f'#!/bin/sh\nexec {sys.executable} -IS {tool} run {socket} "$@"\n')
+    path.chmod(0o755)
+    support = [str(tool.parents[1] / "support"), os.environ.get("PYTHONPATH", "")]
+    variables = {"PYTHONPATH": os.pathsep.join(filter(None, support))}
+    server = slurm.start(sys.executable, tool, "serve", socket, env=variables)
+    slurm.until(socket.exists, "the warm Python")
+    yield path
+    server.kill()
+    server.wait()
+
+
 @pytest.fixture(autouse=True)
 def _cancel_leftover_jobs(request):
     """Keep a failed test's jobs from holding the nodes."""
     cluster = request.getfixturevalue("slurm") if "slurm" in request.fixturenames else None
     yield
     if cluster:
-        cluster.run("scancel", "--partition=all")
+        cluster.run("scancel", "--user=root")

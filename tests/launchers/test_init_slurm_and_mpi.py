@@ -20,11 +20,12 @@ ranks = tk_dist.all_gather([name, world.launcher, world.rank, world.size, world.
 if world.is_main:
     pathlib.Path(f"{name}.json").write_text(json.dumps(ranks))
 """
-PYTHON = f"{sys.executable} script.py"
+PYTHON = "./python script.py"
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, python):
+    (tmp_path / "python").symlink_to(python)
     (tmp_path / "script.py").write_text(SCRIPT)
     return tmp_path
 
@@ -51,6 +52,12 @@ def test_srun_with_uneven_nodes_and_cyclic_placement(slurm, folder):
     assert places(folder, "srun") == [(0, "n1"), (0, "n2"), (1, "n1")]
     [line] = ended.stderr.splitlines()  # No warning, and only rank 0 says what it found.
     assert line.startswith("srun: rank 0 of 3, local rank 0, device cpu")
+
+
+def test_srun_with_rank_and_world_size_exported_but_no_local_rank(slurm, folder):
+    export = "RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS MASTER_ADDR=n1 MASTER_PORT=29501"
+    slurm.run("srun", "-N2", "-n3", "-mcyclic", "sh", "-c", f"{export} {PYTHON} run", cwd=folder)
+    assert places(folder, "torchrun") == [(0, "n1"), (0, "n2"), (1, "n1")]
 
 
 def test_srun_with_rank_0_away_from_the_first_node(slurm, folder):
@@ -96,8 +103,9 @@ def test_a_batch_script_is_not_misled_by_the_step_that_submitted_it(slurm, folde
 
 def test_torchrun_inside_srun(slurm, folder):
     torchrun = (
-        f"{sys.executable} -m torch.distributed.run --nnodes=2 --node-rank=$SLURM_NODEID "
-        "--nproc-per-node=$((2 - SLURM_NODEID)) --master-addr=n1 --master-port=29500"
+        "PYTHON_EXEC=./python ./python -m torch.distributed.run --nnodes=2 "
+        "--node-rank=$SLURM_NODEID --nproc-per-node=$((2 - SLURM_NODEID)) "
+        "--master-addr=n1 --master-port=29500"
     )
     batch(slurm, folder, f"srun sh -c '{torchrun} script.py run'", "-N2", "-n2")
     assert places(folder, "torchrun") == [(0, "n1"), (1, "n1"), (0, "n2")]
@@ -122,6 +130,6 @@ def test_a_task_that_raises_ends_the_step_with_its_traceback(slurm, folder):
     (folder / "fail.py").write_text(
         "import tk_dist\nif tk_dist.init().rank == 1:\n    1 / 0\ntk_dist.barrier()\n"
     )
-    ended = slurm.run("srun", "-N2", "-n2", sys.executable, "fail.py", cwd=folder, check=False)
+    ended = slurm.run("srun", "-N2", "-n2", "./python", "fail.py", cwd=folder, check=False)
     assert ended.returncode == 1
     assert "ZeroDivisionError" in ended.stderr

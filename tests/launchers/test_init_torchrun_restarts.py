@@ -1,7 +1,5 @@
 """torchrun keeps its store when it restarts the workers. What is left in it misleads nobody."""
 
-import sys
-
 SCRIPT = """
 import os, pathlib, signal, time
 import tk_dist
@@ -18,9 +16,10 @@ pathlib.Path(f"rank{world.rank}").write_text(f"attempt {attempt}, total {total}"
 """
 
 
-def test_workers_meet_again_after_one_was_killed(slurm, tmp_path):
+def test_workers_meet_again_after_one_was_killed(slurm, python, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     options = ["--standalone", "--nproc-per-node=2", "--max-restarts=1"]
     # The cluster serves only as a private network here.
-    slurm.run(sys.executable, "-m", "torch.distributed.run", *options, "script.py", cwd=tmp_path)
+    command = [python, "-m", "torch.distributed.run", *options, "script.py"]
+    slurm.run(*command, cwd=tmp_path, env={"PYTHON_EXEC": str(python)})
     assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["attempt 1, total 3"] * 2
