@@ -7,7 +7,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -103,7 +103,7 @@ class _Averager:
 
     def __init__(self, model: Replicated, lane: Lane | None) -> None:
         # DDP's reducer holds this. It is C++, so the garbage collector would not see a cycle.
-        self._model: Replicated = weakref.proxy(model)
+        self._model = cast(Replicated, weakref.proxy(model))
         self._lane, self._group = lane, model.process_group
         self._steps = 0
         self._pending: list[Future[Tensor]] = []
@@ -162,7 +162,7 @@ class _Averager:
         if device.type == "cpu":
             try:
                 wait_for_futures(futures)
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, SystemExit):
                 if self._lane is not None:
                     disconnect(self._lane.group)
                 raise

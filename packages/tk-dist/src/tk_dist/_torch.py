@@ -50,7 +50,9 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
 
 def timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta:
     """Return the timeout of a gloo or NCCL group's collectives on that kind of device."""
-    return cast(timedelta, group._get_backend(torch.device(device_type)).options._timeout)
+    backend: Any = group._get_backend(torch.device(device_type))
+    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+    return cast(timedelta, backend.options._timeout)
 
 
 def abort_all_groups() -> None:

@@ -33,8 +33,10 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
 
     try:
         threading.Thread(target=run, name="tk-dist-call", daemon=True).start()
-    except RuntimeError:  # Some releases of Python 3.12 start no thread in an exit handler.
-        run()
+    except RuntimeError as error:
+        if "interpreter shutdown" not in str(error):
+            raise
+        run()  # Some releases of Python 3.12 start no thread in an exit handler.
     return future
 
 
@@ -58,8 +60,11 @@ def wait_for_collective(work: Any, group: Group) -> None:
         _poll(work.is_completed, group)
     elif "gloo" in backends:
         while not work.is_completed():
-            with contextlib.suppress(RuntimeError):  # The last line raises a real error again.
+            try:
                 work.wait(_SLICE)
+            except RuntimeError as error:
+                if not str(error).startswith("Operation timed out"):  # Only the slice is over.
+                    raise
     work.wait()
 
 
