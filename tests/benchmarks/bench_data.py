@@ -1,12 +1,11 @@
 """tk's Loader beside DataLoader and a floor.
 
-Parts: tensors, images, small, start, seeded, gpu. All run by default.
+Parts: tensors, images, small, generators, start, seeded. All run by default.
 """
 
 import itertools
 import random
 import sys
-import time
 import tracemalloc
 
 import numpy as np
@@ -119,6 +118,29 @@ def small():
     report("A sample of 16 floats and a label, batch 256, no workers", seconds, peer="DataLoader")
 
 
+class Records(Small):
+    """Like `Small`, but it also holds records for the search to skip, and generators to seed."""
+
+    def __init__(self, records, pairs):
+        super().__init__()
+        self.records = [{"path": str(n), "boxes": [n]} for n in range(records)]
+        self.generators = [(random.Random(), np.random.default_rng()) for _ in range(pairs)]
+
+
+def generators():
+    contenders = {
+        "no generator": epoch_of(Loader(Records(0, 0), 256)),
+        "tk": epoch_of(Loader(Records(0, 1), 256)),
+    }
+    seconds = {name: total / 20_000 for name, total in measure(contenders).items()}
+    report("A small sample, with two generators of the dataset's", seconds, peer="no generator")
+
+    loaders = {"no records": Loader(Records(0, 0), 256), "tk": Loader(Records(10**6, 0), 256)}
+    contenders = {name: lambda loader=loader: iter(loader) for name, loader in loaders.items()}
+    title = "Starting an iteration, which searches a dataset of 1,000,000 records"
+    report(title, measure(contenders, calls=50), peer="no records")
+
+
 def start():
     def first_batch(length, resume):
         loader = Loader(range(length), 256, shuffle=True, seed=0)
@@ -159,52 +181,13 @@ def seeded_block():
     report("Entering and leaving `seeded`", seconds, peer=peer)
 
 
-def gpu():
-    if not torch.cuda.is_available():
-        print("\nResNet-50 on a GPU: not run, since there is none")
-        return
-    from torchvision.models import resnet50
-
-    torch.backends.cudnn.benchmark = True
-    model = resnet50().cuda().to(memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    warm_up, timed = 20, 70
-    dataset = Images(128 * (warm_up + timed))
-
-    def seconds_a_step(batches):
-        for number, (x, y) in enumerate(batches):
-            if number == warm_up:
-                torch.cuda.synchronize()
-                begin = time.perf_counter()
-            x = x.cuda(non_blocking=True).contiguous(memory_format=torch.channels_last)
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = torch.nn.functional.cross_entropy(model(x), y.cuda(non_blocking=True))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            if number == warm_up + timed - 1:
-                torch.cuda.synchronize()
-                seconds = (time.perf_counter() - begin) / timed
-        return seconds
-
-    resident = [tensor.cuda() for tensor in next(iter(Loader(dataset, 128)))]
-    sources = {
-        "resident data": [resident] * (warm_up + timed),
-        "tk": Loader(dataset, 128, num_workers=8, device="cuda"),
-        "DataLoader, pin_memory": DataLoader(dataset, 128, num_workers=8, pin_memory=True),
-    }
-    rounds = [{name: seconds_a_step(source) for name, source in sources.items()} for _ in range(3)]
-    seconds = {name: float(np.median([times[name] for times in rounds])) for name in sources}
-    report("A ResNet-50 step, batch 128, bf16", seconds, peer="resident data", target=1.05)
-
-
 PARTS = {
     "tensors": tensors,
     "images": images,
     "small": small,
+    "generators": generators,
     "start": start,
     "seeded": seeded_block,
-    "gpu": gpu,
 }
 
 if __name__ == "__main__":

@@ -74,6 +74,51 @@ def test_a_dataset_that_reseeds_torch_leaves_the_gpu_s_stream_alone():
     assert [torch.rand((), device="cuda").item() for _ in Loader(Reseeding(), 24)] == expected
 
 
+class Boxes:
+    def __init__(self, samples):
+        self.values = torch.stack([picture for picture, _, _ in samples])
+
+    def to(self, device):
+        self.values = self.values.to(device, non_blocking=True)
+        return self
+
+
+def test_an_object_that_copies_itself_without_blocking_gets_its_own_batch():
+    loader = Loader(Pictures(), 4, num_workers=1, collate_fn=Boxes, device="cuda")
+    firsts = []
+    for boxes in loader.steps(8):
+        torch.cuda._sleep(20_000_000)
+        firsts.append(boxes.values[:, 0].clone())
+    assert torch.cat(firsts).tolist() == list(range(32))
+
+
+@pytest.mark.parametrize("reader", ["prefetch", "loader"])
+def test_a_source_may_reuse_its_own_pinned_buffer(reader):
+    buffer = torch.empty(100_000, pin_memory=True)
+    if reader == "prefetch":
+        batches = prefetch(map(buffer.fill_, range(8)), device="cuda")
+    else:
+        batches = Loader(range(8), 1, collate_fn=lambda s: buffer.fill_(s[0]), device="cuda")
+    assert torch.stack([batch.amax() for batch in batches]).tolist() == list(range(8))
+
+
+def test_a_generator_on_the_gpu_is_seeded_for_each_sample_and_put_back():
+    generator = torch.Generator("cuda")
+
+    def draws():
+        def collate(samples):
+            return torch.rand((), device="cuda", generator=generator).item()
+
+        return list(Loader(range(2), 1, collate_fn=collate).steps(4))
+
+    before, first = generator.get_state(), draws()
+    assert torch.equal(generator.get_state(), before)
+    generator.manual_seed(5)
+    assert (draws(), len(set(first))) == (first, 4)
+    forked = Loader(range(2), 1, collate_fn=lambda _: generator is None, num_workers=1)
+    assert list(forked) == [False, False]
+
+
 def test_to_device_goes_to_the_gpu_by_default_and_waits_on_the_way_back():
     moved = to_device({"x": np.arange(5_000_000)})
     assert moved["x"].is_cuda

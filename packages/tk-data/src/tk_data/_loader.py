@@ -9,7 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 
 from tk_data._base.ahead import on_delivery, wait_for_caller
-from tk_data._base.arguments import dataset_length, integer, rank_and_world_size
+from tk_data._base.arguments import dataset_length, integer, rank_and_world_size, seconds
+from tk_data._base.interrupts import keeping_interrupts, postponed
 from tk_data._base.messages import Messages
 from tk_data._device.transfer import Transfer, resolve_device
 from tk_data._loop_checks import LoopChecks
@@ -28,9 +29,10 @@ class Loader:
     """Batches of a map-style dataset, which resume exactly on any number of workers or ranks.
 
     An epoch's order depends only on the seed and the epoch. Each rank gets a consecutive share of
-    each global batch. Python's, NumPy's and torch's global generators are seeded for each sample,
-    from the seed, the epoch and its index, and are put back afterwards. A sample is read on one
-    torch thread. A batch is never overwritten while something refers to it.
+    each global batch. Python's, NumPy's and torch's global generators, and those that the dataset
+    holds, are seeded for each sample from the seed, the epoch and its index, and are put back
+    afterwards. A sample is read on one torch thread. A batch is never overwritten
+    while something refers to it.
 
     Finishing a `for batch in loader` loop moves `epoch` on. After a `break`, the next such loop
     starts where that one started; `steps` keeps the position instead. No method is a collective.
@@ -56,6 +58,8 @@ class Loader:
             any number of ranks. A short global batch gives as many, but smaller.
         rank: Defaults to the process group's.
         world_size: Defaults to the process group's.
+        timeout: Seconds to wait for a batch from the workers, before a `TimeoutError` that names
+            the sample. With or without it, a wait of over a minute is logged.
 
     Examples:
         >>> loader = Loader(range(5), 2)
@@ -84,21 +88,25 @@ class Loader:
         micro_batch_size: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         self._device = resolve_device(device)
         num_workers = integer("num_workers", num_workers, 0)
-        workers = Workers(num_workers, self._device) if num_workers else None
+        timeout = seconds("timeout", timeout)
 
         size = integer("global_batch_size", global_batch_size, 1)
         if micro_batch_size is not None:
             micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
         rank, world_size = rank_and_world_size(rank, world_size)
         self._messages = Messages(rank)
+        workers = (
+            Workers(num_workers, self._device, timeout, self._messages) if num_workers else None
+        )
         random_order = bool(shuffle) or weights is not None or batches is not None
         if pad is None:
             pad = random_order or micro_batch_size is not None
         layout = Layout(size, micro_batch_size, pad, drop_last, rank, world_size)
-        planner = Planner(layout, shuffle, weights, batches)
+        planner = Planner(layout, shuffle, weights, batches, self._messages)
         planner.check_length(length := dataset_length(dataset))
         if drop_last and batches is None and length < size:
             self._messages.warn(
@@ -152,7 +160,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """Return the rest of the current epoch."""
         self._rewind()
-        batches = self._iterate(None, keep_position=False)
+        batches = keeping_interrupts(self._iterate(None, keep_position=False))
         next(batches)  # Starts the workers.
         return batches
 
@@ -192,7 +200,11 @@ class Loader:
                 raise ValueError(f"Epoch {self.epoch} has no batches, so steps({n}) cannot go on.")
             batches = self._iterate(n, keep_position=True)
             next(batches)
-            yield from batches
+            try:
+                yield from batches
+            except KeyboardInterrupt as interrupt:
+                _later = postponed(interrupt)
+                return
             if n is not None and self.step >= n:
                 return
 

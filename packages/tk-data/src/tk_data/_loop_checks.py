@@ -102,8 +102,8 @@ class LoopChecks:
 def _names_cycle(code: CodeType, variables: dict[str, object]) -> bool:
     if variables is globals():
         return False
-    cycle = itertools.cycle
-    return "cycle" in code.co_names or any(variables.get(name) is cycle for name in code.co_names)
+    names = code.co_names
+    return "cycle" in names or id(itertools.cycle) in map(id, map(variables.get, names))
 
 
 def _cycle_is_reading() -> bool:

@@ -1,11 +1,12 @@
 import itertools
+import random
 import sys
 import threading
 
 import numpy as np
 import pytest
 import torch
-from data_helpers import Noisy, eventually, worker_pids
+from data_helpers import Noisy, draws, eventually, seed_globals, worker_pids
 
 from tk_data import Loader, prefetch
 from tk_data._device.transfer import one_ahead
@@ -146,3 +147,70 @@ def test_a_restore_never_lets_stale_batches_through():
     with pytest.raises(RuntimeError, match="restored after prefetch"):
         next(batches)
     assert list(prefetch(loader)) == list(make())
+
+
+class Counter:
+    """An iterable with a position of its own, as torchdata's loader is."""
+
+    def __init__(self):
+        self.count = 0
+
+    def __iter__(self):
+        while self.count < 6:
+            self.count += 1
+            yield self.count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def through_a_closure(counter):
+    def items():
+        yield 0
+        yield from counter
+
+    return items()
+
+
+STATEFUL = {
+    "itself": lambda counter: counter,
+    "iterator": iter,
+    "generator": lambda counter: (-item for item in counter),
+    "builtins": lambda counter: enumerate(map(str, itertools.chain([0], counter))),
+    "closure": through_a_closure,
+    "nested": prefetch,
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_stateful_iterable_is_never_ahead_of_the_caller(name):
+    def trace(wrap):
+        counter, events = Counter(), []
+        for item in wrap(STATEFUL[name](counter)):
+            threading.Event().wait(0.01)  # Gives the thread its chance to run ahead.
+            events.append((item, counter.state_dict()))
+        return events
+
+    assert trace(prefetch) == trace(iter)
+    counter = Counter()
+    assert list(itertools.islice(prefetch(counter), 2)) + list(counter) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_source_that_draws_does_not_race_with_the_caller():
+    def trace(wrap):
+        seed_globals(0)
+        source = wrap(random.random() for _ in range(6))
+        return [(item, threading.Event().wait(0.01), draws()) for item in source]
+
+    assert trace(prefetch) == trace(iter)
+
+
+def test_a_stock_loader_that_draws_only_to_shuffle_is_read_ahead():
+    read = []
+    stock = torch.utils.data.DataLoader(range(9), shuffle=True, collate_fn=read.append)
+    batches = prefetch(stock, 3)
+    next(batches), next(batches)
+    eventually(lambda: len(read) == 5)

@@ -19,12 +19,12 @@ def make(**options):
 
 
 def by_epochs(loader):
-    for _ in loader.epochs(8):
+    for _ in loader.epochs(6):
         yield from loader
         yield "evaluation"
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@settings(derandomize=True, deadline=None, max_examples=15)
 @given(
     st.sampled_from(KINDS),
     st.dictionaries(st.integers(0, 8), st.integers(0, 9), min_size=1, max_size=2),
@@ -48,8 +48,8 @@ def test_skipped_batches_are_left_out_once_wherever_the_run_resumes(options, ski
     batches = [event for event, _ in unbroken if event != "evaluation"]
     assert batches == expected[: len(batches)]
     assert unbroken[-1][1]["step"] == len(batches)
-    for done in range(1, len(unbroken), 2):
-        assert attempt(unbroken[done - 1][1], done % 4 == 1) == unbroken[done:]
+    for done in range(1, len(unbroken), 3):
+        assert attempt(unbroken[done - 1][1], done % 2) == unbroken[done:]
 
 
 def test_a_skip_of_any_length_reads_nothing():

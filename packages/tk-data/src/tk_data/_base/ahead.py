@@ -1,13 +1,17 @@
-"""Lets a `Loader` that runs in the thread of `prefetch` stay in step with the training thread.
+"""The queue between the thread of `prefetch` and its caller, the training loop.
 
-The loader may be hidden inside any generator, so it finds the channel through its thread.
+A `Loader` in that thread uses it to change its position only when the caller gets the batch. The
+loader may be hidden inside any generator, so it finds the queue through a thread-local variable.
 """
 
+import enum
 import os
+import queue
 import threading
-from collections import deque
 from collections.abc import Callable
 from typing import Any
+
+from tk_data._base.waiting import POLL_SECONDS, Wait
 
 Action = Callable[[], None]
 
@@ -15,64 +19,77 @@ _thread = threading.local()
 
 
 class Abandoned(BaseException):
-    """Unwinds the source of a `prefetch` whose caller has gone."""
+    """Unwinds the source of a `prefetch` that has been closed."""
+
+
+class _Note(enum.Enum):
+    ARE_YOU_WAITING = enum.auto()  # To the caller. The others go to the thread.
+    WAITING = enum.auto()
+    TOOK_ONE = enum.auto()
+    CLOSED = enum.auto()
 
 
 class Channel:
-    """A bounded queue, whose items carry the actions that are due when they are taken."""
+    """A bounded queue. Each item carries actions, which run when the caller takes it.
+
+    It uses `SimpleQueue`, since Ctrl-C can leave a lock or a `Condition` half acquired.
+    """
 
     def __init__(self, depth: int) -> None:
-        self._depth = depth
-        self._items: deque[tuple[Any, list[Action]]] = deque()
-        self._changed = threading.Condition()
-        self._actions: list[Action] = []  # Due with the item that is being made.
-        self._wanted = self._granted = self._closed = False
-        self._pid = os.getpid()
+        self._depth, self._pid, self._closed = depth, os.getpid(), False
+        self._to_caller: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._to_thread: queue.SimpleQueue[_Note] = queue.SimpleQueue()
+        # Only the thread uses these.
+        self._actions: list[Action] = []  # For the item that is being made.
+        self._untaken, self._caller_waits = 0, False
 
     def adopt_thread(self) -> None:
         _thread.channel = self
 
-    def wait_for_room(self) -> None:
-        self._wait(lambda: len(self._items) < self._depth)
-
     def put(self, item: Any) -> None:
-        with self._changed:
-            self._items.append((item, self._actions))
-            self._actions, self._wanted, self._granted = [], False, False
-            self._changed.notify_all()
+        self._to_caller.put((item, self._actions))
+        self._actions, self._caller_waits = [], False
+        self._untaken += 1
 
-    def take(self) -> Any:
+    def wait_for_room(self) -> None:
+        self._wait(lambda: self._untaken < self._depth)
+
+    def take(self, describe_wait: Callable[[], str]) -> Any:
+        wait = Wait(describe_wait)
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._items or (self._wanted and not self._granted))
-                if self._items:
-                    item, actions = self._items.popleft()
-                    self._changed.notify_all()
-                    break
+            try:
+                message = self._to_caller.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                stop_if_abandoned()
+                wait.tick()
+                continue
+            if message is not _Note.ARE_YOU_WAITING:
+                break
             wait_for_caller()  # This thread may be that of an outer prefetch.
-            with self._changed:
-                self._granted = True
-                self._changed.notify_all()
+            self._to_thread.put(_Note.WAITING)
+            wait = Wait(describe_wait)
+        self._to_thread.put(_Note.TOOK_ONE)
+        item, actions = message
         for action in actions:
             on_delivery(action)
         return item
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+        self._closed = True
+        self._to_thread.put(_Note.CLOSED)
 
     def _wait(self, ready: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or ready())
-            if self._closed:
-                raise Abandoned
+        while not (self._closed or ready()):
+            note = self._to_thread.get()
+            self._untaken -= note is _Note.TOOK_ONE
+            self._caller_waits |= note is _Note.WAITING
+        if self._closed:
+            raise Abandoned
 
     def _wait_for_caller(self) -> None:
-        with self._changed:
-            self._wanted = True
-            self._changed.notify_all()
-            self._wait(lambda: self._granted)
+        if not self._caller_waits:
+            self._to_caller.put(_Note.ARE_YOU_WAITING)  # Read only after all items before it.
+        self._wait(lambda: self._caller_waits)
         actions, self._actions = self._actions, []
         for action in actions:
             action()
@@ -80,17 +97,23 @@ class Channel:
 
 def _channel() -> Channel | None:
     channel: Channel | None = getattr(_thread, "channel", None)
-    # A forked worker inherits the values of the thread that started it.
+    # A forked worker inherits the thread-local variables of the thread that started it.
     return channel if channel and channel._pid == os.getpid() else None
 
 
 def wait_for_caller() -> None:
     """Under `prefetch`, return once the caller has taken all items and waits for the next.
 
-    It then stays put until that item is made, so whatever it shares with this thread is free.
+    The caller stays blocked until that item is made, so this thread may use what the two share.
     """
     if channel := _channel():
         channel._wait_for_caller()
+
+
+def stop_if_abandoned() -> None:
+    """Under a `prefetch` that has been closed, raise `Abandoned`."""
+    if (channel := _channel()) and channel._closed:
+        raise Abandoned
 
 
 def on_delivery(action: Action) -> None:

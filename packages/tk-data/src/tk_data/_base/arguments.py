@@ -1,5 +1,6 @@
-"""Arguments that `Loader` and `DistributedSampler` have in common."""
+"""Checks of the arguments to the public classes and functions."""
 
+import numbers
 import operator
 from typing import Any
 
@@ -15,6 +16,16 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}.")
     return number
+
+
+def seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}.")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be above 0 seconds, not {value}; None sets no limit.")
+    return float(value)
 
 
 def dataset_length(dataset: Any) -> int:

@@ -1,12 +1,13 @@
 """The package's logger, and warnings that point at the user's own line."""
 
-import contextlib
 import inspect
 import logging
 import traceback
 import warnings
 
 import torch.distributed as dist
+
+from tk_data._base.references import TK_PACKAGES, package
 
 logger = logging.getLogger("tk.data")
 
@@ -36,7 +37,6 @@ class Messages:
 
 def _levels_to_caller() -> int:
     for level, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe())):
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith("tk_") and module != contextlib.__name__:
+        if package(frame.f_globals.get("__name__")) not in {*TK_PACKAGES, "contextlib"}:
             return level
     return 1

@@ -63,7 +63,8 @@ def map_movable(data: Any, move: Move) -> Any:
         return move(data)
     if isinstance(data, np.ndarray):
         return move(_as_tensor(data)) if _is_numeric(data) else data
-    if _moves_itself(type(data)):
+    kind: type = type(data)
+    if _moves_itself(kind):
         return move(data)
     if isinstance(data, Mapping):
         return _with_values(data, move)

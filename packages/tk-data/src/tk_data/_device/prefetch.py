@@ -1,20 +1,28 @@
 """Reading any iterable ahead, in a thread."""
 
 import contextlib
+import functools
+import sys
 import threading
-from collections.abc import Generator, Iterable, Iterator
+import traceback
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tk_data._base.ahead import Abandoned, Channel
+from tk_data._base.ahead import Abandoned, Channel, wait_for_caller
 from tk_data._base.arguments import integer
+from tk_data._base.interrupts import keeping_interrupts
+from tk_data._base.messages import logger
+from tk_data._base.search import Search
+from tk_data._base.waiting import join
 from tk_data._device.transfer import Transfer, resolve_device
+from tk_data._reading.global_generators import fingerprint
 
 T = TypeVar("T")
 
-# How long leaving waits for a source that is in the middle of an item.
+# How long closing waits for a source that is in the middle of an item.
 _GRACE_SECONDS = 1.0
 
 
@@ -31,8 +39,9 @@ def prefetch(
     iterator is closed or dropped.
 
     A `Loader` in the source, even inside a generator, keeps the position of the item that the
-    caller has. One without workers reads only while the caller waits, since it needs the global
-    generators. Other code in the source must not draw from them if resume is to be exact.
+    caller has. Three kinds of source are read only when the caller asks for an item, since reading
+    ahead would change what a resumed run gets: a `Loader` without workers, another iterable with a
+    `state_dict`, and code that draws from the global random generators for its first two items.
 
     Args:
         iterable: The source.
@@ -43,7 +52,8 @@ def prefetch(
         >>> list(prefetch(word.upper() for word in ["a", "b"]))
         ['A', 'B']
     """
-    return _consume(iterable, Channel(integer("depth", depth, 1)), resolve_device(device))
+    channel = Channel(integer("depth", depth, 1))
+    return keeping_interrupts(_consume(iterable, channel, resolve_device(device)))
 
 
 def _consume(
@@ -57,22 +67,31 @@ def _consume(
         name="tk-prefetch",
         daemon=True,
     )
-    thread.start()
-    # Also runs at exit, where a thread that is still inside torch would abort the interpreter.
+    describe_wait = functools.partial(_describe_wait, thread)
+    # This also runs at exit, where a thread that is still inside torch would abort Python.
     stop = Finalize(None, _stop, (channel, thread), exitpriority=20)
     try:
-        while not isinstance(item := channel.take(), _End):
-            yield transfer.finish(item)
-        if item.error is not None:
-            raise item.error
+        try:
+            thread.start()
+            while not isinstance(item := channel.take(describe_wait), _End):
+                yield transfer.finish(item)
+        finally:
+            channel.close()  # `stop` does it too, but Ctrl-C could come before that.
     finally:
         stop()
+    if item.error is not None:
+        raise item.error
 
 
 def _stop(channel: Channel, thread: threading.Thread) -> None:
     channel.close()
-    if thread is not threading.current_thread():  # The garbage collector runs in any thread.
-        thread.join(_GRACE_SECONDS)
+    join(thread, _GRACE_SECONDS)
+
+
+def _describe_wait(thread: threading.Thread) -> str:
+    frame = sys._current_frames().get(thread.ident or 0)
+    stack = "".join(traceback.format_stack(frame, 8)).rstrip() if frame else "its end"
+    return f"the next item from the source of prefetch, which is at\n{stack}"
 
 
 def _produce(
@@ -85,15 +104,18 @@ def _produce(
     channel.adopt_thread()
     source: Iterator[Any] | None = None
     try:
-        # These belong to the thread, and a new thread would work on the first GPU.
+        # Both are set for each thread. A new thread would otherwise work on the first GPU.
         torch.set_grad_enabled(grad_enabled)
         if stream is not None:
             torch.cuda.set_stream(stream)
         source = iter(iterable)
-        for item in source:
+        for item, may_read_ahead in _check_reading_ahead(iterable, source):
             channel.put(transfer.start(item))
             transfer.drain()  # The source may write its next item to the same pinned memory.
-            channel.wait_for_room()
+            if may_read_ahead:
+                channel.wait_for_room()
+            else:
+                wait_for_caller()
         channel.put(_End(None))
     except Abandoned:
         if isinstance(source, Generator):
@@ -103,3 +125,38 @@ def _produce(
         channel.put(_End(error))
     finally:
         transfer.drain()
+
+
+def _check_reading_ahead(iterable: Any, source: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
+    """Yield each item, and whether the next may be read before the caller asks for it.
+
+    The caller is waiting while the first item is made, so any draw in that time is the source's. A
+    `DataLoader` draws for its first item only, so the second one decides.
+    """
+    before, obstacle = fingerprint(), None
+    for number, item in enumerate(source):
+        drew = fingerprint() != before
+        if drew and number:
+            obstacle = "it draws from the global random generators"
+        elif stateful := Search((iterable, source), "source", _is_stateful_iterable).found:
+            obstacle = f"the state of its {type(stateful[0].value).__name__} would run ahead too"
+        yield item, not (drew or obstacle)
+        if obstacle or not drew:
+            break
+        before = fingerprint()
+    else:
+        return
+    if obstacle:
+        logger.info("prefetch does not read its source ahead, since %s.", obstacle)
+    for item in source:
+        yield item, not obstacle
+
+
+def _is_stateful_iterable(kind: type) -> bool:
+    """The search does not look at tk's own classes, so this never sees a `Loader`."""
+    return (
+        hasattr(kind, "state_dict")
+        and hasattr(kind, "load_state_dict")
+        and (hasattr(kind, "__iter__") or hasattr(kind, "__next__"))
+        and not issubclass(kind, torch.nn.Module | Mapping)
+    )

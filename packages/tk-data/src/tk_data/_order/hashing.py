@@ -1,4 +1,4 @@
-"""The hashing behind orders and streams. Saved runs depend on every constant in this file.
+"""The hashing behind orders and seeds. Saved runs depend on every constant in this file.
 
 It uses integer arithmetic only, since NumPy and torch may change their sampling routines.
 """

@@ -1,4 +1,4 @@
-"""What `default_collate` does, but into memory of our choosing."""
+"""What `default_collate` does, but into given memory, such as a worker's slot."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ def allocate_private(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor
 
 
 def is_plain(tensor: Any) -> bool:
-    """Tell whether this is an ordinary CPU tensor, all of whose meaning is in its elements."""
+    """Tell whether this is a dense CPU tensor with no subclass, gradient or quantization."""
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu

@@ -1,11 +1,12 @@
-"""Points Python's, NumPy's and torch's CPU generators at the streams of a 64-bit key.
+"""Seeds Python's, NumPy's and torch's global CPU generators from a 64-bit key.
 
 All three are Mersenne Twisters. Their own seeding is slow, and two of them keep only 32 bits of a
-seed, so samples of a large dataset would share streams. Their 624 words are written directly.
+seed, so samples of a large dataset would draw the same. Their 624 words are written directly.
 """
 
 import contextlib
 import ctypes
+import pickle
 import random
 import sys
 from collections.abc import Iterator
@@ -24,10 +25,26 @@ _SALTS = mix(0, np.arange(3 * _WORDS)).astype(np.uint32)
 _ROWS = 16
 _PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
 _NUMPY: Any = np.random  # Its stubs lack get_bit_generator and set_bit_generator.
+GLOBAL_GENERATORS = _PYTHON, _NUMPY.rand.__self__, torch.default_generator
 
 
-class Streams:
-    """Reseeding happens for every sample, so each view that it needs is made here, once."""
+class TorchSeeder:
+    """Seeds a CPU generator of torch with all 64 bits of a key. `manual_seed` would keep 32."""
+
+    def __init__(self) -> None:
+        # torch's state is the seed, two counters, and then each word in 8 bytes.
+        self.state = torch.Generator().manual_seed(0).get_state()
+        fields = self.state.numpy().view(np.uint64)
+        self.key, self.words = fields.data, fields[3 : 3 + _WORDS]
+
+    def seed(self, generator: torch.Generator, key: int) -> None:
+        words = (_SALTS[2 * _WORDS :] ^ np.uint32(key % 2**32)) * np.uint32(key >> 32 | 1)
+        self.key[0], self.words[...] = key, words ^ words >> np.uint32(16)
+        generator.set_state(self.state)
+
+
+class GlobalSeeder:
+    """Seeding happens for every sample, so each view that it needs is made here, once."""
 
     def __init__(self) -> None:
         self._block, self._shifted = np.empty((2, _ROWS, 3 * _WORDS), np.uint32)
@@ -35,33 +52,31 @@ class Streams:
         self._python = _python_memory()
         self._twister = np.random.MT19937(0)
         self._numpy = _view(self._twister.ctypes.state_address)  # The words, then the position.
-        # torch's state is the seed, two counters, and then each word in 8 bytes.
-        self._torch = torch.Generator().manual_seed(0).get_state()
-        fields = self._torch.numpy().view(np.uint64)
-        self._torch_seed, self._torch_words = fields.data, fields[3 : 3 + _WORDS]
+        self._torch = TorchSeeder()
 
-    def follow(self, key: int) -> None:
-        next(self.follow_each(np.array([key], np.uint64)))
+    def seed(self, key: int) -> None:
+        next(self.seed_each(np.array([key], np.uint64)))
 
-    def follow_each(self, keys: Words) -> Iterator[None]:
-        """Yield once for each key, with the generators at the start of its streams."""
+    def seed_each(self, keys: Words) -> Iterator[int]:
+        """Yield each key, after seeding the generators with it."""
         python, numpy = self._python, self._numpy
+        torch_state, torch_key, torch_words = self._torch.state, self._torch.key, self._torch.words
         set_twister, set_torch = _NUMPY.set_bit_generator, torch.default_generator.set_state
         lows = keys.astype(np.uint32)[:, None]
         highs = (keys >> np.uint64(32)).astype(np.uint32)[:, None] | np.uint32(1)
         for number, key in enumerate(keys.tolist()):
             if not (row := number % _ROWS):
                 self._fill(lows[number : number + _ROWS], highs[number : number + _ROWS])
-            for_python, for_numpy, self._torch_words[...] = self._rows[row]
+            for_python, for_numpy, torch_words[...] = self._rows[row]
             if python is None:
                 random.setstate((3, (*for_python, _WORDS), None))
             else:
                 python[0], python[1:], _PYTHON.gauss_next = _WORDS, for_python, None
             numpy[:_WORDS], numpy[_WORDS] = for_numpy, _WORDS
             set_twister(self._twister)  # Also drops a cached Gaussian.
-            self._torch_seed[0] = key
-            set_torch(self._torch)
-            yield
+            torch_key[0] = key
+            set_torch(torch_state)
+            yield key
 
     def _fill(self, lows: NDArray[np.uint32], highs: NDArray[np.uint32]) -> None:
         words, shifted = self._block[: len(lows)], self._shifted[: len(lows)]
@@ -70,18 +85,30 @@ class Streams:
         words ^= np.right_shift(words, np.uint32(16), shifted)
 
     def fingerprint(self) -> object:
-        """Return a value that changes when anything draws."""
+        """Do what the function `fingerprint` does, but faster. Call `seed` first."""
         return random.getstate(), self._numpy.tobytes(), torch.get_rng_state().numpy().tobytes()
+
+
+def fingerprint() -> object:
+    """Return a value that changes when anything draws from a global generator."""
+    states = [
+        g.get_state().numpy().tobytes() for g in (torch.default_generator, *_gpu_generators())
+    ]
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), states
+
+
+def _gpu_generators() -> tuple[torch.Generator, ...]:
+    return torch.cuda.default_generators if torch.cuda.is_initialized() else ()
 
 
 @contextlib.contextmanager
 def borrowed_globals() -> Iterator[None]:
-    """Run a block that starts with `follow` on one torch thread, then put everything back."""
+    """Run a block on one torch thread, then put the global generators back. It must seed first."""
     wait_for_caller()
     python, twister = random.getstate(), _NUMPY.get_bit_generator()
     numpy = _numpy_state_beyond(twister)
     # A dataset that calls torch.manual_seed reseeds the GPUs too.
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    gpus = _gpu_generators()
     cpu, *states = (generator.get_state() for generator in (torch.default_generator, *gpus))
     threads = torch.get_num_threads()
     try:

@@ -1,44 +1,91 @@
 """Turns a rank's share of a global batch into the batch, in a worker or in the training process."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from tk_data._base.waiting import watched
 from tk_data._order.hashing import Indices
 from tk_data._order.plan import Piece, Plan
 from tk_data._reading.collate import Allocate, Collator, allocate_private, is_plain, stock_stacking
-from tk_data._reading.global_generators import Streams, borrowed_globals
+from tk_data._reading.global_generators import GlobalSeeder, borrowed_globals
+from tk_data._reading.own_generators import OwnGenerators
+from tk_data._reading.wrappers import inherits, is_plain_concatenation, is_plain_subset
+
+# A reader's progress is the index that it is reading plus 1, or one of these.
+_BETWEEN_SAMPLES, _COLLATING = 0, -1
+# A batch is read again if that made a new generator, which was therefore not seeded.
+_MOST_READINGS = 4
 
 
 class Reader:
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any] | None, plan: Plan) -> None:
-        self._dataset, self._plan = dataset, plan
-        self._collate_fn = None if collate_fn is default_collate else collate_fn
-        self._streams = Streams()
+        self.dataset, self._plan = dataset, plan
+        self.collate_fn = None if collate_fn is default_collate else collate_fn
         self._subsets: list[Subset[Any]] = []
-        while _inherits(dataset, Subset, "__getitem__", "__getitems__"):
+        while is_plain_subset(dataset):
             self._subsets.append(dataset)
             dataset = dataset.dataset
         # Every Subset has __getitems__, so what counts is the dataset under it.
-        self._batched = callable(getattr(dataset, "__getitems__", None)) and not _inherits(
+        self._batched = callable(getattr(dataset, "__getitems__", None)) and not inherits(
             dataset, Subset, "__getitems__"
         )
         self._batches_draw = False
-        self._columns = None if self._collate_fn or self._batched else _columns(dataset)
+        self._columns = None if self.collate_fn or self._batched else _columns(dataset)
+        self._globals = GlobalSeeder()
+        self.own = OwnGenerators(self.dataset, is_plain_concatenation(dataset), self.collate_fn)
+        self._progress: Any = [_BETWEEN_SAMPLES]
+        self._batch_here: int | None = None
 
-    def read_here(self, batch: int) -> Any:
-        """Do `read` in the training process, whose generators must not be disturbed."""
-        with borrowed_globals() if self._columns is None else contextlib.nullcontext():
-            return self.read(batch, allocate_private)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self.dataset, self.collate_fn, self._plan)
 
-    def read(self, batch: int, allocate: Allocate) -> Any:
-        """Return the share of global batch number `batch`. This may reseed the generators."""
-        pieces = [self._read_piece(piece, allocate) for piece in self._plan.share(batch)]
+    @contextlib.contextmanager
+    def read_here(self, batches: Iterable[int]) -> Iterator[Iterator[Any]]:
+        """Give an iterator that reads in the training process, and leaves its generators alone."""
+        if self._columns is not None:  # No code of the user's runs.
+            yield (self.read(batch, allocate_private, self._progress) for batch in batches)
+            return
+
+        def read(batch: int) -> Any:
+            with borrowed_globals(), self.own.borrowed():
+                self._batch_here = batch
+                try:
+                    return self.read(batch, allocate_private, self._progress)
+                finally:
+                    self._batch_here = None
+
+        def describe(batch: int) -> str:
+            return f"the loader to read {self.describe(batch, self._progress[0])}"
+
+        with watched(lambda: self._batch_here, describe):
+            # Not `map`, which would take a dataset's StopIteration for the epoch's end.
+            yield (read(batch) for batch in batches)
+
+    def read(self, batch: int, allocate: Allocate, progress: Any) -> Any:
+        """Return the share of global batch number `batch`. This may reseed the generators.
+
+        It keeps a number in `progress[0]`, from which `describe` tells where it is.
+        """
+        self._progress = progress
+        for _ in range(_MOST_READINGS):
+            pieces = [self._read_piece(piece, allocate) for piece in self._plan.share(batch)]
+            if not self.own.refresh():
+                break
+        progress[0] = _BETWEEN_SAMPLES
         return pieces if self._plan.layout.micro_batch_size else pieces[0]
+
+    def describe(self, batch: int, progress: int) -> str:
+        """Name the samples of a batch, and the one at which reading stands."""
+        indices = np.concatenate([piece.indices for piece in self._plan.share(batch)])
+        samples = f"{_name_samples(indices)} of epoch {self._plan.epoch}"
+        if progress == _COLLATING:
+            return f"{samples} (it is collating them)"
+        return f"{samples} (it is at sample {progress - 1})" if progress - 1 in indices else samples
 
     def _read_piece(self, piece: Piece, allocate: Allocate) -> Any:
         if self._columns is not None:
@@ -47,42 +94,53 @@ class Reader:
         if self._batched:
             samples = self._read_together(piece)
         else:
-            fresh = self._read_each(piece, self._dataset.__getitem__)
-            samples = list(fresh if self._collate_fn else map(collator.absorb, fresh))
-        self._streams.follow(self._plan.collate_key(piece))
+            fresh = self._read_each(piece, self.dataset.__getitem__)
+            samples = list(fresh if self.collate_fn else map(collator.absorb, fresh))
+        self._progress[0] = _COLLATING
+        self._globals.seed(key := self._plan.collate_key(piece))
+        self.own.seed_collate_fn(key)
         try:
-            return (self._collate_fn or collator.collate)(samples)
+            return (self.collate_fn or collator.collate)(samples)
         except Exception as error:
-            _blame(error, f"collating {name_samples(piece.indices)}")
+            _blame(error, f"collating {_name_samples(piece.indices)}")
             raise
 
     def _read_each(self, piece: Piece, read: Callable[[int], Any]) -> Iterator[Any]:
-        streams = self._streams.follow_each(self._plan.sample_keys(piece))
-        for index, _ in zip(piece.indices.tolist(), streams, strict=True):
+        keys = self._globals.seed_each(self._plan.sample_keys(piece))
+        progress, has_generators = self._progress, bool(self.own.of_dataset.members)
+        for index, key in zip(piece.indices.tolist(), keys, strict=True):
+            progress[0] = index + 1
             try:
+                if has_generators:
+                    self.own.seed_sample(index, key)
                 yield read(index)
             except Exception as error:
                 _blame(error, f"reading sample {index}")
                 raise
 
     def _read_together(self, piece: Piece) -> Any:
-        """Call `__getitems__` once, or once a sample if it draws, so that each has its stream."""
-        read = self._dataset.__getitems__
+        """Call `__getitems__` once, or once a sample if it draws, so that each has its seeds."""
+        read = self.dataset.__getitems__
         if not self._batches_draw:
-            self._streams.follow(int(self._plan.sample_keys(piece)[0]))
-            before = self._streams.fingerprint()
+            self._progress[0] = _BETWEEN_SAMPLES
+            self._globals.seed(key := int(self._plan.sample_keys(piece)[0]))
+            self.own.seed_sample(int(piece.indices[0]), key)
+            before = self._fingerprint()
             try:
                 samples = read(piece.indices.tolist())
             except Exception as error:
-                _blame(error, f"reading {name_samples(piece.indices)}")
+                _blame(error, f"reading {_name_samples(piece.indices)}")
                 raise
-            if self._streams.fingerprint() == before or not _is_list(samples, len(piece.indices)):
+            if self._fingerprint() == before or not _is_list(samples, len(piece.indices)):
                 return samples
         singles = list(self._read_each(piece, lambda index: read([index])))
         if not self._batches_draw and not all(_is_list(single, 1) for single in singles):
             return samples  # A list of columns, which was as long as the batch by chance.
         self._batches_draw = True
         return [single[0] for single in singles]
+
+    def _fingerprint(self) -> object:
+        return self._globals.fingerprint(), self.own.of_dataset.fingerprint()
 
     def _select_rows(
         self, columns: Sequence[torch.Tensor], indices: Indices, allocate: Allocate
@@ -105,14 +163,8 @@ class Reader:
         ]
 
 
-def name_samples(indices: Indices) -> str:
+def _name_samples(indices: Indices) -> str:
     return f"samples {indices[:256].tolist()}{' and more' if len(indices) > 256 else ''}"
-
-
-def _inherits(dataset: Any, base: type, *methods: str) -> bool:
-    return isinstance(dataset, base) and all(
-        getattr(type(dataset), name) is getattr(base, name) for name in methods
-    )
 
 
 def _is_list(samples: Any, length: int) -> bool:
@@ -121,7 +173,7 @@ def _is_list(samples: Any, length: int) -> bool:
 
 def _columns(dataset: Any) -> Sequence[torch.Tensor] | None:
     """Return the tensors of a `TensorDataset`, if selecting rows equals reading and collating."""
-    if not (_inherits(dataset, TensorDataset, "__getitem__") and stock_stacking()):
+    if not (inherits(dataset, TensorDataset, "__getitem__") and stock_stacking()):
         return None
     columns: Sequence[torch.Tensor] = dataset.tensors
     if all(is_plain(column) and len(column) == len(columns[0]) for column in columns):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tk_data._base.arguments import dataset_length, integer
 from tk_data._base.messages import Messages
+from tk_data._base.search import LONGEST
 from tk_data._order.plan import Plan
 from tk_data._reading.reader import Reader
 from tk_data._sources.planner import Planner
@@ -218,14 +219,18 @@ class IndexedSource:
             )
 
     def _shares(self, plan: Plan, numbers: range) -> AbstractContextManager[Iterator[Any]]:
-        if self._workers:
-            return contextlib.closing(
-                self._workers.read(self.dataset, self._collate_fn, plan, numbers)
-            )
+        if not numbers:
+            return contextlib.nullcontext(iter(()))
         reader = Reader(self.dataset, self._collate_fn, plan)
-        return contextlib.nullcontext(
-            reader.read_here(number) for number in filter(plan.has_share, numbers)
-        )
+        for path in reader.own.too_long:
+            self._messages.warn(
+                "generators",
+                f"Each item of `{path}` has a random generator of its own. More than {LONGEST} "
+                "cannot be seeded for every sample, so their draws will repeat and will differ "
+                "after a resume. Let the items share one generator, or use the global ones.",
+            )
+        batches = filter(plan.has_share, numbers)
+        return self._workers.read(reader, batches) if self._workers else reader.read_here(batches)
 
 
 def _detail(plan: Plan, batch: int, iterating: bool) -> _Detail | None:

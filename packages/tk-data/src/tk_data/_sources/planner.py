@@ -8,18 +8,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tk_data._base.messages import Messages
 from tk_data._order.hashing import Indices, text_key, weighted
 from tk_data._order.layout import Layout
 from tk_data._order.orders import Listed, Order, Sequential, Shuffled
 from tk_data._order.plan import Plan
-from tk_data._reading.global_generators import Streams, borrowed_globals
+from tk_data._reading.global_generators import GlobalSeeder, borrowed_globals
+from tk_data._reading.own_generators import Generators
 
 Batches = Callable[[int, int], Iterable[Iterable[int]]]
 
 
 class Planner:
     def __init__(
-        self, layout: Layout, shuffle: bool, weights: Any, batches: Batches | None
+        self,
+        layout: Layout,
+        shuffle: bool,
+        weights: Any,
+        batches: Batches | None,
+        messages: Messages,
     ) -> None:
         if batches is not None and not callable(batches):
             raise TypeError(
@@ -32,6 +39,7 @@ class Planner:
         self.shuffle = bool(shuffle) and weights is None and batches is None
         self.weights_checksum = 0 if self._cumulative is None else _checksum(self._cumulative)
         self._latest: Plan | None = None
+        self._messages, self._checked = messages, False
 
     def check_length(self, length: int) -> None:
         if self._cumulative is not None and len(self._cumulative) != length:
@@ -63,6 +71,9 @@ class Planner:
         if self.batches is not None:
             indices, edges = _call(self.batches, seed, epoch, length)
             checksum = _checksum(indices, edges)
+            if not self._checked:
+                self._checked = True
+                self._check_repeatable(self.batches, seed, epoch, length, checksum)
             return Plan(self.layout, seed, epoch, length, Listed(indices), edges, checksum)
         order: Order
         if self._cumulative is not None:
@@ -71,11 +82,29 @@ class Planner:
             order = Shuffled(length, seed, epoch) if self.shuffle else Sequential()
         return Plan(self.layout, seed, epoch, length, order)
 
+    def _check_repeatable(
+        self, batches: Batches, seed: int, epoch: int, length: int, checksum: int
+    ) -> None:
+        """Warn if `batches` draws from a generator of its own that it does not seed first."""
+        generators = Generators(batches, "batches")
+        if not generators.members:
+            return
+        with generators.preserved():
+            again = _checksum(*_call(batches, seed, epoch, length))
+        if again != checksum:
+            paths = ", ".join(f"`{path.decode()}`" for path, _ in generators.members.values())
+            self._messages.warn(
+                "batches",
+                f"`batches` returned other lists when it was called again for epoch {epoch}, so "
+                f"a resumed run would get other batches. It holds a random generator: {paths}. "
+                "Seed that from the function's seed and epoch, or use the global generators.",
+            )
+
 
 def _call(batches: Batches, seed: int, epoch: int, length: int) -> tuple[Indices, Indices]:
     # Seeded, so that a function that shuffles with the global generators agrees on all ranks.
     with borrowed_globals():
-        Streams().follow(text_key("batches", seed, epoch))
+        GlobalSeeder().seed(text_key("batches", seed, epoch))
         return _flatten(batches(seed, epoch), length)
 
 

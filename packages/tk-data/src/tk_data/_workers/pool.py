@@ -1,40 +1,48 @@
 """The training process's side of the workers."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
-import numpy as np
 import torch
 
-from tk_data._order.plan import Plan
-from tk_data._reading.reader import name_samples
+from tk_data._base.ahead import stop_if_abandoned
+from tk_data._base.interrupts import handlers_deferred
+from tk_data._base.messages import Messages
+from tk_data._base.waiting import POLL_SECONDS, Wait
+from tk_data._reading.reader import Reader
+from tk_data._workers import process as processes
+from tk_data._workers.handles import OpenFile, prepare_fork
 from tk_data._workers.packing import unpack
-from tk_data._workers.process import describe_ending, make_process, start_process, stop_processes
 from tk_data._workers.shipment import Shipment
 from tk_data._workers.slots import Slot
 from tk_data._workers.worker import work
 
-# Each worker has this many batches on order, and slots for as many more that the caller holds.
-_ON_ORDER = 2
+# Each worker is asked for this many batches ahead, and the caller may hold this many of its slots.
+_AHEAD = 2
 _LENDABLE = 2
 
 
 @dataclass
 class _Worker:
+    number: int
     process: BaseProcess
     connection: Connection
     slots: list[Slot]
-    filling: deque[int] = field(default_factory=deque)
+    filling: deque[int] = field(default_factory=deque)  # The slots of the batches asked for.
 
-    def order(self, batch: int) -> None:
+    def __str__(self) -> str:
+        return f"worker {self.number} (pid {self.process.pid})"
+
+    def request(self, batch: int) -> None:
         free = (n for n, slot in enumerate(self.slots) if not slot.lent and n not in self.filling)
         self.filling.append(next(free))
         with contextlib.suppress(OSError):  # A death is reported when its batch is due.
@@ -46,91 +54,109 @@ class _Worker:
             self.connection.send(None)
         self.connection.close()
 
-    def answer(self) -> Any:
-        """Return the next answer, or `None` if the worker has died."""
-        with contextlib.suppress(EOFError, OSError):
-            # A process that the dataset started may hold the other end open.
-            while not self.connection.poll(1):
-                if not self.process.is_alive():
-                    return None
-            return self.connection.recv()
-        return None
+    def answer(self, reader: Reader, batch: int, timeout: float | None) -> Any:
+        """Wait for the worker's next answer, which is that for `batch`."""
+
+        def samples() -> str:
+            return reader.describe(batch, self.slots[self.filling[0]].progress())
+
+        wait = Wait(lambda: f"loader {self} to deliver {samples()}")
+        while not self.connection.poll(POLL_SECONDS):
+            # A process that the dataset started may keep a dead worker's connection open.
+            if not self.process.is_alive():
+                break
+            stop_if_abandoned()
+            if wait.tick() and wait.reports == 1:
+                processes.print_stack(self.process)
+            if timeout is not None and wait.seconds >= timeout:
+                processes.print_stack(self.process)
+                raise TimeoutError(
+                    f"Loader {self} did not deliver {samples()} within timeout={timeout:g} s. It "
+                    "was still running, and its stack is on stderr. If reading may take that "
+                    "long, raise the timeout."
+                )
+        else:
+            with contextlib.suppress(EOFError, OSError):
+                return self.connection.recv()
+        ending = processes.describe_ending(self.process)
+        raise RuntimeError(f"Loader {self} {ending} before it had delivered {samples()}.")
 
 
 class Workers:
     """Starts processes for each iteration, so that they see the dataset as it is then.
 
-    What is costly, the shared memory, is kept from one iteration to the next.
+    The shared memory, which is the costly part, is kept from one iteration to the next.
     """
 
-    def __init__(self, count: int, device: torch.device | None) -> None:
-        self._count = count
+    def __init__(
+        self, count: int, device: torch.device | None, timeout: float | None, messages: Messages
+    ) -> None:
+        self._count, self._timeout, self._messages = count, timeout, messages
         self._pin_for = device if device and device.type == "cuda" else None
         self._idle: list[list[Slot]] = []
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Workers, (self._count, self._pin_for)
+        return Workers, (self._count, self._pin_for, self._timeout, self._messages)
 
-    def read(
-        self, dataset: Any, collate_fn: Callable[[Any], Any] | None, plan: Plan, numbers: range
-    ) -> Generator[Any, None, None]:
-        """Start the workers, and return this rank's shares of the batches `numbers`."""
-        batches = self._read(Shipment((dataset, collate_fn, plan)), plan, numbers)
-        next(batches)
-        return batches
-
-    def _read(self, shipment: Shipment, plan: Plan, numbers: range) -> Generator[Any, None, None]:
+    @contextlib.contextmanager
+    def read(self, reader: Reader, batches: Iterator[int]) -> Iterator[Iterator[Any]]:
+        """Start the workers, and give an iterator over what `reader` reads for `batches`."""
         if self._pid != os.getpid():  # After a fork, these slots are still the parent's.
             self._idle, self._pid = [], os.getpid()
         workers: list[_Worker] = []
-        # Also runs at exit, before multiprocessing would wait for its SIGTERM to take effect.
-        stop = Finalize(None, _stop, (workers, self._idle), exitpriority=10)
-        waiting = filter(plan.has_share, numbers)
         due: deque[tuple[_Worker, int]] = deque()
 
-        def order(worker: _Worker) -> None:
-            if (batch := next(waiting, None)) is not None:
-                worker.order(batch)
+        def request(worker: _Worker, batch: int | None) -> None:
+            if batch is not None:
+                worker.request(batch)
                 due.append((worker, batch))
             elif not worker.filling:
                 worker.dismiss()
 
         def collect() -> Any:
             worker, batch = due.popleft()
-            share = self._receive(worker, plan, batch)
-            order(worker)
+            share = self._unpack(worker, worker.answer(reader, batch, self._timeout))
+            request(worker, next(batches, None))
             return share
 
-        try:
-            for _ in range(min(self._count, len(numbers))):
-                self._start(shipment, workers)
-                order(workers[-1])
-            del shipment
-            for worker in workers * (_ON_ORDER - 1):
-                order(worker)
-            yield None
+        def shares() -> Iterator[Any]:
             while due:
                 yield collect()
+
+        # This also runs at exit, where multiprocessing would wait for a SIGTERM to end them.
+        stop_once_more = Finalize(None, _stop, (workers, self._idle, self._pid), exitpriority=10)
+        try:
+            try:
+                if first := list(itertools.islice(batches, self._count)):
+                    shipment, files = Shipment(reader), self._files_to_reopen(reader)
+                    for batch in first:
+                        self._start(shipment, files, workers)
+                        request(workers[-1], batch)
+                    del shipment
+                for worker in workers * (_AHEAD - 1):
+                    request(worker, next(batches, None))
+                yield shares()
+            finally:
+                _stop(workers, self._idle, self._pid)
         finally:
-            stop()
+            stop_once_more()  # Ctrl-C may have come at the start of the first call.
 
-    def _start(self, shipment: Shipment, workers: list[_Worker]) -> None:
-        slots = self._idle.pop() if self._idle else [Slot() for _ in range(_ON_ORDER + _LENDABLE)]
+    def _files_to_reopen(self, reader: Reader) -> list[OpenFile]:
+        if not processes.forks():
+            return []
+        return prepare_fork(reader.dataset, reader.collate_fn, self._messages)
+
+    def _start(self, shipment: Shipment, files: list[OpenFile], workers: list[_Worker]) -> None:
+        slots = self._idle.pop() if self._idle else [Slot() for _ in range(_AHEAD + _LENDABLE)]
         ours, theirs = multiprocessing.Pipe()
-        process = make_process(work, (theirs, shipment, slots, os.getpid()))
-        workers.append(_Worker(process, ours, slots))  # First, in case Ctrl-C comes in between.
+        process = processes.make_process(work, (theirs, shipment, files, slots, os.getpid()))
+        # Listed before it starts, so that Ctrl-C cannot leave a process that nobody stops.
+        workers.append(_Worker(len(workers), process, ours, slots))
         with theirs:
-            start_process(process)
+            processes.start_process(process)
 
-    def _receive(self, worker: _Worker, plan: Plan, batch: int) -> Any:
-        answer = worker.answer()
-        if answer is None:
-            indices = np.concatenate([piece.indices for piece in plan.share(batch)])
-            raise RuntimeError(
-                f"A loader worker (pid {worker.process.pid}) {describe_ending(worker.process)} "
-                f"before it had delivered {name_samples(indices)}."
-            )
+    def _unpack(self, worker: _Worker, answer: Any) -> Any:
         if isinstance(answer, Exception):
             try:
                 raise answer
@@ -145,9 +171,14 @@ class Workers:
         return unpack(contents, answer)
 
 
-def _stop(workers: list[_Worker], idle: list[list[Slot]]) -> None:
-    for worker in workers:
-        worker.dismiss()
-    stop_processes([worker.process for worker in workers])
-    while workers:  # In reverse, so that each worker gets the same slots next time.
-        idle.append(workers.pop().slots)
+def _stop(workers: list[_Worker], idle: list[list[Slot]], owner: int) -> None:
+    if not workers or os.getpid() != owner:
+        return
+    with handlers_deferred():
+        stopped, workers[:] = workers[:], []
+        for worker in stopped:
+            worker.dismiss()
+        processes.end_processes([worker.process for worker in stopped])
+    for worker in reversed(stopped):  # So that each worker gets the same slots next time.
+        if processes.has_ended(worker.process):  # Or it might still write to them.
+            idle.append(worker.slots)

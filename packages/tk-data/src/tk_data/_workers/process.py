@@ -1,7 +1,9 @@
-"""Processes that no signal to their group ends, and that never outlive their parent."""
+"""Processes that survive a signal to their process group, and never outlive their parent."""
 
 import contextlib
 import ctypes
+import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -14,43 +16,50 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.context import SpawnProcess
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
-# These reach a whole process group, but are for the training process to act on.
-_IGNORED = [member for member in signal.Signals if member.name in ("SIGTERM", "SIGUSR1", "SIGINT")]
+from tk_data._base.interrupts import JOB_SIGNALS, handlers_deferred
+from tk_data._base.messages import logger
+
 _PR_SET_PDEATHSIG = 1
 # A process gets this long to end by itself, since a kill could leave a dataset's lock held.
 _GRACE_SECONDS = 0.5
+_KILL_SECONDS = 10.0
+
+
+def forks() -> bool:
+    """Tell whether processes are forked, or else spawned."""
+    default = "fork" if sys.platform == "linux" else "spawn"
+    # A fork server is never used: a signal to the group would end it, and with it its children.
+    return (multiprocessing.get_start_method(allow_none=True) or default) == "fork"
 
 
 def make_process(target: Callable[..., None], args: tuple[Any, ...]) -> BaseProcess:
-    """Return a process that is yet to start. `target` must begin with `bind_to_parent`."""
-    default = "fork" if sys.platform == "linux" else "spawn"
-    method = multiprocessing.get_start_method(allow_none=True) or default
-    # A fork server would die of a signal to the group, and would be its children's parent.
-    context: Any = multiprocessing.get_context("fork" if method == "fork" else "spawn")
+    """Return a process that is yet to start. `target` must begin with `set_up_child`."""
+    context: Any = multiprocessing.get_context("fork" if forks() else "spawn")
     process: BaseProcess = context.Process(target=target, args=args, name="tk-loader", daemon=True)
     return process
 
 
 def start_process(process: BaseProcess) -> None:
-    if isinstance(process, SpawnProcess):
-        with _signals_blocked():
-            resource_tracker.ensure_running()  # Unblocks SIGTERM if it has to start.
-    with _signals_blocked():
-        if threading.current_thread() is threading.main_thread():
-            process.start()
-        else:
-            # The kernel kills the child when the thread that started it ends, so use a lasting one.
-            started: Future[None] = Future()
-            threading.Thread(target=_keep, args=(process, started), daemon=True).start()
-            started.result()
+    with handlers_deferred():
+        if isinstance(process, SpawnProcess):
+            with _signals_blocked():
+                resource_tracker.ensure_running()  # Unblocks SIGTERM if it has to start.
+        with _signals_blocked(), _collector_off():
+            if threading.current_thread() is threading.main_thread():
+                process.start()
+            else:
+                # Linux kills the child when the thread that started it ends, so that one must stay.
+                started: Future[None] = Future()
+                threading.Thread(target=_keep, args=(process, started), daemon=True).start()
+                started.result()
 
 
-def bind_to_parent(parent: int) -> None:
-    for number in _IGNORED:
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED)
+def set_up_child(parent: int) -> None:
+    gc.freeze()  # Collecting the parent's garbage would copy its pages and free its GPU tensors.
+    gc.enable()
     # Unlike a watching thread, the kernel also ends a process that is stuck in C code.
     kill = ctypes.c_ulong(signal.SIGKILL)
     if sys.platform != "linux" or ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, kill):
@@ -58,35 +67,120 @@ def bind_to_parent(parent: int) -> None:
     elif os.getppid() != parent:
         os._exit(1)
 
+    signal.set_wakeup_fd(-1)  # The parent would take this process's signals for its own.
+    for number in JOB_SIGNALS:
+        # Not SIG_IGN, which every program that the dataset starts would inherit.
+        signal.signal(number, _ignore)
+        signal.siginterrupt(number, False)
+    os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_default_handlers)
+    faulthandler.register(signal.SIGURG, file=2, all_threads=True)
+    _unblock()
 
-def stop_processes(processes: list[BaseProcess]) -> None:
-    """Wait briefly for processes that have been told to end, then kill them."""
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for process in processes:
-        if process.pid is not None:
-            process.join(max(0, deadline - time.monotonic()))
+
+def print_stack(process: BaseProcess) -> None:
+    """Make a process write its Python stack to stderr. tk-ckpt's watchdog uses this signal too."""
+    if process.pid is not None and process.is_alive():
+        os.kill(process.pid, signal.SIGURG)
+
+
+def end_processes(processes: list[BaseProcess]) -> None:
+    """Wait briefly for processes that have been told to end, then kill them and their children."""
+    if stuck := _outlasting(processes, _GRACE_SECONDS):
+        descendants = _descendants({process.pid or 0 for process in stuck})
+        for process in stuck:
             process.kill()
-            process.join()
+        for pid in descendants:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        _outlasting(stuck, _GRACE_SECONDS)
+
+
+def has_ended(process: BaseProcess) -> bool:
+    """Wait for a process that was killed. A file system that does not answer can keep it alive."""
+    if _outlasting([process], _KILL_SECONDS):
+        logger.warning(
+            "A loader worker (pid %s) still runs %.0f s after SIGKILL, probably inside a file "
+            "system that does not answer. This program cannot exit until that worker does.",
+            process.pid,
+            _KILL_SECONDS,
+        )
+    return not process.is_alive()
 
 
 def describe_ending(process: BaseProcess) -> str:
-    process.join(10)  # Its connection closes a moment before it can be waited for.
+    _outlasting([process], _KILL_SECONDS)  # Its connection closes a moment before it has ended.
     code = process.exitcode
-    if code is None or code >= 0:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
         return f"exited with code {code}"
     names = {member.value: member.name for member in signal.Signals}
     hint = ", as happens when memory runs out," if -code == signal.SIGKILL else ""
     return f"was killed by {names.get(-code, 'a signal')} (signal {-code}){hint}"
 
 
+def _outlasting(processes: list[BaseProcess], seconds: float) -> list[BaseProcess]:
+    """Wait for processes to end, and return those that have not."""
+    deadline = time.monotonic() + seconds
+    # Not `join`, which waits on a pipe that the process's own children may hold open.
+    while (alive := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:
+        time.sleep(0.0005)
+    return alive
+
+
+def _descendants(pids: set[int]) -> set[int]:
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):  # It has ended meanwhile.
+            fields = (path / "stat").read_bytes().rpartition(b")")[2].split()
+            parents[int(path.name)] = int(fields[1])
+    found: set[int] = set()
+    while pids := {pid for pid, parent in parents.items() if parent in pids} - found:
+        found |= pids
+    return found
+
+
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """A child inherits the mask, which covers it until it can ignore the signals itself."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
+    """A child inherits the mask, which protects it until it has set its own handlers."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
+def _collector_off() -> Iterator[None]:
+    """A forked child must not collect garbage before `set_up_child` has frozen it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _ignore(number: int, frame: object) -> None:
+    pass
+
+
+def _block() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+
+
+def _unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+
+
+def _default_handlers() -> None:
+    """Run in a process that a dataset forks. A signal sent to it meanwhile has been blocked."""
+    for number in JOB_SIGNALS:
+        if signal.getsignal(number) is _ignore:
+            interrupt = number == signal.SIGINT
+            signal.signal(number, signal.default_int_handler if interrupt else signal.SIG_DFL)
+    _unblock()
 
 
 def _keep(process: BaseProcess, started: Future[None]) -> None:

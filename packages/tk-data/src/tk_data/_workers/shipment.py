@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tk_data._reading.collate import is_plain
+from tk_data._reading.global_generators import GLOBAL_GENERATORS
 from tk_data._workers.packing import extent, pack, reduce_tensor, tensor_from_bytes, unpack
 from tk_data._workers.slots import Slot, Span, Writer
 
@@ -43,9 +44,12 @@ class _Arrival:
 
 class _DatasetPickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
+        for number, generator in enumerate(GLOBAL_GENERATORS):
+            if value is generator:  # A copy would count as the dataset's own, unlike after a fork.
+                return _global_generator, (number,)
         if type(value) in (np.ndarray, np.memmap):
             return _reduce_mapped(value)
-        if not is_plain(value) or value.is_shared():  # Writes to that are meant to be seen.
+        if not is_plain(value) or value.is_shared():  # Shared memory must stay shared.
             return NotImplemented
         for root in self._mapped_files:
             if 0 <= (start := value.data_ptr() - root.ctypes.data) < root.nbytes:
@@ -55,9 +59,13 @@ class _DatasetPickler(ForkingPickler):
 
     @functools.cached_property
     def _mapped_files(self) -> list[np.memmap[Any, Any]]:
-        """A tensor from `torch.from_numpy` does not tell of its array, so look for them all."""
+        """Return all memmaps, since a tensor from `torch.from_numpy` does not expose its array."""
         arrays = (item for item in gc.get_objects() if type(item) is np.memmap)
         return [a for a in arrays if isinstance(a.base, mmap.mmap) and not a.base.closed]
+
+
+def _global_generator(number: int) -> Any:
+    return GLOBAL_GENERATORS[number]
 
 
 def _reduce_mapped(array: np.ndarray[Any, Any]) -> Any:

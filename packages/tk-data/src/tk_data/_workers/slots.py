@@ -1,7 +1,6 @@
 """Reused shared memory, in which workers hand over their batches."""
 
 import contextlib
-import logging
 import math
 import mmap
 import os
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-logger = logging.getLogger("tk.data")
+from tk_data._base.messages import logger
 
 Bytes = NDArray[np.uint8]
 Span = tuple[int, int]
@@ -50,6 +49,10 @@ class Slot:
         """Count the slot as lent while `contents`, or any view or tensor of them, lives."""
         self._lease = weakref.ref(contents)
 
+    def progress(self) -> int:
+        """Return the number that the worker keeps at the start of the slot while it fills it."""
+        return int.from_bytes(os.pread(self.descriptor, 8, 0), sys.byteorder, signed=True)
+
     def contents(self, size: int, pin_for: torch.device | None) -> Bytes:
         if self._mapping is None or len(self._mapping) < size:
             if self._unpin:
@@ -73,6 +76,10 @@ class Writer:
         self._end = 0
         # By address and size. Holding each buffer keeps its address from being used again.
         self._placed: dict[tuple[int, int], tuple[Span, Bytes]] = {}
+
+    def reserve_progress(self) -> memoryview:
+        """Return the number that `Slot.progress` reads. Call this before writing anything else."""
+        return self._reserve(8)[1].data.cast("q")
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -120,11 +127,15 @@ def _inherit(duplicate: Any) -> Slot:
 
 
 def _pin(mapping: mmap.mmap, device: torch.device) -> bool:
-    """Page-lock the mapping, so that the GPU reads batches where the worker wrote them."""
+    """Pin the mapping, so that the GPU reads batches where the worker wrote them."""
     with torch.cuda.device(device):
         error = int(torch.cuda.cudart().cudaHostRegister(_address(mapping), len(mapping), 0))
         if error:
-            logger.warning("CUDA error %d on pinning a batch; it is copied once more.", error)
+            logger.warning(
+                "CUDA error %d on pinning a loader worker's memory. Its batches are still right, "
+                "but take one more copy on the way to the GPU.",
+                error,
+            )
             # CUDA reports the error again at the next kernel, which must not be the model's.
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=device)

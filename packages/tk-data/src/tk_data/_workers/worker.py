@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import pickle
 import traceback
 from collections import deque
@@ -11,19 +10,25 @@ from typing import Any
 
 import torch
 
-from tk_data._reading.reader import Reader
+from tk_data._workers.handles import OpenFile, reopen
 from tk_data._workers.packing import pack
-from tk_data._workers.process import bind_to_parent
+from tk_data._workers.process import set_up_child
 from tk_data._workers.shipment import Shipment
 from tk_data._workers.slots import Slot, Writer
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def work(connection: Connection, shipment: Shipment, slots: list[Slot], parent: int) -> None:
+def work(
+    connection: Connection,
+    shipment: Shipment,
+    files: list[OpenFile],
+    slots: list[Slot],
+    parent: int,
+) -> None:
     """Answer each `(batch, slot)` with the spans that were written or an error, until `None`."""
-    gc.freeze()  # Collecting the parent's garbage would copy its pages and free its GPU tensors.
-    bind_to_parent(parent)
+    set_up_child(parent)
+    reopen(files)
     torch.set_num_threads(1)
     _keep_freed_memory()
 
@@ -32,7 +37,7 @@ def work(connection: Connection, shipment: Shipment, slots: list[Slot], parent: 
     tasks: deque[Any] = deque()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            while not tasks or connection.poll():
+            while not tasks or connection.poll():  # Reads on, to see a dismissal early.
                 if (task := connection.recv()) is None:
                     return
                 tasks.append(task)
@@ -40,8 +45,9 @@ def work(connection: Connection, shipment: Shipment, slots: list[Slot], parent: 
             writer = writers[slot]
             answer: Any
             try:
-                reader = reader or Reader(*shipment.value)
-                answer = pack(reader.read(batch, writer.allocate), writer)
+                progress = writer.reserve_progress()
+                reader = reader or shipment.value
+                answer = pack(reader.read(batch, writer.allocate, progress), writer)
             except Exception as error:
                 answer = _portable(error)
             writer.reset()
