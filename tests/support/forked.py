@@ -16,6 +16,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import traceback
 import warnings
@@ -99,6 +100,7 @@ def _forget_the_parent(environment, keep):
         os.closerange(low + 1, high)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # It caches TMPDIR.
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
     sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115

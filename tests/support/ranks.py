@@ -32,6 +32,7 @@ def _main(function, args, rank, size, backend, folder, environment):
     os.setpgid(0, 0)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # It caches TMPDIR.
     multiprocessing.set_start_method(None, force=True)  # As in a fresh interpreter.
     torch.set_num_threads(1)
     code, value, error = 0, None, None
