@@ -30,7 +30,7 @@ class Description:
 
 def _describe_tensors(tensors: Mapping[str, Any]) -> dict[str, Any]:
     meshes: dict[Any, str] = {}
-    described = {}
+    described: dict[str, Any] = {}
     for name, tensor in tensors.items():
         mesh = tensor.device_mesh if is_dtensor(tensor) else None
         if mesh is not None and mesh not in meshes:

@@ -32,7 +32,7 @@ def _by_name(reports: list[Any], table: str) -> dict[str, list[Any]]:
 
 
 def _once(items: list[Any]) -> list[Any]:
-    """Keep one item if all are equal. Text tells 1 from 1.0 and 0.0 from -0.0, and == does not."""
+    """Keep one item if all are equal as JSON, since == takes 1 for 1.0 and 0.0 for -0.0."""
     return items[:1] if len(items) == 1 or len(set(map(json.dumps, items))) == 1 else items
 
 

@@ -1,4 +1,8 @@
-"""Which rank writes what. Equal data is written once, and the work is spread evenly."""
+"""Which rank writes what. Equal data is written once, and the work is spread evenly.
+
+Each rank cuts its tensors into parts, and offers a claim for each: an id that is the same on two
+ranks only if they hold the same bits. Rank 0 then assigns each claim to one of its holders.
+"""
 
 import functools
 import itertools
@@ -15,7 +19,7 @@ _WORDS = 1 << 21
 
 
 class Part(NamedTuple):
-    """A box of a tensor that this rank holds, and may be asked to write."""
+    """A rectangular part of a tensor that this rank holds, and may be asked to write."""
 
     name: str
     key: str  # Its name in a data file.
@@ -71,7 +75,7 @@ def claims(parts: list[Part], rank: int) -> list[str]:
         data = parts[index].data.contiguous()
         marks[index] = checksum(memory(data))
 
-    # The devices work through their queues while the host hashes.
+    # The GPUs' sums are queued first, so that they run while the host hashes.
     sums = {i: device_sums(parts[i].data) for i in shared if not parts[i].data.is_cpu}
     large = sum(parts[index].data.nbytes for index in on_host) > len(on_host) * 65536
     run_all(hash_on_host, on_host, cores() if large else 1)
@@ -88,7 +92,7 @@ def claims(parts: list[Part], rank: int) -> list[str]:
 
 
 def device_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Fingerprint a tensor where it lies: sums of its 32-bit words times fixed random numbers.
+    """Fingerprint a tensor on its device: sums of its 32-bit words times fixed random ones.
 
     Integer sums do not depend on their order. Two different tensors get the same ones with a
     chance of 2**-32 at worst, and about 2**-64 as a rule.

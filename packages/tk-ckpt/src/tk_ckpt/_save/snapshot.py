@@ -40,7 +40,8 @@ class _Buffer:
     def __init__(self, size: int) -> None:
         self.map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.map))
-        self.private = self.pinned = self.tried_pinning = False
+        self.private = self.tried_pinning = False
+        self._pinned_by: torch.device | None = None
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 self.map.madvise(mmap.MADV_HUGEPAGE)
@@ -49,34 +50,37 @@ class _Buffer:
                 self.private = True
 
     def pin(self, device: torch.device) -> None:
-        """Let GPUs copy into it unattended. torch's pinned allocator would round its size up."""
+        """Allow asynchronous copies into it. torch's pinned allocator would round its size up."""
         self.tried_pinning = True
         with torch.cuda.device(device):
             portable = 1
             status = torch.cuda.cudart().cudaHostRegister(self.address, len(self.map), portable)
-            self.pinned = int(status) == 0
-            if not self.pinned:
+            if int(status) == 0:
+                self._pinned_by = device
+            else:
                 logger.warning("CUDA cannot pin the snapshot (%s), so saves are slower.", status)
                 with contextlib.suppress(RuntimeError):
-                    torch.ones(1, device=device)  # Takes the error that CUDA keeps for a launch.
+                    torch.ones(1, device=device)  # Or the next kernel would report this error.
 
     def unpin(self) -> None:
-        if self.pinned:
-            self.pinned = False
-            torch.cuda.cudart().cudaHostUnregister(self.address)
+        device, self._pinned_by = self._pinned_by, None
+        if device is not None:
+            with torch.cuda.device(device):
+                torch.cuda.cudart().cudaHostUnregister(self.address)
 
 
 class Snapshot:
     def __init__(self) -> None:
         self._buffer: _Buffer | None = None
-        self._copied: list[Any] = []  # CUDA events that pass when the copies are done.
+        self._copied: dict[torch.device, Any] = {}  # Events that pass when the copies are done.
         self._header_size = self._size = 0
         self._pieces: dict[str, dict[str, Any]] = {}
         self._spans: list[tuple[int, int, list[str]]] = []
 
     def take(self, parts: dict[str, Part]) -> None:
         """Copy the parts. A GPU's copies are only queued, ahead of the next training step."""
-        # The widest dtypes go first, which aligns each tensor without the gaps that are forbidden.
+        self._wait_for_gpus()  # After a save that failed, copies may still be on their way.
+        # Widest dtypes first: that aligns each tensor without padding, which safetensors forbids.
         ordered = sorted(parts.items(), key=lambda item: -item[1].data.itemsize)
         header = _header([part for _, part in ordered])
         self._header_size = offset = len(header)
@@ -105,6 +109,7 @@ class Snapshot:
         if gpus and not buffer.tried_pinning:
             buffer.pin(next(iter(gpus)))
         image = torch.frombuffer(buffer.map, dtype=torch.uint8)
+        streams = {gpu: torch.cuda.current_stream(gpu) for gpu in gpus}
         moves = []
         try:
             for offset, data in copies:
@@ -112,6 +117,8 @@ class Snapshot:
                 if not data.is_cpu or not data.is_contiguous():
                     target = image[offset : offset + size].view(data.dtype).view(data.shape)
                     target.copy_(data, non_blocking=data.is_cuda)
+                    if data.is_cuda:  # If it is freed, another stream must not reuse it too soon.
+                        data.record_stream(streams[data.device])
                 elif size < _SMALL_COPY:
                     ctypes.memmove(buffer.address + offset, data.data_ptr(), size)
                 else:
@@ -119,11 +126,11 @@ class Snapshot:
                     for at in range(0, size, _COPY):
                         moves.append((to + at, source + at, min(_COPY, size - at)))
         finally:
-            for gpu in gpus:
+            for gpu, stream in streams.items():
                 event = torch.cuda.Event(blocking=True)  # The writer sleeps on it, and never spins.
-                event.record(torch.cuda.current_stream(gpu))
-                self._copied.append(event)
-        # Not torch's copy: torchrun leaves that one thread.
+                event.record(stream)
+                self._copied[gpu] = event
+        # torch's own copy would use one thread, as torchrun sets OMP_NUM_THREADS=1.
         run_all(lambda move: ctypes.memmove(*move), moves, cores())
 
     def write(self, store: Store, draft: Draft, rank: int) -> dict[str, Any]:
@@ -146,6 +153,10 @@ class Snapshot:
         pieces = {claim: {"file": name, **piece} for claim, piece in self._pieces.items()}
         return {"file": [name, file], "pieces": pieces}
 
+    @property
+    def waits_for_gpu(self) -> bool:
+        return bool(self._copied)
+
     def release(self) -> None:
         self._wait_for_gpus()
         if self._buffer is not None:
@@ -153,8 +164,10 @@ class Snapshot:
             self._buffer = None
 
     def _wait_for_gpus(self) -> None:
-        while self._copied:
-            self._copied.pop().synchronize()
+        for gpu, event in list(self._copied.items()):
+            with torch.cuda.device(gpu):  # A new thread would otherwise open a context on GPU 0.
+                event.synchronize()
+        self._copied.clear()
 
 
 def _header(parts: list[Part]) -> bytes:
