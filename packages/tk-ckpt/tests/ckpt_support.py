@@ -1,7 +1,10 @@
 """What the Checkpointer's tests share."""
 
+import contextlib
 import copy
+import logging
 import struct
+import time
 from collections import Counter, OrderedDict, defaultdict, deque
 
 import numpy as np
@@ -49,6 +52,28 @@ def restored_count(directory, *args, **options):
     step = restore(directory, state, *args, **options)
     assert state["x"].tolist() == [step] * 100
     return step
+
+
+@contextlib.contextmanager
+def messages(level=logging.WARNING):
+    """Collect what the package logs, from any thread. Unlike `caplog`, this works in a rank."""
+    logger, handler, found = logging.getLogger("tk.ckpt"), logging.Handler(level), []
+    handler.emit = lambda record: found.append(record.getMessage())
+    before = logger.level
+    logger.setLevel(level)
+    logger.addHandler(handler)
+    try:
+        yield found
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before)
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
 
 
 def folder(directory, step):

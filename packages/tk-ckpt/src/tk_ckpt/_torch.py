@@ -26,7 +26,7 @@ def shard_shape_and_offset(
 
 def storage_id(tensor: torch.Tensor) -> int:
     """Identify a tensor's storage. Unlike an address, this also works for an empty one."""
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def default_store() -> Any:

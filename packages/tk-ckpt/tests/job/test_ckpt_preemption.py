@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from ckpt_support import loaded, rank, restore, steps_in
 
+import forked
 from ranks import outcomes, run_alone, run_ranks
 from tk_ckpt import Checkpointer
 
@@ -177,7 +178,7 @@ def test_sigterm_to_torchrun_makes_all_ranks_save_one_step(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
-    subprocess.run([*command, tmp_path / "train.py", tmp_path], env=environment, timeout=250)
+    forked.run([*command, tmp_path / "train.py", tmp_path], env=environment, timeout=250)
     [step] = steps_in(tmp_path)
     assert [path.read_text() for path in tmp_path.glob("rank?")] == [f"143 at {step}"] * 3
     assert loaded(tmp_path, "total").item() == 3 * step

@@ -25,6 +25,7 @@ from ckpt_support import (
     training,
 )
 
+from tk_ckpt import Checkpointer
 from tk_ckpt._cli import main
 
 
@@ -35,13 +36,15 @@ def newest(tmp_path):
 
 
 def test_a_flipped_bit_in_any_byte_falls_back_with_a_warning(tmp_path, newest, caplog):
-    for path in list(newest.iterdir()):
-        for position in range(path.stat().st_size):
-            flip(path, position, position % 8)
-            caplog.clear()
-            assert restored_count(tmp_path) == 1
-            assert f"{newest} is damaged" in caplog.text
-            flip(path, position, position % 8)
+    with Checkpointer(tmp_path, state := {"x": None}) as checkpoints:
+        for path in list(newest.iterdir()):
+            for position in range(path.stat().st_size):
+                flip(path, position, position % 8)
+                caplog.clear()
+                state["x"] = None
+                assert (checkpoints.restore(), state["x"].tolist()) == (1, [1] * 100)
+                assert f"{newest} is damaged" in caplog.text
+                flip(path, position, position % 8)
     assert restored_count(tmp_path) == 2
 
 

@@ -8,6 +8,7 @@ import random
 import resource
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from ckpt_support import (
 from ranks import outcomes, run_alone, run_ranks
 from tk_ckpt import Checkpointer, PerRank
 from tk_ckpt._cli import main
+from tk_ckpt._storage.posix import files
 
 CALLS = ("mkdir", "open", "pwrite", "fsync", "replace", "rename", "unlink", "rmdir")
 RAISED, UNSTRUCK = 3, 4  # Exit codes.
@@ -54,13 +56,22 @@ def _fail():
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
+def _hiccup():
+    raise OSError(errno.ESTALE, "Stale file handle")
+
+
+def _exit_code(function):
+    try:
+        return function()
+    except OSError:
+        return RAISED
+
+
 def _in_child(function):
     """Return the exit code of a forked process. Forking here saves a round of the fork server."""
     if (pid := os.fork()) == 0:
         try:
-            os._exit(function())
-        except OSError:
-            os._exit(RAISED)
+            os._exit(_exit_code(function))
         finally:
             os._exit(1)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -75,6 +86,7 @@ SCENES = {
 
 
 def _strike_everywhere(root, scene, strike):
+    files._PAUSES = (0,)
     start, step, allowed = SCENES[scene]
     save(root / "first", {"tag": "old", "x": torch.zeros(9)}, 10, 20, 30)
     found = set()
@@ -88,8 +100,10 @@ def _strike_everywhere(root, scene, strike):
                 checkpoints.save(step)
             return UNSTRUCK if next(counter) <= number else 0
 
-        code = _in_child(job)
-        assert code in (0, UNSTRUCK, RAISED, -signal.SIGKILL)
+        # Only a kill needs a process of its own.
+        with mock.patch.multiple(os, **{name: getattr(os, name) for name in CALLS}):
+            code = _in_child(job) if strike is _die else _exit_code(job)
+        assert code in (0, UNSTRUCK, *{_die: [-signal.SIGKILL], _fail: [RAISED]}.get(strike, []))
         assert main(["verify", str(directory)]) == 0
         outcome = restore(directory, {}), loaded(directory, "tag")
         assert outcome in ({(step, "new")} if code in (0, UNSTRUCK) else allowed)
@@ -102,10 +116,10 @@ def _strike_everywhere(root, scene, strike):
         if code == UNSTRUCK:
             break
     assert number > 12
-    assert found == allowed
+    assert found == ({(step, "new")} if strike is _hiccup else allowed)
 
 
-@pytest.mark.parametrize("strike", [_die, _fail])
+@pytest.mark.parametrize("strike", [_die, _fail, _hiccup])
 @pytest.mark.parametrize("scene", SCENES)
 def test_a_kill_or_an_error_at_any_file_system_step_loses_nothing(tmp_path, scene, strike):
     run_alone(_strike_everywhere, tmp_path, scene, strike)

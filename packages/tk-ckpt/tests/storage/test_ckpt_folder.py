@@ -186,6 +186,8 @@ def test_a_relative_folder_stays_put_when_the_working_folder_changes(tmp_path, m
         *({"keep": 0}, {"keep": True}, {"every_steps": 1.5}, {"keep_every": -1}),
         *({"every_seconds": "60"}, {"every_seconds": float("nan")}),
         *({"best": "accuracy"}, {"best": ("accuracy", "highest")}),
+        *({"best": ("accuracy", "max", 0)}, {"best": ("accuracy", "max", 1.5)}),
+        *({"timeout": 0}, {"timeout": "60"}),
     ],
     ids=str,
 )

@@ -41,6 +41,7 @@ class Task(Generic[Result]):
     def __init__(self, function: Callable[[], Result], name: str, daemon: bool = True) -> None:
         self._function: Callable[[], Result] | None = function
         self._name, self._daemon = f"tk-ckpt {name}", daemon
+        self._maker = threading.get_ident()
         self._started = self._finished = False
         self._claim: dict[str, int | None] = {}  # The thread that runs it; None if called off.
         self._error: BaseException | None = None
@@ -59,11 +60,13 @@ class Task(Generic[Result]):
 
     def wait(self, seconds: float = POLL) -> bool:
         """Tell whether it has ended, after waiting for at most `seconds`."""
-        if not self._started and self._claim.setdefault("thread", None) is None:
+        here = threading.get_ident()
+        if not self._started and here == self._maker:  # `start` was interrupted, or never reached.
+            self._claim.setdefault("thread", None)
+        # Its own thread gets here through a finalizer, as it lets go of the function.
+        if self._claim.get("thread", 0) in (None, here):
             return True
         if not self._finished:
-            if self._claim.get("thread") == threading.get_ident():  # A finalizer that it set off.
-                return True
             self._running.acquire(timeout=seconds)
         return self._finished
 

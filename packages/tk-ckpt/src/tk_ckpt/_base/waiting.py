@@ -13,6 +13,8 @@ FIRST_NOTICE = 60.0  # Seconds. Each later notice comes after twice as long.
 POLL = 0.1  # Seconds between the checks of a wait.
 _GRACE_AFTER_INTERRUPT = 5.0
 
+last_check = -math.inf  # When any wait was last under way.
+
 
 class Wait:
     """One wait, from now on. Call `check` every `POLL` seconds while it lasts.
@@ -36,7 +38,8 @@ class Wait:
 
     def check(self) -> None:
         """Log a notice if one is due, or raise TimeoutError."""
-        elapsed = self.elapsed
+        global last_check
+        last_check, elapsed = monotonic(), self.elapsed
         if elapsed >= self._timeout:
             raise TimeoutError(
                 f"Gave up after {self._timeout:g} s of waiting for {self._what()}. If that can "

@@ -197,7 +197,8 @@ class Ranks:
             self._hurry.check()
             wait()
 
-        task = self._exchange = Task(exchange, "exchange")
+        task = Task(exchange, "exchange")
+        self._exchange = task
         try:
             return task.start().result(check)
         except (TimeoutError, InterruptedError):

@@ -32,7 +32,7 @@ class RollCall:
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         self._rank, self._size, self._timeout = rank, size, timeout
         serial = _serials[dist.group.WORLD] = _serials.get(dist.group.WORLD, 0) + 1
-        self._store = dist.PrefixStore(f"tk-ckpt/{serial}", default_store())
+        self._store = dist.PrefixStore(f"tk-ckpt/{serial}", default_store())  # type: ignore[attr-defined]
         self._reason: str | None = None
 
     def gather(self, doing: str) -> None:
@@ -53,6 +53,9 @@ class RollCall:
         finally:
             ended = True
             task.wait(2 * POLL)
+        if reason := self.reason_for_giving_up():  # This rank has come too late.
+            raise TimeoutError(reason)
+        self._reason = None
 
     def wait(self, point: str, doing: str, chair: int | None = None) -> Callable[[], None]:
         """Begin a wait for all ranks at `point`, and return what to call while it lasts.
@@ -122,5 +125,7 @@ def _name(ranks: list[int], doing: str) -> str:
     if len(ranks) == 1:
         return f"rank {ranks[0]} {doing}"
     named = ", ".join(map(str, ranks[:_MOST_NAMED])) + " and more" * (len(ranks) > _MOST_NAMED)
-    who = f"ranks {named}" if ranks else "the other ranks (one may be frozen, or cut off)"
-    return f"{who} {doing.replace(' its ', ' their ')}"
+    doing = doing.replace(" its ", " their ")
+    if ranks:
+        return f"ranks {named} {doing}"
+    return f"the other ranks {doing} (rank 0, or the node with torch's store, may be frozen)"

@@ -95,7 +95,9 @@ class Watchdog:
                     # A script that only restores, or saves once an epoch, is silent for long.
                     silent = not (self.each_step or self._restoring)
                     usual = self._pauses.get(place, 15 * first if silent else 0)
-                    if pause >= max(notice, 2 * usual):
+                    # If the Checkpointer itself is waiting, it says for what.
+                    explained = monotonic() - waiting.last_check < first / 2
+                    if pause >= max(notice, 2 * usual) and not explained:
                         self._report(pause, frame, with_stacks=notice == first)
                         notice = 2 * pause
                     del frame  # Or it would keep the tensors of a finished call alive.

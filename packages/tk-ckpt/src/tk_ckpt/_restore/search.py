@@ -137,11 +137,14 @@ def _check_fork(directory: Path, source: Path) -> None:
     """Refuse a fork that would write to its own source."""
     own, given = resolve(directory), resolve(source)
     try:
-        found = [resolve(folder.path) for folder in find_checkpoints(source)[-1:]]
+        folders = find_checkpoints(source)
     except (OSError, ValueError):  # A file, or a source that has been deleted since the fork.
-        found = []
-    within_checkpoint = any(own.is_relative_to(path) for path in found)
-    if own in (given, *(path.parent for path in found)) or within_checkpoint:
+        folders = []
+    homes = {given, *(resolve(folder.path).parent for folder in folders[-1:])}
+    if given.name.startswith("step-"):  # It may have been pruned.
+        homes.add(given.parent)
+    inside = (own.is_relative_to(home / folder.path.name) for home in homes for folder in folders)
+    if own in homes or any(inside):
         raise ValueError(
             f"Cannot fork {source} into {directory}, which is the source's own folder. Give the "
             "Checkpointer a new folder. To go back within one run, use `tk-ckpt rollback`."

@@ -19,7 +19,7 @@ _CHEAP_TO_READ = 32 << 20  # Bytes. A best checkpoint up to this size is verifie
 class Best(NamedTuple):
     metric: str
     mode: str
-    count: int
+    kept: int
 
 
 @dataclass
@@ -89,10 +89,10 @@ class Retention:
         # A folder without a sound manifest may not be ours, or may be of a later release.
         old = [step for step in old if self.metrics(step) is not None]
         # Before a runner-up goes, every byte of the better ones must be known to be sound.
-        thorough = not set(old).isdisjoint(ranking[self.best.count :] if self.best else ())
+        thorough = not set(old).isdisjoint(ranking[self.best.kept :] if self.best else ())
         best, sound = set(), 0
         for step in ranking:
-            if self.best and sound < self.best.count:
+            if self.best and sound < self.best.kept:
                 best.add(step)  # A damaged one stays too, as some of it may be salvaged.
                 sound += self._is_sound(step, True, thorough)
         if doomed := [step for step in old if step not in best]:

@@ -204,8 +204,13 @@ class Writer:
     def _patiently(self, save: _Save, call: Callable[[], Result]) -> Result:
         """Make a storage call. Its time counts only from when the script has to wait for it."""
         path, rank = self._store.folder(save.step).path, self._ranks.rank
-        what = f"rank {rank}'s write of" if self._ranks.size > 1 else "the write of"
         wait: Wait | None = None
+
+        def what() -> str:
+            if self._snapshot.waits_for_gpu:
+                return f"rank {rank}'s GPU to finish step {save.step}, which is to be saved"
+            whose = f"rank {rank}'s" if self._ranks.size > 1 else "the"
+            return f"{whose} write of step {save.step} to {path}"
 
         def named() -> Result:
             with self._naming(save.step):
@@ -215,10 +220,11 @@ class Writer:
             nonlocal wait
             self._hurry.check()
             if self._awaited or not threading.main_thread().is_alive():
-                wait = wait or Wait(lambda: f"{what} step {save.step} to {path}", self._timeout)
+                wait = wait or Wait(what, self._timeout)
                 wait.check()
 
-        task = self._storage_call = Task(named, "storage")
+        task = Task(named, "storage")
+        self._storage_call = task
         return task.start().result(check)
 
     def _commit(self, save: _Save, draft: Draft, reports: list[Any]) -> None:

@@ -1,0 +1,125 @@
+"""The best several stay, and a damaged checkpoint never costs a sound one its place."""
+
+import errno
+import os
+import random
+import shutil
+
+import pytest
+import torch
+from ckpt_support import data_files, flip, folder, messages, save_counts, steps_in
+
+from tk_ckpt import Checkpointer
+from tk_ckpt._save import retention
+from tk_ckpt._storage.posix import files
+
+HARMS = {
+    "lost": lambda path: data_files(path)[0].unlink(),
+    "cut": lambda path: os.truncate(data_files(path)[0], 70),
+    "flipped": lambda path: flip(data_files(path)[0]),
+    "manifest": lambda path: flip(path / "manifest.json", 100),
+}
+
+
+def _checkpointer(directory, **options):
+    options = {"keep": 1, "best": ("accuracy", "max"), **options}
+    return Checkpointer(directory, {"x": torch.ones(50)}, **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_best_k_and_the_newest_stay_through_restarts(tmp_path, seed):
+    draw, scores = random.Random(seed), {}
+    count, keep, mode = draw.randint(2, 3), draw.randint(1, 2), ["min", "max"][seed % 2]
+    for start in (1, 5, 9):
+        with _checkpointer(tmp_path, keep=keep, best=("score", mode, count)) as checkpoints:
+            for step in range(start, start + 4):
+                if draw.random() < 0.8:
+                    scores[step] = draw.randint(0, 5)
+                checkpoints.save(step, {"score": scores[step]} if step in scores else None)
+            ranked = sorted(scores, key=scores.get, reverse=mode == "max")  # Stable for ties.
+            assert checkpoints.best_path == folder(tmp_path, ranked[0])
+        assert set(steps_in(tmp_path)) == {*ranked[:count], *range(step - keep + 1, step + 1)}
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("harm", HARMS)
+def test_the_runner_up_takes_the_place_of_a_damaged_best(
+    tmp_path, monkeypatch, harm, restart, large
+):
+    if large:
+        monkeypatch.setattr(retention, "_CHEAP_TO_READ", 0)
+    with messages() as logged, _checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, {"accuracy": 0.90})
+        checkpoints.save(2, {"accuracy": 0.5})
+        checkpoints.wait()
+        if restart:
+            checkpoints.__exit__(None)
+            checkpoints = _checkpointer(tmp_path)
+        HARMS[harm](folder(tmp_path, 1))
+        with checkpoints:
+            for step, accuracy in [(3, 0.89), (4, 0.7), (5, 0.6)]:
+                checkpoints.save(step, {"accuracy": accuracy})
+            assert checkpoints.best_path == folder(tmp_path, 3)
+    assert steps_in(tmp_path) == [1, 3, 5]
+    [line] = logged
+    assert f"{folder(tmp_path, 1)} is damaged" in line
+
+
+def test_a_best_that_is_damaged_after_the_last_save_is_not_best_path(tmp_path):
+    with _checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, {"accuracy": 0.9})
+        checkpoints.save(2, {"accuracy": 0.8})
+        assert checkpoints.best_path == folder(tmp_path, 1)
+        HARMS["lost"](folder(tmp_path, 1))
+        assert checkpoints.best_path == folder(tmp_path, 2)
+        shutil.rmtree(folder(tmp_path, 2))
+        assert checkpoints.best_path is None
+
+
+@pytest.mark.parametrize("harm", HARMS)
+def test_a_damaged_checkpoint_does_not_count_towards_keep(tmp_path, harm):
+    with _checkpointer(tmp_path, keep=2, best=None) as checkpoints:
+        checkpoints.save(1)
+        checkpoints.save(2)
+        checkpoints.wait()
+        HARMS[harm](folder(tmp_path, 2))
+        checkpoints.save(3)
+    assert steps_in(tmp_path) == [1, 2, 3]
+
+
+def test_the_last_sound_checkpoint_stays_if_the_new_one_loses_a_file_at_once(tmp_path, monkeypatch):
+    save_counts(tmp_path, 1)
+    real = os.replace
+    monkeypatch.setattr(os, "replace", lambda a, b: (real(a, b), HARMS["lost"](b)))
+    with messages() as logged:
+        save_counts(tmp_path, 2, keep=1)
+    assert steps_in(tmp_path) == [1, 2]
+    assert "000002 is damaged" in logged[0]
+
+
+def test_a_best_that_cannot_be_read_for_now_is_neither_damaged_nor_replaced(tmp_path, monkeypatch):
+    def unreadable(*args):
+        raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(files, "_PAUSES", ())
+    with messages() as logged, _checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, {"accuracy": 0.9})
+        checkpoints.save(2, {"accuracy": 0.8})
+        checkpoints.wait()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "preadv", unreadable)
+            checkpoints.save(3)
+            checkpoints.wait()
+        assert steps_in(tmp_path) == [1, 2, 3]
+        assert checkpoints.best_path == folder(tmp_path, 1)
+    assert not any("damaged" in line for line in logged)
+
+
+def test_a_large_best_that_this_job_wrote_is_not_read_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(retention, "_CHEAP_TO_READ", 0)
+    monkeypatch.delattr(os, "preadv")
+    with _checkpointer(tmp_path) as checkpoints:
+        for step, accuracy in enumerate([0.9, 0.8, 0.7], 1):
+            checkpoints.save(step, {"accuracy": accuracy})
+    assert steps_in(tmp_path) == [1, 3]
