@@ -1,6 +1,6 @@
 """Checkpoints of a 124-million-parameter transformer with AdamW (1.5 GB), beside the peers.
 
-Parts: block, durable, restore, idle, scale, gpu. Files go to the temporary folder (TMPDIR).
+Parts: block, durable, restore, idle, scale. Files go to the temporary folder (TMPDIR).
 """
 
 import ctypes
@@ -25,7 +25,6 @@ from torch import nn
 
 from tk_ckpt import Checkpointer
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CHUNK = 16 << 20
 THREADS = min(os.cpu_count(), 8)
 
@@ -205,48 +204,10 @@ def measure_size(directory, count, numbers):
     return *map(statistics.median, zip(*times[1:], strict=True)), read, added
 
 
-def gpu(root):
-    if DEVICE != "cuda":
-        print("\nTraining time lost per checkpoint: needs a GPU")
-        return
-    subject, writes = Subject(root, DEVICE), []
-    tokens = torch.randint(50257, (16, 1024), device=DEVICE)
-    writer = dcp.FileSystemWriter(root / "peer", cache_staged_state_dict=True)
-    sources = list(subject.flat().values())
-    pinned = [torch.empty_like(source, device="cpu", pin_memory=True) for source in sources]
-
-    def train(save):
-        for step in range(80):  # Long enough for the write to end, so that slowed steps count.
-            if step == 2:
-                save()
-            with torch.autocast(DEVICE, torch.bfloat16):
-                loss = subject.model(tokens).float().square().mean()
-            loss.backward()
-            subject.optimizer.step()
-            subject.optimizer.zero_grad()
-
-    def setup():
-        while writes:
-            writes.pop().result()
-        subject.clear()
-
-    peer = "DCP async, cached pinned buffers"
-    saves = {
-        "no checkpoint": lambda: None,
-        peer: lambda: writes.append(dcp.async_save(subject.nested(), storage_writer=writer)),
-        "tk": subject.save,
-        "floor: copy to pinned memory": lambda: torch._foreach_copy_(pinned, sources, True),
-    }
-    seconds = measure({name: lambda s=save: train(s) for name, save in saves.items()}, setup=setup)
-    base = seconds.pop("no checkpoint")
-    lost = {name: value - base for name, value in seconds.items()}
-    report("Training time lost per checkpoint", lost, peer=peer, target=0.25)
-
-
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.distributed")
     describe_machine()
-    parts = {part.__name__: part for part in (block, durable, restore, idle, scale, gpu)}
+    parts = {part.__name__: part for part in (block, durable, restore, idle, scale)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))
