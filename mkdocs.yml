@@ -39,6 +39,7 @@ nav:
       - data.md
       - parallel.md
       - checkpoints.md
+      - state.md
       - run-life.md
       - loading-weights.md
       - optimizers.md

@@ -64,6 +64,9 @@ def test_the_names_for_modules():
     assert all(hasattr(layer, method) for method in _torch.MODULE_STATE_METHODS)
     assert _torch.metadata(layer.state_dict())[""] == {"version": 2}
     assert _torch.checkpointed(checkpoint_wrapper(layer)) is layer
+    [(path, _)] = checkpoint_wrapper(layer).named_children()
+    assert _torch.without_checkpointing(f"0.{path}.weight") == "0.weight"
+    assert _torch.unset_buffers(torch.nn.InstanceNorm1d(1))[:2] == ["running_mean", "running_var"]
     compiled = torch.compile(layer, backend="eager")
     assert _torch.submodule(compiled, _torch.compiled_attribute(compiled)) is layer
     assert not _torch.has_state_hooks(layer)
@@ -84,6 +87,6 @@ def test_the_names_for_optimizers_schedulers_and_sparse_tensors():
     assert _torch.inner_schedulers(chain) == [part]
     assert _torch.inner_schedulers(chain.state_dict()) == [part.state_dict()]
     _torch.set_last_rates(part, [3])
-    assert part.get_last_lr() == [3]
+    assert part.get_last_lr() == _torch.last_rates(part.state_dict()) == [3]
     twice = torch.sparse_coo_tensor([[1, 1]], [2, 3], check_invariants=True)
     assert [part.tolist() for part in _torch.coo_parts(twice)] == [[[1, 1]], [2, 3]]

@@ -17,6 +17,7 @@ from tk_ckpt._restore import advice
 from tk_ckpt._restore.search import Request, Restore, Restored
 from tk_ckpt._save.retention import Retention
 from tk_ckpt._save.session import Session
+from tk_ckpt._state.baseline import Baseline
 from tk_ckpt._state.capture import Capture, capture, check_names
 from tk_ckpt._state.events import Observer, observers
 from tk_ckpt._storage import Location, local_path, open_store
@@ -74,7 +75,7 @@ class Checkpointer:
     ) -> None:
         check_names(state)
         self._store, self._state = open_store(directory), state
-        self._directory = self._store.path
+        self._directory, self._baseline = self._store.path, Baseline(state)
         every_steps = _arguments.optional_count("every_steps", every_steps)
         keep = _arguments.optional_count("keep", keep)
         keep_every = _arguments.optional_count("keep_every", keep_every)
@@ -332,11 +333,12 @@ class Checkpointer:
 
     def _load(self, session: Session, request: Request) -> Restored | None:
         check_names(self._state)
+        self._baseline.record(self._state)
         session.writer.join()
         call = "fork" if request.fork else "restore"
         self._begin(session, call, -1 if request.step is None else request.step)
         with session.watchdog.restoring():
-            restored = Restore(self._state, request, session.ranks).run()
+            restored = Restore(self._state, request, session.ranks, self._baseline).run()
         self._deadline = time.monotonic() + self._interval
         if restored is None:
             return None
@@ -359,7 +361,7 @@ class Checkpointer:
             self._observers = observers(self._state)
             for observer in self._observers:
                 observer("save", step)
-            return capture(self._state)
+            return capture(self._state, self._baseline)
 
         def read_metrics() -> dict[str, Any]:
             best = self._retention.best if session.ranks.rank == 0 else None

@@ -129,6 +129,11 @@ def checkpointed(module: torch.nn.Module) -> torch.nn.Module | None:
     return submodule(module, "_checkpoint_wrapped_module")
 
 
+def without_checkpointing(path: str) -> str:
+    """Turn a path of `named_modules` into one of `state_dict`, which skips such wrappers."""
+    return path.replace("_checkpoint_wrapped_module.", "")
+
+
 def compiled_attribute(module: object) -> str | None:
     """Return the attribute in which `torch.compile` keeps a model, or None for any other."""
     dynamo = sys.modules.get("torch._dynamo.eval_frame")  # Slow to import, and often not needed.
@@ -158,3 +163,13 @@ def inner_schedulers(scheduler: object) -> Sequence[Any]:
 def set_last_rates(scheduler: Any, rates: list[Any]) -> None:
     """Set what a scheduler's `get_last_lr()` returns."""
     scheduler._last_lr = rates
+
+
+def unset_buffers(module: torch.nn.Module) -> list[str]:
+    """Return the names of a module's own buffers that are None, and so in no state dict."""
+    return [name for name, buffer in module._buffers.items() if buffer is None]
+
+
+def last_rates(scheduler_state: dict[str, Any]) -> Sequence[Any]:
+    """Return what `get_last_lr()` returned when a scheduler's state dict was made."""
+    return scheduler_state["_last_lr"]  # type: ignore[no-any-return]

@@ -1,18 +1,36 @@
-"""The format: files of version 1 open for ever, and the specification suffices to read them.
+"""The format: files of each version open for ever, and the specification suffices to read them.
 
-`format-1` was written once, by `_save_example` on three ranks. It is never written again.
+`format-1` and `format-2` were each written once, by the `_save_example` of their day on three
+ranks. They are never written again.
 """
 
+import argparse
 import base64
+import dataclasses
+import enum
 import json
+import random
+import shutil
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 import xxhash
-from ckpt_support import Tally, bits, every_kind_of_data, folder, loaded, rank, restore, save
+from ckpt_support import (
+    Tally,
+    bits,
+    every_kind_of_data,
+    flip,
+    folder,
+    loaded,
+    rank,
+    restore,
+    save,
+    steps_in,
+)
 from safetensors import deserialize
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -21,8 +39,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from ranks import run_ranks
 from tk_ckpt import Checkpointer, PerRank
 from tk_ckpt._cli import main
+from tk_ckpt._format.manifest import Manifest, read_head
 
-COMMITTED = Path(__file__).parent / "format-1"
+COMMITTED = {version: Path(__file__).parent / f"format-{version}" for version in (1, 2)}
 TABLE = torch.arange(20.0).view(5, 4)
 
 
@@ -44,9 +63,55 @@ def _shards(table):
     }
 
 
+class Phase(enum.Enum):
+    WARMUP = 1
+
+
+class Score(NamedTuple):
+    step: int
+    phase: Phase
+
+
+@dataclasses.dataclass
+class Best:
+    score: Score
+    where: Path
+
+
+class Counter(nn.Module):
+    def __init__(self, count=0):
+        super().__init__()
+        self.count = torch.tensor(count)
+
+
+def _zero(value):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    parameters = [nn.Parameter(torch.zeros(2)) for _ in range(3)]
+    optimizer = ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.5, momentum=0.5)
+    for index, parameter in enumerate(parameters):
+        parameter.grad = torch.full_like(parameter, value + index)
+    optimizer.step()
+    return optimizer
+
+
+def _new_in_version_2(seed):
+    return {
+        "records": argparse.Namespace(best=Best(Score(seed, Phase.WARMUP), Path("a/b"))),
+        "generators": [
+            random.Random(seed),
+            np.random.default_rng(seed),
+            torch.Generator().manual_seed(seed),
+        ],
+        "sparse": (torch.eye(2) * seed).to_sparse(),
+        "counter": Counter(seed),
+    }
+
+
 def _save_example(directory):
     state = _example(4) | _shards(TABLE) | {"data": every_kind_of_data()}
     state |= {"tally": Tally(torch.tensor(rank() + 1)), "name": PerRank(f"rank {rank()}")}
+    state |= _new_in_version_2(7) | {"zero": _zero(1)}
     save(directory, state, 123, metrics={"loss": 0.25, "norm": float("inf")})
 
 
@@ -56,34 +121,86 @@ def fresh(tmp_path_factory):
     return directory
 
 
-def test_the_committed_checkpoint_opens_in_one_process():
+@pytest.mark.parametrize("committed", COMMITTED.values(), ids=COMMITTED)
+def test_the_committed_checkpoint_opens_in_one_process(committed):
     state = _example(0) | {"rows": None, "columns": torch.zeros(5, 4), "tally": Tally()}
-    assert restore(COMMITTED, state) == 123
+    assert restore(committed, state) == 123
     assert state["model"].weight.tolist() == [[2, 2]]
     assert state["optimizer"].state[state["model"].bias]["momentum_buffer"].tolist() == [4]
     assert bits([state["rows"], state["columns"]]) == bits([TABLE, TABLE])
     assert state["tally"].value == 6
-    assert bits(loaded(COMMITTED, "data")) == bits(every_kind_of_data())
-    assert Checkpointer(COMMITTED, {}, best=("norm", "max")).best_path == folder(COMMITTED, 123)
-    assert main(["verify", str(COMMITTED)]) == 0
+    assert bits(loaded(committed, "data")) == bits(every_kind_of_data())
+    assert Checkpointer(committed, {}, best=("norm", "max")).best_path == folder(committed, 123)
+    assert main(["verify", str(committed)]) == 0
+
+
+def test_what_is_new_in_version_2_opens():
+    optimizer = torch.optim.SGD([torch.zeros(2) for _ in range(3)])
+    restore(COMMITTED[2], state := _new_in_version_2(0) | {"zero": optimizer})
+    expected = _new_in_version_2(7)
+    assert state["records"] == expected["records"]
+    assert [g.random() for g in state["generators"][:2]] == [
+        g.random() for g in expected["generators"][:2]
+    ]
+    assert state["generators"][2].initial_seed() == state["counter"].count == 7
+    assert state["sparse"].to_dense().tolist() == [[7, 0], [0, 7]]
+    assert [one["momentum_buffer"][0] for one in optimizer.state.values()] == [1, 2, 3]
+
+
+def test_a_folder_may_hold_both_versions(tmp_path):
+    shutil.copytree(COMMITTED[1], tmp_path, dirs_exist_ok=True)
+    with Checkpointer(tmp_path, state := _example(0), keep=2) as checkpoints:
+        assert checkpoints.restore() == 123
+        checkpoints.save(124)
+    assert main(["verify", str(tmp_path)]) == 0
+    assert main(["diff", *map(str, sorted(tmp_path.glob("step-*"))), "--only", "optimizer"]) == 0
+    flip(folder(tmp_path, 124) / "manifest.json")
+    assert restore(tmp_path, _example(0)) == 123
+    shutil.rmtree(folder(tmp_path, 124))
+    save(tmp_path, state, 125, 126, keep=2)
+    assert steps_in(tmp_path) == [125, 126]
+
+
+@pytest.mark.parametrize("version", COMMITTED)
+def test_no_flipped_bit_turns_one_version_into_a_later_one(version):
+    raw = (folder(COMMITTED[version], 123) / "manifest.json").read_bytes()
+    at = raw.index(b'"format_version": ') + 18
+    for bit in range(8):
+        with pytest.raises(ValueError, match="is damaged"):
+            Manifest(Path(), raw[:at] + bytes([raw[at] ^ 1 << bit]) + raw[at + 1 :])
+
+
+def test_the_head_is_read_alone_or_not_at_all():
+    old, raw = ((folder(path, 123) / "manifest.json").read_bytes() for path in COMMITTED.values())
+    end = raw.index(b'"files"')
+    assert read_head(raw[:end]) == (123, {"loss": 0.25, "norm": float("inf")}, None)
+    assert read_head(old) is read_head(raw[: end - 1]) is None
+    for at in range(33, end):
+        assert read_head(raw[:at] + bytes([raw[at] ^ 1]) + raw[at + 1 : end]) is None
 
 
 def _open_committed():
-    restore(COMMITTED, state := _shards(TABLE * 0) | {"name": PerRank(None)})
-    return state["name"].obj, state["rows"].to_local()[:, 0].tolist()
+    found = []
+    for committed in COMMITTED.values():
+        restore(committed, state := _shards(TABLE * 0) | {"name": PerRank(None)})
+        found.append((state["name"].obj, state["rows"].to_local()[:, 0].tolist()))
+    return found
 
 
 def test_the_committed_checkpoint_opens_on_three_ranks():
     expected = [("rank 0", [0, 4]), ("rank 1", [8, 12]), ("rank 2", [16])]
-    assert run_ranks(_open_committed, 3) == expected
+    assert run_ranks(_open_committed, 3) == [[one] * 2 for one in expected]
 
 
-def read_by_the_specification(checkpoint, entry, rank):
+def read_by_the_specification(checkpoint, entry, rank, notes=False):
     """Another reader, from docs/checkpoint-format.md. NumPy only holds the bytes."""
     raw = (checkpoint / "manifest.json").read_bytes()
     manifest = json.loads(raw)
     assert manifest["checksum"] == xxhash.xxh3_64_hexdigest(raw.split(b"\n", 1)[1])
-    assert (manifest["format"], manifest["format_version"]) == ("tk-ckpt", 1)
+    assert (manifest["format"], manifest["format_version"]) in [("tk-ckpt", 1), ("tk-ckpt", 2)]
+    if manifest["format_version"] == 2:
+        head = raw[33 : raw.index(b'"head_checksum"')]
+        assert manifest["head_checksum"] == xxhash.xxh3_64_hexdigest(head)
     files = {}
     for name, facts in manifest["files"].items():
         data = (checkpoint / name).read_bytes()
@@ -109,6 +226,7 @@ def read_by_the_specification(checkpoint, entry, rank):
         return whole
 
     def value(node):
+        nonlocal rank
         if isinstance(node, list):
             return [value(item) for item in node]
         if not isinstance(node, dict):
@@ -138,17 +256,38 @@ def read_by_the_specification(checkpoint, entry, rank):
             case "ndarray":
                 flat = np.frombuffer(value(body).tobytes(), value(node["descr"]))
                 return flat.reshape(node["shape"])
-        assert tag in ("dtype", "device")
+            case "namedtuple" | "dataclass" | "namespace":
+                return {name: value(item) for name, item in node["fields"].items()}
+            case "enum":
+                return node["name"]
+            case "generator":
+                return body, value(node["state"])
+            case "sparse":
+                data, arrays = value(body).tobytes(), []
+                for part in node["parts"]:
+                    count = int(np.prod(part["shape"]))
+                    arrays.append(np.frombuffer(data, part["dtype"], count).reshape(part["shape"]))
+                    data = data[-(-arrays[-1].nbytes // 16) * 16 :]
+                return arrays
+            case "share":
+                own, whole = rank, {}
+                for rank in node["ranks"] or range(manifest["world_size"]):  # noqa: B007
+                    whole |= value(of_rank(manifest["entries"][entry]["values"])["shares"][body])
+                rank = own
+                return whole
+        assert tag in ("dtype", "device", "Path")
         return body
 
-    return value(of_rank(manifest["entries"][entry]["values"])["data"])
+    saved = of_rank(manifest["entries"][entry]["values"])
+    return value(saved["notes"][entry] if notes else saved["data"])
 
 
-@pytest.mark.parametrize("age", ["committed", "fresh"])
+@pytest.mark.parametrize("age", [1, 2, "fresh"])
 def test_the_specification_is_enough_to_read_a_checkpoint(fresh, age):
-    def read(entry, rank=0):
-        checkpoint = folder(fresh if age == "fresh" else COMMITTED, 123)
-        return read_by_the_specification(checkpoint, entry, rank)
+    def read(entry, rank=0, **options):
+        return read_by_the_specification(
+            folder(COMMITTED.get(age, fresh), 123), entry, rank, **options
+        )
 
     assert read("model")["weight"].tolist() == [[2, 2]]
     assert read("optimizer")["param_groups"][0]["momentum"] == 0.5
@@ -163,6 +302,17 @@ def test_the_specification_is_enough_to_read_a_checkpoint(fresh, age):
     for key in ("bytes", "sets", "Counter", "defaultdict", "OrderedDict"):
         assert data[key] == expected[key]
     assert [t.tolist() for t in data["tensors"]] == [t.tolist() for t in expected["tensors"]]
+    if age != 1:
+        assert read("records") == {
+            "best": {"score": {"step": 7, "phase": "WARMUP"}, "where": "a/b"}
+        }
+        python, numpy, _ = read("generators")
+        assert python == ("Random", random.Random(7).getstate())
+        assert numpy[1]["state"] == np.random.default_rng(7).bit_generator.state["state"]
+        assert [array.tolist() for array in read("sparse")] == [[[0, 1], [0, 1]], [7, 7]]
+        assert read("counter", notes=True) == {"class": "Counter", "attributes": {"count": 7}}
+        assert read("optimizer", notes=True)["names"] == ["model/weight", "model/bias"]
+        assert [one["momentum_buffer"][0] for one in read("zero")["state"].values()] == [1, 2, 3]
 
 
 def test_the_specification_covers_tensors_of_many_blocks(tmp_path):

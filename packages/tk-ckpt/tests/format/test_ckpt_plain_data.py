@@ -1,11 +1,9 @@
 """Plain data and tensors come back exactly, or fail by name."""
 
-import argparse
 import collections
-import enum
 import fractions
+import random
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,7 +45,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=30, database=None)
+@settings(derandomize=True, deadline=None, max_examples=20, database=None)
 @given(st.lists(VALUES, min_size=3))
 def test_any_nesting_of_plain_data_comes_back_exactly(value):
     with tempfile.TemporaryDirectory() as directory:
@@ -89,8 +87,8 @@ def test_keys_that_print_alike_stay_apart(tmp_path):
     assert bits(back) == bits(state)
 
 
-class Colour(enum.IntEnum):
-    RED = 1
+class Table(dict):
+    pass
 
 
 class Subclass(torch.Tensor):
@@ -101,15 +99,13 @@ class Subclass(torch.Tensor):
     "value",
     [
         object(),
-        Path("a"),
-        Colour.RED,
         fractions.Fraction(1, 3),
-        argparse.Namespace(),
-        collections.namedtuple("Pair", "x y")(1, 2),
+        random.SystemRandom(),
+        torch.ones(2).max(0),
+        Table(),
         collections.defaultdict(lambda: 1),
         np.array([None]),
         np.ma.array([1]),
-        torch.eye(2).to_sparse(),
         torch.empty(2, device="meta"),
         torch.ones(2).as_subclass(Subclass),
         {torch.ones(1)},

@@ -1,10 +1,12 @@
-"""Walking nested containers, and naming places in them."""
+"""Walking nested containers and records, and naming places in them."""
 
 import contextlib
 import copy
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from tk_ckpt._base import records
 
 Place = tuple[Any, ...]  # An entry's name, then the keys and indices below it.
 
@@ -48,10 +50,23 @@ def blaming(place: Place) -> Iterator[None]:
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """Return a container's keys or indices with its items, or None for anything else."""
+    """Return a container's keys, indices or fields with its items, or None for anything else."""
     if type(value) in DICTS:
         return value.items()  # type: ignore[no-any-return]
-    return enumerate(value) if type(value) in SEQUENCES else None
+    if type(value) in SEQUENCES:
+        return enumerate(value)
+    return records.fields(value).items() if records.kind_of(value) else None
+
+
+def replaced(container: Any, changes: dict[Any, Any]) -> Any:
+    """Return a copy of a container in which some keys, indices or fields have other items."""
+    if records.kind_of(container):
+        return records.build(type(container), records.fields(container) | changes)
+    # A copy keeps a state dict's `_metadata`, a default factory and a deque's length.
+    result = list(container) if type(container) is tuple else copy.copy(container)
+    for key, item in changes.items():
+        result[key] = item
+    return tuple(result) if type(container) is tuple else result
 
 
 def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
@@ -73,9 +88,9 @@ def map_leaves(function: Callable[[Place, Any], Any], value: Any, place: Place =
     if items is None:
         return value if type(value) in ATOMS else function(place, value)
     check_depth(place)
-    # A copy keeps a state dict's `_metadata`, a default factory and a deque's length.
-    result = list(value) if type(value) is tuple else copy.copy(value)
-    for key, item in items:
-        if type(item) not in ATOMS:
-            result[key] = map_leaves(function, item, (*place, key))
-    return tuple(result) if type(value) is tuple else result
+    changes = {
+        key: map_leaves(function, item, (*place, key))
+        for key, item in items
+        if type(item) not in ATOMS
+    }
+    return replaced(value, changes)

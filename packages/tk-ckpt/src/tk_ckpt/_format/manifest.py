@@ -1,32 +1,36 @@
 """`manifest.json`: sealing it, and reading it as foreign input. See docs/checkpoint-format.md."""
 
 import contextlib
-import errno
+import functools
 import json
 import math
-import os
 import re
-import stat
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
 from tk_ckpt._base.tensors import DTYPES, Box
 from tk_ckpt._base.tree import leaves
 from tk_ckpt._format.tensor_info import BLOCK, Piece, Record, Stored, is_grid
-from tk_ckpt._format.values import decode
+from tk_ckpt._format.values import Join, decode
 
 MANIFEST = "manifest.json"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 512 << 20
 DATA_FILE = re.compile(r"rank-[0-9]{5,9}-([0-9]{1,9})\.safetensors")
 ABSENT = object()  # The value of an entry on a rank whose state lacked it.
 
 _SEAL = b'{"checksum": "%s",\n'
 _SEAL_BYTES = len(_SEAL % bytes(16))
+_HEAD_SEAL = b'"head_checksum": "%s",\n'
+_VERSIONS = range(1, VERSION + 1)
+_NOTE_TYPES = {
+    **{"class": str, "attributes": dict, "in_place": bool, "first_rates": list},
+    **{"names": list, "added_groups": int, "requires_grad": dict},
+}
 # What Python raises on JSON of the wrong form. RuntimeError covers RecursionError.
 _MALFORMED = (
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError),
@@ -52,50 +56,22 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def seal(fields: dict[str, Any]) -> bytes:
-    """Return a manifest's bytes: one field a line, below a checksum of those lines."""
-    lines = [
-        f'"{name}": {json.dumps(value, separators=(",", ":"), allow_nan=False)}'
-        for name, value in {"format": "tk-ckpt", "format_version": VERSION, **fields}.items()
-    ]
-    body = (",\n".join(lines) + "}\n").encode()
+    """Return a manifest's bytes: one field a line, below a checksum of those lines.
+
+    The fields before `files` are the head, which has a checksum of its own.
+    """
+    body = b""
+    for name, value in {"format": "tk-ckpt", "format_version": VERSION, **fields}.items():
+        if name == "files":
+            body += _HEAD_SEAL % checksum(body).encode()
+        body += f'"{name}": {json.dumps(value, separators=(",", ":"), allow_nan=False)},\n'.encode()
+    body = body.removesuffix(b",\n") + b"}\n"
     if _SEAL_BYTES + len(body) > MAX_BYTES:
         raise ValueError(
             f"The manifest would take {len(body)} bytes, over the limit of {MAX_BYTES}. "
             "Keep long lists of numbers in tensors or NumPy arrays."
         )
     return _SEAL % checksum(body).encode() + body
-
-
-@contextlib.contextmanager
-def reading(folder: Path, name: str) -> Iterator[None]:
-    """Count a lost or unreadable file as damage, but not a lack of permission or memory."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise DamagedError(folder, f"{name} is missing") from error
-    except OSError as error:
-        if error.errno not in (errno.EIO, errno.ESTALE, errno.ELOOP, errno.EBADMSG):
-            raise
-        raise DamagedError(folder, f"{name} cannot be read ({error.strerror})") from error
-
-
-def open_file(folder: Path, name: str) -> tuple[int, int]:
-    """Return a descriptor of a checkpoint's file, and its size."""
-    with reading(folder, name):
-        descriptor = os.open(folder / name, os.O_RDONLY | os.O_NONBLOCK)  # A pipe would block.
-    status = os.fstat(descriptor)
-    if not stat.S_ISREG(status.st_mode):
-        os.close(descriptor)
-        raise DamagedError(folder, f"{name} is not a regular file")
-    return descriptor, status.st_size
-
-
-def read_bytes(folder: Path) -> bytes:
-    descriptor, size = open_file(folder, MANIFEST)
-    with reading(folder, MANIFEST), os.fdopen(descriptor, "rb") as file:
-        if size > MAX_BYTES:
-            raise DamagedError(folder, f"{MANIFEST} is over the limit of {MAX_BYTES} bytes")
-        return file.read()
 
 
 def _is_sealed(raw: bytes) -> bool:
@@ -105,14 +81,16 @@ def _is_sealed(raw: bytes) -> bool:
 def _check_version(folder: Path, raw: bytes) -> None:
     """Refuse a later version before anything else, as it may be sealed in another way."""
     found = re.search(rb'"format_version"\s*:\s*([0-9]{1,30})', raw)
-    if found and (version := int(found[1])) > VERSION:
-        mended = b"%s%d%s" % (raw[: found.start(1)], VERSION, raw[found.end(1) :])
-        one_flipped_bit = (version ^ VERSION).bit_count() == 1 and _is_sealed(mended)
-        if not one_flipped_bit:
-            raise NewerFormatError(
-                f"The checkpoint {folder} has format version {version}, and this release reads "
-                f"up to version {VERSION}. Use a newer tk-ckpt."
-            )
+    if not found or (version := int(found[1])) <= VERSION:
+        return
+    for known in _VERSIONS:
+        mended = b"%s%d%s" % (raw[: found.start(1)], known, raw[found.end(1) :])
+        if (version ^ known).bit_count() == 1 and _is_sealed(mended):
+            return  # A flipped bit, which the checksum reports as damage.
+    raise NewerFormatError(
+        f"The checkpoint {folder} has format version {version}, and this release reads up to "
+        f"version {VERSION}. Use a newer tk-ckpt."
+    )
 
 
 def _require(condition: object, what: str) -> None:
@@ -127,26 +105,59 @@ def _counts(values: Any) -> tuple[int, ...]:
     return tuple(values)
 
 
-class Manifest:
-    """A checkpoint's description, checked against its own checksum and for sense."""
+class Head(NamedTuple):
+    """What the first lines of a manifest say."""
 
-    def __init__(self, folder: Path, raw: bytes | None = None) -> None:
-        self.folder = folder
-        self.raw = read_bytes(folder) if raw is None else raw
-        _check_version(folder, self.raw)
-        if not _is_sealed(self.raw):
+    step: int
+    metrics: dict[str, Any]
+    forked_from: dict[str, Any] | None
+
+
+def read_head(start: bytes) -> Head | None:
+    """Read a manifest's first bytes. Return None unless they hold a whole, sound head.
+
+    Then read the whole manifest, which says what is wrong, if anything. Version 1 has no head.
+    """
+    end = start.find(b'\n"head_checksum"') + 1
+    lines = start[_SEAL_BYTES:end]
+    if not end or not start.startswith(_HEAD_SEAL % checksum(lines).encode(), end):
+        return None
+    try:
+        return _head(json.loads(b"{%s}" % lines.removesuffix(b",\n")))
+    except _MALFORMED:
+        return None
+
+
+def _head(fields: dict[str, Any]) -> Head:
+    _require(fields["format"] == "tk-ckpt", "the format is not tk-ckpt")
+    _require(fields["format_version"] in _VERSIONS, "the format version is unknown")
+    no_tensors: dict[str, Stored] = {}
+    metrics = {name: decode(v, no_tensors.__getitem__) for name, v in fields["metrics"].items()}
+    if (origin := fields.get("forked_from")) is not None:
+        _counts([origin["step"]])
+        _require(type(origin["path"]) is type(origin["source"]) is str, "a path is not text")
+    return Head(_counts([fields["step"]])[0], metrics, origin)
+
+
+class Manifest:
+    """A checkpoint's description, checked against its own checksum and for sense.
+
+    With `lazy`, a tensor's records are parsed and checked only when they are first needed.
+    """
+
+    def __init__(self, folder: Path, raw: bytes, *, lazy: bool = False) -> None:
+        self.folder, self.raw = folder, raw
+        _check_version(folder, raw)
+        if not _is_sealed(raw):
             raise DamagedError(folder, f"{MANIFEST} does not match its checksum")
         with self._parsing():
-            fields = json.loads(self.raw)
-            _require(fields["format"] == "tk-ckpt", "the format is not tk-ckpt")
-            _require(fields["format_version"] == VERSION, "the format version is unknown")
-            self.step, self.world_size = _counts([fields["step"], fields["world_size"]])
+            fields = json.loads(raw)
+            self.step, self.metrics, self.forked_from = _head(fields)
+            self.version: int = fields["format_version"]
+            [self.world_size] = _counts([fields["world_size"]])
             self.setting = {key: fields[key] for key in ("torch_version", "device", "threads")}
-            no_tensors: dict[str, Stored] = {}
-            self.metrics = {
-                name: decode(node, no_tensors.__getitem__)
-                for name, node in fields["metrics"].items()
-            }
+            self.setting["nccl"] = fields.get("nccl")
+            _require(isinstance(self.setting["nccl"], dict | None), "nccl is not an object")
             self.files: dict[str, Any] = fields["files"]
             _require(0 < self.world_size == len(self.files), "there is not one file per rank")
             for name, file in self.files.items():
@@ -157,27 +168,55 @@ class Manifest:
             for entry in self.entries.values():
                 _require(isinstance(entry["per_rank"], bool), "per_rank is not a boolean")
                 self._check_ranks(entry["values"])
-            self.tensors = {
-                name: [record and _record(record) for record in self._check_ranks(records)]
-                for name, records in fields["tensors"].items()
-            }
+            self._unparsed: dict[str, Any] = dict(fields["tensors"].items())
+        self._records: dict[str, list[Any]] = {}
+        if not lazy:
+            self.tensors  # noqa: B018 (It checks them.)
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, list[Any]]:
+        """Each tensor's records: one for all ranks, or one or None for each."""
+        with self._parsing():
+            tensors = {name: self._parsed(name) for name in self._unparsed}
             self._check_files_are_covered()
+        self._unparsed = dict.fromkeys(tensors)  # Frees the JSON.
+        return tensors
+
+    def records(self, name: str) -> list[Any]:
+        """Return `tensors[name]`, and parse no other tensor's records."""
+        if name in self._records:
+            return self._records[name]
+        with self._parsing():
+            return self._parsed(name)
 
     def pieces(self, name: str) -> set[Piece]:
         """Return the pieces of a tensor, on whichever rank."""
-        return {piece for record in self.tensors[name] if record for piece in record.pieces}
+        return {piece for record in self.records(name) if record for piece in record.pieces}
+
+    def has(self, entry: str, rank: int) -> bool:
+        return _of_rank(self.entries[entry]["values"], rank) is not None
 
     def value(self, entry: str, rank: int) -> Any:
         """Return a fresh copy of what `rank` saved for an entry, with its tensors unread."""
+        values = self.entries[entry]["values"]
 
-        def find(name: str) -> Stored:
-            record = _of_rank(self.tensors[name], rank)
-            _require(record, f"rank {rank} has no tensor {name!r}")
-            return Stored(name, rank, record)
+        def join(number: int, ranks: list[int] | None) -> dict[Any, Any]:
+            whole = {}
+            for other in set(_counts(ranks or range(self.world_size))):
+                if (saved := _of_rank(values, other)) is not None:
+                    whole.update(self._decode(saved["shares"][number], other))
+            return dict(sorted(whole.items(), key=lambda item: _sorting_key(item[0])))
 
         with self._parsing():
-            saved = _of_rank(self.entries[entry]["values"], rank)
-            return ABSENT if saved is None else decode(saved["data"], find)
+            saved = _of_rank(values, rank)
+            return ABSENT if saved is None else self._decode(saved["data"], rank, join)
+
+    def notes(self, entry: str, rank: int) -> dict[str, dict[str, Any]]:
+        """Return what `rank` saved beside the state dicts in an entry, by the objects' places."""
+        with self._parsing():
+            saved = _of_rank(self.entries[entry]["values"], rank) or {}
+            notes = saved.get("notes", {}).items()
+            return {place: _checked_note(self._decode(note, rank)) for place, note in notes}
 
     def parameters(self, entry: str, rank: int, place: str) -> list[Record] | None:
         """Describe the parameters of the optimizer at `place`, if one was saved there."""
@@ -186,11 +225,33 @@ class Manifest:
             return None if saved is None else [_description(item) for item in saved]
 
     def varies(self, entry: str) -> bool:
-        """Tell whether the ranks saved different values for an entry."""
-        if len(self.entries[entry]["values"]) > 1:
-            return True
-        found = (leaf for _, leaf in leaves(self.value(entry, 0)) if isinstance(leaf, Stored))
-        return self.world_size > 1 and any(len(self.tensors[leaf.name]) > 1 for leaf in found)
+        """Tell whether `value` differs by rank. The notes do not count."""
+        if self.world_size == 1:
+            return False
+        values = self.entries[entry]["values"]
+        with self._parsing():
+            if len(values) > 1 and len({v and json.dumps(v["data"]) for v in values}) > 1:
+                return True
+            unshared = self._decode(values[0]["data"], 0, lambda number, ranks: {})
+        found = (leaf for _, leaf in leaves(unshared) if isinstance(leaf, Stored))
+        return any(len(self.records(leaf.name)) > 1 for leaf in found)
+
+    def _decode(self, node: Any, rank: int, join: Join | None = None) -> Any:
+        def find(name: str) -> Stored:
+            record = _of_rank(self._parsed(name), rank)
+            _require(record, f"rank {rank} has no tensor {name!r}")
+            return Stored(name, rank, record)
+
+        return decode(node, find, join)
+
+    def _parsed(self, name: str) -> list[Any]:
+        if name not in self._records:
+            records = [item and _record(item) for item in self._check_ranks(self._unparsed[name])]
+            for piece in (piece for record in records if record for piece in record.pieces):
+                inside = piece.offset + piece.nbytes <= self.files[piece.file]["size"]
+                _require(inside, f"a piece ends beyond {piece.file}")
+            self._records[name] = records
+        return self._records[name]
 
     @contextlib.contextmanager
     def _parsing(self) -> Iterator[None]:
@@ -206,9 +267,9 @@ class Manifest:
         return items
 
     def _check_files_are_covered(self) -> None:
-        """Each byte has one checksum, so no tensor can be larger than the files."""
+        """Check that each byte of each file is under exactly one checksum."""
         spans: dict[str, list[tuple[int, int]]] = {name: [] for name in self.files}
-        for name in self.tensors:
+        for name in self._records:
             for piece in self.pieces(name):
                 spans[piece.file].append((piece.offset, piece.nbytes))
         for name, file in self.files.items():
@@ -221,6 +282,16 @@ class Manifest:
 
 def _of_rank(items: list[Any], rank: int) -> Any:
     return items[rank if len(items) > 1 else 0]
+
+
+def _sorting_key(key: Any) -> tuple[bool, Any]:
+    return (False, key) if type(key) is int else (True, repr(key))
+
+
+def _checked_note(note: dict[str, Any]) -> dict[str, Any]:
+    for key, value in note.items():
+        _require(isinstance(value, _NOTE_TYPES.get(key, object)), f"the note {key} is malformed")
+    return note
 
 
 def _description(item: Any, pieces: tuple[Piece, ...] = ()) -> Record:

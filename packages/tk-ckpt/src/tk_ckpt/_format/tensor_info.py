@@ -24,6 +24,8 @@ class Piece(NamedTuple):
 
 
 class Record(NamedTuple):
+    """A whole tensor: its type, its layout when it was saved, and where its bytes are."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     device: str
@@ -36,15 +38,23 @@ class Record(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Sparse(NamedTuple):
+    layout: torch.layout
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
 @dataclass(eq=False, slots=True)
 class Stored:
-    """Stands for a tensor that has not been read, or for an array or bytes stored as one."""
+    """Stands for a tensor that has not been read, or for a value that is stored as one."""
 
     name: str
     rank: int
     record: Record
     kind: str = "tensor"
-    convert: Callable[[torch.Tensor], Any] | None = None
+    convert: Callable[[torch.Tensor], Any] | None = None  # Makes the value of the tensor.
+    sparse: Sparse | None = None  # What `convert` returns, if that is a sparse tensor.
+    generator: str | None = None  # If it is a `torch.Generator`'s state: the kind of device.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,6 +71,13 @@ class Stored:
 def is_tensor(value: object) -> bool:
     """Tell whether `value` is a tensor, read or not."""
     return value.kind == "tensor" if isinstance(value, Stored) else isinstance(value, torch.Tensor)
+
+
+def as_tensor(value: Any) -> Any:
+    """Return something with the `shape` and `dtype` of a dense or sparse tensor, or else None."""
+    if isinstance(value, Stored) and value.sparse:
+        return value.sparse
+    return value if is_tensor(value) else None
 
 
 def is_grid(boxes: Sequence[Box], shape: Sequence[int]) -> bool:

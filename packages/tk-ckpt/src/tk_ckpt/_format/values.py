@@ -1,8 +1,12 @@
 """Plain data as JSON and back, exactly. Tensors and arrays are stored apart, and named."""
 
 import base64
+import contextlib
+import dataclasses
+import enum
 import json
 import math
+import pathlib
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable
@@ -11,14 +15,35 @@ from typing import Any
 import numpy as np
 import torch
 
+from tk_ckpt import _torch
+from tk_ckpt._base import generators, records
 from tk_ckpt._base.tensors import DTYPES, dtype_name, identity, local, memory
 from tk_ckpt._base.tree import DICTS, MAX_DEPTH, Place, check_depth, label
+from tk_ckpt._format import sparse
+from tk_ckpt._format.stand_ins import Member, stand_in
 from tk_ckpt._format.tensor_info import Stored
 
 _FACTORIES = {None: None} | {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_PATHS = {
+    "Path": pathlib.Path,
+    "PurePosixPath": pathlib.PurePosixPath,
+    "PureWindowsPath": pathlib.PureWindowsPath,
+}
 _INLINE_BYTES = 4096
+
+Find = Callable[[str], Stored]
+# Returns the whole dict for a share, given its number and the ranks that hold parts of it.
+Join = Callable[[int, list[int] | None], dict[Any, Any]]
+
+
+@dataclasses.dataclass
+class Share:
+    """This rank's keys of a dict that is spread over `ranks`; None stands for all ranks."""
+
+    items: dict[Any, Any]
+    ranks: list[int] | None
 
 
 class Encoder:
@@ -26,6 +51,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
+        self.shares: list[Any] = []  # The JSON of each `Share`, which is stored beside the value.
         self._names: dict[Hashable, str] = {}
 
     def encode(self, value: Any, place: Place, *, key: bool = False) -> Any:
@@ -42,6 +68,9 @@ class Encoder:
         if kind is float:
             return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
         if isinstance(value, torch.Tensor) and not key:
+            if sparse.is_sparse(value) and not value.is_meta:
+                packed, fields = sparse.pack(value)
+                return {"sparse": {"tensor": self._add(packed, place)}, **fields}
             return {"tensor": self._add(value, place)}
         check_depth(place)
         if kind in DICTS:
@@ -57,6 +86,10 @@ class Encoder:
             if kind is deque:
                 return {"deque": items, "maxlen": value.maxlen}
             return items if kind is list else {kind.__name__: items}
+        if isinstance(value, enum.Enum | Member):
+            return self._member(value, place)
+        if record := records.kind_of(value):
+            return self._record(record, value, place, key)
         return self._rare(value, place, key)
 
     def _mapping(self, value: Any, place: Place) -> Any:
@@ -65,13 +98,45 @@ class Encoder:
             for key, item in value.items()
         ]
         node: dict[str, Any] = {type(value).__name__: pairs}
-        if hasattr(value, "_metadata"):
-            node["metadata"] = self.encode(value._metadata, (*place, "_metadata"), key=True)
+        if (versions := _torch.metadata(value)) is not None:
+            node["metadata"] = self.encode(versions, (*place, "_metadata"), key=True)
         if type(value) is defaultdict:
             if value.default_factory not in _FACTORIES.values():
                 raise _refusal(place, f"a defaultdict of {value.default_factory!r}")
             node["factory"] = value.default_factory and value.default_factory.__name__
         return node
+
+    def _member(self, member: Any, place: Place) -> Any:
+        kind = type(member)
+        if kind is Member:
+            node = {"enum": member.enum, "name": member.name}
+        else:
+            name = member.name if member.name in kind.__members__ else None
+            node = {"enum": kind.__name__, "name": name}
+        # The name is enough to find the member again, so its value may be any object.
+        with contextlib.suppress(TypeError if node["name"] else ()):  # type: ignore[arg-type]
+            node["value"] = self.encode(member.value, (*place, "value"), key=True)
+        return node
+
+    def _record(self, kind: str, record: Any, place: Place, key: bool) -> Any:
+        name, values = type(record).__name__, records.fields(record)
+        try:  # Write nothing that a reader would take for damage.
+            read_back = stand_in(kind, name, values)
+            if key:
+                hash(read_back)
+        except (TypeError, ValueError) as error:
+            raise _refusal(place, f"a {kind} that cannot be read back ({error})") from None
+        fields = {k: self.encode(item, (*place, k), key=key) for k, item in values.items()}
+        return {kind: name, "fields": fields}
+
+    def _generator(self, generator: Any, place: Place) -> Any:
+        kind = generators.generator_kind(generator)
+        if kind is None:
+            raise _refusal(place, f"a {type(generator).__name__} whose state is not a known kind")
+        state = self.encode(generators.get_state(generator), place)
+        if isinstance(generator, torch.Generator):
+            return state | {"generator": generator.device.type}
+        return {"generator": kind, "state": state}
 
     def _rare(self, value: Any, place: Place, key: bool) -> Any:
         kind = type(value)
@@ -92,6 +157,14 @@ class Encoder:
             return {"device": str(value)}
         if kind is np.ndarray or isinstance(value, np.generic):
             return self._numpy(value, place)
+        if isinstance(value, pathlib.PurePath) and kind.__module__.startswith("pathlib"):
+            flavor = next(name for name, path in _PATHS.items() if isinstance(value, path))
+            return {flavor: self.encode(str(value), place)}
+        if generators.is_generator(value) and not key:
+            return self._generator(value, place)
+        if kind is Share:
+            self.shares.append(self.encode(value.items, place))
+            return {"share": len(self.shares) - 1, "ranks": value.ranks}
         raise _refusal(place, f"of type {kind.__module__}.{kind.__qualname__}")
 
     def _numpy(self, value: Any, place: Place) -> Any:
@@ -116,7 +189,7 @@ class Encoder:
         if type(held) is not torch.Tensor:
             raise _refusal(place, f"a tensor of type {type(held).__qualname__}")
         if held.layout != torch.strided or held.is_quantized or held.is_nested or held.is_meta:
-            raise _refusal(place, "a sparse, quantized, nested or meta tensor")
+            raise _refusal(place, "a quantized, nested, MKL-DNN or meta tensor")
         tie = identity(tensor)
         if tie not in self._names:
             name = label(place)
@@ -127,7 +200,7 @@ class Encoder:
         return self._names[tie]
 
 
-def decode(node: Any, find: Callable[[str], Stored], depth: int = 0) -> Any:
+def decode(node: Any, find: Find, join: Join | None = None, depth: int = 0) -> Any:
     """Undo `Encoder.encode`. What lies in the data files comes back as `Stored`, yet unread."""
     if not isinstance(node, list | dict):
         return node
@@ -135,13 +208,15 @@ def decode(node: Any, find: Callable[[str], Stored], depth: int = 0) -> Any:
         raise ValueError(f"a value is nested more than {MAX_DEPTH} levels deep")
 
     def inner(child: Any) -> Any:
-        return decode(child, find, depth + 1)
+        return decode(child, find, join, depth + 1)
 
     if isinstance(node, list):
         return [inner(item) for item in node]
     tag, body = next(iter(node.items()))
     if tag == "tensor":
-        return find(body)
+        stored = find(body)
+        stored.generator = node.get("generator") and str(node["generator"])
+        return stored
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](map(inner, body))
     if tag == "deque":
@@ -153,12 +228,22 @@ def decode(node: Any, find: Callable[[str], Stored], depth: int = 0) -> Any:
         for key, item in body:
             value[inner(key)] = inner(item)
         if "metadata" in node:
-            value._metadata = inner(node["metadata"])
+            _torch.set_metadata(value, inner(node["metadata"]))
         return value
+    if tag in ("namedtuple", "dataclass", "namespace"):
+        return stand_in(tag, body, {name: inner(item) for name, item in node["fields"].items()})
+    if tag == "enum":
+        return Member(str(body), node["name"] and str(node["name"]), inner(node.get("value")))
+    if tag == "generator":
+        return generators.build_generator(body, inner(node["state"]))
+    if tag in _PATHS:
+        return _PATHS[tag](inner(body))
+    if tag == "share" and join:
+        return join(body, node["ranks"])
     return _decode_rare(tag, body, node, find)
 
 
-def _decode_rare(tag: str, body: Any, node: Any, find: Callable[[str], Stored]) -> Any:
+def _decode_rare(tag: str, body: Any, node: Any, find: Find) -> Any:
     match tag:
         case "int":
             return int(body, 16)
@@ -181,6 +266,8 @@ def _decode_rare(tag: str, body: Any, node: Any, find: Callable[[str], Stored]) 
             return DTYPES[body]
         case "device":
             return torch.device(body)
+        case "sparse":
+            return sparse.unpacking(find(body["tensor"]), node)
         case "scalar":
             return np.frombuffer(bytearray(base64.b64decode(body)), _dtype(node, find))[0]
         case "ndarray":
@@ -194,7 +281,7 @@ def _decode_rare(tag: str, body: Any, node: Any, find: Callable[[str], Stored]) 
     raise ValueError(f"unknown tag {tag!r}")
 
 
-def _dtype(node: Any, find: Callable[[str], Stored]) -> "np.dtype[Any]":
+def _dtype(node: Any, find: Find) -> "np.dtype[Any]":
     dtype = np.lib.format.descr_to_dtype(decode(node["descr"], find))
     if dtype.hasobject or dtype.subdtype or not dtype.itemsize:
         raise ValueError(f"an array cannot have dtype {dtype}")
@@ -207,6 +294,6 @@ def _text(data: bytes) -> str:
 
 def _refusal(place: Place, what: str) -> TypeError:
     return TypeError(
-        f"Cannot save '{label(place)}': it is {what}. Convert it to dense tensors, NumPy arrays or "
+        f"Cannot save '{label(place)}': it is {what}. Convert it to tensors, NumPy arrays or "
         "built-in data, or wrap it in an object with state_dict() and load_state_dict()."
     )

@@ -1,4 +1,4 @@
-"""Giving each saved tensor the shard, the layout and the device that its target needs."""
+"""Reading each saved tensor as the shard, in the layout and on the device that it is needed."""
 
 import functools
 from collections.abc import Hashable
@@ -16,7 +16,7 @@ Sharding = tuple[Any, tuple[Any, ...]]  # A device mesh and placements.
 
 
 class _Arrival:
-    """A tensor that is being read, and what is to become of it then."""
+    """A tensor that has been requested. Its `value` is there once the source has been read."""
 
     def __init__(
         self, source: Source, stored: Stored, sharding: Sharding | None, device: torch.device
@@ -30,12 +30,24 @@ class _Arrival:
         stored, data = self._stored, self._data
         del self._data
         if stored.convert:
-            return stored.convert(data)
+            value = stored.convert(data)
+            return value.to(self._device) if stored.sparse else value
         tensor = with_order(data, stored.record.order).to(self._device)
         if self._sharding is None:
             return tensor
         whole = with_order(torch.empty(stored.shape, device="meta"), stored.record.order)
         return _as_dtensor(tensor, whole, self._sharding)
+
+
+class _GeneratorArrival(_Arrival):
+    """A `torch.Generator`, which stays a state tensor if this process lacks its device."""
+
+    @functools.cached_property
+    def value(self) -> Any:
+        device = _saved_device(str(self._stored.generator))
+        if device.type != self._stored.generator:
+            return self._data
+        return torch.Generator(device).set_state(self._data)
 
 
 def _as_dtensor(shard: torch.Tensor, whole: torch.Tensor, sharding: Sharding) -> torch.Tensor:
@@ -65,14 +77,18 @@ class Placer:
         self._meshes = {t.device_mesh.ndim: t.device_mesh for t in tensors if is_dtensor(t)}
 
     def request(self, saved: Any, target: Target | None) -> Any:
-        """Return `saved` with its tensors on their way. Without a target they come whole."""
+        """Request the tensors in `saved`, for `arrived`. Without a target, shards are joined."""
 
         def request(at: Place, leaf: Any) -> Any:
             if not isinstance(leaf, Stored):
                 return leaf
             sharding = device = None
+            if target is not None and leaf.generator:
+                return _GeneratorArrival(self._source, leaf, None, torch.device("cpu"))
             if target is not None and leaf.convert is None:
                 sharding, device = self._sharding(target, at, leaf), target.device_for(at, leaf)
+            elif target is not None and leaf.sparse:
+                device = target.device_for(at, leaf)
             device = device or self._saved_device(leaf.record.device)
             key = leaf.rank, leaf.name, leaf.kind, sharding, device
             if key not in self._arrivals:

@@ -1,55 +1,56 @@
-"""Matching the live state with a source, and then changing all of it or none."""
+"""Pairing each live object with what a source holds for it, and checking that they fit."""
 
 import functools
 import logging
-import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any, Literal
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from tk_ckpt._base.tree import DICTS, SEQUENCES, Place, blaming, children, label, leaves, listing
+from tk_ckpt import _torch
+from tk_ckpt._base import records
+from tk_ckpt._base.tree import (
+    DICTS,
+    SEQUENCES,
+    Place,
+    blaming,
+    children,
+    label,
+    leaves,
+    listing,
+    replaced,
+)
 from tk_ckpt._format.manifest import ABSENT
-from tk_ckpt._format.tensor_info import Stored
+from tk_ckpt._format.values import Encoder, decode
 from tk_ckpt._job.ranks import Ranks
+from tk_ckpt._restore import fork, resize
+from tk_ckpt._restore.loading import Load, Loading
 from tk_ckpt._restore.placement import Placer, arrived, shard_like
 from tk_ckpt._restore.sources import Source, TorchFileSource
-from tk_ckpt._state import modules
-from tk_ckpt._state.capture import is_stateful
-from tk_ckpt._state.compare import differences, summary
-from tk_ckpt._state.in_place import Filled
+from tk_ckpt._state import advice, metrics, modules, optimizers, zero
+from tk_ckpt._state.baseline import Baseline, walk
+from tk_ckpt._state.classes import Classes
+from tk_ckpt._state.compare import summary
+from tk_ckpt._state.in_place import Updater
+from tk_ckpt._state.objects import is_stateful
+from tk_ckpt._state.parameters import named_tensors
 from tk_ckpt._state.per_rank import PerRank, Reshard
-from tk_ckpt._state.targets import DataTarget, ModuleTarget, OptimizerTarget, Target, target_for
+from tk_ckpt._state.targets import (
+    AttributesTarget,
+    DataTarget,
+    ModuleTarget,
+    OptimizerTarget,
+    Rebind,
+    Target,
+    target_for,
+)
 
 logger = logging.getLogger("tk.ckpt")
 
+# "resume" reads the run's own checkpoint. The others start a run from another's.
 Purpose = Literal["resume", "fallback", "fork"]
-Rebind = Callable[[Any], None] | None
-
-
-def _holds_objects(value: Any) -> bool:
-    return children(value) is not None and any(
-        isinstance(leaf, PerRank | torch.Generator) or is_stateful(leaf)
-        for _, leaf in leaves(value)
-    )
-
-
-def _below(saved: Any, keys: Place) -> Any:
-    for key in keys:
-        if type(saved) in DICTS:
-            saved = saved.get(key, ABSENT)
-        else:
-            inside = type(saved) in SEQUENCES and type(key) is int and key < len(saved)
-            saved = saved[key] if inside else ABSENT
-    return saved
-
-
-def _rebinder(container: Any, key: Any) -> Rebind:
-    if isinstance(container, tuple) or (
-        isinstance(container, Mapping) and not isinstance(container, MutableMapping)
-    ):
-        return None
-    return functools.partial(operator.setitem, container, key)
 
 
 class Plan:
@@ -62,39 +63,136 @@ class Plan:
         source: Source,
         ranks: Ranks,
         *,
-        purpose: Purpose = "resume",
+        baseline: Baseline,
+        purpose: Purpose,
     ) -> None:
-        self._purpose = purpose
-        self._source, self._ranks = source, ranks
+        self._state, self._source, self._ranks = state, source, ranks
+        self._baseline, self._purpose = baseline, purpose
         self._resized = source.world_size != ranks.size
         self._rank = 0 if self._resized else ranks.rank
-        self._value = functools.cache(source.value)
-        self._loads: list[tuple[Target, Any]] = []
+        self._value, self._notes = functools.cache(source.value), functools.cache(source.notes)
+        self._classes = Classes(self._live_values())
+        self._loads: list[Load] = []
         self._reshards: list[tuple[Place, Any, Rebind, Reshard, Any]] = []
-        self._undo: list[Callable[[], None]] = []
+        self._resizes: dict[Target, resize.Attributes] = {}
+        self._objects: set[str] = set()  # The places of the live stateful objects.
+        self._updater = Updater()
+        self._loading: Loading | None = None
+        self._warnings: list[str] = []
 
-        if unknown := [name for name in skip if name not in state and name not in source.names]:
-            raise ValueError(
-                f"skip names {listing(map(repr, unknown))}, but state has {listing(state, 20)}."
-            )
-        wanted = [name for name in state if name not in skip]
-        if lacking := [name for name in wanted if name not in source.names]:
-            raise ValueError(
-                f"{source.path} has no entry {listing(map(repr, lacking))}; it has "
-                f"{listing(source.names, 20)}. Restore with skip={lacking!r} to leave out what is "
-                "new."
-            )
+        wanted = sorted(name for name in state if name not in skip)
+        self._check_names(wanted, skip)
         for name in wanted:
-            self._match((name,), state[name], _rebinder(state, name))
+            self._match((name,), state[name], _rebinder(state, name, None))
+            for place, value in walk(state[name], (name,)):
+                if is_stateful(value):
+                    self._objects.add(label(place))
+                elif self._note(place).get("in_place"):
+                    self._updater.mutated.add(id(value))
+        if purpose == "fork":
+            fork.join_schedulers([target for target, _ in self._loads])
+        if purpose == "resume":
+            self._check_for_dropped(wanted, skip)
         placer = Placer(source, [target for target, _ in self._loads])
         self._loads = [(target, placer.request(saved, target)) for target, saved in self._loads]
         self._reshards = [(*rest, placer.request(saved, None)) for *rest, saved in self._reshards]  # type: ignore[misc]
 
     def devices(self) -> set[torch.device]:
-        return {tensor.device for target, _ in self._loads for tensor in target.tensors.values()}
+        targets = (target for target, _ in self._loads if not isinstance(target, AttributesTarget))
+        return {tensor.device for target in targets for tensor in target.tensors.values()}
+
+    def load_what_can_fail(self) -> list[str]:
+        """With the source read: run the users' own loading code. `undo` takes it back.
+
+        Returns:
+            This rank's warnings, for `warn`.
+        """
+        self._loads = [(target, arrived(saved)) for target, saved in self._loads]
+        for target, saved in self._loads:
+            if target in self._resizes:
+                self._resizes[target].merge(saved)
+        for place, live, rebind, reshard, states in self._reshards:
+            with blaming(place):
+                saved = reshard(arrived(states), self._ranks.rank, self._ranks.size)
+            self._pair_all(place, live, rebind, saved)
+        self._loading = Loading(self._loads, self._updater)
+        self._loading.load_what_can_fail()
+        of_targets = [text for target, _ in self._loads for text in target.warnings]
+        return [*self._warnings, *self._classes.warnings.values(), *of_targets]
+
+    @staticmethod
+    def warn(by_rank: list[list[str]]) -> list[None]:
+        """On rank 0, once all ranks have loaded: log each of their warnings once."""
+        for text in dict.fromkeys(text for texts in by_rank for text in texts):
+            logger.warning("%s", text)
+        return [None] * len(by_rank)
+
+    def undo(self) -> None:
+        if self._loading is not None:
+            self._loading.undo()
+
+    def load_the_rest(self) -> None:
+        """Make the changes that have been checked, and cannot fail."""
+        assert self._loading is not None
+        self._loading.load_the_rest()
+
+    def _check_names(self, wanted: list[str], skip: Collection[str]) -> None:
+        state, source = self._state, self._source
+        if unknown := [name for name in skip if name not in state and name not in source.names]:
+            raise ValueError(
+                f"skip names {listing(map(repr, unknown))}, but state has {listing(state, 20)}."
+            )
+        if lacking := [name for name in wanted if name not in source.names]:
+            raise ValueError(
+                f"{source.path} has no entry {listing(map(repr, lacking))}; it has "
+                f"{listing(source.names, 20)}. {advice.with_new(*lacking)}"
+            )
+
+    def _check_for_dropped(self, wanted: list[str], skip: Collection[str]) -> None:
+        """Warn of saved state that nothing live takes, as when a script adds it in mid-run."""
+        source = self._source
+        if self._ranks.rank == self._rank and (
+            dropped := [
+                name
+                for name in source.names
+                if name not in self._state and name not in skip and source.has(name, self._rank)
+            ]
+        ):
+            self._warnings.append(
+                f"The checkpoint has {listing(map(repr, dropped))}, which state lacks, so a run "
+                "that goes on from here loses that. To resume exactly, put each entry in state "
+                "before restore(), as None if need be. A script that only reads can name them in "
+                "skip=, or use read_checkpoint()."
+            )
+        objects = {label(t.place) for t, _ in self._loads if not isinstance(t, DataTarget)}
+        objects |= self._objects  # With those that wait to be resharded.
+        # With no live object at all, the script is reading state dicts on purpose.
+        for name in wanted if self._objects else ():
+            for place, note in self._notes(name, self._rank).items():
+                if "class" in note and place not in objects:
+                    self._warnings.append(
+                        f"'{place}' was a {note['class']} at the save, but state has no object "
+                        "there now, so it comes back as a bare state dict. Build the object and "
+                        "put it there before restore(), also if it is not in use yet."
+                    )
+
+    def _live_values(self) -> Iterator[Any]:
+        """Yield the live data and objects, and the objects' state dicts."""
+        for name in sorted(self._state):
+            for _, value in [(name, self._state[name]), *leaves(self._state[name])]:
+                yield value.obj if isinstance(value, PerRank) else value
+                if is_stateful(value) and not isinstance(value, torch.nn.Module | Optimizer):
+                    yield target_for((name,), value, None).current
+
+    @functools.cached_property
+    def _named_tensors(self) -> dict[str, torch.Tensor]:
+        return named_tensors(self._state)
 
     def _saved(self, place: Place, rank: int) -> Any:
         return _below(self._value(place[0], rank), place[1:])
+
+    def _note(self, place: Place, rank: int | None = None) -> dict[str, Any]:
+        return self._notes(place[0], self._rank if rank is None else rank).get(label(place), {})
 
     def _match(self, place: Place, live: Any, rebind: Rebind) -> None:
         """Pair `live` with this rank's saved value, or set it aside to be resharded."""
@@ -107,14 +205,18 @@ class Plan:
             states = [self._saved(place, rank) for rank in range(self._source.world_size)]
             if any(saved is ABSENT for saved in states):
                 raise self._lacking(place)
+            states = [self._classes.apply(saved, live, place) for saved in states]
             self._reshards.append((place, live, rebind, reshard, states))
+            if isinstance(live, torch.nn.Module | Optimizer):
+                self._pair_attributes(target_for(place, live, rebind))
         elif self._resized and marked:
             raise self._cannot_resize(place, "is marked PerRank")
         elif _holds_objects(live):
-            for child in self._children(place, live, self._saved(place, self._rank)):
+            for child in self._children(place, live, rebind, self._saved(place, self._rank)):
                 self._match(*child)
         else:
             target = self._pair(place, live, rebind, self._saved(place, self._rank))
+            self._pair_attributes(target)
             if self._resized and self._source.varies(place[0]):
                 self._check_replicated(target)
 
@@ -123,104 +225,200 @@ class Plan:
         if isinstance(live, PerRank):
             live, rebind = live.obj, functools.partial(setattr, live, "obj")
         if _holds_objects(live):
-            for at, item, rebind_item in self._children(place, live, saved):
+            for at, item, rebind_item in self._children(place, live, rebind, saved):
                 self._pair_all(at, item, rebind_item, _below(saved, at[-1:]))
         else:
-            self._pair(place, live, rebind, saved, whole=True)
+            self._pair(place, live, rebind, saved, resharded=True)
 
-    def _children(self, place: Place, live: Any, saved: Any) -> Iterator[tuple[Place, Any, Rebind]]:
+    def _children(
+        self, place: Place, live: Any, rebind: Rebind, saved: Any
+    ) -> Iterator[tuple[Place, Any, Rebind]]:
+        items = dict(children(live) or ())
         if type(live) in DICTS and type(saved) in DICTS:
-            items = dict.fromkeys(saved) | dict(live)
-        elif type(live) in SEQUENCES and type(saved) in SEQUENCES and len(live) == len(saved):
-            items = dict(enumerate(live))
-        else:
-            raise ValueError(
-                f"'{label(place)}' is a {type(live).__name__} of {len(live)} but was saved as "
-                f"{summary(saved)}."
+            items = (
+                dict.fromkeys(self._classes.apply(dict.fromkeys(saved), None, place), ABSENT)
+                | items
             )
-        return (((*place, key), item, _rebinder(live, key)) for key, item in items.items())
+        elif records.kind_of(live) and records.kind_of(live) == records.kind_of(saved):
+            if not isinstance(live, tuple):
+                items = dict.fromkeys(records.fields(saved), ABSENT) | items
+        elif not (type(live) in SEQUENCES and type(saved) in SEQUENCES and len(live) == len(saved)):
+            raise ValueError(
+                f"'{label(place)}' is a {type(live).__name__} of {len(items)} but was saved as "
+                f"{summary(saved)}. Before restore(), give it the objects that it had at the save."
+            )
+        holder = [live]  # A tuple or a frozen dataclass is replaced at each change.
+        for key, item in items.items():
+            yield (*place, key), item, _rebinder(live, key, rebind, holder)
 
     def _pair(
-        self, place: Place, live: Any, rebind: Rebind, saved: Any, whole: bool = False
+        self, place: Place, live: Any, rebind: Rebind, saved: Any, resharded: bool = False
     ) -> Target:
         if saved is ABSENT:
             raise self._lacking(place)
         with blaming(place):
             target = target_for(place, live, rebind)
-        if whole:
+        note, forking = self._note(place), self._purpose == "fork"
+        if resharded:
             saved = shard_like(target, saved)
-        if isinstance(target, OptimizerTarget) and not whole:
-            target.then = self._source.parameters(place[0], self._rank, label(place))
+        else:
+            saved = self._classes.apply(saved, target.current, place)
+        if isinstance(target, OptimizerTarget):
+            then = (
+                None if resharded else self._source.parameters(place[0], self._rank, label(place))
+            )
+            saved = target.match(saved, then, note, self._named_tensors, regroup=forking)
         if isinstance(target, ModuleTarget) and isinstance(self._source, TorchFileSource):
             saved = modules.match_foreign_keys(saved, target.current)
+        if forking and not isinstance(target, ModuleTarget | DataTarget):
+            saved = fork.with_own_options(target, saved)
+            target = fork.for_scheduler(target, saved, note)
+        if isinstance(live, Optimizer) or (isinstance(live, LRScheduler) and not forking):
+            _check_class(target, saved, note)
         target.check(saved)
         self._loads.append((target, saved))
         return target
 
+    def _pair_attributes(self, of: Target) -> None:
+        """Pair the state that a module or an optimizer keeps out of its state dict."""
+        place, obj = of.place, of.obj
+        if not isinstance(obj, torch.nn.Module | Optimizer):
+            return
+        if not self._note(place):  # The source has only state dicts.
+            parts = obj.modules() if isinstance(obj, torch.nn.Module) else ()
+            if self._purpose == "resume" and any(map(metrics.is_metric, parts)):
+                of.warnings.append(
+                    f"The metrics in '{label(place)}' start from zero: the checkpoint is from a "
+                    "release that did not save them. Later checkpoints do."
+                )
+            return
+        target = AttributesTarget(of)
+        inner = optimizers.hidden_optimizers(obj) if isinstance(obj, Optimizer) else {}
+        saved = dict(self._note(place).get("attributes", {}))
+        for path in inner.keys() & saved.keys():
+            self._pair((*place, path), inner[path], None, saved[path])
+        if self._resized:
+            ranks = range(self._source.world_size)
+            by_rank = [self._note(place, rank).get("attributes", {}) for rank in ranks]
+            by_rank = [{k: v for k, v in one.items() if k not in inner} for one in by_rank]
+            moving = resize.Attributes(target, by_rank, self._ranks.rank, self._ranks.size)
+            saved, self._resizes[target] = moving.saved, moving
+        saved = {path: value for path, value in saved.items() if path not in inner}
+        homeless = [p for p in saved if not isinstance(p, str) or target.owner_of(p)[0] is None]
+        if homeless and self._purpose == "resume":
+            target.warnings.append(
+                f"'{label(place)}' has no part that could take the saved {listing(homeless, 3)}, "
+                "which is lost. Before restore(), give it the parts that it had at the save."
+            )
+        saved = {path: value for path, value in saved.items() if path not in homeless}
+        # What was still as the script had set it at the save may have changed here since.
+        first_values = {
+            path + name: value
+            for path, owner in target.owners.items()
+            for name, value in self._baseline.changed_settings(owner.obj).items()
+        }
+        if saved or first_values or target.warnings:
+            saved = self._classes.apply(saved, target.current, place)
+            self._loads.append((target, first_values | saved))
+
     def _check_replicated(self, target: Target) -> None:
         """On a new world size, unmarked state takes rank 0's value only if that loses nothing."""
-
-        def compare(a: Stored, b: Stored) -> str | None:
-            return None if a.record.pieces == b.record.pieces else "values"
-
         place = target.place
-        first, *others = (self._saved(place, rank) for rank in range(self._source.world_size))
+        values = [self._saved(place, rank) for rank in range(self._source.world_size)]
         if self._ranks.rank == 0:  # It keeps what only it had, such as a table that it writes.
-            others = [other for other in others if other is not ABSENT]
-        differing = {at: 0 for other in others for at, _ in differences(first, other, (), compare)}
-        buffers = modules.buffer_keys(target.obj) if isinstance(target, ModuleTarget) else set()
-        if rest := [label(place + at) for at in differing if not (at and at[0] in buffers)]:
+            values = [value for value in values if value is not ABSENT]
+        differing = resize.differing_places(values)
+        pairs = zip(differing, resize.is_buffer(target, differing), strict=True)
+        if rest := [label(place + at) for at, is_buffer in pairs if not is_buffer]:
             raise self._cannot_resize(place, f"differs by rank (at {listing(rest, 3)})")
         if differing:
-            logger.warning(
-                "The buffers %s of '%s' differ by rank, and the world size has changed. All ranks "
-                "take rank 0's, as DDP does before each forward pass.",
-                listing((at[0] for at in differing), 3),
-                label(place),
+            target.warnings.append(
+                f"The buffers {listing(map(label, differing), 3)} of '{label(place)}' differ by "
+                "rank, and the world size has changed. All ranks take rank 0's, as DDP does "
+                "before each forward pass."
             )
 
     def _lacking(self, place: Place) -> ValueError:
         return ValueError(
-            f"{self._source.path} has nothing for '{label(place)}' on this rank. Restore with "
-            f"skip=[{place[0]!r}] to leave it out."
+            f"{self._source.path} has nothing for '{label(place)}' on this rank. "
+            + advice.with_new(place[0])
         )
 
     def _cannot_resize(self, place: Place, why: str) -> ValueError:
         return ValueError(
             f"'{label(place)}' {why}, and was saved with world size {self._source.world_size}, "
-            f"not {self._ranks.size}. Give it PerRank(..., reshard=function), or restore with "
-            f"skip=[{place[0]!r}]."
+            f"not {self._ranks.size}. Start {self._source.world_size} ranks, or give it "
+            f"PerRank(..., reshard=function). {advice.without(place[0])}"
         )
 
-    def load_what_can_fail(self) -> None:
-        """With the source read: run the users' own loading code. `undo` takes it back."""
-        self._loads = [(target, arrived(saved)) for target, saved in self._loads]
-        for place, live, rebind, reshard, states in self._reshards:
-            with blaming(place):
-                saved = reshard(arrived(states), self._ranks.rank, self._ranks.size)
-            self._pair_all(place, live, rebind, saved)
-        loads = [(target, saved) for target, saved in self._loads if target.can_fail]
-        backups = [target.backup() for target, _ in loads]
-        for (target, saved), undo in zip(loads, backups, strict=True):
-            # Optimizers are put back last, since putting back a scheduler sets their rates.
-            last = isinstance(target, OptimizerTarget)
-            self._undo.insert(len(self._undo) if last else 0, undo)
-            with blaming(target.place):
-                target.load(saved, {})
 
-    def undo(self) -> None:
-        for undo in self._undo:
-            try:
-                undo()
-            except Exception:
-                logger.exception("An object did not take back its own state.")
+def _check_class(target: Target, saved: Any, note: dict[str, Any]) -> None:
+    """Catch what an optimizer's or a scheduler's own loading would accept without a word."""
+    name, kind = label(target.place), zero.class_name(target.obj)
+    if note.get("class", kind) != kind:
+        target.warnings.append(
+            f"'{name}' is a {kind}, but takes the state of a {note['class']}. If the script "
+            "switches in mid-run, keep both in state from the start. "
+            + advice.without(target.place[0])
+        )
+    if _count_lambdas(saved) > _count_lambdas(target.current):
+        raise ValueError(
+            f"The scheduler '{name}' has a function for fewer parameter groups than at the save. "
+            + advice.UNFREEZING
+        )
 
-    def load_the_rest(self) -> None:
-        """Copy into tensors and rebind plain data, which has been checked and cannot fail."""
-        filled: Filled = {}
-        # Modules go first: a dict that starts out with a model's tensors must not overwrite them.
-        for target, saved in sorted(self._loads, key=lambda load: isinstance(load[0], DataTarget)):
-            if not target.can_fail:
-                target.load(saved, filled)
-            elif isinstance(target, ModuleTarget):
-                target.claim(saved, filled)
+
+def _count_lambdas(state: Any) -> int:
+    if not isinstance(state, dict):
+        return 0
+    parts = _torch.inner_schedulers(state)
+    return max([len(state.get("lr_lambdas", ())), *map(_count_lambdas, parts)])
+
+
+def _holds_objects(value: Any) -> bool:
+    return children(value) is not None and any(
+        isinstance(leaf, PerRank) or is_stateful(leaf) for _, leaf in leaves(value)
+    )
+
+
+def _below(saved: Any, keys: Place) -> Any:
+    for key in keys:
+        if records.kind_of(saved):
+            saved = records.fields(saved).get(key, ABSENT)
+        elif type(saved) in DICTS:
+            saved = saved.get(key if key in saved else _as_saved(key), ABSENT)
+        else:
+            inside = type(saved) in SEQUENCES and type(key) is int and key < len(saved)
+            saved = saved[key] if inside else ABSENT
+    return saved
+
+
+def _as_saved(key: Any) -> Any:
+    """Return a live dict's key as it is read back: an enum's member, say, as a `Member`."""
+    no_tensors: dict[str, Any] = {}
+    return decode(Encoder().encode(key, (), key=True), no_tensors.__getitem__)
+
+
+def _rebinder(container: Any, key: Any, outer: Rebind, holder: list[Any] | None = None) -> Rebind:
+    """Return what replaces one item. `outer` replaces the container, which `holder` holds."""
+    is_record = bool(records.kind_of(container))
+
+    def in_place(value: Any) -> None:
+        if is_record:
+            values = records.fields(container) | {key: value}
+            records.assign(container, {k: v for k, v in values.items() if v is not ABSENT})
+        elif value is ABSENT:
+            del container[key]
+        else:
+            container[key] = value
+
+    def by_copy(value: Any) -> None:
+        assert holder is not None
+        assert outer is not None
+        holder[0] = replaced(holder[0], {key: value})
+        outer(holder[0])
+
+    if isinstance(container, tuple) or (is_record and records.is_frozen(container)):
+        return by_copy if outer is not None and holder is not None else None
+    immutable = isinstance(container, Mapping) and not isinstance(container, MutableMapping)
+    return None if immutable else in_place

@@ -14,8 +14,9 @@ from tk_ckpt._format.manifest import DamagedError, Manifest
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.setting import changes, current_setting
 from tk_ckpt._reader import Reader
-from tk_ckpt._restore.plan import Plan
+from tk_ckpt._restore.plan import Plan, Purpose
 from tk_ckpt._restore.sources import CheckpointSource, Source, TorchFileSource
+from tk_ckpt._state.baseline import Baseline
 from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file, open_folder, resolve
 
 logger = logging.getLogger("tk.ckpt")
@@ -154,8 +155,11 @@ def _check_fork(directory: Path, source: Path) -> None:
 class Restore:
     """One call of `restore` or `fork`, on one rank."""
 
-    def __init__(self, state: Mapping[str, Any], request: Request, ranks: Ranks) -> None:
+    def __init__(
+        self, state: Mapping[str, Any], request: Request, ranks: Ranks, baseline: Baseline
+    ) -> None:
         self._state, self._request, self._ranks = state, request, ranks
+        self._baseline = baseline
         self._search = _Search(request)
         self._reader: Reader | None = None
 
@@ -170,7 +174,7 @@ class Restore:
         for damage in choice.get("damage", ()):
             logger.warning("%s Falling back to step %d.", damage, source.step)
         try:
-            ranks.meet(self._plan.load_what_can_fail)
+            ranks.meet(self._plan.load_what_can_fail, Plan.warn)
         except BaseException:
             self._plan.undo()
             raise
@@ -187,7 +191,7 @@ class Restore:
                 "as it was.",
                 "; ".join(changed),
             )
-        return Restored(source.step, source.path, choice["later"], None)
+        return Restored(source.step, source.path, choice["later"], manifest.forked_from)
 
     def _read(self, choice: dict[str, Any]) -> bool:
         """Read this rank's part of a source, and tell whether all of the source is sound."""
@@ -241,4 +245,7 @@ class Restore:
             raise FileNotFoundError(f"{source.path} holds step {source.step}, not {request.step}.")
         skip = () if request.fork and own else request.skip
         self._source = source
-        self._plan = Plan(self._state, skip, source, self._ranks)
+        purpose: Purpose = "resume" if own else "fork" if request.fork else "fallback"
+        self._plan = Plan(
+            self._state, skip, source, self._ranks, baseline=self._baseline, purpose=purpose
+        )

@@ -13,6 +13,7 @@ from tk_ckpt._foreign import Placeholder, read_torch_file
 from tk_ckpt._format.manifest import ABSENT
 from tk_ckpt._format.tensor_info import Record, Stored
 from tk_ckpt._reader import Reader
+from tk_ckpt._state import advice
 
 
 class CheckpointSource:
@@ -20,7 +21,8 @@ class CheckpointSource:
         manifest = reader.manifest
         self.path, self.step, self.world_size = manifest.folder, manifest.step, manifest.world_size
         self.names = list(manifest.entries)
-        self.value, self.varies = manifest.value, manifest.varies
+        self.has, self.value, self.varies = manifest.has, manifest.value, manifest.varies
+        self.notes = manifest.notes
         self.parameters, self.request = manifest.parameters, reader.request
 
 
@@ -50,6 +52,12 @@ class TorchFileSource:
     def value(self, entry: str, rank: int) -> Any:
         return map_leaves(self._stored, self._entries.get(entry, ABSENT), (entry,))
 
+    def has(self, entry: str, rank: int) -> bool:
+        return entry in self._entries
+
+    def notes(self, entry: str, rank: int) -> dict[str, dict[str, Any]]:
+        return {}
+
     def varies(self, entry: str) -> bool:
         return False
 
@@ -65,7 +73,7 @@ class TorchFileSource:
         if isinstance(leaf, Placeholder):
             raise ValueError(
                 f"'{label(place)}' in {self.path} is a {leaf.name}, which only the file's code "
-                f"could rebuild. Restore with skip=[{place[0]!r}]."
+                f"could rebuild. {advice.without(place[0])}"
             )
         if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
             return leaf

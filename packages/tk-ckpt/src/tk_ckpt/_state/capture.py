@@ -1,34 +1,29 @@
-"""Live state as plain data and named tensors. Nothing is copied yet."""
+"""Live state as JSON and named tensors. The tensors are not copied yet."""
 
+import functools
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
-from tk_ckpt._base.tree import Place, blaming, label, map_leaves
-from tk_ckpt._format.values import Encoder
-from tk_ckpt._state import modules, optimizers
+from tk_ckpt._base.generators import is_generator
+from tk_ckpt._base.tensors import describe
+from tk_ckpt._base.tree import Place, blaming, label, listing, map_leaves
+from tk_ckpt._format.values import Encoder, Share
+from tk_ckpt._state import attributes, metrics, optimizers, zero
+from tk_ckpt._state.baseline import Baseline, walk
+from tk_ckpt._state.objects import is_from_torch_or_tk, is_per_rank, is_stateful, state_of
+from tk_ckpt._state.parameters import named_tensors
 from tk_ckpt._state.per_rank import PerRank
+
+logger = logging.getLogger("tk.ckpt")
 
 
 class Capture(NamedTuple):
     entries: dict[str, Any]  # By name: {"per_rank": bool, "value": {"data": JSON, ...}}.
     tensors: dict[str, torch.Tensor]  # The live tensors that the JSON names.
-
-
-def is_stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def is_per_rank(value: object) -> bool:
-    return isinstance(value, PerRank) or hasattr(value, "reshard_state")
-
-
-def state_of(obj: Any) -> Any:
-    """Return the state of a stateful object or a generator, as it is saved."""
-    if isinstance(obj, torch.Generator):
-        return obj.get_state()
-    return modules.state_dict(obj) if isinstance(obj, torch.nn.Module) else obj.state_dict()
 
 
 def check_names(state: Mapping[str, Any]) -> None:
@@ -42,42 +37,148 @@ def check_names(state: Mapping[str, Any]) -> None:
             raise TypeError(f"The names in state must be strings, and {name!r} is not.")
 
 
-def capture(state: Mapping[str, Any]) -> Capture:
-    """Describe each entry of `state`. Raises TypeError, by name, for what cannot be saved."""
+def capture(state: Mapping[str, Any], baseline: Baseline | None = None) -> Capture:
+    """Describe each entry of `state`. Raises TypeError, by name, for what cannot be saved.
+
+    With the run's `baseline`, rank 0 also warns once of each piece of state that is left out.
+    """
     check_names(state)
-    encoder = Encoder()
-    entries = {name: _capture_entry(name, value, encoder) for name, value in state.items()}
-    return Capture(entries, encoder.tensors)
+    capturing = _Capturing(state, baseline or Baseline({}))
+    entries = {name: capturing.entry(name, value) for name, value in state.items()}
+    if baseline is not None:
+        for place, text in capturing.left_out.items():
+            if place not in baseline.told and _rank() == 0:
+                logger.warning("%s", text)
+            baseline.told.add(place)
+    return Capture(entries, capturing.encoder.tensors)
 
 
 def saved_form(value: Any) -> Any:
-    """Return `value` with each object replaced by its state. The tensors are the live ones."""
+    """Return `value` with each object replaced by its state. The tensors are the live ones.
 
-    def export(_: Place, leaf: Any) -> Any:
+    An object that has state outside its state dict becomes a pair of that dict and the rest.
+    """
+    capturing = _Capturing({}, Baseline({}))
+
+    def export(place: Place, leaf: Any) -> Any:
         if isinstance(leaf, PerRank):
             return saved_form(leaf.obj)
-        return state_of(leaf) if is_stateful(leaf) or isinstance(leaf, torch.Generator) else leaf
+        if isinstance(leaf, torch.Generator):
+            return leaf.get_state()
+        if not is_stateful(leaf):
+            return leaf
+        state = state_of(leaf)
+        hidden = capturing.hidden_state(place, leaf, state)
+        return (state, hidden) if hidden else state
 
     return map_leaves(export, value)
 
 
-def _capture_entry(name: str, value: Any, encoder: Encoder) -> dict[str, Any]:
-    per_rank = False
-    parameters = {}
+def _rank() -> int:
+    distributed = torch.distributed
+    return (
+        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+    )
 
-    def export(place: Place, leaf: Any) -> Any:
-        nonlocal per_rank
-        per_rank = per_rank or is_per_rank(leaf)
-        if isinstance(leaf, PerRank):
-            return map_leaves(export, leaf.obj, place)
-        if not is_stateful(leaf) and not isinstance(leaf, torch.Generator):
-            return leaf
-        with blaming(place):
-            if isinstance(leaf, torch.optim.Optimizer):
-                parameters[label(place)] = optimizers.describe_parameters(leaf)
-            return state_of(leaf)
 
-    saved = {"data": encoder.encode(map_leaves(export, value, (name,)), (name,))}
-    if parameters:
-        saved["parameters"] = parameters
-    return {"per_rank": per_rank, "value": saved}
+class _Capturing:
+    def __init__(self, state: Mapping[str, Any], baseline: Baseline) -> None:
+        self._state, self._baseline = state, baseline
+        self.encoder = Encoder()
+        self.left_out: dict[str, str] = {}  # Warnings, by place.
+
+    def entry(self, name: str, value: Any) -> dict[str, Any]:
+        per_rank = False
+        notes = {
+            at: self._baseline.changes(obj)
+            for at, obj in walk(value, (name,))
+            if not is_stateful(obj)
+        }
+        parameters = {}
+
+        def export(place: Place, leaf: Any) -> Any:
+            nonlocal per_rank
+            if type(leaf) is torch.Tensor:
+                return leaf
+            per_rank = per_rank or is_per_rank(leaf)
+            if isinstance(leaf, PerRank):
+                return map_leaves(export, leaf.obj, place)
+            if not is_stateful(leaf):
+                return leaf
+            with blaming(place):
+                state = state_of(leaf)
+                notes[place] = self._note(place, leaf, state)
+                if isinstance(leaf, Optimizer):
+                    inner = optimizers.hidden_optimizers(leaf).items()
+                    for at, one in [(place, leaf), *(((*place, k), v) for k, v in inner)]:
+                        parameters[label(at)] = list(map(describe, optimizers.parameters(one)))
+            if zero.is_zero(leaf):
+                return state | {"state": Share(state["state"], zero.ranks_of(leaf))}
+            return state
+
+        encoder, encoder.shares = self.encoder, []
+        saved = {"data": encoder.encode(map_leaves(export, value, (name,)), (name,))}
+        extras = {
+            "parameters": parameters,
+            "notes": {label(at): encoder.encode(note, at) for at, note in notes.items() if note},
+            "shares": encoder.shares,
+        }
+        return {"per_rank": per_rank, "value": saved | {k: v for k, v in extras.items() if v}}
+
+    def _note(self, place: Place, obj: Any, state: Any) -> dict[str, Any]:
+        note = {"class": zero.class_name(obj), **self._baseline.changes(obj)}
+        if isinstance(obj, Optimizer):
+            note["names"] = [self._names.get(id(p)) for p in optimizers.parameters(obj)]
+        if hidden := self.hidden_state(place, obj, state):
+            note["attributes"] = hidden
+        return note
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return {id(tensor): name for name, tensor in reversed(named_tensors(self._state).items())}
+
+    def hidden_state(self, place: Place, obj: Any, state: Any) -> dict[str, Any]:
+        """Return the state that `obj` keeps out of its state dict, by the attributes' paths."""
+        empty = state is None or (isinstance(state, Mapping) and not state)
+        if not isinstance(obj, torch.nn.Module | Optimizer):
+            if empty and not is_from_torch_or_tk(obj):
+                self._check_stateless(place, obj)
+            return {}
+        parameters = optimizers.parameters(obj) if isinstance(obj, Optimizer) else []
+        ids = set(map(id, parameters))
+        found, lost = {}, []
+        for path, owner in attributes.owners(obj, parameters, empty).items():
+            always = metrics.state_names(owner.obj) if metrics.is_metric(owner.obj) else ()
+            for name, value in owner.values().items():
+                if name not in always and self._baseline.is_setting(owner.obj, name, value):
+                    continue
+                if isinstance(obj, Optimizer) and value is getattr(owner.obj, "state", ()):
+                    continue
+                if attributes.is_data(saved := attributes.to_saved(value, parameters), ids):
+                    found[path + name] = saved
+                elif attributes.holds_state(value, ids):
+                    lost.append(path + name)
+        if isinstance(obj, Optimizer):
+            found |= {k: v.state_dict() for k, v in optimizers.hidden_optimizers(obj).items()}
+        # Whoever gave an optimizer a `state_dict` of its own has presumably seen to the rest.
+        if lost and not (isinstance(obj, Optimizer) and optimizers.overrides(obj, "state_dict")):
+            self._leave_out(place, obj, "its state dict lacks", lost)
+        return found
+
+    def _check_stateless(self, place: Place, obj: Any) -> None:
+        """An object of unknown kind is not restored behind its back, as it may own resources."""
+        moving = [
+            name
+            for name, value in getattr(obj, "__dict__", {}).items()
+            if isinstance(value, torch.Tensor)
+            or is_generator(value)
+            or self._baseline.has_changed(obj, name, value)
+        ]
+        if moving:
+            self._leave_out(place, obj, "its state dict is empty, yet it has", moving)
+
+    def _leave_out(self, place: Place, obj: Any, why: str, names: list[str]) -> None:
+        self.left_out[label(place)] = (
+            f"'{label(place)}' will not resume exactly: {why} {listing(names)}. Make "
+            f"{type(obj).__name__}.state_dict() return that, and load_state_dict() restore it."
+        )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tk_ckpt._base import generators, records
 from tk_ckpt._base.tensors import dtype_name
 from tk_ckpt._base.tree import DICTS, SEQUENCES, Place
 from tk_ckpt._format.manifest import ABSENT
@@ -20,13 +21,19 @@ def summary(value: Any) -> str:
     if value is ABSENT:
         return "absent"
     if isinstance(value, Stored):
-        if value.kind.startswith("ndarray"):
+        if value.generator:
+            return f"torch.Generator({value.generator})"
+        if value.kind.startswith(("ndarray", "sparse")):
             return value.kind
         return (
             f"{dtype_name(value.dtype) if value.kind == 'tensor' else value.kind} {[*value.shape]}"
         )
     if type(value) in DICTS or type(value) in SEQUENCES:
         return f"{type(value).__name__} of {len(value)}"
+    if records.kind_of(value):
+        return f"{type(value).__name__} of {len(records.fields(value))} fields"
+    if generators.is_generator(value):
+        return str(generators.generator_kind(value))
     if type(value) is int and value.bit_length() > 128:
         return f"int of {value.bit_length()} bits"
     try:
@@ -45,7 +52,17 @@ def _bits(value: Any) -> Any:
         return value.dtype, value.tobytes()
     if kind in (tuple, set, frozenset):
         return kind, (tuple if kind is tuple else frozenset)(map(_bits, value))
+    if records.kind_of(value):
+        return kind.__name__, _bits(tuple(records.fields(value).items()))
     return kind, value
+
+
+def _stream(generator: Any) -> Any:
+    """Return a generator's state, less a seed that has not been used to spawn others."""
+    state = generators.get_state(generator)
+    if isinstance(state, dict) and not (state.get("seed_seq") or {}).get("n_children_spawned"):
+        state.pop("seed_seq", None)  # NumPy's `jumped()` gives a generator a random one.
+    return state
 
 
 def differences(
@@ -65,5 +82,10 @@ def differences(
     elif type(a) in SEQUENCES and type(b) is type(a) and len(a) == len(b):
         for index, (x, y) in enumerate(zip(a, b, strict=True)):
             yield from differences(x, y, (*place, index), tensors)
+    elif records.kind_of(a) and records.kind_of(b) and type(a).__name__ == type(b).__name__:
+        yield from differences(records.fields(a), records.fields(b), place, tensors)
+    elif generators.is_generator(a) and summary(a) == summary(b) and type(a) is type(b):
+        if _stream(a) != _stream(b):
+            yield place, f"{summary(a)} in another state"
     elif type(a) is not type(b) or type(a) in SEQUENCES or _bits(a) != _bits(b):
         yield place, f"{summary(a)} vs {summary(b)}"

@@ -1,7 +1,7 @@
 """Modules: their keys without wrappers, and whether a saved state fits."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import nn
 from tk_ckpt import _torch
 from tk_ckpt._base.tree import Place, label, listing
 from tk_ckpt._base.wrappers import strip_wrappers
-from tk_ckpt._format.tensor_info import is_tensor
+from tk_ckpt._format.tensor_info import as_tensor
+from tk_ckpt._state import advice
 
 # The norm layers override loading only to upgrade keys from before torch 1.0.
 _STOCK = {f"torch.nn.modules.{name}" for name in ("module", "batchnorm", "instancenorm")}
@@ -53,10 +54,10 @@ def _renamed(state: Any, rename: Any) -> Any:
     return result
 
 
-def state_dict(module: nn.Module) -> Any:
+def state_dict(module: nn.Module, **options: Any) -> Any:
     """Return the module's state dict as it would be without DDP and `torch.compile`."""
     module = unwrap(module)
-    state = module.state_dict()
+    state = module.state_dict(**options)
     if not any(map(_wrapped_name, module.modules())):
         return state
     return _renamed(state, lambda key: _saved_key(module, key))
@@ -69,6 +70,43 @@ def load_state_dict(module: nn.Module, saved: Any) -> None:
         keys = {_saved_key(module, key): key for key in [*(_torch.metadata(live) or ()), *live]}
         saved = _renamed(saved, lambda key: keys.get(key, key))
     module.load_state_dict(saved)
+
+
+def named_parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield a module and those in it, less wrappers, each with the prefix of its keys."""
+    module = unwrap(module)
+    parts = list(module.named_modules())
+    wrapped = any(_wrapped_name(part) or _torch.checkpointed(part) is not None for _, part in parts)
+    for name, part in parts:
+        prefix = f"{name}." if name else ""
+        if not wrapped:
+            yield prefix, part
+        elif not _wrapped_name(part) and _torch.checkpointed(part) is None:
+            yield _torch.without_checkpointing(_saved_key(module, prefix)), part
+
+
+def grown_buffers(
+    module: nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]
+) -> dict[str, tuple[nn.Module, str]]:
+    """Return the buffers that are None or empty, but had been filled at the save, by key."""
+    keys = {
+        key
+        for key, value in saved.items()
+        if (key not in live or _is_empty(live[key]))
+        and as_tensor(value) is not None
+        and not (key in live and fits(live[key], value))
+    }
+    return {
+        prefix + name: (part, name)
+        for prefix, part in (named_parts(module) if keys else ())
+        for name in [*_torch.unset_buffers(part), *dict(part.named_buffers(recurse=False))]
+        # A norm layer without running statistics was built so on purpose.
+        if prefix + name in keys and not hasattr(part, "track_running_stats")
+    }
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) is torch.Tensor and not value.numel()
 
 
 def buffer_keys(module: nn.Module) -> set[str]:
@@ -107,26 +145,41 @@ def loads_by_copying(module: nn.Module) -> bool:
     )
 
 
-def check_fit(place: Place, live: Mapping[str, torch.Tensor], saved: Any) -> None:
+def fits(live: torch.Tensor, saved: Any) -> bool:
+    """Tell whether a saved tensor, read or not, can be copied into a live one."""
+    tensor = as_tensor(saved)
+    return tensor is not None and (live.shape, live.layout) == (tensor.shape, _layout(tensor))
+
+
+def check_fit(
+    place: Place, live: Mapping[str, torch.Tensor], saved: Any, grown: Collection[str]
+) -> None:
     if not isinstance(saved, Mapping):
         raise ValueError(f"'{label(place)}' is a module, but what was saved is no state dict.")
     problems = []
     if missing := [key for key in live if key not in saved]:
         problems.append(f"the checkpoint lacks {listing(missing)}")
-    if unexpected := [key for key in saved if key not in live]:
+    if unexpected := [key for key in saved if key not in live and key not in grown]:
         problems.append(f"the module lacks {listing(unexpected)}")
     if misfits := [
-        f"{key} has shape {tuple(tensor.shape)} but was saved as {describe_shape(saved[key])}"
+        f"{key} has shape {describe_shape(tensor)} but was saved as {describe_shape(saved[key])}"
         for key, tensor in live.items()
-        if key in saved and not (is_tensor(saved[key]) and saved[key].shape == tensor.shape)
+        if key in saved and key not in grown and not fits(tensor, saved[key])
     ]:
         problems.append(listing(misfits))
     if problems:
         raise ValueError(
             f"The module '{label(place)}' does not fit the checkpoint: {'; '.join(problems)}. "
-            "Build the same model, or skip it and use load_weights for the parts that fit."
+            "To resume, build the model as it was at the save. To start a new run from the parts "
+            f"that fit, use load_weights. {advice.without(place[0])}"
         )
 
 
-def describe_shape(saved: Any) -> str:
-    return str(tuple(saved.shape)) if is_tensor(saved) else "something other than a tensor"
+def describe_shape(value: Any) -> str:
+    if (tensor := as_tensor(value)) is None:
+        return "something other than a tensor"
+    return f"{tuple(tensor.shape)}" + f" in {_layout(tensor)}" * (_layout(tensor) != torch.strided)
+
+
+def _layout(tensor: Any) -> torch.layout:
+    return getattr(tensor, "layout", torch.strided)
