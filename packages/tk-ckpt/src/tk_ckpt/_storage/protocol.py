@@ -57,8 +57,8 @@ class Folder(Protocol):
     def open(self, name: str, size: int) -> File:
         """Open a data file that should have `size` bytes."""
 
-    def manifest(self) -> Manifest:
-        manifest = Manifest(self.path, self.read_manifest())
+    def manifest(self, *, lazy: bool = False) -> Manifest:
+        manifest = Manifest(self.path, self.read_manifest(), lazy=lazy)
         if self.listed_step not in (None, manifest.step):
             raise DamagedError(self.path, f"it holds step {manifest.step}, so it has been renamed")
         return manifest
