@@ -2,8 +2,8 @@
 
 import copy
 import os
-import subprocess
 import sys
+from unittest import TestCase
 
 import pytest
 import torch
@@ -11,13 +11,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+import forked
+from gpu_costs import contexts, no_host_sync, pinned_bytes
 from ranks import run_ranks
 from tk_ckpt import Checkpointer
 
 
 def make_state(seed, *, fused=True, shard=False):
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(2048, 4099), nn.Tanh(), nn.Linear(4099, 2048)).cuda()
+    model = nn.Sequential(nn.Linear(64, 67), nn.Tanh(), nn.Linear(67, 64)).cuda()
     if shard:
         fully_shard(model)
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=fused)}
@@ -26,7 +28,7 @@ def make_state(seed, *, fused=True, shard=False):
 def train(state, steps):
     for _ in range(steps):
         state["optimizer"].zero_grad()
-        state["model"](torch.ones(64, 2048, device="cuda")).square().mean().backward()
+        state["model"](torch.ones(64, 64, device="cuda")).square().mean().backward()
         state["optimizer"].step()
     return state
 
@@ -85,14 +87,16 @@ def test_tensors_return_to_their_kind_of_device_and_load_without_a_gpu(tmp_path)
     script = (
         "import sys, torch, tk_ckpt\n"
         "from torch import nn\n"
-        "model = nn.Sequential(nn.Linear(2048, 4099), nn.Tanh(), nn.Linear(4099, 2048))\n"
+        "model = nn.Sequential(nn.Linear(64, 67), nn.Tanh(), nn.Linear(67, 64))\n"
         "state = dict(model=model, optimizer=torch.optim.AdamW(model.parameters()), data=None)\n"
         "assert tk_ckpt.Checkpointer(sys.argv[1], state).restore() == 5\n"
+        "assert not torch.cuda.is_available()\n"
         "torch.save([model[0].weight, state['optimizer'].state[model[0].weight]['exp_avg'],\n"
         "            state['data'][0]], sys.argv[1] + '/cpu.pt')\n"
     )
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([sys.executable, "-c", script, tmp_path], env=no_gpu, check=True, timeout=200)
+    ended = forked.run([sys.executable, "-c", script, tmp_path], env=no_gpu, timeout=200)
+    assert ended.returncode == 0, ended.stderr
     weight = state["model"][0].weight
     expected = [weight, state["optimizer"].state[weight]["exp_avg"], images]
     assert_same(torch.load(tmp_path / "cpu.pt"), [tensor.cpu() for tensor in expected])
@@ -101,7 +105,7 @@ def test_tensors_return_to_their_kind_of_device_and_load_without_a_gpu(tmp_path)
 def _resume(directory, shard):
     def state_of(seed, mine):
         # Large enough for several fingerprint sums, and different only in its last element.
-        buffer = torch.zeros(5_000_000, device="cuda")
+        buffer = torch.zeros(2_200_000, device="cuda")
         buffer[-1] = mine
         return make_state(seed, shard=shard) | {"unmarked": buffer}
 
@@ -125,5 +129,61 @@ def test_ranks_of_an_nccl_group_resume_exactly_and_one_process_reads_it(tmp_path
         checkpoints.restore()
     assert_same([tensor.cpu() for tensor in tensors(state)], saved)
     assert sum(path.stat().st_size for path in tmp_path.glob("*/*.safetensors")) < (
-        sum(tensor.nbytes for tensor in saved) + size * 20_100_000
+        sum(tensor.nbytes for tensor in saved) + size * 8_900_000
     )
+
+
+@pytest.mark.gpus(1)
+def test_a_tensor_of_another_stream_may_be_freed_while_its_copy_is_queued(tmp_path):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        state = {"x": torch.ones(1000, device="cuda")}
+    torch.cuda.current_stream().wait_stream(side)
+    with Checkpointer(tmp_path, state) as checkpoints:
+        checkpoints.save(1)  # Pinning the buffer may wait for the GPU.
+        checkpoints.wait()
+        torch.cuda._sleep(500_000_000)
+        checkpoints.save(2)
+        address, state["x"] = state["x"].data_ptr(), None
+        with torch.cuda.stream(side):
+            assert torch.zeros(1000, device="cuda").data_ptr() != address
+        checkpoints.restore()
+    assert state["x"].tolist() == [1] * 1000
+
+
+@pytest.mark.gpus(1)
+def test_a_state_that_grows_pins_one_buffer_at_a_time_and_none_afterwards(tmp_path):
+    state, before = {}, pinned_bytes()
+    with Checkpointer(tmp_path, state, keep=1) as checkpoints:
+        for step in range(1, 5):
+            state["x"] = torch.full((step << 20,), step, dtype=torch.uint8, device="cuda")
+            checkpoints.save(step)
+            assert pinned_bytes() - before <= (step + 1) << 20
+        state["x"] = None
+        checkpoints.restore()
+    assert pinned_bytes() == before
+    assert bool((state["x"] == 4).all())
+
+
+def _idle_and_with_other_nccl_settings(directory):
+    os.environ["NCCL_ALGO"] = "Ring"
+    with Checkpointer(directory, state := make_state(0), every_steps=3) as checkpoints:
+        with no_host_sync():
+            checkpoints.maybe_save(1)
+            checkpoints.maybe_save(2)
+        checkpoints.maybe_save(3)
+    with Checkpointer(directory, state) as checkpoints:
+        with TestCase().assertNoLogs("tk.ckpt", "WARNING"):
+            checkpoints.restore()
+        os.environ.update(NCCL_ALGO="Tree", NCCL_PROTO="Simple", NCCL_DEBUG="WARN")
+        with TestCase().assertLogs("tk.ckpt") as logs:
+            checkpoints.restore()
+    return contexts(), [r.getMessage() for r in logs.records if r.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize("size", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 3)])
+def test_ranks_keep_to_their_gpus_and_hear_once_of_changed_nccl_settings(tmp_path, size):
+    ends = run_ranks(_idle_and_with_other_nccl_settings, size, tmp_path, backend="nccl")
+    assert [used for used, _ in ends] == [[rank] for rank in range(size)]
+    [warning] = [text for _, texts in ends for text in texts]
+    assert ": NCCL_ALGO was Ring and is Tree; NCCL_PROTO was unset and is Simple." in warning
