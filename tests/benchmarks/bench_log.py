@@ -86,16 +86,24 @@ def log(folder):
         resumed(filled(folder / "short", 1), 1) as short,
         resumed(filled(folder / "long", MILLION), MILLION) as long,
         resumed(filled(folder / "board", 1), 1, sinks=["tensorboard"]) as board,
+        resumed(filled(folder / "function", 1), 1, sinks=[lambda step, values: None]) as function,
+        resumed(filled(folder / "stepped", 1), 1) as stepped,
         (folder / "floor").open("ab", buffering=0) as file,
     ):
 
         def floor():
             file.write(json.dumps({"step": next(steps), "time": time.time(), **VALUES}).encode())
 
+        def log_in_state():
+            stepped._on_checkpoint("run", "step", step := next(steps))  # As maybe_save does.
+            stepped.log(step, VALUES)
+
         contenders = {
             "tk, after a million rows": lambda: long.log(next(steps), VALUES),
             "tk, new file": lambda: short.log(next(steps), VALUES),
             "tk, with TensorBoard": lambda: board.log(next(steps), VALUES),
+            "tk, with a function as sink": lambda: function.log(next(steps), VALUES),
+            "tk, after each maybe_save": log_in_state,
             "floor, json.dumps and write": floor,
         }
         seconds = measure(contenders, rounds=9, calls=500)

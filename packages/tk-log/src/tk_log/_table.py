@@ -1,5 +1,6 @@
 """A TSV file that a spreadsheet can open, and that restarts keep true."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -10,7 +11,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tk_log._after_save.journal import Journal
+from tk_log._after_save.journal import Journal, has_resumed
 from tk_log._base import files
 from tk_log._base.files import AppendFile, read_file, read_json, set_aside, status, write_json
 from tk_log._base.ranks import rank_and_size
@@ -55,7 +56,7 @@ class Table:
         self.path = files.local_path(path).absolute()
         self._header = _checked_header(header)
         self._file: AppendFile | None = None  # Opened by the first log after a start or a restore.
-        self._is_closed = False
+        self._is_closed = self._is_restored = False
         files.refuse_dangling_link(self.path)
         files.make_folder(self.path.parent)
         self._write_header()
@@ -80,6 +81,7 @@ class Table:
             )
         line = _line({name: scalar(name, values[name], "Table.log") for name in self._header})
         if not self._file:
+            self._warn_if_not_in_state(line)
             self._file = self._open(self._late_rows(line))
         self._journal.note_row(self._rows + 1, line, self._header, None)
         self._file.write(line + self._newline.encode())
@@ -98,7 +100,7 @@ class Table:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to that row count. The file does not change before the next `log` or step."""
-        self._rows, self._is_cut_due = state["rows"], True
+        self._rows, self._is_cut_due, self._is_restored = state["rows"], True, True
         self._journal.forget_restore()
         self._release()
 
@@ -128,6 +130,23 @@ class Table:
             self._journal.warn_if_cut_short()
             self._file = self._open(late)
         return self._journal.advance(event, step)
+
+    def _warn_if_not_in_state(self, first: bytes) -> None:
+        if self._is_restored or not has_resumed():
+            return
+        data, ends = self._read()
+        if self._is_cut_due and len(ends) > 1:
+            harm = f"its {len(ends) - 1} earlier rows are moved aside"
+        elif b"\n" + first + b"\n" in data.replace(b"\r\n", b"\n"):
+            harm = "it gets rows a second time"
+        else:
+            return
+        logger.warning(
+            "The job has resumed, but the Table %s is not in the restored state, so %s. Make it "
+            "with append=False, and put it in the Checkpointer's state.",
+            self.path,
+            harm,
+        )
 
     def _late_rows(self, first: bytes | None) -> list[bytes]:
         """Return the rows that followed the restored save and precede the restart's `first`."""
@@ -185,6 +204,10 @@ class Table:
                 record, start = data[start:offset], offset
                 if not record.strip():  # Spreadsheets leave empty rows, with or without tabs.
                     continue
+                if record.removeprefix(codecs.BOM_UTF8)[:1] == b"#" and len(cells) < len(
+                    self._header
+                ):
+                    continue  # A comment.
                 if not ends:
                     self._check_header(cells)
                 if len(cells) >= len(self._header) or record[-1] in b"\r\n":  # Else it is torn.
@@ -202,7 +225,7 @@ class Table:
     def _check_header(self, found: list[str]) -> None:
         # A spreadsheet may add empty cells, and drop the apostrophe before a would-be formula.
         pairs = itertools.zip_longest(found, self._header, fillvalue="")
-        if any(_cell(theirs) != _cell(ours) for theirs, ours in pairs):
+        if any(_column(theirs) != _column(ours) for theirs, ours in pairs):
             raise ValueError(
                 f"{self.path} has the header {found}, but this Table has {self._header}. "
                 "Use another path, or save the file as tab-separated UTF-8 with these columns."
@@ -258,6 +281,10 @@ def _cell(value: Scalar) -> Scalar:
     if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
         return f"'{value}"
     return value
+
+
+def _column(name: str) -> str:
+    return str(_cell(name)).strip().casefold()
 
 
 def _cells(line: bytes) -> list[str]:

@@ -97,14 +97,19 @@ def save_at_the_top(loop):
         loop.report(step)
 
 
-def epochs_that_repeat_their_end(loop):
-    """The README's loop: a resume at an epoch's last batch runs what follows the inner loop."""
+def in_epochs(loop, after_step, after_epoch):
+    """As `loader.epochs`: a resume at an epoch's last batch runs what follows the inner loop."""
     step = loop.restore()
     for epoch in range(max(step - 1, 0) // 4, 3):
         while step < 4 * (epoch + 1):
             loop.train(step := step + 1)
             loop.maybe_save(step)
-        loop.report(step)
+            after_step(step)
+        after_epoch(step)
+
+
+def the_readmes_loop(loop):
+    in_epochs(loop, lambda step: None, loop.report)
 
 
 def save_first(loop, every=1):
@@ -120,13 +125,7 @@ def save_first_and_log_seldom(loop):
 
 
 def save_first_in_epochs(loop):
-    step = loop.restore()
-    for epoch in range(max(step - 1, 0) // 4, 3):
-        while step < 4 * (epoch + 1):
-            loop.train(step := step + 1)
-            loop.maybe_save(step)
-            loop.report(step)
-        loop.run.log(step, {"accuracy": epoch})
+    in_epochs(loop, loop.report, lambda step: loop.run.log(step, {"accuracy": step}))
 
 
 def save_epochs_then_evaluate(loop):
@@ -144,7 +143,7 @@ SOUND = [
     log_first_from_0,
     more_keys_at_times,
     save_at_the_top,
-    epochs_that_repeat_their_end,
+    the_readmes_loop,
 ]
 SAVING_FIRST = [
     save_first,

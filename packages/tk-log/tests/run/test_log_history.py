@@ -188,9 +188,10 @@ def test_a_line_torn_anywhere_is_mended_and_kept_aside(tmp_path):
         lambda data: data.replace(b"\n", b"\r\r\n"),
         lambda data: b"# {lr: 0.1}\n" + data.replace(b"\n", b"\n  # checked\n") + b"# the end",
         lambda data: b"\xef\xbb\xbf// note\n" + data.replace(b"{", b" {"),
+        lambda data: data.replace(b', "time"', b'.0, "time"'),
         lambda data: b"\n" * 100_000 + data + b" \n" * 100_000,
     ],
-    ids=["BOM", "CRLF", "blanks", "no last LF", "CR", "CRCRLF", "#", "indented", "many blanks"],
+    ids=["BOM", "CRLF", "blanks", "no last LF", "CR", "CRCRLF", "#", "indented", "3.0", "many"],
 )
 @pytest.mark.parametrize("saved", [2, 3])
 def test_a_file_that_an_editor_saved_again_resumes(tmp_path, edit, saved, caplog):

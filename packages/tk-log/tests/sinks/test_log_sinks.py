@@ -162,7 +162,7 @@ def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
             with Run("run", {"lr": 0.1}, sinks=["wandb"]) as run:
                 for step, key in rows:
                     run.log(step, {key: step / 2})
-            time.sleep(1)  # wandb names its folders by the second.
+            time.sleep(len(rows) == 3)  # wandb names its folders by the second.
         assert random.getstate() == before
 
         from tk_log import Histogram, Image
@@ -175,7 +175,7 @@ def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
                     row = {"a": [step, 0], "b": Histogram([0, step], 1), "c": Image([[step]])}
                     run.log(step, row | {"seconds": steps[0]})
                     state = state or run.state_dict()
-            time.sleep(1)
+            time.sleep(1 in steps)
 
         import wandb
         with wandb.init(id="mine", dir="own") as mine:

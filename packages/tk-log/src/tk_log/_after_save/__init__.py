@@ -9,7 +9,3 @@ entry of its state that has the method, with the event "step" at each `maybe_sav
 each snapshot, and "resume" or "fork" after loading from its own folder or from another. For
 "step", a true result says that a row is due before the next step, so SIGTERM waits for it.
 """
-
-from tk_log._after_save.journal import outputs
-
-__all__ = ["outputs"]

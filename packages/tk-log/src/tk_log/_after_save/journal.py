@@ -18,12 +18,6 @@ logger = logging.getLogger("tk.log")
 _MAX_ROWS = 100  # Noted after one save. A loop that saves once an epoch logs many more.
 
 _journals = weakref.WeakSet["Journal"]()
-_outputs: dict[Path, None] = {}
-
-
-def outputs() -> list[Path]:
-    """Return each metrics.jsonl and table that this process has opened, for `tk-ckpt drill`."""
-    return list(_outputs)
 
 
 @dataclasses.dataclass
@@ -85,12 +79,14 @@ class Journal:
         step: The last step that a Checkpointer announced.
         past: What followed the restored checkpoint in earlier attempts. None if no Checkpointer
             announced a restore, or it was saved without a journal.
+        past_of_rank_0: The same from rank 0's journal, which has the calls of the meters.
     """
 
     def __init__(self, output: Path, owner: int) -> None:
         self.step: int | None = None
         self.past: Sequel | None = None
         self.past_of_rank_0: Sequel | None = None
+        self.has_resumed = False
         self._output, self._owner = output, owner
         self._path = _path_for(output, owner)
         self._is_writer = owner == rank_and_size()[0]
@@ -103,7 +99,6 @@ class Journal:
         self._has_begun = False  # Whether the run has taken a step in this folder.
         self._rhythms = Rhythms(output)
         _journals.add(self)
-        _outputs[output] = None
 
     def forget_restore(self) -> None:
         self.past = self.past_of_rank_0 = self._restored_step = None
@@ -112,7 +107,7 @@ class Journal:
     def restore(self, event: str, step: int) -> None:
         self.forget_restore()
         self.step, self._rhythms = step, Rhythms(self._output)
-        self._has_begun = event == "resume"
+        self._has_begun = self.has_resumed = event == "resume"
         if event != "resume":
             return
         self.past = _read(self._path, step)
@@ -198,6 +193,11 @@ class Journal:
             if self._file is None:
                 self._file, text = AppendFile(self._path), "\n" + text  # Ends a torn line.
             self._file.write(text.encode())
+
+
+def has_resumed() -> bool:
+    """Tell whether a Checkpointer has resumed an open Run or Table of this process."""
+    return any(journal.has_resumed for journal in list(_journals))
 
 
 def note_meter_call(name: str, call: str, step: int) -> None:

@@ -24,7 +24,7 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 
-_SLOW_SECONDS = 1.0  # A rank that has waited this long tells the others that it is there.
+_SLOW_SECONDS = 5.0  # A rank that has waited this long tells the others that it is there.
 _ALONE_SECONDS = 30.0  # How long rank 0 waits for a second rank to log a DTensor.
 _LATE_SECONDS = 1800.0  # How long the others wait; torch's default for a collective.
 

@@ -90,7 +90,7 @@ def _untagged(value: object) -> object:
 
 def is_row(line: bytes) -> bool:
     """Tell a row, sound or damaged, from a line that an editor or a person added."""
-    return line[:1] == b"{" or _TRACE_OF_A_ROW.match(line) is not None
+    return _TRACE_OF_A_ROW.match(line) is not None
 
 
 def split_lines(path: Path) -> list[bytes]:
@@ -118,11 +118,18 @@ def _decode_together(lines: list[bytes]) -> list[Row] | list[None]:
     text = b",".join(lines)
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         rows: list[Row] = json.loads(f"[{text.decode()}]")
-        if len(rows) == len(lines) and all(type(row["step"]) is int for row in rows):
+        if len(rows) == len(lines) and all(type(row["step"]) is int or _mend(row) for row in rows):
             if _FLOAT.encode() in text:
                 return [{key: _untagged(value) for key, value in row.items()} for row in rows]
             return rows
     return [None]
+
+
+def _mend(row: Row) -> bool:
+    """Turn a step such as 3.0, as pandas may write it, into an integer. Return whether it was."""
+    if is_whole := type(row["step"]) is float and row["step"].is_integer():
+        row["step"] = int(row["step"])
+    return is_whole
 
 
 def iter_rows(directory: Path) -> Iterator[Row]:

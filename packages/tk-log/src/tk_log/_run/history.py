@@ -1,6 +1,7 @@
 """Keeps each row in metrics.jsonl once, whatever is restored and wherever a kill falls."""
 
 import codecs
+import itertools
 import json
 import logging
 from collections.abc import Callable
@@ -40,7 +41,7 @@ class History:
             late_rows: Given the rows that follow `position`, returns those that stay after it.
         """
         everything = split_lines(self._directory / METRICS)
-        lines = list(filter(is_row, everything))
+        lines = [line for line in everything if line[:1] == b"{" or is_row(line)]
         found = self._find(position, lines) if source else None
         kept, added = found or (_rows_before(step, lines, position.step), [])
         if found is None and position.rows:
@@ -54,14 +55,14 @@ class History:
         added += late
 
         # Copy, record, then cut: a kill at any point leaves every row in one of the files.
-        staying = len(everything) if kept == len(lines) else _index_of_row(everything, kept)
+        staying = _lines_before_last(len(lines) - kept, everything)
         replaced = self._without_damage(everything[staying:])
         start = set_aside(self._directory / SUPERSEDED, replaced) if replaced else 0
         cut = Cut(step, position, kept + len(added), kept, start, start + len(replaced))
         with AppendFile(self._directory / CUTS) as cuts:
             cuts.write(json.dumps(cut._asdict()).encode() + b"\n")
         if kept < len(lines):
-            self.file.truncate(sum(map(len, everything[:staying])))
+            self.file.truncate(sum(map(len, itertools.islice(everything, staying))))
             logger.info("Moved %d rows of an earlier attempt to %s.", len(lines) - kept, SUPERSEDED)
         self.file.write(b"".join(added))
         lines = lines[:kept] + added
@@ -147,9 +148,13 @@ def _step(line: bytes) -> int | None:
     return row["step"] if row else None
 
 
-def _index_of_row(lines: list[bytes], number: int) -> int:
-    """Return the line that holds a row, counting both from 0."""
-    return [index for index, line in enumerate(lines) if is_row(line)][number]
+def _lines_before_last(rows: int, lines: list[bytes]) -> int:
+    """Return how many lines come before the last so many rows."""
+    count = len(lines)
+    while rows:
+        count -= 1
+        rows -= is_row(lines[count])
+    return count
 
 
 def _rows_before(step: int, lines: list[bytes], restored_step: int | None) -> int:

@@ -122,7 +122,9 @@ class Run:
         config, self._has_new_config = _record_config(self._path / folder.CONFIG, config)
         self._environment = describe_environment()
         write_json(self._path / folder.ENVIRONMENT, self._environment)
-        identity |= {"format": folder.FORMAT, "attempts": int(str(identity["attempts"])) + 1}
+        attempts = identity["attempts"]
+        identity["attempts"] = attempts + 1 if isinstance(attempts, int | float) else 1
+        identity["format"] = folder.FORMAT
         write_json(self._path / folder.IDENTITY, identity)
         self._history = History(self._path)
         stack.callback(self._history.file.close)

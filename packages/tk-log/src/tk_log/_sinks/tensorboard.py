@@ -35,7 +35,7 @@ class TensorBoard(Sink):
     def rewind(self, lines: list[bytes], is_restored: bool) -> None:
         self.close(failed=False)
         # Not held as dicts, which take several times the memory.
-        stamps = [(row["step"], row.get("time", 0), line) for line, row in decode_all(lines) if row]
+        stamps = [(row["step"], _time(row), line) for line, row in decode_all(lines) if row]
         paths = sorted(self._directory.glob(_NAME.format("*")))
         times = [time for _, time, _ in stamps]
         mirrored = 0
@@ -54,7 +54,7 @@ class TensorBoard(Sink):
             self.write(row or {})
 
     def write(self, row: Row) -> None:
-        event = event_pb2.Event(step=row["step"], wall_time=row.get("time", 0))
+        event = event_pb2.Event(step=row["step"], wall_time=_time(row))
         for key, value in curves(row):
             entry = summary_pb2.Summary.Value(tag=key.encode(errors="backslashreplace"))
             if self._fill(entry, value):
@@ -88,6 +88,10 @@ class TensorBoard(Sink):
     def _add(self, event: event_pb2.Event) -> None:
         if self._writer:
             self._writer.write(event.SerializeToString())
+
+
+def _time(row: Row) -> float:
+    return time if isinstance(time := row.get("time"), int | float) and time == time else 0
 
 
 def _float(number: float) -> float:
