@@ -112,3 +112,4 @@ def test_a_fork_starts_cleanly_is_exact_after_kills_and_names_its_source(tmp_pat
     assert_rows(source, size, range(1, 5))
     assert_rows(fork, size, range(5, LAST + 1))
     assert f"Forked from {source}" in (fork / "train.log").read_text()
+    assert not warnings_in(fork)
