@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from safetensors.torch import save_file
 
 from tk_ckpt import Checkpointer, list_checkpoints, read_checkpoint
 from tk_ckpt._cli import main as tk_ckpt
+from tk_ckpt._format.manifest import seal
 
 RESTORE, COUNT = "full restore", 2000
 
@@ -29,13 +32,23 @@ def training_state():
     return {"model": model, "optimizer": optimizer, "losses": torch.rand(100)}
 
 
+def long_run(directory):
+    """Save one small checkpoint, and copy it to the other steps, which spares their fsyncs."""
+    with Checkpointer(directory, {"x": torch.ones(1)}) as checkpoints:
+        checkpoints.save(0, {"loss": 1.0})
+    first = directory / "step-000000000"
+    fields = json.loads((first / "manifest.json").read_bytes())
+    del fields["checksum"], fields["head_checksum"]
+    for step in range(1, COUNT):
+        copy = shutil.copytree(first, directory / f"step-{step:09}")
+        (copy / "manifest.json").write_bytes(seal(fields | {"step": step}))
+
+
 def compare(root):
     state = training_state()
     with Checkpointer(root / "large", state) as checkpoints:
         checkpoints.save(1, {"loss": 1.0})
-    with Checkpointer(root / "long", {"x": torch.ones(1)}, keep=None) as checkpoints:
-        for step in range(COUNT):
-            checkpoints.save(step, {"loss": 1.0})
+    long_run(root / "long")
 
     def restore():
         with Checkpointer(root / "large", state) as checkpoints:

@@ -84,6 +84,20 @@ def test_a_listing_is_oldest_first_and_touches_no_data_file(tmp_path):
     assert alone.step == 9
 
 
+def test_metrics_of_any_length_are_read_and_corrupt_or_misplaced_ones_are_refused(tmp_path):
+    many = {f"class {index}": index for index in range(2000)}
+    for step, metrics in enumerate([many, {"loss": 0.5}, {"loss": 0.25}]):
+        save(tmp_path, {}, step, metrics=metrics)
+    manifest = folder(tmp_path, 1) / "manifest.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b"0.5", b"0.4"))
+    folder(tmp_path, 2).rename(folder(tmp_path, 3))
+    long, corrupt, renamed = list_checkpoints(tmp_path)
+    assert long.metrics == many
+    for checkpoint, cause in ((corrupt, "checksum"), (renamed, "renamed")):
+        with pytest.raises(ValueError, match=cause):
+            _ = checkpoint.metrics
+
+
 def test_only_the_entry_that_is_asked_for_is_read_and_it_is_verified(tmp_path):
     save(tmp_path, {"a": torch.ones(100), "b": torch.full((100,), 2.0)})
     [file] = data_files(folder(tmp_path, 1))
@@ -140,7 +154,7 @@ def test_an_opened_checkpoint_outlives_pruning_and_a_listed_one_says_that_it_is_
     save_counts(tmp_path, 2, keep=1)
     assert not opened.path.exists()
     assert opened["x"][0] == 1
-    assert listed.step == 1
+    assert (listed.step, listed.metrics) == (1, {})
     with pytest.raises(FileNotFoundError, match="step-000000001 has been deleted"):
         listed["x"]
 

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
+from tk_ckpt._format.manifest import DamagedError, Manifest, checksum, read_head
 from tk_ckpt._reader import Reader, deleted_error, saved_value, with_newest
 from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file
 
 Result = TypeVar("Result")
 
 _MAX_OPEN_FILES = 256  # Over all checkpoints. A process may have only 1,024 by default.
+_HEAD_BYTES = 8192
+_NEWEST = 32
 _open_readers: "weakref.WeakSet[Reader]" = weakref.WeakSet()
 
 
@@ -98,13 +100,24 @@ class Checkpoint(Mapping[str, Any]):
 
     def _read_head(self) -> tuple[int, dict[str, Any]]:
         try:
-            head = self._folder.manifest()
+            if not self._look_at_head():
+                manifest = self._folder.manifest(lazy=True)
+                self._step, self._metrics = manifest.step, manifest.metrics
         except DamagedError:
             if self._folder.exists():
                 raise
             raise deleted_error(self._folder) from None
+        assert self._step is not None
+        assert self._metrics is not None
+        return self._step, self._metrics
+
+    def _look_at_head(self) -> bool:
+        """Take the metrics from the manifest's first lines, if they have their own checksum."""
+        head = read_head(self._folder.read_manifest(_HEAD_BYTES))
+        if head is None or self._step not in (None, head.step):
+            return False
         self._step, self._metrics = head.step, head.metrics
-        return head.step, head.metrics
+        return True
 
     def _entry_names(self) -> list[str]:
         if self._names is None:
@@ -121,7 +134,7 @@ class Checkpoint(Mapping[str, Any]):
             self._remember(reader.manifest)
             return use(reader)
 
-        return with_newest(self._folder, use_same)
+        return with_newest(self._folder, use_same, lazy=True)
 
     def _remember(self, manifest: Manifest) -> None:
         version = checksum(manifest.raw)
@@ -157,7 +170,7 @@ def read_checkpoint(path: Location) -> Checkpoint:
             weakref.finalize(checkpoint, held.close)
         return checkpoint
 
-    return with_newest(path, hold)
+    return with_newest(path, hold, lazy=True)
 
 
 def list_checkpoints(directory: Location) -> list[Checkpoint]:
@@ -175,4 +188,9 @@ def list_checkpoints(directory: Location) -> list[Checkpoint]:
         if not exists(directory) or is_file(directory):
             raise
         return []
-    return [Checkpoint(folder) for folder in folders]
+    checkpoints = [Checkpoint(folder) for folder in folders]
+    # A running job soon deletes some of the newest, so their metrics are read while they exist.
+    for checkpoint in checkpoints[-_NEWEST:]:
+        with contextlib.suppress(DamagedError):  # Asking for them raises it again.
+            checkpoint._look_at_head()
+    return checkpoints

@@ -77,7 +77,7 @@ class Reader:
         """Return a new CPU tensor that will hold `box` of `stored` after the next `read`."""
         box = box or Box.whole(stored.shape)
         tensor = torch.empty(box.shape, dtype=stored.dtype, device="cpu")
-        varies = len(self.manifest.tensors[stored.name]) > 1
+        varies = len(self.manifest.records(stored.name)) > 1
         self._requested.add((stored.name, stored.rank if varies else 0))
         self._queued_bytes += tensor.nbytes
         for piece in stored.record.pieces:
@@ -226,10 +226,13 @@ def _span(part: Box, outer: Box, itemsize: int) -> tuple[int, int]:
     return begin, begin + part.shape[0] * row
 
 
-def with_newest(place: Location | Folder, use: Callable[[Reader], Result]) -> Result:
+def with_newest(
+    place: Location | Folder, use: Callable[[Reader], Result], *, lazy: bool = False
+) -> Result:
     """Call `use` on a checkpoint, or on the newest in a folder.
 
-    If a running job deletes or replaces that checkpoint meanwhile, it starts again.
+    If a running job deletes or replaces that checkpoint meanwhile, it starts again. With `lazy`,
+    only those tensors' records are parsed and checked that `use` touches.
     """
 
     def what() -> str:
@@ -240,7 +243,7 @@ def with_newest(place: Location | Folder, use: Callable[[Reader], Result]) -> Re
         folder = find_checkpoints(place)[-1] if isinstance(place, str | os.PathLike) else place
         raw = None
         try:
-            manifest = folder.manifest()
+            manifest = folder.manifest(lazy=lazy)
             raw = manifest.raw
             with Reader(folder, manifest) as reader:
                 return use(reader)

@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 
 import forked
 from ranks import run_ranks
-from tk_ckpt import PerRank
+from tk_ckpt import Checkpointer, PerRank
 
 
 def test_ls_lists_steps_and_metrics(tmp_path):
@@ -86,6 +86,26 @@ def test_diff_tells_where_and_how_bits_differ(tmp_path, a, b, how):
     assert "same" not in text
     equal = run("diff", tmp_path / "a", tmp_path / "b", "--only", "same")
     assert equal == (0, "equal (steps 1 and 2)\n")
+
+
+def test_diff_compares_the_state_that_a_state_dict_lacks(tmp_path):
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        model = network()
+        model.noise = torch.Generator().manual_seed(seed)
+        with Checkpointer(tmp_path / name, {"model": model}) as checkpoints:
+            torch.rand(1, generator=model.noise)
+            checkpoints.save(1)
+    assert run("diff", tmp_path / "a", tmp_path / "b")[0] == 0
+    status, text = run("diff", tmp_path / "a", tmp_path / "c")
+    assert (status, "model/noise" in text) == (1, True)
+
+
+def test_show_says_where_a_fork_came_from(tmp_path):
+    save(tmp_path / "source", {"x": 1}, 7)
+    with Checkpointer(tmp_path / "fork", {"x": 0}) as checkpoints:
+        checkpoints.save(checkpoints.fork(tmp_path / "source") + 1)
+    assert f"from {folder(tmp_path / 'source', 7)} at step 7" in run("show", tmp_path / "fork")[1]
+    assert "forked" not in run("show", tmp_path / "source")[1]
 
 
 def _save_ranks(directory):

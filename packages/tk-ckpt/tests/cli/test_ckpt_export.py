@@ -119,6 +119,7 @@ def test_a_config_and_a_tokenizer_may_be_there_before_or_after(tmp_path):
 def test_bad_input_is_named_and_changes_nothing(tmp_path):
     good, bad, new = tmp_path / "good", tmp_path / "bad", f"{tmp_path}/new/out/"
     state = {"model": layers(0.0), "large": torch.tensor([1.0, 1e5])}
+    state["sparse"] = torch.eye(2).to_sparse()
     save(good, state, metrics={"loss": 1.0})
     save(bad, {"model": layers(5.0)})
     flip(data_files(folder(bad, 1))[0])
@@ -138,6 +139,7 @@ def test_bad_input_is_named_and_changes_nothing(tmp_path):
         ([good, "model", tmp_path / "new"], 2, "or end in /"),
         ([good, "model", "s3://bucket/out/"], 2, "is a URL"),
         ([good, "modle", new], 2, "no entry 'modle'. It has: model, large"),
+        ([good, "sparse", new], 2, "no sparse tensors"),
         ([notes, "model", new], 2, "holds no checkpoint"),
         ([bad, "model", new], 1, "checksum"),
         ([bad, "model", earlier], 1, "checksum"),

@@ -77,6 +77,14 @@ def test_extra_state_ties_and_empty_tensors_load(tmp_path):
     assert model[0].labels == saved[0].labels
 
 
+def test_a_sparse_buffer_loads(tmp_path):
+    saved, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    saved.register_buffer("graph", torch.eye(2).to_sparse())
+    model.register_buffer("graph", torch.zeros(2, 2).to_sparse())
+    load_weights(model, save(tmp_path, 1, model=saved), strict=True)
+    assert torch.equal(model.graph.to_dense(), torch.eye(2))
+
+
 def test_a_damaged_checkpoint_is_refused_before_anything_is_loaded(tmp_path):
     [file] = save(tmp_path, 1, model=trained(1)).glob("*.safetensors")
     data, model = file.read_bytes(), small_net()

@@ -145,6 +145,8 @@ def _show(arguments: argparse.Namespace) -> int:
     manifest = with_newest(arguments.ckpt, lambda reader: reader.manifest)
     _say(f"{manifest.folder}: step {manifest.step}, {_overview(manifest).lstrip()}")
     _say("torch {torch_version}, device {device}, threads {threads}".format(**manifest.setting))
+    if manifest.forked_from:
+        _say("forked from {path} at step {step}".format_map(manifest.forked_from))
     for name, entry in manifest.entries.items():
         value = saved_value(manifest, name)
         tensors = {leaf.name: leaf.record for _, leaf in leaves(value) if isinstance(leaf, Stored)}

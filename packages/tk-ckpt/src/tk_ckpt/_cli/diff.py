@@ -1,16 +1,17 @@
 """Comparing two checkpoints, bit by bit."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tk_ckpt._base.tensors import memory
 from tk_ckpt._base.tree import label, listing
+from tk_ckpt._format.manifest import ABSENT, Manifest
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._reader import Reader, with_newest
-from tk_ckpt._state.compare import differences
+from tk_ckpt._state.compare import CompareTensors, differences
 from tk_ckpt._storage import Location
 
 
@@ -63,9 +64,33 @@ def _diff(left: Reader, right: Reader, only: Sequence[str]) -> Comparison:
             suffix = f" (rank {rank})" if by_rank else ""
             for at, how in differences(a.value(name, rank), b.value(name, rank), (name,), compare):
                 found.append(Difference(name, label(at) + suffix, how))
+        if min(a.version, b.version) > 1:  # Format 1 did not save them.
+            found += _attribute_differences(a, b, name, compare)
     left.verify_rest()
     right.verify_rest()
     return Comparison((a.step, b.step), found)
+
+
+def _attribute_differences(
+    a: Manifest, b: Manifest, entry: str, compare: CompareTensors
+) -> Iterator[Difference]:
+    """Compare the state that was saved beside the state dicts, such as a metric's sums."""
+
+    def attributes(manifest: Manifest, rank: int) -> dict[tuple[str, str], Any]:
+        return {
+            (place, path): value
+            for place, note in manifest.notes(entry, rank).items()
+            for path, value in note.get("attributes", {}).items()
+        }
+
+    for rank in range(max(a.world_size, b.world_size)):
+        # A rank that one side lacks is compared with its last, so replicated state is equal.
+        left, right = (attributes(side, min(rank, side.world_size - 1)) for side in (a, b))
+        suffix = f" (rank {rank})" if max(a.world_size, b.world_size) > 1 else ""
+        for place in left | right:
+            x, y = left.get(place, ABSENT), right.get(place, ABSENT)
+            for at, how in differences(x, y, place, compare):
+                yield Difference(entry, label(at) + suffix, how)
 
 
 def _compare_tensors(a: torch.Tensor, b: torch.Tensor) -> str | None:

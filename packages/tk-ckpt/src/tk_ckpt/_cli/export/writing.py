@@ -73,7 +73,7 @@ def durable_file(path: Path) -> Iterator[Any]:
 
 def _describe(key: str, stored: Stored, dtype: torch.dtype | None) -> dict[str, Any]:
     name, shape = dtype_name(exported_dtype(stored, dtype)), list(stored.shape)
-    if stored.kind.startswith("sparse"):
+    if stored.sparse:
         raise ValueError(f"Cannot export '{key}': safetensors has no sparse tensors.")
     if name not in _CODES:
         raise ValueError(f"Cannot export '{key}': safetensors has no torch.{name}.")
