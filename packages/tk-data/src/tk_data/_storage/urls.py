@@ -1,0 +1,71 @@
+"""Every other URL, through fsspec and its configuration."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tk_data._base.extras import require
+from tk_data._storage.store import File, changed, is_hidden
+
+_REQUEST_BYTES = 2**24
+# What the file systems call a file's checksum or time, the most telling first.
+_VERSIONS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "Last-Modified", "last_modified")
+
+
+class Urls:
+    def stat(self, urls: list[str]) -> list[File | None]:
+        return [_stat(url) for url in urls]
+
+    def glob(self, pattern: str) -> list[File]:
+        system, path = _open(pattern)
+        names = [n for n in system.glob(path) if not n.rpartition("/")[2].startswith(".")]
+        return [file for name in names if (file := _stat(system.unstrip_protocol(name)))]
+
+    def walk(self, folder: str) -> list[File]:
+        system, path = _open(folder)
+        names = [n for n in system.find(path) if not is_hidden(n[len(path) :])]
+        return [file for name in names if (file := _stat(system.unstrip_protocol(name)))]
+
+    def chunks(self, file: File, start: int, stop: int) -> Iterator[bytes]:
+        system, path = _open(file.url)
+        while start < stop:
+            end = min(stop, start + _REQUEST_BYTES)
+            data = system.cat_file(path, start, end)
+            if len(data) == file.size:  # Simple HTTP servers ignore the range.
+                data = data[start:stop]
+            elif len(data) != end - start:
+                if _stat(file.url) != file:
+                    raise changed(file)
+                raise ConnectionError(f"the reply has {len(data)} bytes instead of {end - start}")
+            start += len(data)
+            yield data
+
+    def is_transient(self, error: Exception) -> bool:
+        # Each file system has errors of its own, so name those that cannot pass.
+        if isinstance(status := getattr(error, "status", None), int):
+            return status >= 500 or status in (408, 429)
+        lasting = FileNotFoundError, PermissionError, ImportError, ValueError, NotImplementedError
+        return not isinstance(error, lasting)
+
+
+def _open(url: str) -> tuple[Any, str]:
+    fsspec = require("fsspec", "fsspec", f"Reading {url}")
+    system, path = fsspec.core.url_to_fs(url)
+    return system, path
+
+
+def _stat(url: str) -> File | None:
+    system, path = _open(url)
+    try:
+        info = system.info(path)
+    except FileNotFoundError as error:
+        # fsspec's HTTP client reports every failure in this way.
+        cause = error.__cause__
+        if isinstance(cause, Exception) and Urls().is_transient(cause) and "://" in path:
+            raise cause from None
+        return None
+    if info["type"] != "file" or info.get("mimetype") == "text/html":  # A page of links.
+        return None
+    if info["size"] is None:
+        raise ValueError(f"The server does not tell the size of {url}; download the file first.")
+    version = next((info[name] for name in _VERSIONS if info.get(name)), "")
+    return File(url, info["size"], str(version))
