@@ -213,6 +213,8 @@ class Search:
 
 @functools.lru_cache(1024)
 def _is_closed(kind: type) -> bool:
+    if issubclass(kind, Dataset):  # tk's own hold the user's transforms and datasets.
+        return False
     return issubclass(kind, _LEAVES) or any(package(b.__module__) in _CLOSED for b in kind.__mro__)
 
 

@@ -14,6 +14,7 @@ from tk_data._order.plan import Piece, Plan
 from tk_data._reading.collate import Allocate, Collator, allocate_private, is_plain, stock_stacking
 from tk_data._reading.global_generators import GlobalSeeder, borrowed_globals
 from tk_data._reading.own_generators import OwnGenerators
+from tk_data._reading.stored import Lookahead, StoredDataset
 from tk_data._reading.wrappers import inherits, is_plain_concatenation, is_plain_subset
 
 # A reader's progress is the index that it is reading plus 1, or one of these.
@@ -26,6 +27,8 @@ class Reader:
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any] | None, plan: Plan) -> None:
         self.dataset, self._plan = dataset, plan
         self.collate_fn = None if collate_fn is default_collate else collate_fn
+        fetches = isinstance(dataset, StoredDataset) and dataset._horizon
+        self._lookahead = Lookahead(dataset, plan) if fetches else None
         self._subsets: list[Subset[Any]] = []
         while is_plain_subset(dataset):
             self._subsets.append(dataset)
@@ -63,8 +66,12 @@ class Reader:
             return f"the loader to read {self.describe(batch, self._progress[0])}"
 
         with watched(lambda: self._batch_here, describe):
-            # Not `map`, which would take a dataset's StopIteration for the epoch's end.
-            yield (read(batch) for batch in batches)
+            try:
+                # Not `map`, which would take a dataset's StopIteration for the epoch's end.
+                yield (read(batch) for batch in batches)
+            finally:
+                if self._lookahead:
+                    self._lookahead.stop()
 
     def read(self, batch: int, allocate: Allocate, progress: Any) -> Any:
         """Return the share of global batch number `batch`. This may reseed the generators.
@@ -72,6 +79,8 @@ class Reader:
         It keeps a number in `progress[0]`, from which `describe` tells where it is.
         """
         self._progress = progress
+        if self._lookahead:
+            self._lookahead.reading(batch)
         for _ in range(_MOST_READINGS):
             pieces = [self._read_piece(piece, allocate) for piece in self._plan.share(batch)]
             if not self.own.refresh():

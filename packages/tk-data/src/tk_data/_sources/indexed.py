@@ -11,6 +11,7 @@ from tk_data._base.messages import Messages
 from tk_data._base.search import LONGEST
 from tk_data._order.plan import Plan
 from tk_data._reading.reader import Reader
+from tk_data._sources.contents import Contents
 from tk_data._sources.planner import Planner
 from tk_data._sources.source import NO_BATCH, Items, Position
 from tk_data._workers.pool import Workers
@@ -41,6 +42,7 @@ class IndexedSource:
         self.dataset, self._collate_fn = dataset, collate_fn
         self._planner, self._workers, self._messages = planner, workers, messages
         self._restored: tuple[Position, int] | None = None  # With the dataset's length then.
+        self._found: Contents | None = None
 
     @contextlib.contextmanager
     def read(self, start: Position, last_step: int | None) -> Iterator[Items]:
@@ -97,9 +99,12 @@ class IndexedSource:
             "dataset_length": len(self.dataset),
             "global_batch_size": self._planner.layout.batch_size,
         }
-        return sizes | self._settings() | (position.detail or _Detail())._asdict()
+        self._planner.use(self.dataset)
+        stored = self._planner.lanes.save(position) | self._contents().save()
+        return sizes | self._settings() | (position.detail or _Detail())._asdict() | stored
 
     def load(self, position: Position, state: Mapping[str, Any]) -> Position:
+        self._contents().check(state)
         if state["dataset_length"] != len(self.dataset):
             raise ValueError(
                 f"The state was saved with a dataset length of {state['dataset_length']}, but "
@@ -117,12 +122,19 @@ class IndexedSource:
         try:
             if position.batch or detail.offset:
                 position = self._fit(position, saved_size, bool(saved["batches"]))
+            self._planner.use(self.dataset)
+            self._planner.lanes.load(position, state, self._messages)
         finally:
             # What `batches` depends on may be restored after the loader.
             self._planner.forget()
         self._report_changes(saved, position)
         self._restored = position, len(self.dataset)
         return position
+
+    def _contents(self) -> Contents:
+        if self._found is None or self._found.dataset is not self.dataset:
+            self._found = Contents(self.dataset)
+        return self._found
 
     def _settings(self) -> dict[str, Any]:
         planner, layout = self._planner, self._planner.layout
@@ -190,6 +202,7 @@ class IndexedSource:
     ) -> tuple[Plan, Position]:
         """Return the plan of the position's epoch, and the position in terms of that plan."""
         detail = position.detail or _Detail()
+        self._planner.use(self.dataset)
         plan = make(position.seed, position.epoch, self._length(detail))
         offset, checksum = detail.offset, detail.batches_checksum
         same_data = detail.epoch_length == plan.length

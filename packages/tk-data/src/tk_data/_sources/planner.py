@@ -9,12 +9,14 @@ import torch
 from numpy.typing import NDArray
 
 from tk_data._base.messages import Messages
+from tk_data._order.blocks import Laned
 from tk_data._order.hashing import Indices, text_key, weighted
 from tk_data._order.layout import Layout
 from tk_data._order.orders import Listed, Order, Sequential, Shuffled
 from tk_data._order.plan import Plan
 from tk_data._reading.global_generators import GlobalSeeder, borrowed_globals
 from tk_data._reading.own_generators import Generators
+from tk_data._sources.lanes import Lanes
 
 Batches = Callable[[int, int], Iterable[Iterable[int]]]
 
@@ -38,6 +40,7 @@ class Planner:
         self._cumulative = None if weights is None else _cumulative(weights)
         self.shuffle = bool(shuffle) and weights is None and batches is None
         self.weights_checksum = 0 if self._cumulative is None else _checksum(self._cumulative)
+        self.lanes = Lanes(layout.batch_size)
         self._latest: Plan | None = None
         self._messages, self._checked = messages, False
 
@@ -63,7 +66,11 @@ class Planner:
 
     def forget(self) -> None:
         """Call `batches` again for the next plan, even if that is of the same epoch."""
-        if self.batches is not None:
+        if self.batches is not None or self.lanes.blocks:
+            self._latest = None
+
+    def use(self, dataset: Any) -> None:
+        if self.shuffle and self.lanes.use(dataset):
             self._latest = None
 
     def _make(self, seed: int, epoch: int, length: int) -> Plan:
@@ -78,6 +85,8 @@ class Planner:
         order: Order
         if self._cumulative is not None:
             order = Listed(weighted(self._cumulative, seed, epoch))
+        elif (blocks := self.lanes.blocks) and blocks.counts.sum() == length:
+            order = Laned(blocks, self.lanes.period(seed, epoch), seed, epoch)
         else:
             order = Shuffled(length, seed, epoch) if self.shuffle else Sequential()
         return Plan(self.layout, seed, epoch, length, order)
