@@ -200,6 +200,27 @@ def test_a_fork_follows_a_schedule_of_transformers(tmp_path, caplog, name):
     assert not caplog.messages
 
 
+@pytest.mark.parametrize("old", ["tk", "torch"])
+@pytest.mark.parametrize("new", ["tk", "torch"])
+def test_a_fork_moves_between_schedulers_of_tk_and_torch(tmp_path, old, new):
+    def state(kind, lr, steps):
+        optimizer = torch.optim.SGD(network().parameters(), lr)
+        if kind == "tk":
+            scheduler = tk.build_lr_scheduler(optimizer, {"policy": "Linear", "steps": 10})
+        else:
+            scheduler = lr_scheduler.LinearLR(optimizer, 1, 0, 10)
+        for _ in range(steps):
+            optimizer.step()
+            scheduler.step()
+        return {"optimizer": optimizer, "scheduler": scheduler}
+
+    with tk.Checkpointer(tmp_path / "source", state(old, 0.5, 6)) as checkpoints:
+        checkpoints.save(6)
+    with tk.Checkpointer(tmp_path / "fork", forked := state(new, 0.005, 0)) as checkpoints:
+        checkpoints.fork(tmp_path / "source")
+    assert forked["optimizer"].param_groups[0]["lr"] == pytest.approx(0.002)
+
+
 def test_a_fork_keeps_a_schedule_of_timm_and_says_how_to_set_its_rate(tmp_path, caplog):
     from timm.scheduler import CosineLRScheduler
 

@@ -121,7 +121,8 @@ def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 def submodule(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
     """Return a direct child. `getattr` would also find the children of a wrapped module."""
-    return module._modules.get(name)
+    children = module._modules  # A TorchScript module's has no `get`.
+    return children[name] if name in children else None  # noqa: SIM401
 
 
 def checkpointed(module: torch.nn.Module) -> torch.nn.Module | None:

@@ -55,10 +55,10 @@ class Wrapping(torch.optim.Optimizer):
 class NoiseLayer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.rng = np.random.default_rng(0)
+        self.rng, self.more = np.random.default_rng(0), [random.Random(0)]
 
     def forward(self, x):
-        return x + self.rng.normal()
+        return x + self.rng.normal() * self.more[0].random()
 
 
 def _state(make, **options):
@@ -117,6 +117,12 @@ def test_a_module_with_an_empty_state_dict_is_saved_by_its_attributes(tmp_path):
                 mean.update(value)
                 checkpoints.save(value)
     assert (mean.total / mean.count, mean.seen) == (1.5, [0, 1, 2, 3])
+
+
+def test_hidden_state_of_a_part_that_was_added_in_mid_run_is_told(tmp_path, caplog):
+    save(tmp_path, {"means": nn.ModuleList([Mean(), Mean()])})
+    restore(tmp_path, {"means": nn.ModuleList([Mean()])})
+    assert "'means' lacks the parts '1', so their saved state is lost" in caplog.text
 
 
 class Stateless:

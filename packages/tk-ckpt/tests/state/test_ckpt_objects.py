@@ -174,6 +174,14 @@ def test_keys_lose_real_wrappers_only_and_modules_get_their_metadata(tmp_path, s
     assert new.loaded_version == 7
 
 
+@pytest.mark.filterwarnings("ignore:.torch.jit.script. is deprecated")
+def test_a_torchscript_module_is_restored(tmp_path):
+    old, new = (torch.jit.script(network(seed)) for seed in (0, 1))
+    save(tmp_path, {"model": old, "empty": old[2]})
+    restore(tmp_path, {"model": new, "empty": new[2]})
+    assert bits(new.state_dict()) == bits(old.state_dict())
+
+
 def test_a_lazy_module_takes_its_shapes_from_the_checkpoint(tmp_path):
     old, new = nn.Linear(3, 2), nn.LazyLinear(2)
     save(tmp_path, {"model": old})

@@ -21,7 +21,11 @@ class Description:
         tensors = _describe_tensors(captured.tensors)
         for claim, part in self.parts.items():
             tensors[part.name]["claims"].append(claim)
-        self.report = {"entries": captured.entries, "tensors": tensors}
+        self.report = {
+            "entries": captured.entries,
+            "tensors": tensors,
+            "warnings": captured.warnings,
+        }
 
     def offer(self) -> dict[str, int]:
         """Return the size of each part that this rank could write, by claim."""

@@ -229,6 +229,8 @@ class Writer:
 
     def _commit(self, save: _Save, draft: Draft, reports: list[Any]) -> None:
         """On rank 0, once all ranks' files are durable."""
+        for text in dict.fromkeys(text for report in reports for text in report["warnings"]):
+            logger.warning("%s", text)
         tables = merge(reports)
         metrics = {name: Encoder().encode(value, (name,)) for name, value in save.metrics.items()}
         head = {"step": save.step, "metrics": metrics, **save.description.setting}

@@ -37,7 +37,7 @@ class Owner(NamedTuple):
             kept = (item for item in found if item[0][0] != "_" and "grad" not in item[0])
             return {name: value for name, value in kept if isinstance(value, torch.Tensor)}
         if not self.whole:
-            return {name: value for name, value in found if is_generator(value)}
+            return {k: v for k, v in found if k not in _TORCH_OWN and are_generators(v)}
         values = {
             name: value
             for name, value in found
@@ -78,6 +78,14 @@ def owners(obj: Any, parameters: Sequence[Any], empty: bool) -> dict[str, Owner]
             present = ((i, p) for i, p in enumerate(parameters) if p is not None)
             found |= {f"params.{index}.": Owner(p, False) for index, p in present}
     return found
+
+
+def are_generators(value: Any) -> bool:
+    """Tell whether a value is a generator, or a list, tuple or dict of them."""
+    items = value.values() if type(value) is dict else value
+    if type(value) in (dict, list, tuple):
+        return bool(value) and all(map(is_generator, items))
+    return is_generator(value)
 
 
 def to_saved(value: Any, parameters: Sequence[torch.Tensor]) -> Any:

@@ -1,7 +1,6 @@
 """Live state as JSON and named tensors. The tensors are not copied yet."""
 
 import functools
-import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,12 +17,11 @@ from tk_ckpt._state.objects import is_from_torch_or_tk, is_per_rank, is_stateful
 from tk_ckpt._state.parameters import named_tensors
 from tk_ckpt._state.per_rank import PerRank
 
-logger = logging.getLogger("tk.ckpt")
-
 
 class Capture(NamedTuple):
     entries: dict[str, Any]  # By name: {"per_rank": bool, "value": {"data": JSON, ...}}.
     tensors: dict[str, torch.Tensor]  # The live tensors that the JSON names.
+    warnings: list[str]  # Of state that is left out, unless an earlier save has warned of it.
 
 
 def check_names(state: Mapping[str, Any]) -> None:
@@ -40,17 +38,14 @@ def check_names(state: Mapping[str, Any]) -> None:
 def capture(state: Mapping[str, Any], baseline: Baseline | None = None) -> Capture:
     """Describe each entry of `state`. Raises TypeError, by name, for what cannot be saved.
 
-    With the run's `baseline`, rank 0 also warns once of each piece of state that is left out.
+    `baseline` is the run's. Without it, all of an object's attributes that may be state count.
     """
     check_names(state)
-    capturing = _Capturing(state, baseline or Baseline({}))
+    capturing = _Capturing(state, baseline := baseline or Baseline({}))
     entries = {name: capturing.entry(name, value) for name, value in state.items()}
-    if baseline is not None:
-        for place, text in capturing.left_out.items():
-            if place not in baseline.told and _rank() == 0:
-                logger.warning("%s", text)
-            baseline.told.add(place)
-    return Capture(entries, capturing.encoder.tensors)
+    warnings = [text for place, text in capturing.left_out.items() if place not in baseline.told]
+    baseline.told.update(capturing.left_out)
+    return Capture(entries, capturing.encoder.tensors, warnings)
 
 
 def saved_form(value: Any) -> Any:
@@ -72,13 +67,6 @@ def saved_form(value: Any) -> Any:
         return (state, hidden) if hidden else state
 
     return map_leaves(export, value)
-
-
-def _rank() -> int:
-    distributed = torch.distributed
-    return (
-        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
-    )
 
 
 class _Capturing:
@@ -173,6 +161,11 @@ class _Capturing:
             if isinstance(value, torch.Tensor)
             or is_generator(value)
             or self._baseline.has_changed(obj, name, value)
+            or (
+                type(value) in (int, float)
+                and value
+                and not self._baseline.is_setting(obj, name, value)
+            )
         ]
         if moving:
             self._leave_out(place, obj, "its state dict is empty, yet it has", moving)

@@ -337,7 +337,7 @@ class AttributesTarget(Target):
                 value = by_parameter
             # An optimizer may have views of its tensors. A metric's may be its defaults, which
             # must not be written to.
-            elif is_generator(live) or not isinstance(self.obj, torch.nn.Module):
+            elif attributes.are_generators(live) or not isinstance(self.obj, torch.nn.Module):
                 value = updater.update(live, value, retype=True)
             owner.set(name, value)
 
