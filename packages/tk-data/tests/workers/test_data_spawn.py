@@ -32,6 +32,7 @@ class Everything(Noisy):
             torch.from_numpy(whole)[7:, 1],
         ]
         self.held = [torch.arange(50_000), np.arange(50_000), whole[:4].copy()]
+        self.own, self.global_draw = np.random.default_rng(), np.random.rand
         self.reads = multiprocessing.Value("i", 0)
         self.shared = torch.zeros(4).share_memory_()
 
@@ -42,10 +43,17 @@ class Everything(Noisy):
         arrays = [*self.mapped, *self.held]
         return {
             "noise": super().__getitem__(index),
+            "draws": (self.own.random(), self.global_draw()),
             "sums": [(type(a).__name__, float(a[index].sum()) * self.scale) for a in arrays],
             "files": [file_behind(np.asarray(array).ctypes.data) for array in self.mapped],
             "large": Large(4)[index].numpy().tobytes(),
         }
+
+
+def _rest_without_workers(loader):
+    rest = Loader(loader.dataset, 2, shuffle=True, collate_fn=list)
+    rest.load_state_dict(loader.state_dict())
+    return list(rest)
 
 
 def _two_epochs(path, method, workers):
@@ -55,7 +63,8 @@ def _two_epochs(path, method, workers):
     first = list(loader)
     dataset.scale = 2
     dataset.held[0] += 1
-    second = list(loader)
+    second = list(loader.steps(3))  # One batch, so only one more interpreter starts.
+    second += _rest_without_workers(loader)
     return first + second, dataset.reads.value, dataset.shared.tolist(), dataset.held[0].is_shared()
 
 

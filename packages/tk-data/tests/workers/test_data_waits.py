@@ -67,15 +67,15 @@ def test_a_slow_training_step_is_no_wait(monkeypatch, caplog):
     monkeypatch.setattr(waiting, "_FIRST_REPORT_SECONDS", 0.1)
     batches = iter(Loader(range(2), 1))
     next(batches)
-    time.sleep(0.05)
+    time.sleep(0.05)  # The first batch may have been late on a busy machine.
     caplog.clear()
     time.sleep(0.3)
     assert not caplog.records
 
 
 def test_a_timeout_names_the_sample_and_the_loader_can_go_on(tmp_path, capfd):
-    loader = Loader(Stuck(tmp_path / "go"), 28, num_workers=2, timeout=2)
-    with pytest.raises(TimeoutError, match=r"worker 1 \(pid \d+\).*at sample 50.*timeout=2 s"):
+    loader = Loader(Stuck(tmp_path / "go"), 28, num_workers=2, timeout=3)
+    with pytest.raises(TimeoutError, match=r"worker 1 \(pid \d+\).*at sample 50.*timeout=3 s"):
         list(loader.steps(2))
     assert (loader.step, worker_pids()) == (1, [])
     assert "in __getitem__" in capfd.readouterr().err

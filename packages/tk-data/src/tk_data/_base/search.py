@@ -84,6 +84,8 @@ class Search:
 
     def refresh(self) -> bool:
         """Search what has been set or filled since, and tell whether more was found."""
+        if not (self._variables or self._sizes):
+            return False
         count = len(self.found)
         if changed := [v for v in self._variables if id(v[0].get(v[1])) != v[2]]:
             self._variables = [v for v in self._variables if id(v[0].get(v[1])) == v[2]]

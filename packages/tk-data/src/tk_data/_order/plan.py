@@ -1,5 +1,6 @@
 """Which samples make up each global batch of an epoch, and which of them a rank reads."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -87,8 +88,12 @@ class Plan:
                 pieces.append(Piece(indices[places], repeats[places] + (laps << 32), batch, start))
         return pieces
 
+    @functools.cached_property
+    def _sample_key(self) -> int:
+        return text_key("sample", self.seed, self.epoch)
+
     def sample_keys(self, piece: Piece) -> Words:
-        return mix(mix(text_key("sample", self.seed, self.epoch), piece.indices), piece.draws)
+        return mix(mix(self._sample_key, piece.indices), piece.draws)
 
     def collate_key(self, piece: Piece) -> int:
         return text_key("collate", self.seed, self.epoch, piece.batch, piece.start)

@@ -39,14 +39,7 @@ class Generators:
     def __init__(self, root: Any, name: str) -> None:
         self.search = Search(root, name, _is_generator)
         self.members: dict[int, tuple[bytes, _Generator]] = {}  # By id, with the path.
-        self._adopt()
-
-    def refresh(self) -> bool:
-        """Tell whether a generator has appeared, as one does that is made on first use."""
-        count = len(self.members)
-        if self.search.refresh():
-            self._adopt()
-        return len(self.members) > count
+        self.adopt()
 
     def seed(self, key: int) -> None:
         prefix = key.to_bytes(8, "little")
@@ -68,12 +61,15 @@ class Generators:
         states = (generator.get_state() for _, generator in self.members.values())
         return [pickle.dumps(s.numpy() if isinstance(s, torch.Tensor) else s) for s in states]
 
-    def _adopt(self) -> None:
+    def adopt(self) -> bool:
+        """Add what the search has found, and tell whether any of it is new."""
+        count = len(self.members)
         for value, path in self.search.found:
             if isinstance(value, np.random.Generator):
                 value = value.bit_generator
             if id(value) not in self.members and not any(value is g for g in GLOBAL_GENERATORS):
                 self.members[id(value)] = path.encode(errors="replace"), _wrap(value)
+        return len(self.members) > count
 
 
 class OwnGenerators:
@@ -83,6 +79,7 @@ class OwnGenerators:
         self._dataset = dataset
         self.of_dataset = Generators(dataset, "dataset")
         self._of_collate_fn = Generators(collate_fn, "collate_fn")
+        self.any = bool(self.of_dataset.members or self._of_collate_fn.members)
         # Of a thousand concatenated datasets, only the one that is read needs seeding.
         self._by_member: dict[int, Generators] | None = {} if concatenated else None
         self._borrowed: dict[int, tuple[_Generator, Any]] | None = None
@@ -104,9 +101,14 @@ class OwnGenerators:
         self._seed(self._of_collate_fn, key)
 
     def refresh(self) -> bool:
-        if (new := self.of_dataset.refresh()) and self._by_member:
+        """Tell whether a generator has appeared, as one does that is made on first use."""
+        new = False
+        for generators in (self.of_dataset, self._of_collate_fn):
+            if generators.search.refresh() and generators.adopt():
+                new = self.any = True
+        if new and self._by_member:
             self._by_member.clear()
-        return self._of_collate_fn.refresh() or new
+        return new
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from tk_data._reading.wrappers import inherits, is_plain_concatenation, is_plain
 _BETWEEN_SAMPLES, _COLLATING = 0, -1
 # A batch is read again if that made a new generator, which was therefore not seeded.
 _MOST_READINGS = 4
+_NOTHING = contextlib.nullcontext()
 
 
 class Reader:
@@ -55,7 +56,7 @@ class Reader:
             return
 
         def read(batch: int) -> Any:
-            with borrowed_globals(), self.own.borrowed():
+            with borrowed_globals(), self.own.borrowed() if self.own.any else _NOTHING:
                 self._batch_here = batch
                 try:
                     return self.read(batch, allocate_private, self._progress)
@@ -83,7 +84,7 @@ class Reader:
             self._lookahead.reading(batch)
         for _ in range(_MOST_READINGS):
             pieces = [self._read_piece(piece, allocate) for piece in self._plan.share(batch)]
-            if not self.own.refresh():
+            if self._columns is not None or not self.own.refresh():
                 break
         progress[0] = _BETWEEN_SAMPLES
         return pieces if self._plan.layout.micro_batch_size else pieces[0]
@@ -107,7 +108,8 @@ class Reader:
             samples = list(fresh if self.collate_fn else map(collator.absorb, fresh))
         self._progress[0] = _COLLATING
         self._globals.seed(key := self._plan.collate_key(piece))
-        self.own.seed_collate_fn(key)
+        if self.own.any:
+            self.own.seed_collate_fn(key)
         try:
             return (self.collate_fn or collator.collate)(samples)
         except Exception as error:

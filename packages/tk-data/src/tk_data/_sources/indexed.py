@@ -54,8 +54,8 @@ class IndexedSource:
         numbers = range(start.batch, stop)
 
         def before(batch: int, iterating: bool = True) -> Position:
-            step = start.step + batch - start.batch
-            return start._replace(batch=batch, step=step, detail=_detail(plan, batch, iterating))
+            step, detail = start.step + batch - start.batch, _detail(plan, batch, iterating)
+            return Position(start.seed, start.epoch, batch, step, start.skipped_at, detail)
 
         def items(shares: Iterator[Any]) -> Items:
             for number in filter(plan.has_share, numbers):
