@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import is_dtensor, local
@@ -82,15 +83,17 @@ class Uninitialized:
                     yield prefix + name, value
 
     def _is_unwritten(self, tensor: torch.Tensor) -> bool:
+        if is_lazy(tensor) or self._is_written(tensor):
+            return False
         # from_pretrained and nn.Buffer leave marks, which to_empty's new tensors do not have.
         if not {"_is_hf_initialized", "_is_buffer"}.isdisjoint(vars(tensor)):
             return False
-        if not (is_plain(tensor) or (is_dtensor(tensor) and is_plain(local(tensor)))):
-            return False
-        if tensor.is_inference():  # It has no count.
-            return True
-        writes = max(_torch.write_count(tensor), _torch.write_count(local(tensor)))
-        return writes <= self._baseline and tensor.numel() > 0
+        held = local(tensor) if is_dtensor(tensor) else tensor
+        return is_plain(held) and not self._is_written(held) and tensor.numel() > 0
+
+    def _is_written(self, tensor: torch.Tensor) -> bool:
+        # An inference tensor has no count.
+        return not tensor.is_inference() and _torch.write_count(tensor) > self._baseline
 
     def _find_emptied(self) -> dict[str, torch.Tensor]:
         witnesses = {
