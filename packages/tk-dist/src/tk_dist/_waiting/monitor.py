@@ -24,7 +24,7 @@ class Wait:
     def __init__(self) -> None:
         self._start = time.monotonic()
         self._due = _FIRST_REPORT
-        self._ref = weakref.ref(self, _waits.discard)
+        self._ref = weakref.ref(self)
 
     def __enter__(self) -> Self:
         global _thread
@@ -75,6 +75,8 @@ def _monitor() -> None:
     while True:
         time.sleep(_TICK)
         for ref in list(_waits):
-            if (wait := ref()) is not None:
+            if (wait := ref()) is None:
+                _waits.discard(ref)
+            else:
                 wait.tick()
             del wait
