@@ -167,9 +167,15 @@ def check_a_sum_larger_than_one_exchange():
     assert torch.equal(tk_dist.all_reduce(values * (tk_dist.get_rank() + 1)), values * 6)
 
 
-@pytest.mark.parametrize("check", [f for name, f in globals().items() if name.startswith("check_")])
-def test_on_three_ranks(check):
-    run_ranks(check, 3)
+def run_every_check():
+    checks = [function for name, function in globals().items() if name.startswith("check_")]
+    for check in checks:
+        check()
+    return len(checks)
+
+
+def test_every_check_on_three_ranks():
+    assert min(run_ranks(run_every_check, 3)) > 0
 
 
 def download(path, fail):

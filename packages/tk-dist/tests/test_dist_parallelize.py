@@ -75,10 +75,14 @@ def compare_with_stock(step, container, ordered):
         torch.testing.assert_close(ours.state_dict(), first_rank, rtol=0, atol=0)
 
 
+def compare_each_kind_of_step(ordered):
+    for step in one_pass, with_no_sync, with_gradient_penalty:
+        compare_with_stock(step, nn.Sequential, ordered)
+
+
 @pytest.mark.parametrize("ordered", [True, False])
-@pytest.mark.parametrize("step", [one_pass, with_no_sync, with_gradient_penalty])
-def test_gradients_are_stock_ddps_and_every_rank_has_rank_0s_buffers(step, ordered):
-    run_ranks(compare_with_stock, 3, step, nn.Sequential, ordered)
+def test_gradients_are_stock_ddps_and_every_rank_has_rank_0s_buffers(ordered):
+    run_ranks(compare_each_kind_of_step, 3, ordered)
 
 
 def test_buffers_are_copied_after_a_checkpointed_backward_has_changed_them_again():

@@ -19,21 +19,18 @@ def run_loop(model, count=2, *, leave_at=None, error=None):
             break
 
 
-def give_counts(counts, message):
-    with pytest.raises(ValueError, match=message):
-        run_loop(Net(), counts[tk_dist.get_rank()])
-
-
-@pytest.mark.parametrize(
-    ("counts", "message"),
-    [
+def give_bad_counts():
+    for counts, message in [
         ((3, 3, 2), r"\[3, 3, 2\]\. 8 micro-batches .* world sizes: 1, 2, 4, 8\."),
         ((1, 1, 0), r"world sizes: 1, 2\."),
         ((0, 0, 0), "no micro-batches"),
-    ],
-)
-def test_a_count_that_the_ranks_do_not_divide_lists_the_world_sizes_that_would(counts, message):
-    run_ranks(give_counts, 3, counts, message)
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run_loop(Net(), counts[tk_dist.get_rank()])
+
+
+def test_a_count_that_the_ranks_do_not_divide_lists_the_world_sizes_that_would():
+    run_ranks(give_bad_counts, 3)
 
 
 def test_one_batch_in_place_of_a_list_is_refused():
@@ -56,10 +53,12 @@ def leave_on_rank_1(index, error):
     return state_bits(model), bits(*gradients(model))
 
 
-@pytest.mark.parametrize("error", [None, MemoryError()], ids=["break", "exception"])
-@pytest.mark.parametrize("index", [2, 3], ids=["first", "last"])
-def test_leaving_early_drops_the_step_on_all_ranks_which_can_then_go_on(index, error):
-    assert len(set(run_ranks(leave_on_rank_1, 3, index, error))) == 1
+def leave_in_each_way():
+    return tuple(leave_on_rank_1(i, error) for i in (2, 3) for error in (None, MemoryError()))
+
+
+def test_leaving_early_drops_the_step_on_all_ranks_which_can_then_go_on():
+    assert len(set(run_ranks(leave_in_each_way, 3))) == 1
 
 
 def fail_on_rank_1():

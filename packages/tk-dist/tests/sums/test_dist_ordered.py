@@ -32,28 +32,36 @@ WRAPPERS = {
 }
 
 
-def train(kind, restart_at):
-    rank, saved = tk_dist.get_rank(), None
-    for steps in range(restart_at), range(restart_at, 5):
-        net = Net(branches=kind == "unused")
-        model, optimizer = WRAPPERS[kind](net), torch.optim.AdamW(net.parameters())
-        if saved:
-            net.load_state_dict(saved[0])
-            optimizer.load_state_dict(saved[1])
-        for step in steps:
-            optimizer.zero_grad()
-            if kind == "no_sync":
-                with model.no_sync():
-                    model(batch(step, rank, 1)).square().mean().backward()
-            detour = kind == "unused" and (step + rank) % 3 == 0
-            model(batch(step, rank), detour).square().mean().backward()
-            optimizer.step()
-        saved = copy.deepcopy((net.state_dict(), optimizer.state_dict()))
+def start(kind, saved=None):
+    net = Net(branches=kind == "unused")
+    model, optimizer = WRAPPERS[kind](net), torch.optim.AdamW(net.parameters())
+    if saved:
+        net.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+    return net, model, optimizer
+
+
+def train(kind, job, steps):
+    rank, (net, model, optimizer) = tk_dist.get_rank(), job
+    for step in steps:
+        optimizer.zero_grad()
+        if kind == "no_sync":
+            with model.no_sync():
+                model(batch(step, rank, 1)).square().mean().backward()
+        detour = kind == "unused" and (step + rank) % 3 == 0
+        model(batch(step, rank), detour).square().mean().backward()
+        optimizer.step()
     return state_bits(net, optimizer)
 
 
 def unbroken_and_restarted(kinds):
-    return {kind: (train(kind, 0), train(kind, 3)) for kind in kinds}
+    ends = {}
+    for kind in kinds:
+        net, _, optimizer = job = start(kind)
+        train(kind, job, range(3))
+        restarted = start(kind, copy.deepcopy((net.state_dict(), optimizer.state_dict())))
+        ends[kind] = train(kind, job, range(3, 5)), train(kind, restarted, range(3, 5))
+    return ends
 
 
 @pytest.mark.parametrize("size", [3, 4])
