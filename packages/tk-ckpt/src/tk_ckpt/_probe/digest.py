@@ -1,52 +1,60 @@
 """A short fingerprint of any state, also of one that no checkpoint could hold."""
 
-import numbers
 import random
-from collections import deque
-from collections.abc import Iterator, Mapping, Set
+import re
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from tk_ckpt._base.generators import get_state, is_generator
 from tk_ckpt._base.tensors import local
-from tk_ckpt._state.per_rank import PerRank
+from tk_ckpt._base.tree import SEQUENCES, children
 
-_SEQUENCES = (list, tuple, deque)
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-
-def is_stateful(value: object) -> bool:
-    # Asks the type, since any of a script's objects comes here, and `__getattr__` may do anything.
-    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
+TENSORS = "tensors:"  # Starts the digest of a part that holds more than single numbers.
+_MOST_PARTS = 64  # A dict with more keys is data, and gets one digest.
 
 
-def contents(value: Any) -> Any:
-    """Replace generators and stateful objects, at any depth, by their state."""
-    if isinstance(value, PerRank):
-        return contents(value.obj)
-    if is_stateful(value):
-        return contents(value.state_dict())
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, random.Random):
-        return repr(value.getstate())
-    if isinstance(value, Mapping):
-        return {key: contents(item) for key, item in value.items()}
-    if isinstance(value, _SEQUENCES):
-        return [contents(item) for item in value]
-    return value
+def _children(data: Any) -> Iterable[tuple[Any, Any]] | None:
+    return data.items() if isinstance(data, Mapping) else children(data)
 
 
-def tensors_in(data: Any) -> Iterator[torch.Tensor]:
-    if isinstance(data, torch.Tensor):
+def _leaves(data: Any) -> Iterator[Any]:
+    if (items := _children(data)) is None:
         yield data
-    elif isinstance(data, (Mapping, *_SEQUENCES)):
-        for item in data.values() if isinstance(data, Mapping) else data:
-            yield from tensors_in(item)
+    else:
+        for _, item in items:
+            yield from _leaves(item)
+
+
+def tensors_in(data: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in _leaves(data) if isinstance(leaf, torch.Tensor)]
+
+
+def digest_parts(data: Any, path: str = "") -> dict[str, str]:
+    """Digest each named part alone, so that a meter's step times can be told from its loss."""
+    if isinstance(data, list) and data and all(type(row) is dict for row in data):
+        keys = dict.fromkeys(key for row in data for key in row)
+        data = {key: [row.get(key) for row in data] for key in keys}
+    items = {} if type(data) in SEQUENCES else dict(_children(data) or {})
+    is_empty_dict = isinstance(data, Mapping) and not data
+    is_named = 0 < len(items) <= _MOST_PARTS and all(isinstance(key, str) for key in items)
+    if is_empty_dict or (is_named and path.count("/") < 3):
+        parts: dict[str, str] = {}
+        for key, item in items.items():
+            parts |= digest_parts(item, f"{path}/{key}")
+        return parts
+    return {path: digest_whole(data)}
+
+
+def digest_whole(data: Any) -> str:
+    def is_many(leaf: Any) -> bool:
+        is_array = isinstance(leaf, torch.Tensor | np.ndarray)
+        return leaf.shape not in ((), (1,)) if is_array else is_generator(leaf)
+
+    return TENSORS * any(map(is_many, _leaves(data))) + digest(data)
 
 
 def digest(data: Any) -> str:
@@ -55,18 +63,20 @@ def digest(data: Any) -> str:
         # `as_strided`, since one element counts as contiguous whatever its stride.
         raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
         return xxhash.xxh3_64_hexdigest(raw.numpy().data)
-    if isinstance(data, np.ndarray):
+    if isinstance(data, np.ndarray) and not data.dtype.hasobject:
         return xxhash.xxh3_64_hexdigest(data.tobytes())
-    if isinstance(data, Mapping):
-        parts = sorted(digest(item) for item in data.items())
+    if isinstance(data, random.Random):  # Its 625 numbers are slow to digest one by one.
+        words = [repr(data.getstate())]
+    elif is_generator(data):
+        words = [digest(get_state(data))]
+    elif isinstance(data, Mapping):
+        words = sorted(digest(key) + digest(item) for key, item in data.items())
     elif isinstance(data, Set):
-        parts = sorted(digest(item) for item in data)
-    elif isinstance(data, _SEQUENCES):
-        parts = [digest(item) for item in data]
+        words = sorted(digest(item) for item in data)
+    elif (items := children(data)) is not None:
+        words = [digest(item) for _, item in items]
     elif isinstance(data, int):
-        parts = [hex(data)]  # repr refuses very large ones.
-    elif isinstance(data, numbers.Number | np.generic | str | bytes):
-        parts = [repr(data)]
+        words = [hex(data)]  # repr refuses very large ones.
     else:
-        parts = [type(data).__name__]  # Its repr may hold an address.
-    return xxhash.xxh3_64_hexdigest(" ".join(parts).encode())
+        words = [re.sub(r" at 0x[0-9a-fA-F]+", "", repr(data))]
+    return xxhash.xxh3_64_hexdigest(" ".join(words).encode(errors="backslashreplace"))

@@ -3,43 +3,76 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 VARIABLE = "TK_CKPT_DRILL"  # Holds the attempt's folder.
 KILL_ME = "kill-me"
 
+Call = Literal["create", "restore", "save", "maybe_save"]
+Moment = Literal["at once", "at the next forward pass", "during the next write"]
+
+
+@dataclass
+class Kill:
+    """Make a checkpoint at one call of a Checkpointer, and die at `moment` after it is durable."""
+
+    folder: str
+    call: Call
+    step: int
+    earlier: int  # How many calls with the same three values come first.
+    moment: Moment
+    place: str  # For messages only: ranks may make the same call from different lines.
+
 
 @dataclass
 class Plan:
-    """An attempt is to save `folder` at `step`, go on to its next call, and be killed there."""
-
-    root: str
-    folder: str | None = None
-    step: int | None = None
-    during_write: bool = False
+    root: str  # What stands for {dir}.
+    drill_pid: int
+    kill: Kill | None = None
 
     def write(self, attempt: Path) -> None:
         (attempt / "plan.json").write_text(json.dumps(asdict(self)), "utf-8")
 
     @classmethod
     def read(cls, attempt: Path) -> Self:
-        return cls(**json.loads((attempt / "plan.json").read_text("utf-8")))
+        fields = json.loads((attempt / "plan.json").read_text("utf-8"))
+        return cls(**fields | {"kill": fields["kill"] and Kill(**fields["kill"])})
 
 
 @dataclass
 class Record:
-    """One rank's view at one call of a Checkpointer. Dicts map a name to a digest."""
+    """One rank's view at one call of a Checkpointer. `fork` counts as `restore`."""
 
-    call: Literal["create", "restore", "save", "maybe_save"]
+    call: Call
     folder: str
     rank: int
     step: int = 0
-    entries: dict[str, str] = field(default_factory=dict)
-    # The rest is what the script holds beside `state`.
+    place: str = ""  # The script's lines that led to the call, such as "train.py:41".
+
+    # Of "create" only.
+    best: list[Any] | None = None  # The Checkpointer's `best` argument.
+    sources: list[str] = field(default_factory=list)  # The script's own Python files.
+
+    # On rank 0 only.
+    metrics: dict[str, str] = field(default_factory=dict)  # As given to `save`.
+    files: dict[str, list[int]] = field(default_factory=dict)  # Each output's size and mtime.
+
+    # For each entry of `state`, a digest of each of its parts.
+    entries: dict[str, dict[str, str]] = field(default_factory=dict)
+    unsettled: list[str] = field(default_factory=list)  # Entries that may rightly differ here.
+
+    # Digests of what the script holds beside `state`, by the script's names.
     generators: dict[str, str] = field(default_factory=dict)
-    weights: dict[str, str] = field(default_factory=dict)
-    objects: dict[str, str] = field(default_factory=dict)
-    hazards: list[str] = field(default_factory=list)
+    weights: dict[str, str] = field(default_factory=dict)  # Shaped like the weights, as an EMA is.
+    objects: dict[str, str] = field(default_factory=dict)  # All else that has a `state_dict`.
+    variables: dict[str, str] = field(default_factory=dict)  # Numbers, tensors, lists of numbers.
+    modes: dict[str, str] = field(default_factory=dict)  # Train mode and requires_grad.
+
+    object_parts: dict[str, list[str]] = field(default_factory=dict)  # As "/sums/loss".
+    # Digests of one parameter and its gradient, which show whether an update was made.
+    update: list[str] = field(default_factory=list)
+    steering: list[str] = field(default_factory=list)  # Optimizers, schedulers, gradient scalers.
+    hazards: list[str] = field(default_factory=list)  # Sentences about stock parts.
 
     @property
     def stream(self) -> tuple[str, int]:
@@ -47,11 +80,11 @@ class Record:
 
     @property
     def outside(self) -> dict[str, str]:
-        return self.generators | self.weights | self.objects
+        return self.generators | self.weights | self.objects | self.variables | self.modes
 
     def append_to(self, attempt: Path) -> None:
         with (attempt / f"rank-{self.rank}.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(asdict(self)) + "\n")
+            file.write(json.dumps(vars(self)) + "\n")
 
 
 def read_trace(attempt: Path) -> list[Record]:
@@ -59,7 +92,7 @@ def read_trace(attempt: Path) -> list[Record]:
     return [
         Record(**json.loads(line))
         for path in sorted(attempt.glob("rank-*.jsonl"))
-        # What follows the last newline was torn by the kill.
+        # What follows the last newline was torn by the kill, or is being written.
         for line in path.read_text("utf-8").split("\n")[:-1]
     ]
 

@@ -52,10 +52,11 @@ def main(folder, fault):
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     if pids := os.environ.get("PID_FILE"):
-        sleeper = [sys.executable, "-c", "import time; time.sleep(300)"]
-        daemon = subprocess.Popen(sleeper, start_new_session=True)
+        started = [os.getpid()]
+        if fault != "endless":
+            started.append(subprocess.Popen(["sleep", "300"], start_new_session=True).pid)
         with Path(pids).open("a") as file:
-            file.write(f"{os.getpid()} {daemon.pid} ")
+            file.write("".join(f"{pid} " for pid in started))
     if fault != "no-seed":
         torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.5), nn.Linear(6, 1))
@@ -70,19 +71,25 @@ def main(folder, fault):
         "generators": PerRank(torch.default_generator),
         "config": {"folder": folder},
     }
+    if fault == "odd-times":
+        state["dt"] = timing
     state.pop(fault, None)
     if fault == "elsewhere":
         folder = os.environ["ELSEWHERE"]
 
     with Checkpointer(Path(folder) / "deep" / "down", state, every_seconds=600) as checkpoints:
-        step = 0 if fault == "no-restore" else checkpoints.restore()
+        step = resumed = 0 if fault == "no-restore" else checkpoints.restore()
         if step and fault == "crash-on-resume":
             raise KeyError("lost on resume")
-        while step < 20:
+        while step < 20 or fault == "endless":
             x = loader.take()
             if fault == "private" or (fault == "late-no-seed" and step > 17):
                 x += noise.normal()
-            if fault == "crash" and step == 3:
+            if fault == "slow-crash" and step == 3:
+                time.sleep(1.5)
+            if fault == "hang-on-resume" and resumed:
+                time.sleep(300)
+            if fault in ("crash", "slow-crash") and step == 3:
                 raise ZeroDivisionError("at step three")
             model.zero_grad()
             model(x).square().mean().backward()
@@ -92,7 +99,7 @@ def main(folder, fault):
                     dist.all_reduce(parameter.grad)
                 parameter.data -= rate * parameter.grad
             ema.update(model)
-            timing.now = time.time()
+            timing.last = time.time()
             step += 1
             if fault == "only-save" and step % 5 == 0:
                 checkpoints.save(step)

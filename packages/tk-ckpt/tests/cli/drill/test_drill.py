@@ -1,28 +1,35 @@
-"""The drill on scripts that each have one fault.
+"""The drill on scripts with one fault each. Those that need tk-log are in tests/integration."""
 
-With one kill, it saves the 20 steps of drill_subject.py at step 8 and kills at step 9.
-"""
-
+import logging
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from ranks import outcomes
+import forked
+from ranks import outcomes, run_alone
 from tk_ckpt._cli import main
+from tk_ckpt._cli.drill import attempt, command
 
 SUBJECT = str(Path(__file__).with_name("drill_subject.py"))
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
 
 
-def command_with_output_in(path, arguments):
+def command_with_output_in(path, arguments, prepare):
+    forked.enable()
+    tempfile.tempdir = None
     with path.open("w") as sys.stdout:
         sys.stderr = sys.stdout
+        logging.basicConfig(stream=sys.stdout)
+        if prepare:
+            prepare()
         return main(["drill", *arguments])
 
 
@@ -31,9 +38,11 @@ def drill(tmp_path, monkeypatch):
     (tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
 
-    def run(*arguments):
+    def run(*arguments, prepare=None):
         output = tmp_path / "output"
-        [ended] = outcomes(command_with_output_in, 1, output, arguments, backend=None, timeout=280)
+        [ended] = outcomes(
+            command_with_output_in, 1, output, arguments, prepare, backend=None, timeout=280
+        )
         assert ended.error is None, ended.error
         return ended.value, output.read_text()
 
@@ -42,6 +51,10 @@ def drill(tmp_path, monkeypatch):
 
 def subject(fault, *launcher, kills=1):
     return "--kills", str(kills), "--", sys.executable, *launcher, SUBJECT, "{dir}", fault
+
+
+def kills(output):
+    return [int(step) for step in re.findall(r"checkpoint at step (\d+)", output)]
 
 
 def survivors(pid_file):
@@ -54,40 +67,53 @@ def survivors(pid_file):
 def test_sound_script_passes_and_leaves_no_files(drill, tmp_path):
     code, output = drill(*subject("none", kills=2))
     assert code == 0, output
-    assert output.count("Restarting") == 2
+    assert 2 <= output.count("Restarting") <= 4
+    assert "Running the finished job once more." in output
+    assert "not compared" not in output
     assert "during the next write" in output
     assert not list((tmp_path / "scratch").glob("tk-drill-*"))
+
+
+def test_times_under_any_name_are_found_out_and_not_compared(drill):
+    code, output = drill(*subject("odd-times"))
+    assert code == 0, output
+    assert "Taken for times, and not compared: dt/last." in output
 
 
 def test_script_that_only_calls_save_is_killed_between_saves(drill):
     code, output = drill(*subject("only-save"))
     assert code == 0, output
-    assert "checkpoint at step 10" in output
+    assert set(kills(output)) < {5, 10, 15, 20}
+    assert "during the next write" in output
 
 
 def test_no_process_outlives_a_drill_under_torchrun(drill, tmp_path, monkeypatch):
     monkeypatch.setenv("PID_FILE", str(tmp_path / "pids"))
     code, output = drill(*subject("none", *TORCHRUN))
     assert code == 0, output
-    assert len((tmp_path / "pids").read_text().split()) == 3 * 3 * 2  # Attempts, ranks, daemons.
+    attempts = output.count("Restarting") + 3  # Unbroken, up to the first kill, and finished.
+    assert len((tmp_path / "pids").read_text().split()) == attempts * 3 * 2  # Ranks and daemons.
     assert survivors(tmp_path / "pids") == []
 
 
 @pytest.mark.parametrize(
-    ("fault", "parting", "cause"),
+    ("fault", "first", "cause"),
     [
-        ("generators", "step 9, after resuming from step 8: `model`", "torch's global generator"),
-        ("loader", "step 9, after resuming from step 8: `model`", "`loader` (Batches)"),
-        ("scheduler", "step 15, after resuming from step 8: `model`", "`scheduler` (Halving)"),
-        ("ema", "step 9, after resuming from step 8: `ema` (Average).", "`ema` (Average)"),
-        ("private", "step 9, after resuming from step 8: `model`", "`noise` (Generator)"),
+        ("generators", "`model`", "torch's global generator"),
+        ("loader", "`model`", "`loader` (Batches)"),
+        ("scheduler", "`model`", "`scheduler` (Halving)"),
+        ("ema", "`ema` (Average).", "`ema` (Average)"),
+        ("private", "`model`", "`noise` (Generator)"),
     ],
 )
-def test_forgotten_state_is_named_with_the_first_step_that_differs(drill, fault, parting, cause):
+def test_forgotten_state_is_named_with_the_first_step_that_differs(drill, fault, first, cause):
     code, output = drill(*subject(fault))
     assert code == 1, output
     assert "forgot some state" in output
-    assert f"first part at {parting}" in output
+    # The scheduler first matters at step 15, and all else in the first step after a kill.
+    step = max(kills(output)[0] + 1, 15 if fault == "scheduler" else 0)
+    resumed = max(kill for kill in kills(output) if kill < step)
+    assert f"first part at step {step}, after resuming from step {resumed}: {first}" in output
     [named] = [line for line in output.splitlines() if line.startswith("  - ")]
     assert cause in named
     assert "`state`" in named
@@ -138,14 +164,66 @@ def test_misuse_is_explained(drill, arguments, words):
     assert words in output
 
 
-def test_a_terminated_drill_takes_the_script_with_it(tmp_path):
-    pids = tmp_path / "pids"
-    script = 'setsid sleep 300 & echo $$ $! >"$1.new"; mv "$1.new" "$1"; wait'
-    command = [sys.executable, "-m", "tk_ckpt", "drill", "--", "sh", "-c", script, "{dir}", pids]
-    with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(tmp_path)}) as process:
-        deadline = time.monotonic() + 120
-        while not pids.exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        process.terminate()
-        assert process.wait(120) == 128 + signal.SIGTERM
-    assert survivors(pids) == []
+def speak_soon():
+    attempt._FIRST_WORD_SECONDS = 0.25
+
+
+def test_a_long_wait_says_what_it_is_for_at_doubling_intervals(drill):
+    code, output = drill("--", "sh", "-c", "sleep 2", "{dir}", prepare=speak_soon)
+    assert 1 <= output.count("which has made no Checkpointer yet. Its output is in") <= 6
+    code, output = drill(*subject("slow-crash"), prepare=speak_soon)
+    assert code == 2
+    assert "which last called maybe_save at step 3" in output
+
+
+def give_up_soon():
+    command._HUNG_FACTOR, command._HUNG_SECONDS = 4, 3
+
+
+def test_a_restart_that_hangs_is_ended_and_told(drill, tmp_path, monkeypatch):
+    monkeypatch.setenv("PID_FILE", str(tmp_path / "pids"))
+    code, output = drill(*subject("hang-on-resume"), prepare=give_up_soon)
+    assert code == 2, output
+    assert "still ran after" in output
+    assert survivors(tmp_path / "pids") == []
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def signal_the_drill(folder, number, script):
+    """Send the signal once the script has written its processes' ids."""
+    forked.enable()
+    tempfile.tempdir = None
+    pids = folder / "pids"
+    environment = {**os.environ, "TMPDIR": str(folder), "PID_FILE": str(pids)}
+    words = [sys.executable, "-m", "tk_ckpt", "drill", "--", *script]
+    with subprocess.Popen(words, env=environment) as process:
+        wait_until(lambda: pids.exists() and pids.read_text())
+        process.send_signal(number)
+        return process.wait(120)
+
+
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGTERM, 128 + signal.SIGTERM), (signal.SIGINT, None)]
+)
+def test_a_terminated_drill_takes_the_script_with_it(tmp_path, number, code):
+    script = 'setsid sleep 300 & echo $$ $! >"$PID_FILE.new"; mv "$PID_FILE.new" "$PID_FILE"; wait'
+    ended = run_alone(signal_the_drill, tmp_path, number, ["sh", "-c", script, "{dir}"])
+    assert ended in ([code] if code else [-signal.SIGINT, 128 + signal.SIGINT])
+    assert survivors(tmp_path / "pids") == []
+    assert not list(tmp_path.glob("tk-drill-*"))
+
+
+def test_the_script_stops_at_its_next_step_if_the_drill_is_killed(tmp_path):
+    script = [sys.executable, SUBJECT, "{dir}", "endless"]
+    assert run_alone(signal_the_drill, tmp_path, signal.SIGKILL, script) == -signal.SIGKILL
+    try:
+        wait_until(lambda: survivors(tmp_path / "pids") == [])
+    finally:
+        for pid in survivors(tmp_path / "pids"):
+            os.kill(pid, signal.SIGKILL)

@@ -1,164 +1,180 @@
-"""Compare traces, and put what differs into words from which a user can mend the script."""
+"""The verdict on a script that fails: what differs, and the likely cause."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 
+from tk_ckpt._cli.drill.causes import (
+    COUNTS_AFRESH,
+    STOPS_EARLY,
+    Restart,
+    doubled_rows,
+    guesses,
+    join,
+    lost_work,
+    skipped_work,
+    words,
+)
+from tk_ckpt._cli.drill.clocks import Sources, could_be_a_time
+from tk_ckpt._cli.drill.comparison import Difference, Reference, Run
+from tk_ckpt._cli.drill.outputs import METRICS
 from tk_ckpt._probe.survey import GLOBAL, TORCH_GENERATOR
-from tk_ckpt._probe.trace import Record, saves
+from tk_ckpt._probe.trace import Kill, Record, saves
+
+_MOST_LINES = 6
 
 
-def _differing(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
-    return [name for name, digest in ours.items() if theirs.get(name, digest) != digest]
+def _report(headline: str, run: Run, differences: list[Difference], causes: Iterable[str]) -> str:
+    lines = [f"FAILED: {headline}"]
+    if parting := _parting(differences):
+        attempt, step = parting
+        restored = [record.step for record in run.attempts[attempt] if record.call == "restore"]
+        after = f", after resuming from step {restored[0]}" if attempt and restored else ""
+        first = join(d.subject for d in differences if (d.attempt, d.step) == parting)
+        lines.append(f"The runs first part at step {step}{after}: {first}.")
+        if (names := join(d.subject for d in differences if d.attempt is not None)) != first:
+            lines.append(f"These differ in the end: {names}.")
+    # The metrics of a save are usually logged too, and need no second line.
+    logged = {d.key for d in differences if not d.subject.startswith(METRICS)}
+    told = [d for d in differences if not (d.subject.startswith(METRICS) and d.key in logged)]
+    lines += list(dict.fromkeys(d.text for d in told if d.text))[:_MOST_LINES]
+    listed = [f"  - {cause}" for cause in dict.fromkeys(causes)]
+    return "\n".join([*lines, "Likely cause:", *listed])
 
 
-def _results(record: Record) -> dict[str, str]:
-    """What a run is judged by: its state, and any weights that it keeps beside it."""
-    return {f"`{name}`": digest for name, digest in record.entries.items()} | record.weights
+def _parting(differences: list[Difference]) -> tuple[int, int] | None:
+    """Return the attempt and the step at which the traces first differ, if they do."""
+    places = [(d.attempt, d.step or 0) for d in differences if d.attempt is not None]
+    return min(places, default=None)
 
 
-def _join(names: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(names))
-
-
-@dataclass
-class Parting:
-    step: int
-    names: list[str]
-    records: list[Record]  # Of the ranks that differ there.
-    restores: list[Record]  # Empty before the first kill.
-
-
-class Reference:
-    """The trace of an unbroken run, against which others are held."""
-
-    def __init__(self, trace: list[Record]) -> None:
-        self._last = {record.stream: record for record in saves(trace)}
-        # A step can have several records: `maybe_save` in the loop, and `save` after it.
-        self._at: dict[tuple[str, int, int], list[Record]] = defaultdict(list)
+class Diagnosis:
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self.sources = Sources(reference.run.trace)
         digests = defaultdict(set)
-        for record in trace:
-            self._at[*record.stream, record.step].append(record)
+        differs_from_step = set()
+        for record in reference.run.trace:
             for name, digest in record.outside.items():
                 digests[record.stream, name].add(digest)
-        # What never changes needs no saving.
-        self._suspects = {name for (_, name), seen in digests.items() if len(seen) > 1}
+                if record.call != "restore" and digest != str(record.step):
+                    differs_from_step.add(name)
+        # What never changes needs no saving, and the step comes from restore().
+        self._changing = {name for (_, name), seen in digests.items() if len(seen) > 1}
+        self._suspects = self._changing & differs_from_step
 
-    def ending(self, trace: list[Record]) -> list[str]:
-        """Return a sentence for each way in which `trace` ends differently."""
-        last = {record.stream: record for record in saves(trace)}
-        names, lines = [], []
-        for stream, ours in self._last.items():
-            # A run that is killed in its last write may have nothing left to do.
-            theirs = last.get(stream, ours)
-            names += _differing(_results(ours), _results(theirs))
-            if theirs.step != ours.step:
-                lines.append(f"It ends at step {theirs.step}, and the first run at {ours.step}.")
-        if names:
-            lines.append(f"These differ at the end: {_join(names)}.")
-        return list(dict.fromkeys(lines))
+    def acquit(self, unbroken: list[Record], differences: list[Difference]) -> None:
+        """Clear of suspicion what differs even with no kill, such as a meter of step times."""
+        mentioned = words(" ".join(difference.key for difference in differences))
+        # One set of meters may hold both the step time and a loss that came out wrong.
+        mixed = {
+            name
+            for record in unbroken
+            for name, parts in record.object_parts.items()
+            if words(" ".join(parts)) & mentioned
+        }
+        for record in unbroken:
+            self._suspects -= set(self._reference.outside_strays(record)) - mixed
 
-    def parting(self, attempts: list[list[Record]]) -> Parting | None:
-        """Return the first step at which any of the attempts has other results."""
-        for number, trace in enumerate(attempts):
-            strays = [record for record in saves(trace) if self._strays(record)]
-            if strays:
-                step = min(record.step for record in strays)
-                strays = [record for record in strays if record.step == step]
-                names = [name for record in strays for name in self._strays(record)]
-                restores = [record for record in trace if number and record.call == "restore"]
-                return Parting(step, names, strays, restores)
-        return None
-
-    def _strays(self, record: Record) -> list[str]:
-        twins = self._at[*record.stream, record.step]
-        options = [_differing(_results(record), _results(twin)) for twin in twins]
-        return min(options, key=len, default=[])
-
-    def _outside_strays(self, records: list[Record]) -> list[str]:
-        """Return what the records hold beside `state` and is unlike the reference's."""
+    def unseeded(self, unbroken: list[Record]) -> list[str]:
+        """Return the generators that are used, and that differ even with no kill."""
         return [
             name
-            for record in records
-            if (twins := self._at[*record.stream, record.step])
-            for name, digest in record.outside.items()
-            if all(twin.outside.get(name, digest) != digest for twin in twins)
+            for record in saves(unbroken)
+            for name in self._reference.outside_strays(record)
+            if name in record.generators and name in self._changing
         ]
 
-    def acquit(self, unbroken: list[Record]) -> None:
-        """Clear of suspicion what differs even in an equal run, such as a meter of step times."""
-        self._suspects -= set(self._outside_strays(unbroken))
-
-    def why_not_repeatable(self, parting: Parting) -> Iterator[str]:
-        generators = {name for record in parting.records for name in record.generators}
-        unseeded = [
+    def unrestored_steering(self, run: Run) -> list[str]:
+        """Return schedulers and the like that a restart resets, even if nothing came of it."""
+        return [
             name
-            for name in self._outside_strays(parting.records)
-            # torch's makes the first weights, even if it is never used again.
-            if name in generators and (name in self._suspects or name == TORCH_GENERATOR)
+            for attempt in run.attempts[1:]
+            for record in saves(attempt)[:1]
+            for name in self._reference.outside_strays(record)
+            if name in record.steering
         ]
-        if common := [name for name in unseeded if name.endswith(GLOBAL)]:
-            yield (
-                f"No fixed seed for {_join(common)}. Call tk_seed.seed_everything(0, "
+
+    def not_repeatable(self, run: Run, differences: list[Difference]) -> str:
+        names = self.unseeded(run.attempts[0])
+        # torch's generator makes the first weights, even if it is never used again.
+        if any(TORCH_GENERATOR in self._reference.outside_strays(r) for r in run.attempts[0]):
+            names.insert(0, TORCH_GENERATOR)
+        causes = []
+        if common := [name for name in names if name.endswith(GLOBAL)]:
+            causes.append(
+                f"No fixed seed for {join(common)}. Call tk_seed.seed_everything(0, "
                 "deterministic=True) before the model is built."
             )
-        if private := [name for name in unseeded if not name.endswith(GLOBAL)]:
-            yield f"No fixed seed for {_join(private)}. Give it one."
-        if not unseeded:
-            yield (
-                "An unseeded generator, a kernel that is not deterministic (call "
-                "tk_seed.set_deterministic(True)), the order of a set or of a folder's files, "
-                "or a clock time in `state`."
-            )
-
-    def what_was_forgotten(self, parting: Parting) -> Iterator[str]:
-        # What was right just after the restore, and wrong later, is an effect and not the cause.
-        restored = {name for record in parting.restores for name in record.outside}
-        restored -= set(self._outside_strays(parting.restores))
-        lost = [
-            name
-            for name in self._outside_strays(parting.records)
-            if name in self._suspects and name not in restored
-        ]
-        causes = []
-        if common := [name for name in lost if name.endswith(GLOBAL)]:
+        if private := [name for name in names if not name.endswith(GLOBAL)]:
+            causes.append(f"No fixed seed for {join(private)}. Give it one.")
+        if not causes and self.sources.unseeded:
+            lines = join(self.sources.unseeded)
+            causes.append(f"A generator is made without a seed, at {lines}. Give it one.")
+        if not causes:
             causes.append(
-                f"The random generators are not restored: {_join(common)}. "
-                "Add rng=tk_seed.RandomState() to `state`."
+                "An unseeded generator, a kernel that is not deterministic (call "
+                "tk_seed.set_deterministic(True)), the order of a set or of a folder's files "
+                "(sort it), or a decision by the clock (decide by the step)."
             )
-        causes += [
-            f"{name} changes during training and is not restored. Add it to `state`."
-            for name in dict.fromkeys(lost)
-            if not name.endswith(GLOBAL)
+        if all(map(could_be_a_time, differences)):
+            causes.append('If these values are times, put "time" in their names.')
+        headline = "the script is not repeatable. Two runs differ even with no kill."
+        return _report(headline, run, differences, causes)
+
+    def not_finished(self, run: Run, differences: list[Difference]) -> str:
+        """Explain what changed when the finished job ran once more."""
+        last = [record for record in saves(self._reference.run.trace) if record.rank == 0][-1]
+        restart = Restart(self._reference, last, run.attempts[-1], self._suspects)
+        found = [*restart.forgotten(differences), *doubled_rows(differences)] or [
+            "The code before or after the loop runs again, and gives another result. Keep what it "
+            "needs in `state`, and let it change nothing that the last save holds.",
+            *guesses([restart], differences),
         ]
-        causes += [
-            f"`{name}` does not come back as it was saved. Mend its load_state_dict(), and do "
-            "not name it in `skip`."
-            for record in parting.restores
-            for name, digest in record.entries.items()
-            if (twins := self._at[*record.stream, record.step])
-            and all(twin.entries.get(name, digest) != digest for twin in twins)
-        ]
-        causes += [hazard for record in parting.records for hazard in record.hazards]
-        yield from dict.fromkeys(causes) or [
+        if any(difference.kind == "longer" for difference in differences):
+            found = [STOPS_EARLY]
+        return _report("running the finished job once more changes it.", run, differences, found)
+
+    def not_resumable(self, run: Run, kills: list[Kill], differences: list[Difference]) -> str:
+        restarts = []
+        for number in _guilty(kills, differences):
+            kill, before = kills[number], saves(run.attempts[number])
+            calls = [record for record in before if record.stream == (kill.folder, 0)]
+            alike = [r for r in calls if (r.call, r.step) == (kill.call, kill.step)]
+            saved = (alike[: kill.earlier + 1] or calls)[-1]
+            attempt = run.attempts[number + 1]
+            restart = Restart(self._reference, saved, attempt, self._suspects)
+            restarts.append((kill.place, restart))
+        kinds = {difference.kind for difference in differences}
+
+        # From the surest kind of evidence to the weakest.
+        forgotten = [cause for _, restart in restarts for cause in restart.forgotten(differences)]
+        misplaced = lost_work(kills, differences)
+        if not forgotten and not misplaced:
+            misplaced = [c for place, r in restarts for c in r.misplaced(place, differences)]
+        if not forgotten and not misplaced and "longer" not in kinds:
+            misplaced = list(doubled_rows(differences))
+        others = [cause for _, restart in restarts for cause in restart.hazards()]
+        if not forgotten and not misplaced:
+            others += guesses([restart for _, restart in restarts], differences)
+        if "longer" in kinds:
+            others += [STOPS_EARLY] if forgotten else [STOPS_EARLY, COUNTS_AFRESH]
+        elif not forgotten and not misplaced and "lost" in kinds and not _parting(differences):
+            others.insert(0, skipped_work(" or ".join(dict.fromkeys(p for p, _ in restarts))))
+
+        headline = "the script forgot some state. It repeats itself, but not after a kill."
+        if misplaced and not forgotten:
+            headline = "a restart skips or repeats some of the script's work."
+        found = [*forgotten, *misplaced, *others] or [
             "Something that changes during training is not in `state`: a counter, a position in "
-            "the data, or a private generator. Or the script resets an entry after restore()."
+            "the data, or a private generator. Or it is changed between a save and the next step."
         ]
+        return _report(headline, run, differences, found)
 
 
-def explain(reference: Reference, attempts: list[list[Record]], *, repeatable: bool) -> str:
-    """Describe how `attempts`, which together are one run, differ from the reference."""
-    if repeatable:
-        lines = ["FAILED: the script forgot some state. It repeats itself, but not after a kill."]
-    else:
-        lines = ["FAILED: the script is not repeatable. Two runs differ even with no kill."]
-    lines += reference.ending([record for trace in attempts for record in trace])
-    parting = reference.parting(attempts)
-    if parting is None:
-        causes = ["The loop does not go on from the step that restore() returns."]
-    else:
-        after = f", after resuming from step {parting.restores[0].step}" if parting.restores else ""
-        lines.append(f"The runs first part at step {parting.step}{after}: {_join(parting.names)}.")
-        why = reference.what_was_forgotten if repeatable else reference.why_not_repeatable
-        causes = list(why(parting))
-    return "\n".join([*lines, "Likely cause:", *(f"  - {cause}" for cause in causes)])
+def _guilty(kills: list[Kill], differences: list[Difference]) -> list[int]:
+    """Return the indices of the kills that can have caused the first difference."""
+    if parting := _parting(differences):
+        return [max(parting[0] - 1, 0)]
+    steps = [difference.step for difference in differences if difference.step is not None]
+    earlier = [n for n, kill in enumerate(kills) if steps and kill.step <= min(steps)]
+    return earlier[-2:] or list(range(len(kills)))
