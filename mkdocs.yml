@@ -30,6 +30,7 @@ nav:
   - getting-started.md
   - exact-resume.md
   - drill.md
+  - recipes.md
   - clusters.md
   - gpus.md
   - fine-tuning.md

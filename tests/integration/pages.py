@@ -11,6 +11,7 @@ from strictness import warnings_are_errors
 import forked
 from scripts import REPOSITORY
 
+RECIPES = REPOSITORY / "docs/recipes.md"  # Each is a script of its own, so it has its own tests.
 PAGES = [
     REPOSITORY / "README.md",
     *sorted(REPOSITORY.glob("packages/*/README.md")),

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from pages import PAGES, run_page, snippets
+from pages import PAGES, RECIPES, run_page, snippets
 
 from ranks import run_alone
 from scripts import REPOSITORY
@@ -18,7 +18,7 @@ def name(page):
     return str(page.relative_to(REPOSITORY))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=name)
+@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p) and p != RECIPES], ids=name)
 def test_code_on_the_page_runs(page, tmp_path):
     run_alone(run, page, tmp_path)
 
