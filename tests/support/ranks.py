@@ -1,6 +1,7 @@
 """Real processes for tests, without paying for `import torch` in each of them."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -30,6 +31,7 @@ class Outcome:
 
 def _main(function, args, rank, size, backend, folder, environment):
     os.setpgid(0, 0)
+    gc.freeze()  # Or a collection would walk, and so copy, all that the server has imported.
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None  # It caches TMPDIR.
