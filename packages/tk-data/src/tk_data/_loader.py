@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 from tk_data._base.ahead import on_delivery, wait_for_caller
@@ -58,6 +59,8 @@ class Loader:
             any number of ranks. A short global batch gives as many, but smaller.
         rank: Defaults to the process group's.
         world_size: Defaults to the process group's.
+        group: In place of those two, the ranks that get different data, such as
+            `mesh["dp"].get_group()`. Tensor- and pipeline-parallel peers then get the same batches.
         timeout: Seconds to wait for a batch from the workers, before a `TimeoutError` that names
             the sample. With or without it, a wait of over a minute is logged.
 
@@ -88,6 +91,7 @@ class Loader:
         micro_batch_size: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        group: "dist.ProcessGroup | None" = None,
         timeout: float | None = None,
     ) -> None:
         self._device = resolve_device(device)
@@ -97,7 +101,7 @@ class Loader:
         size = integer("global_batch_size", global_batch_size, 1)
         if micro_batch_size is not None:
             micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
-        rank, world_size = rank_and_world_size(rank, world_size)
+        rank, world_size = rank_and_world_size(rank, world_size, group)
         self._messages = Messages(rank)
         workers = (
             Workers(num_workers, self._device, timeout, self._messages) if num_workers else None
@@ -117,9 +121,10 @@ class Loader:
 
         self._seed_given = seed is not None
         if seed is None and (shuffle or weights is not None):
-            if world_size > 1:
+            # Peers outside the group must get the same batches, so they count too.
+            if (ranks := world_size if group is None else dist.get_world_size()) > 1:
                 raise ValueError(
-                    f"{world_size} ranks must agree on the order, so pass the same seed= to each."
+                    f"{ranks} ranks must agree on the order, so pass the same seed= to each."
                 )
             seed = torch.initial_seed()
         # The position after the last batch that the caller got, which is what a save records.

@@ -42,8 +42,21 @@ def dataset_length(dataset: Any) -> int:
     return length
 
 
-def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Fill in what is `None` from the process group."""
+def rank_and_world_size(
+    rank: int | None, world_size: int | None, group: object = None
+) -> tuple[int, int]:
+    """Fill in what is `None` from `group`, or else from the default process group."""
+    if group is not None:
+        if rank is not None or world_size is not None:
+            raise ValueError(
+                "group sets the rank and the world size; pass neither of them with it."
+            )
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                "group must be a process group that this rank belongs to, such as "
+                f'mesh["dp"].get_group(), not {group!r}.'
+            )
+        return dist.get_rank(group), dist.get_world_size(group)
     grouped = dist.is_available() and dist.is_initialized()
     if world_size is None:
         world_size = dist.get_world_size() if grouped else 1
