@@ -45,7 +45,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=20, database=None)
+@settings(derandomize=True, deadline=None, max_examples=30, database=None)
 @given(st.lists(VALUES, min_size=3))
 def test_any_nesting_of_plain_data_comes_back_exactly(value):
     with tempfile.TemporaryDirectory() as directory:

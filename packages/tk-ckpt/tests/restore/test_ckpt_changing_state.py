@@ -31,7 +31,7 @@ def test_an_object_that_the_script_builds_in_mid_run_is_told(tmp_path, caplog, l
     save(tmp_path, {"model": network(), "late": late})
     restore(tmp_path, {"model": network(), "late": live})
     [message] = caplog.messages
-    assert "was a Box at the save, but state has no object there now" in message
+    assert "was an object of class Box, but state has no object there now" in message
 
 
 class Queue(nn.Module):
@@ -133,7 +133,7 @@ def test_another_class_of_optimizer_is_told_and_references_to_groups_stay_live(t
     restore(tmp_path, {"model": model, "optimizer": optimizer})
     assert optimizer.param_groups[0] is group
     assert group["lr"] == 0.01
-    assert "'optimizer' is a Adam, but takes the state of a AdamW" in caplog.text
+    assert "'optimizer' was saved as AdamW, and that state now goes into Adam." in caplog.text
 
 
 class Reader(Box):

@@ -10,7 +10,7 @@ from ckpt_support import bits, contents, loaded, network, rank, restore, save, t
 from torch import nn
 
 from ranks import run_ranks
-from tk_ckpt import Checkpointer
+from tk_ckpt import Checkpointer, PerRank
 from tk_ckpt._cli import main
 
 
@@ -181,6 +181,11 @@ def _run_zero(directory, last):
 
 
 def _zero_twice(directory, first, second):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    zero = ZeroRedundancyOptimizer(network().parameters(), torch.optim.SGD, overlap_with_ddp=True)
+    with pytest.raises(TypeError, match="'zero'.*overlap_with_ddp=True.*without that option"):
+        save(directory / "refused", {"zero": zero})
     _run_zero(directory, first)
     return _run_zero(directory, second)
 
@@ -208,3 +213,7 @@ def test_attributes_that_differ_by_rank_come_back_and_a_new_world_size_is_told(t
     restore(tmp_path, training() | {"noise": (noise := NoiseLayer())})
     assert noise.rng.random() == expected[0]
     assert "rng of 'noise' differed by rank, and the world size has changed from 3" in caplog.text
+    marked = PerRank(noise := NoiseLayer(), reshard=lambda states, rank, size: states[0])
+    noise.rng.random()
+    restore(tmp_path, training() | {"noise": marked})
+    assert noise.rng.random() == expected[0]

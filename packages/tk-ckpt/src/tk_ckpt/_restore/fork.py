@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tree import DICTS, SEQUENCES, children, label, listing, replaced
-from tk_ckpt._state import advice, optimizers
+from tk_ckpt._state import fixes, optimizers
 from tk_ckpt._state.targets import Target
 
 # Set by torch's optimizers and schedulers, or by convention, whatever a constructor takes.
@@ -134,7 +134,7 @@ class _Replay(Target):
             why = "cannot be compared with this scheduler's" if here is None else why
             raise ValueError(
                 f"Cannot fork the scheduler '{_name(self)}': the saved one {why}. Pass a new "
-                f"scheduler, which has not stepped. {advice.without(self.place[0])} It then starts "
+                f"scheduler, which has not stepped. {fixes.without(self.place[0])} It then starts "
                 "at its own step 0."
             )
         self.steps = int(there) - int(here)

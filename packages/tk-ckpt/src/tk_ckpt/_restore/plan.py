@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -10,31 +10,25 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tk_ckpt import _torch
-from tk_ckpt._base import records
 from tk_ckpt._base.tree import (
-    DICTS,
-    SEQUENCES,
     Place,
     blaming,
-    children,
     label,
     leaves,
     listing,
-    replaced,
 )
 from tk_ckpt._format.manifest import ABSENT
-from tk_ckpt._format.values import Encoder, decode
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._restore import fork, resize
+from tk_ckpt._restore.containers import below, holds_objects, members, rebinder
 from tk_ckpt._restore.loading import Load, Loading
 from tk_ckpt._restore.placement import Placer, arrived, shard_like
 from tk_ckpt._restore.sources import Source, TorchFileSource
-from tk_ckpt._state import advice, metrics, modules, optimizers, zero
+from tk_ckpt._state import fixes, metrics, modules, optimizers, zero
 from tk_ckpt._state.baseline import Baseline, walk
 from tk_ckpt._state.classes import Classes
-from tk_ckpt._state.compare import summary
 from tk_ckpt._state.in_place import Updater
-from tk_ckpt._state.objects import is_stateful
+from tk_ckpt._state.objects import is_stateful, unmarked_leaves
 from tk_ckpt._state.parameters import named_tensors
 from tk_ckpt._state.per_rank import PerRank, Reshard
 from tk_ckpt._state.targets import (
@@ -83,7 +77,7 @@ class Plan:
         wanted = sorted(name for name in state if name not in skip)
         self._check_names(wanted, skip)
         for name in wanted:
-            self._match((name,), state[name], _rebinder(state, name, None))
+            self._match((name,), state[name], rebinder(state, name, None))
             for place, value in walk(state[name], (name,)):
                 if is_stateful(value):
                     self._objects.add(label(place))
@@ -145,7 +139,7 @@ class Plan:
         if lacking := [name for name in wanted if name not in source.names]:
             raise ValueError(
                 f"{source.path} has no entry {listing(map(repr, lacking))}; it has "
-                f"{listing(source.names, 20)}. {advice.with_new(*lacking)}"
+                f"{listing(source.names, 20)}. {fixes.with_new(*lacking)}"
             )
 
     def _check_for_dropped(self, wanted: list[str], skip: Collection[str]) -> None:
@@ -171,9 +165,9 @@ class Plan:
             for place, note in self._notes(name, self._rank).items():
                 if "class" in note and place not in objects:
                     self._warnings.append(
-                        f"'{place}' was a {note['class']} at the save, but state has no object "
-                        "there now, so it comes back as a bare state dict. Build the object and "
-                        "put it there before restore(), also if it is not in use yet."
+                        f"'{place}' was an object of class {note['class']}, but state has no "
+                        "object there now, so it comes back as a bare state dict. Build the object "
+                        "and put it there before restore(), even if it is not in use yet."
                     )
 
     def _live_values(self) -> Iterator[Any]:
@@ -189,7 +183,7 @@ class Plan:
         return named_tensors(self._state)
 
     def _saved(self, place: Place, rank: int) -> Any:
-        return _below(self._value(place[0], rank), place[1:])
+        return below(self._value(place[0], rank), place[1:])
 
     def _note(self, place: Place, rank: int | None = None) -> dict[str, Any]:
         return self._notes(place[0], self._rank if rank is None else rank).get(label(place), {})
@@ -207,12 +201,15 @@ class Plan:
                 raise self._lacking(place)
             states = [self._classes.apply(saved, live, place) for saved in states]
             self._reshards.append((place, live, rebind, reshard, states))
-            if isinstance(live, torch.nn.Module | Optimizer):
-                self._pair_attributes(target_for(place, live, rebind))
+            for at, leaf in unmarked_leaves(live, place):
+                if isinstance(leaf, torch.nn.Module | Optimizer):
+                    self._pair_attributes(target_for(at, leaf, None))
         elif self._resized and marked:
             raise self._cannot_resize(place, "is marked PerRank")
-        elif _holds_objects(live):
-            for child in self._children(place, live, rebind, self._saved(place, self._rank)):
+        elif holds_objects(live):
+            for child in members(
+                place, live, rebind, self._saved(place, self._rank), self._classes
+            ):
                 self._match(*child)
         else:
             target = self._pair(place, live, rebind, self._saved(place, self._rank))
@@ -224,32 +221,11 @@ class Plan:
         """Pair `live` with what a reshard function returned for it."""
         if isinstance(live, PerRank):
             live, rebind = live.obj, functools.partial(setattr, live, "obj")
-        if _holds_objects(live):
-            for at, item, rebind_item in self._children(place, live, rebind, saved):
-                self._pair_all(at, item, rebind_item, _below(saved, at[-1:]))
+        if holds_objects(live):
+            for at, item, rebind_item in members(place, live, rebind, saved, self._classes):
+                self._pair_all(at, item, rebind_item, below(saved, at[-1:]))
         else:
             self._pair(place, live, rebind, saved, resharded=True)
-
-    def _children(
-        self, place: Place, live: Any, rebind: Rebind, saved: Any
-    ) -> Iterator[tuple[Place, Any, Rebind]]:
-        items = dict(children(live) or ())
-        if type(live) in DICTS and type(saved) in DICTS:
-            items = (
-                dict.fromkeys(self._classes.apply(dict.fromkeys(saved), None, place), ABSENT)
-                | items
-            )
-        elif records.kind_of(live) and records.kind_of(live) == records.kind_of(saved):
-            if not isinstance(live, tuple):
-                items = dict.fromkeys(records.fields(saved), ABSENT) | items
-        elif not (type(live) in SEQUENCES and type(saved) in SEQUENCES and len(live) == len(saved)):
-            raise ValueError(
-                f"'{label(place)}' is a {type(live).__name__} of {len(items)} but was saved as "
-                f"{summary(saved)}. Before restore(), give it the objects that it had at the save."
-            )
-        holder = [live]  # A tuple or a frozen dataclass is replaced at each change.
-        for key, item in items.items():
-            yield (*place, key), item, _rebinder(live, key, rebind, holder)
 
     def _pair(
         self, place: Place, live: Any, rebind: Rebind, saved: Any, resharded: bool = False
@@ -342,14 +318,14 @@ class Plan:
     def _lacking(self, place: Place) -> ValueError:
         return ValueError(
             f"{self._source.path} has nothing for '{label(place)}' on this rank. "
-            + advice.with_new(place[0])
+            + fixes.with_new(place[0])
         )
 
     def _cannot_resize(self, place: Place, why: str) -> ValueError:
         return ValueError(
             f"'{label(place)}' {why}, and was saved with world size {self._source.world_size}, "
             f"not {self._ranks.size}. Start {self._source.world_size} ranks, or give it "
-            f"PerRank(..., reshard=function). {advice.without(place[0])}"
+            f"PerRank(..., reshard=function). {fixes.without(place[0])}"
         )
 
 
@@ -358,14 +334,14 @@ def _check_class(target: Target, saved: Any, note: dict[str, Any]) -> None:
     name, kind = label(target.place), zero.class_name(target.obj)
     if note.get("class", kind) != kind:
         target.warnings.append(
-            f"'{name}' is a {kind}, but takes the state of a {note['class']}. If the script "
-            "switches in mid-run, keep both in state from the start. "
-            + advice.without(target.place[0])
+            f"'{name}' was saved as {note['class']}, and that state now goes into {kind}. If the "
+            "script switches in mid-run, keep both in state from the start. "
+            + fixes.without(target.place[0])
         )
     if _count_lambdas(saved) > _count_lambdas(target.current):
         raise ValueError(
             f"The scheduler '{name}' has a function for fewer parameter groups than at the save. "
-            + advice.UNFREEZING
+            + fixes.UNFREEZING
         )
 
 
@@ -374,52 +350,3 @@ def _count_lambdas(state: Any) -> int:
         return 0
     parts = _torch.inner_schedulers(state)
     return max([len(state.get("lr_lambdas", ())), *map(_count_lambdas, parts)])
-
-
-def _holds_objects(value: Any) -> bool:
-    return children(value) is not None and any(
-        isinstance(leaf, PerRank) or is_stateful(leaf) for _, leaf in leaves(value)
-    )
-
-
-def _below(saved: Any, keys: Place) -> Any:
-    for key in keys:
-        if records.kind_of(saved):
-            saved = records.fields(saved).get(key, ABSENT)
-        elif type(saved) in DICTS:
-            saved = saved.get(key if key in saved else _as_saved(key), ABSENT)
-        else:
-            inside = type(saved) in SEQUENCES and type(key) is int and key < len(saved)
-            saved = saved[key] if inside else ABSENT
-    return saved
-
-
-def _as_saved(key: Any) -> Any:
-    """Return a live dict's key as it is read back: an enum's member, say, as a `Member`."""
-    no_tensors: dict[str, Any] = {}
-    return decode(Encoder().encode(key, (), key=True), no_tensors.__getitem__)
-
-
-def _rebinder(container: Any, key: Any, outer: Rebind, holder: list[Any] | None = None) -> Rebind:
-    """Return what replaces one item. `outer` replaces the container, which `holder` holds."""
-    is_record = bool(records.kind_of(container))
-
-    def in_place(value: Any) -> None:
-        if is_record:
-            values = records.fields(container) | {key: value}
-            records.assign(container, {k: v for k, v in values.items() if v is not ABSENT})
-        elif value is ABSENT:
-            del container[key]
-        else:
-            container[key] = value
-
-    def by_copy(value: Any) -> None:
-        assert holder is not None
-        assert outer is not None
-        holder[0] = replaced(holder[0], {key: value})
-        outer(holder[0])
-
-    if isinstance(container, tuple) or (is_record and records.is_frozen(container)):
-        return by_copy if outer is not None and holder is not None else None
-    immutable = isinstance(container, Mapping) and not isinstance(container, MutableMapping)
-    return None if immutable else in_place

@@ -13,7 +13,7 @@ from tk_ckpt._foreign import Placeholder, read_torch_file
 from tk_ckpt._format.manifest import ABSENT
 from tk_ckpt._format.tensor_info import Record, Stored
 from tk_ckpt._reader import Reader
-from tk_ckpt._state import advice
+from tk_ckpt._state import fixes
 
 
 class CheckpointSource:
@@ -73,7 +73,7 @@ class TorchFileSource:
         if isinstance(leaf, Placeholder):
             raise ValueError(
                 f"'{label(place)}' in {self.path} is a {leaf.name}, which only the file's code "
-                f"could rebuild. {advice.without(place[0])}"
+                f"could rebuild. {fixes.without(place[0])}"
             )
         if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
             return leaf

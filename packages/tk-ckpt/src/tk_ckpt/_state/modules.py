@@ -11,7 +11,7 @@ from tk_ckpt import _torch
 from tk_ckpt._base.tree import Place, label, listing
 from tk_ckpt._base.wrappers import strip_wrappers
 from tk_ckpt._format.tensor_info import as_tensor
-from tk_ckpt._state import advice
+from tk_ckpt._state import fixes
 
 # The norm layers override loading only to upgrade keys from before torch 1.0.
 _STOCK = {f"torch.nn.modules.{name}" for name in ("module", "batchnorm", "instancenorm")}
@@ -171,7 +171,7 @@ def check_fit(
         raise ValueError(
             f"The module '{label(place)}' does not fit the checkpoint: {'; '.join(problems)}. "
             "To resume, build the model as it was at the save. To start a new run from the parts "
-            f"that fit, use load_weights. {advice.without(place[0])}"
+            f"that fit, use load_weights. {fixes.without(place[0])}"
         )
 
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from tk_ckpt._base.tree import Place, label, listing
 from tk_ckpt._base.wrappers import strip_wrappers
 from tk_ckpt._format.tensor_info import Record, is_tensor
-from tk_ckpt._state import advice, optimizers
+from tk_ckpt._state import fixes, optimizers
 from tk_ckpt._state.objects import unmarked_leaves
 
 # A torch.save file does not describe the parameters, but these states have their shapes.
@@ -94,8 +94,8 @@ def match(
 def misfit(place: Place, groups: list[Any], saved_sizes: list[int]) -> ValueError:
     return ValueError(
         f"The optimizer '{label(place)}' does not fit the checkpoint: its groups have "
-        f"{[*map(len, groups)]} parameters, the saved ones {saved_sizes}. {advice.UNFREEZING} "
-        + advice.without(place[0])
+        f"{[*map(len, groups)]} parameters, the saved ones {saved_sizes}. {fixes.UNFREEZING} "
+        + fixes.without(place[0])
     )
 
 
@@ -159,5 +159,5 @@ def _check_shapes(place: Place, found: Match) -> None:
                 raise ValueError(
                     f"The optimizer '{label(place)}' does not fit the checkpoint: parameter "
                     f"{index} has shape {tuple(now.shape)} but was saved as {tuple(shape)}. "
-                    f"Build the same optimizer. {advice.without(place[0])}"
+                    f"Build the same optimizer. {fixes.without(place[0])}"
                 )
