@@ -122,7 +122,7 @@ def test_a_module_with_an_empty_state_dict_is_saved_by_its_attributes(tmp_path):
 def test_hidden_state_of_a_part_that_was_added_in_mid_run_is_told(tmp_path, caplog):
     save(tmp_path, {"means": nn.ModuleList([Mean(), Mean()])})
     restore(tmp_path, {"means": nn.ModuleList([Mean()])})
-    assert "'means' lacks the parts '1', so their saved state is lost" in caplog.text
+    assert "'means' lacks the parts '1', whose saved state is lost" in caplog.text
 
 
 class Stateless:

@@ -282,9 +282,9 @@ class Plan:
         saved = {path: value for path, value in saved.items() if path not in inner}
         homeless = [p for p in saved if not isinstance(p, str) or target.owner_of(p)[0] is None]
         if homeless and self._purpose == "resume":
-            parts = dict.fromkeys(repr(str(path).rpartition(".")[0]) for path in homeless)
+            lacking = dict.fromkeys(repr(str(path).rpartition(".")[0]) for path in homeless)
             target.warnings.append(
-                f"'{label(place)}' lacks the parts {listing(parts)}, so their saved state is lost. "
+                f"'{label(place)}' lacks the parts {listing(lacking)}, whose saved state is lost. "
                 "Before restore(), give it the parts that it had at the save."
             )
         saved = {path: value for path, value in saved.items() if path not in homeless}
