@@ -35,6 +35,7 @@ nav:
   - gpus.md
   - fine-tuning.md
   - migration.md
+  - troubleshooting.md
   - Packages:
       - randomness.md
       - data.md
@@ -57,4 +58,5 @@ nav:
       - benchmarks/weights.md
       - benchmarks/optim.md
       - benchmarks/log.md
+  - architecture.md
   - contributing.md
