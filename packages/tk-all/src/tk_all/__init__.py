@@ -9,7 +9,7 @@ from tk_ckpt import (
     load_weights,
     read_checkpoint,
 )
-from tk_data import DistributedSampler, Loader, prefetch, to_device
+from tk_data import DistributedSampler, Files, Loader, prefetch, to_device
 from tk_dist import (
     World,
     accumulate,
@@ -65,6 +65,7 @@ __all__ = [
     "Checkpoint",
     "Checkpointer",
     "DistributedSampler",
+    "Files",
     "Histogram",
     "Image",
     "LoadReport",

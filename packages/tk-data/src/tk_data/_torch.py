@@ -1,5 +1,14 @@
 """Every private name of torch that this package uses."""
 
+from typing import Any
+
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
-__all__ = ["collate", "collate_tensor_fn", "default_collate_fn_map"]
+__all__ = ["collate", "collate_tensor_fn", "default_collate_fn_map", "default_store"]
+
+
+def default_store() -> Any:
+    """Return the key-value store through which the default process group was set up."""
+    from torch.distributed.distributed_c10d import _get_default_store
+
+    return _get_default_store()

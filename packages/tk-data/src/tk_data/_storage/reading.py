@@ -13,9 +13,9 @@ from tk_data._storage.urls import Urls
 
 T = TypeVar("T")
 
-# The pauses double up to the longest, so a store may be down for about two minutes.
-_TRIES = 12
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 30.0
+# The pauses double, so a store may be down for about a minute.
+_TRIES = 10
+_FIRST_PAUSE_SECONDS = 0.125
 
 
 def store_of(url: str) -> Store:
@@ -71,7 +71,7 @@ class _Tries:
         if self._failures >= _TRIES:
             raise OSError(f"Cannot {task} in {_TRIES} tries. The last gave {cause}") from error
         self._latest = f"a try to {task} to succeed; the last gave {cause}"
-        pause = min(_FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1), _LONGEST_PAUSE_SECONDS)
+        pause = _FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1)
         # Ranks must not all come back at once, and the global generators belong to the sample.
         pause *= 0.75 + os.urandom(1)[0] / 512
         for _ in range(steps := int(pause) + 1):

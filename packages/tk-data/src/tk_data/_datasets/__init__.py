@@ -1,0 +1,1 @@
+"""Datasets for data that does not fit in memory."""

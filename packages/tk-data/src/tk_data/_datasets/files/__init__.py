@@ -1,0 +1,1 @@
+"""`Files`: a dataset over tar, Parquet and JSON Lines shards."""

@@ -1,0 +1,53 @@
+"""What `Files` needs from a file format.
+
+A file is a row of blocks, the unit of fetching and shuffling. A block unpacks to records, each of
+which is the bytes of one sample.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from tk_data._datasets.files.records import Packer
+from tk_data._storage.sharing import Tick
+from tk_data._storage.store import File
+
+
+class Block(NamedTuple):
+    samples: int
+    checksum: int
+    inflated: int  # Its size in bytes.
+    # Where it is, in the format's own terms.
+    start: int
+    stop: int
+    is_plain: int  # Its records lie in the file as they are.
+
+
+@dataclass
+class Index:
+    """What one pass over a file has found."""
+
+    blocks: list[Block] = field(default_factory=list)  # None is empty.
+    warnings: dict[str, str] = field(default_factory=dict)  # One of each kind.
+    columns: set[str] = field(default_factory=set)  # Those that were asked for and seen.
+
+
+# Takes a block's number in its file and `is_plain`. The cache keeps the block if it has room.
+Keep = Callable[[int, bool], AbstractContextManager[Packer]]
+
+
+class Format(Protocol):
+    def index(self, file: File, keep: Keep, tick: Tick) -> Index:
+        """Read and check a whole file, which is not empty."""
+
+    def unpack(self, file: File, block: Block, packer: Packer, afresh: bool) -> bool:
+        """Add a block's records to `packer`, and tell whether they are those that were indexed.
+
+        With `afresh`, use nothing that was cached.
+        """
+
+    def describe(self, block: Block) -> str:
+        """Name a block's place in its file."""
+
+    def decode(self, record: bytes) -> dict[str, Any]: ...

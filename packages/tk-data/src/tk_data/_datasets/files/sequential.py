@@ -1,0 +1,95 @@
+"""What tar and JSON Lines share: samples that follow each other in a file, compressed or not."""
+
+import abc
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tk_data._datasets.files import compression, limits
+from tk_data._datasets.files.format import Block, Index, Keep
+from tk_data._datasets.files.records import Packer
+from tk_data._storage.reading import chunks
+from tk_data._storage.sharing import Tick
+from tk_data._storage.store import DataError, File
+
+# Where blocks end decides the order of saved runs, so these never change.
+_BLOCK_BYTES, _BLOCK_SAMPLES = 2**23, 2**14
+# A small file has several blocks too, or ranks would have to share most of them.
+_FEWEST_BLOCKS, _SMALLEST_BLOCK_BYTES = 4, 2**16
+
+_UNSUPPORTED = {b"BZh91AY": "bzip2", b"\xfd7zXZ\0": "xz", b"PK\x03\x04": "zip"}
+
+
+class Sequential(abc.ABC):
+    def __init__(self, columns: list[str] | None) -> None:
+        self._columns = columns
+
+    @abc.abstractmethod
+    def split(
+        self, data: Iterable[bytes], url: str, index: Index | None
+    ) -> Iterator[tuple[int, bytes]]:
+        """Yield each record with its offset.
+
+        With `index`, the data is a whole file: check all of it, and note there what is seen.
+        """
+
+    @abc.abstractmethod
+    def decode(self, record: bytes) -> dict[str, Any]: ...
+
+    def index(self, file: File, keep: Keep, tick: Tick) -> Index:
+        index = Index()
+        data, is_plain = _contents(file, _ticking(chunks(file, 0, file.size), tick), measure=True)
+        records = self.split(data, file.url, index)
+        count = max(_FEWEST_BLOCKS, -(-file.size // _BLOCK_BYTES))
+        target = max(_SMALLEST_BLOCK_BYTES, -(-file.size // count)) if is_plain else math.inf
+        for first in records:
+            with keep(len(index.blocks), is_plain) as packer:
+                for start, record in itertools.chain([first], records):
+                    packer.add(start, record)
+                    size = start + len(record) - first[0]
+                    if size >= target or (is_plain and packer.samples == _BLOCK_SAMPLES):
+                        break
+                    if packer.samples > limits.BLOCK_SAMPLES:
+                        raise limits.block_too_large(file.url, compression.FIX)
+                packer.commit(checksum := packer.checksum())
+            span = (first[0], first[0] + size) if is_plain else (0, file.size)
+            index.blocks.append(Block(packer.samples, checksum, size, *span, int(is_plain)))
+        return index
+
+    def unpack(self, file: File, block: Block, packer: Packer, afresh: bool) -> bool:
+        data: Iterable[bytes] = chunks(file, block.start, block.stop)
+        try:
+            if not block.is_plain:
+                data, _ = _contents(file, iter(data), measure=False)
+            for start, record in self.split(data, file.url, None):
+                packer.add(block.start + start, record)
+        except DataError:  # Indexing found no fault, so these are other bytes.
+            return False
+        return (packer.samples, packer.checksum()) == (block.samples, block.checksum)
+
+    def describe(self, block: Block) -> str:
+        return f"bytes {block.start} to {block.stop}"
+
+
+def _contents(file: File, raw: Iterator[bytes], measure: bool) -> tuple[Iterable[bytes], bool]:
+    """Return a file's inflated bytes, and whether they are its own."""
+    head = b""
+    while len(head) < 64 and (chunk := next(raw, None)):
+        head += chunk
+    if head.startswith(b"version https://git-lfs."):
+        raise DataError(f"{file.url} is a Git LFS pointer; get the data with `git lfs pull`.")
+    for magic, name in _UNSUPPORTED.items():
+        if head.startswith(magic):
+            raise DataError(f"{file.url} is a {name} file; only gzip and Zstandard are inflated.")
+    raw = itertools.chain([head], raw)
+    if codec := compression.codec_of(file, head):
+        return compression.inflated(file, codec, raw, measure), False
+    return raw, True
+
+
+def _ticking(raw: Iterable[bytes], tick: Tick) -> Iterator[bytes]:
+    position = 0
+    for chunk in raw:
+        tick(position := position + len(chunk))
+        yield chunk
