@@ -11,20 +11,26 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast, overload
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from tk_dist._group import (
+    Group,
     as_bytes,
     broadcast_bytes,
     broadcast_object,
+    check_group,
     gather_objects,
+    gather_rows,
     get_rank,
     get_world_size,
     plain_tensors,
+    rank_in,
+    size_of,
     wire_device,
 )
-from tk_dist._waiting.blocking import disconnect, wait_for_collective
+from tk_dist._sums.ordered import reduce_flat
+from tk_dist._waiting.blocking import disconnect
 from tk_dist._waiting.ranks import waiting
 
 T = TypeVar("T")
@@ -46,16 +52,21 @@ def header_or_value(value: Any) -> Any:
 
 
 @overload
-def all_gather(value: Tensor) -> Tensor: ...  # type: ignore[overload-overlap]
+def all_gather(value: Tensor, *, grad: bool = False, group: Group = None) -> Tensor: ...  # type: ignore[overload-overlap]
 @overload
-def all_gather(value: T) -> list[T]: ...
-@plain_tensors()
-def all_gather(value: Any) -> Any:
+def all_gather(value: T, *, group: Group = None) -> list[T]: ...
+def all_gather(value: Any, *, grad: bool = False, group: Group = None) -> Any:
     """Return every rank's value, in rank order. Call this on every rank.
 
     Tensors come back concatenated, on the device of this rank's and with no autograd history.
     Their first dimension may differ or be 0, and a scalar counts as one row. Anything else, such
     as a NumPy array, is pickled and comes back as a list.
+
+    `grad=True` keeps the graph, as a contrastive loss needs. The backward pass gives each rank the
+    sum of all ranks' gradients for its rows, so every rank must run it. After DDP's mean, the
+    gradient is that of one process with the whole batch.
+
+    `group` has the ranks to gather from. The default is all ranks.
 
     Examples:
         >>> all_gather(torch.tensor([1, 2]))
@@ -63,17 +74,52 @@ def all_gather(value: Any) -> Any:
         >>> all_gather({"seen": 3})
         [{'seen': 3}]
     """
-    with waiting("all_gather()"):
-        return _all_gather(value)
-
-
-def _all_gather(value: Any) -> Any:
+    check_group(group)
+    if grad and not isinstance(value, Tensor):
+        raise TypeError(
+            f"all_gather(grad=True) takes a tensor, not a {type(value).__name__}. "
+            "Gather each tensor by itself."
+        )
+    call = "all_gather(grad=True)" if grad else "all_gather()"
     if isinstance(value, Tensor):
         value = torch.atleast_1d(value.to_dense())
-    headers = gather_objects(header_or_value(value), call="all_gather()")
+    tracked = grad and value.requires_grad and torch.is_grad_enabled()
+    with waiting(call, group):
+        ranks = gather_objects((header_or_value(value), tracked), group, call=call)
+        headers = [header for header, _ in ranks]
+        if not any(isinstance(header, Header) for header in headers):
+            return headers
+        joined = _concatenate(value, headers, group)
+    if not any(tracked for _, tracked in ranks):
+        return joined
+    if not tracked:  # This rank has no rows, say. The others still need its part of the gradient.
+        value = joined.new_empty(0).requires_grad_()
+    start = sum(header.shape[0] for header in headers[: rank_in(group)])
+    return _Gathered.apply(value, [joined], start, group)  # type: ignore[no-untyped-call]
+
+
+class _Gathered(torch.autograd.Function):
+    """Attaches the gathered rows to the graph of this rank's own."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, joined: list[Tensor], start: int, group: Group) -> Tensor:
+        ctx.start, ctx.shape, ctx.group = start, own.shape, group
+        return joined[0]  # In a list, or autograd would return a view that cannot be changed.
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        group, size = ctx.group, size_of(ctx.group)
+        with waiting("the backward pass of all_gather(grad=True)", group), plain_tensors():
+            total = grad.new_empty(grad.shape, device=wire_device(group, grad.device)).copy_(grad)
+            reduce_flat([total.view(-1)], size, group)
+        own = total[ctx.start : ctx.start + ctx.shape[0]].to(grad.device, copy=True)
+        return own.view(ctx.shape), None, None, None
+
+
+@plain_tensors()
+def _concatenate(value: Tensor, headers: list[Any], group: Group) -> Tensor:
     tensors = [rank for rank, header in enumerate(headers) if isinstance(header, Header)]
-    if not tensors:
-        return headers
     if len(tensors) < len(headers):
         raise TypeError(
             f"all_gather was given a tensor only on ranks {tensors} of {len(headers)}. "
@@ -89,16 +135,13 @@ def _all_gather(value: Any) -> Any:
         )
 
     rows = [header.shape[0] for header in headers]
-    device = wire_device(home=value.device)
+    device = wire_device(group, value.device)
     padded = torch.empty(max(rows), *first.shape[1:], dtype=first.dtype, device=device)
     if value.numel():
-        padded[: rows[get_rank()]] = value
-    received = [padded]
-    if len(rows) > 1:
-        received = [torch.empty_like(padded) for _ in rows]
-        if padded.numel():
-            parts = [as_bytes(part) for part in received]
-            wait_for_collective(dist.all_gather(parts, as_bytes(padded), async_op=True), None)
+        padded[: rows[rank_in(group)]] = value
+    received = gather_rows(padded, group)
+    if min(rows) == max(rows):
+        return received.flatten(0, 1).to(value.device).detach()
     return torch.cat([part[:n] for part, n in zip(received, rows, strict=True)]).to(value.device)
 
 

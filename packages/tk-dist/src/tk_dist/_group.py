@@ -1,11 +1,13 @@
 """A process group's rank and size, and the basic exchanges that the rest is built on."""
 
 import contextlib
+import hashlib
 import io
 import pickle
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -53,6 +55,18 @@ def barrier_in(group: Group) -> None:
     # Left to itself NCCL guesses a GPU from the rank, which is wrong under cyclic placement.
     device_ids = [device.index] if device.type == "cuda" else None
     wait_for_collective(dist.barrier(group, async_op=True, device_ids=device_ids), group)
+
+
+def check_group(group: object) -> None:
+    """Refuse a `group=` that is not a process group with this rank in it."""
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"Rank {get_rank()} is not in group=. Pass each rank its own group.")
+    raise TypeError(
+        f"group= is a {type(group).__name__}, but it must be a process group, such as "
+        'mesh["dp"].get_group().'
+    )
 
 
 def rank_in(group: Group) -> int:
@@ -106,20 +120,55 @@ def dumps(value: object) -> bytes:
     return stream.getvalue()
 
 
-def _to_wire(data: bytes, length: int, group: Group) -> torch.Tensor:
-    """Return `data`, cut or padded to `length`, as a tensor that the group can send."""
-    tensor = torch.frombuffer(bytearray(data[:length].ljust(length)), dtype=torch.uint8)
-    device = wire_device(group)
-    if device.type == "cuda":
+def to_wire(tensor: torch.Tensor, group: Group) -> torch.Tensor:
+    """Return `tensor` on a device from which the group can send it."""
+    device = wire_device(group, tensor.device)
+    if device != tensor.device:
         wait_for_gpu(group)  # The copy would wait for it too, but deaf to Ctrl-C.
     return tensor.to(device)
 
 
-def _gather_bytes(data: bytes, length: int, group: Group) -> list[bytes]:
-    own = _to_wire(data, length, group)
-    rows = own.new_empty(size_of(group), length)
-    wait_for_collective(dist.all_gather(list(rows), own, group, async_op=True), group)
-    return [row.tobytes() for row in rows.cpu().numpy()]
+def _from_bytes(data: bytes, length: int, group: Group) -> torch.Tensor:
+    """Return `data`, cut or padded to `length`, as a tensor that the group can send."""
+    padded = bytearray(data[:length].ljust(length))
+    return to_wire(torch.frombuffer(padded, dtype=torch.uint8), group)
+
+
+def gather_rows(own: torch.Tensor, group: Group) -> torch.Tensor:
+    """Stack every rank's tensor. All have one shape and dtype, on a device that can send."""
+    size = size_of(group)
+    if size == 1:
+        return own[None]
+    rows = own.new_empty(size, *own.shape)
+    if own.numel():
+        # torch has renamed this, and the old name warns.
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        wait_for_collective(gather(as_bytes(rows), as_bytes(own), group, async_op=True), group)
+    return rows
+
+
+def _gather_bytes(data: bytes, length: int, group: Group) -> np.ndarray:
+    return gather_rows(_from_bytes(data, length, group), group).cpu().numpy()
+
+
+def _gather_slots(data: bytes, group: Group) -> np.ndarray:
+    return _gather_bytes(len(data).to_bytes(_LENGTH_BYTES) + data[:_SLOT], _SLOT, group)
+
+
+@plain_tensors()
+def all_same(value: object, group: Group, *, call: str = "another call") -> bool:
+    """Tell whether `value` has one `repr` on all ranks. If so, nothing is unpickled.
+
+    `call` is as in `gather_objects`.
+    """
+    if size_of(group) == 1:
+        return True
+    data = dumps((call, hashlib.sha256(repr(value).encode()).digest()))
+    slots = _gather_slots(data, group)
+    words = slots.view(np.int64)
+    if (words == words[0]).all():
+        return True
+    return len(set(_unpickle(data, slots, group))) == 1
 
 
 @plain_tensors()
@@ -132,9 +181,13 @@ def gather_objects(value: Any, group: Group = None, *, call: str = "another call
     if size_of(group) == 1:
         return [value]
     data = dumps((call, value))
-    slots = _gather_bytes(len(data).to_bytes(_LENGTH_BYTES) + data[:_SLOT], _SLOT, group)
-    pickles = [slot[_LENGTH_BYTES:] for slot in slots]
-    longest = max(int.from_bytes(slot[:_LENGTH_BYTES]) for slot in slots)
+    return _unpickle(data, _gather_slots(data, group), group)
+
+
+def _unpickle(data: bytes, slots: np.ndarray, group: Group) -> list[Any]:
+    """Finish a gather of which this rank's pickle is `data`, and compare the calls."""
+    pickles = slots[:, _LENGTH_BYTES:]
+    longest = max(map(int.from_bytes, slots[:, :_LENGTH_BYTES]))
     if longest > _SLOT - _LENGTH_BYTES:
         pickles = _gather_bytes(data, longest, group)
     calls, values = zip(*map(pickle.loads, pickles), strict=True)  # `loads` ignores the padding.
@@ -161,6 +214,6 @@ def broadcast_object(value: Any, src: int, *, call: str) -> Any:
     data = dumps(value) if sending else b""
     # Gathered, so that every rank waits for all others and those who are late can be named.
     length = gather_objects(len(data), call=call)[src]
-    tensor = _to_wire(data, length, None)
+    tensor = _from_bytes(data, length, None)
     broadcast_bytes(tensor, src)
     return value if sending else pickle.loads(tensor.cpu().numpy().tobytes())

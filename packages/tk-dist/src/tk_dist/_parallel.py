@@ -23,7 +23,8 @@ from tk_dist._group import (
     size_of,
     wire_device,
 )
-from tk_dist._sums.gradients import check_same_model, describe, is_sharded
+from tk_dist._sums.census import check_same_model, describe
+from tk_dist._sums.gradients import is_sharded
 from tk_dist._sums.overlap import Lane, lane_for
 from tk_dist._torch import ExtensibleDDP, after_backward, inside_compiled, never_compiled
 from tk_dist._waiting.blocking import Group, disconnect, wait_for_futures

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tk_dist._collectives import Header, header_or_value
-from tk_dist._group import gather_objects, get_world_size, plain_tensors
+from tk_dist._group import Group, check_group, gather_objects, plain_tensors, size_of
 from tk_dist._sums.ordered import Combine, reduce_dense
 from tk_dist._waiting.ranks import waiting
 
@@ -31,7 +31,7 @@ class _ArrayHeader(Header):
 
 
 @plain_tensors()
-def all_reduce(value: Any, op: Op = "sum") -> Any:
+def all_reduce(value: Any, op: Op = "sum", *, group: Group = None) -> Any:
     """Return the `"sum"`, `"mean"`, `"max"` or `"min"` over the ranks. Call this on every rank.
 
     `value` is a number, a tensor, a NumPy array or a dict of them, and is not changed. Dicts may
@@ -41,6 +41,8 @@ def all_reduce(value: Any, op: Op = "sum") -> Any:
     Integers stay exact: Python's at any size, and tensors and arrays are summed as int64. Their
     mean is a float64. Tensors come back on their own device, with no autograd history.
 
+    `group` has the ranks to reduce over. The default is all ranks.
+
     Examples:
         >>> all_reduce({"correct": 7, "loss": torch.tensor(0.5)})
         {'correct': 7, 'loss': tensor(0.5000)}
@@ -49,13 +51,14 @@ def all_reduce(value: Any, op: Op = "sum") -> Any:
     """
     if op not in _COMBINE:
         raise ValueError(f"op={op!r} is not one of 'sum', 'mean', 'max' and 'min'.")
+    check_group(group)
     call = f"all_reduce(op={op!r})"
-    with waiting(call):
-        return _rebuild(value, (), _reduce_leaves(_flatten(value, ()), op, call))
+    with waiting(call, group):
+        return _rebuild(value, (), _reduce_leaves(_flatten(value, ()), op, group, call))
 
 
-def _reduce_leaves(own: Mapping[Path, Any], op: Op, call: str) -> dict[Path, Any]:
-    ranks = gather_objects({path: _describe(leaf) for path, leaf in own.items()}, call=call)
+def _reduce_leaves(own: Mapping[Path, Any], op: Op, group: Group, call: str) -> dict[Path, Any]:
+    ranks = gather_objects({path: _describe(leaf) for path, leaf in own.items()}, group, call=call)
     for rank, theirs in enumerate(ranks):
         if odd := theirs.keys() ^ ranks[0].keys():
             raise ValueError(
@@ -76,9 +79,9 @@ def _reduce_leaves(own: Mapping[Path, Any], op: Op, call: str) -> dict[Path, Any
             tensors[path] = _operand(own[path], leaves, op, path)
         else:
             results[path] = _reduce_numbers(leaves, op)
-    size = get_world_size()
+    size = size_of(group)
     divisor = size if op == "mean" else 1
-    reduce_dense(tensors, [tensors], size, divisor=divisor, combine=_COMBINE[op])
+    reduce_dense(tensors, [tensors], size, group, divisor=divisor, combine=_COMBINE[op])
     for path, total in tensors.items():
         results[path] = _like(own[path], [theirs[path] for theirs in ranks], total, op)
     return results

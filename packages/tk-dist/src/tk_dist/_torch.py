@@ -39,6 +39,10 @@ def add_each(targets: list[Tensor], addends: list[Tensor]) -> None:
     torch._foreach_add_(targets, addends)
 
 
+def scale_each(targets: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(targets, factor)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the backward pass that is running now ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

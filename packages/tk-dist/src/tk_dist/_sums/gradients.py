@@ -1,12 +1,13 @@
 """The mean of gradients that not every rank or micro-batch has."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from tk_dist._group import Group, gather_objects, get_world_size, plain_tensors, size_of
+from tk_dist._group import Group, all_same, check_group, gather_objects, plain_tensors, size_of
+from tk_dist._sums.census import Census, check_same_model, describe, take_census
 from tk_dist._sums.ordered import divide, reduce_dense, sparse_mean
 from tk_dist._waiting.ranks import waiting
 
@@ -19,36 +20,18 @@ def is_sharded(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def describe(parameters: Iterable[Tensor]) -> str:
-    """Return enough about parameters to tell that two ranks have different models."""
-    sizes = [0 if nn.parameter.is_lazy(p) else p.numel() for p in parameters]
-    return f"{sum(sizes)} weights in {len(sizes)} tensors"
-
-
-def check_same_model(descriptions: Sequence[str]) -> None:
-    for rank, description in enumerate(descriptions):
-        if description != descriptions[0]:
-            raise ValueError(
-                f"Rank 0's model has {descriptions[0]}, but rank {rank}'s has {description}. "
-                "Build the same model on every rank."
-            )
-
-
 def mean_gradients(
-    parameters: Sequence[Tensor], parts: Sequence[Gradients], count: int, group: Group, call: str
+    parameters: Sequence[Tensor],
+    parts: Sequence[Gradients],
+    census: Census,
+    count: int,
+    group: Group,
 ) -> Gradients:
     """Return the mean over all `count` leaves of each gradient that any of them has.
 
     `parts` has the sums of this rank's subtrees. The result reuses their memory.
     """
-    own = {(key, grad.is_sparse, grad.dtype) for part in parts for key, grad in part.items()}
-    ranks = gather_objects((describe(parameters), own), group, call=call)
-    descriptions, kinds = zip(*ranks, strict=True)
-    check_same_model(descriptions)
-    found = set().union(*kinds)
-    dense = {key: dtype for key, is_sparse, dtype in found if not is_sparse}
-    sparse = {key: dtype for key, _, dtype in found if key not in dense}
-
+    dense, sparse = census.dense, census.sparse
     means: Gradients = {}
     for key in sorted(dense):
         for part in parts:
@@ -68,19 +51,27 @@ def mean_gradients(
 
 
 @plain_tensors()
-def average_gradients(model: nn.Module) -> None:
+def average_gradients(model: nn.Module, *, group: Group = None) -> None:
     """Replace each gradient of `model` by its mean over the ranks. Call this on every rank.
 
     This is for a model that `parallelize` has not wrapped. A gradient that only some ranks have
     counts as zero on the rest, and one that none has stays `None`. Gradients travel in buckets and
     are added in a fixed order. Those of FSDP2, which are means already, are left alone.
+
+    `group` has the ranks that hold different data. The default is all ranks.
     """
-    size = get_world_size()
+    check_group(group)
+    size = size_of(group)
     if size == 1:
         return
     parameters = [parameter for parameter in model.parameters() if not is_sharded(parameter)]
     own = {key: p.grad for key, p in enumerate(parameters) if p.grad is not None}
-    with waiting("average_gradients()"):
-        means = mean_gradients(parameters, [own], size, None, "average_gradients()")
+    call, description = "average_gradients()", describe(parameters)
+    with waiting(call, group):
+        if not all_same(description, group, call=call):
+            check_same_model(gather_objects(description, group, call=call))
+        means = mean_gradients(
+            parameters, [own], take_census(parameters, [own], group), size, group
+        )
     for key, mean in means.items():
         parameters[key].grad = mean
