@@ -3,9 +3,9 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
+from tk_ckpt._base.url import Address
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum, read_head
 from tk_ckpt._reader import Reader, deleted_error, saved_value, with_newest
 from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file
@@ -49,9 +49,9 @@ class Checkpoint(Mapping[str, Any]):
         self._version: str | None = None  # The manifest's checksum, once the entries were seen.
 
     @property
-    def path(self) -> Path:
-        """The checkpoint's own folder."""
-        return self._folder.path
+    def path(self) -> Address:
+        """The checkpoint's own folder. In a bucket it is a URL, as a `str`."""
+        return self._folder.real_path()
 
     @property
     def step(self) -> int:
@@ -154,7 +154,8 @@ def read_checkpoint(path: Location) -> Checkpoint:
     running job deletes it, and its disk space is freed only then.
 
     Args:
-        path: A checkpoint, or a folder of checkpoints or a run's folder for the newest.
+        path: A checkpoint, or a folder of checkpoints or a run's folder for the newest. It may
+            be an `s3://` URL.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.

@@ -8,10 +8,10 @@ import sys
 import time
 import weakref
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from tk_ckpt import _arguments
+from tk_ckpt._base.url import Address
 from tk_ckpt._job.ranks import Tally, world_size
 from tk_ckpt._restore import advice
 from tk_ckpt._restore.search import Request, Restore, Restored
@@ -20,7 +20,7 @@ from tk_ckpt._save.session import Session
 from tk_ckpt._state.baseline import Baseline
 from tk_ckpt._state.capture import Capture, capture, check_names
 from tk_ckpt._state.events import Observer, observers
-from tk_ckpt._storage import Location, local_path, open_store
+from tk_ckpt._storage import Location, locate, open_store
 
 logger = logging.getLogger("tk.ckpt")
 
@@ -33,7 +33,7 @@ class Checkpointer:
     all ranks must make it, make the same calls with the same steps, and see the same `directory`.
 
     Args:
-        directory: The folder of checkpoints. The first save makes it.
+        directory: The folder of checkpoints, which the first save makes, or `s3://bucket/prefix`.
         state: Maps names to objects with `state_dict` and `load_state_dict`, tensors,
             `torch.Generator`s, plain data, or dicts and lists of these. It is read afresh at each
             save. A restore updates objects, tensors, dicts and lists in place and rebinds other
@@ -44,8 +44,8 @@ class Checkpointer:
         keep_every: Multiples of this step are always due, and always stay.
         best: A metric's name, `"max"` or `"min"`, and optionally a count. The checkpoints with
             the best values stay too: one by default. The very best is at `best_path`.
-        timeout: Seconds to wait for the other ranks or for a write. Then a `TimeoutError` names
-            the ranks that did not come, and the step. `None` waits on.
+        timeout: Seconds to wait for the other ranks, for a write or for a bucket's outage to end.
+            Then an error names the ranks that did not come, or the cause. `None` waits on.
 
     Examples:
         >>> import tempfile, torch
@@ -90,11 +90,16 @@ class Checkpointer:
         self._hazards: list[str] = []  # Warnings that apply once the script shows that it trains.
         self._observers: list[Observer] = []
         self._session: Session | None = None
-        self._open()
+        session = self._open()
         if "TK_CKPT_DRILL" in os.environ:
             from tk_ckpt._probe.calls import attach
 
             attach(self, state)
+        try:
+            self._store.check(self._timeout, quiet=session.ranks.rank > 0)
+        except BaseException:
+            self._close()
+            raise
 
     def __enter__(self) -> Self:
         self._open().listener.may_save = True
@@ -119,10 +124,11 @@ class Checkpointer:
             self._close()
 
     @property
-    def best_path(self) -> Path | None:
+    def best_path(self) -> Address | None:
         """The folder of the sound checkpoint with the best metric, or None if there is none.
 
-        It waits for a write that is under way. Any rank may read it alone.
+        It waits for a write that is under way. Any rank may read it alone. In a bucket it is a
+        URL, as a `str`.
         """
         session = self._session
         if session is not None:
@@ -133,7 +139,7 @@ class Checkpointer:
             if session is None or session.writer.outcome is None:
                 self._retention.forget()  # Without the lock, another job may have saved.
             step = self._retention.best_step()
-        return None if step is None else self._store.folder(step).path
+        return None if step is None else self._store.folder(step).real_path()
 
     def restore(
         self,
@@ -165,7 +171,7 @@ class Checkpointer:
         """
         step = None if step is None else _arguments.count("step", step)
         paths = [fallback] if isinstance(fallback, str | os.PathLike) else fallback or ()
-        fallbacks = [local_path(path) for path in paths if path is not None]
+        fallbacks = [locate(path) for path in paths if path is not None]
         request = Request(self._store, fallbacks, step, _arguments.names(skip))
         session = self._open()
         restored = self._load(session, request)
@@ -199,7 +205,7 @@ class Checkpointer:
         """
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"source={source!r:.80} must be the path of one checkpoint or run.")
-        path = local_path(source)
+        path = locate(source)
         session = self._open()
         restored = self._load(
             session, Request(self._store, [path], None, _arguments.names(skip), fork=True)
@@ -230,7 +236,7 @@ class Checkpointer:
         Raises:
             TypeError: `state` holds something that cannot be saved.
             ValueError: The folder has a later step.
-            RuntimeError: Another live job writes to the folder.
+            RuntimeError: Another live job writes to the folder, or a newer one to the bucket.
             OSError: The previous write failed.
             TimeoutError: Another rank, or the previous write, took longer than `timeout`.
         """
@@ -340,6 +346,7 @@ class Checkpointer:
         with session.watchdog.restoring():
             restored = Restore(self._state, request, session.ranks, self._baseline).run()
         self._deadline = time.monotonic() + self._interval
+        session.writer.rewound = -1, []
         if restored is None:
             return None
         own = restored.later is not None

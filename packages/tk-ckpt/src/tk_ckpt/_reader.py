@@ -6,13 +6,13 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 
 from tk_ckpt._base.tensors import Box, memory, with_order
-from tk_ckpt._base.threads import cores, run_all
+from tk_ckpt._base.threads import cores, run_all, run_requests
 from tk_ckpt._base.tree import Place, listing, map_leaves
 from tk_ckpt._base.waiting import Wait
 from tk_ckpt._format.manifest import ABSENT, DamagedError, Manifest, checksum
@@ -24,6 +24,17 @@ Result = TypeVar("Result")
 _JOB = 8 * BLOCK  # The bytes that a thread reads at a time.
 _KEPT_OPEN = 128  # Further files are opened for each read, to spare descriptors.
 _PATIENCE = 3600.0  # Seconds to go on starting again, as the job deletes what is being read.
+# One request to a bucket covers this many bytes, and reads through gaps up to the last figure.
+_SMALLEST_REQUEST, _LARGEST_REQUEST, _LARGEST_GAP = 8 << 20, 64 << 20, 2 << 20
+
+
+class _Job(NamedTuple):
+    """Work that reads one range of a file, in rising order."""
+
+    file: str
+    begin: int
+    end: int
+    work: Callable[[File], None]
 
 
 class Reader:
@@ -32,14 +43,14 @@ class Reader:
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self._requested: set[tuple[str, int]] = set()
-        self._jobs: list[Callable[[], None]] = []
+        self._jobs: list[_Job] = []
         self._queued_bytes = 0
         self._files: dict[str, File] = {}
         try:
             for name in manifest.files:
                 file = self._open(name)
                 # An open file stays readable when a writer prunes the folder.
-                if len(self._files) < _KEPT_OPEN:
+                if folder.connections or len(self._files) < _KEPT_OPEN:
                     self._files[name] = file
                 else:
                     file.close()
@@ -59,7 +70,7 @@ class Reader:
 
     @property
     def open_files(self) -> int:
-        return len(self._files)
+        return 0 if self.folder.connections else len(self._files)
 
     def share(self) -> Self:
         """Return a reader of the same open files with a queue of its own, for another thread."""
@@ -84,16 +95,14 @@ class Reader:
             part = box.overlap(piece.box)
             if part is None or 0 in part.shape:
                 continue
-            if part.shape[1:] != box.shape[1:] or part.shape[1:] != piece.box.shape[1:]:
-                self._jobs.append(functools.partial(self._read_part, piece, part, tensor, box))
-                continue
             begin, end = _span(part, piece.box, tensor.itemsize)
+            if part.shape[1:] != box.shape[1:] or part.shape[1:] != piece.box.shape[1:]:
+                self._queue(self._read_part, piece, begin, end, part, tensor, box)
+                continue
             shift = _span(part, box, tensor.itemsize)[0] - begin
             for cut in range(begin - begin % _JOB, end, _JOB):
                 first, last = max(cut, begin), min(cut + _JOB, end)
-                self._jobs.append(
-                    functools.partial(self._read_rows, piece, first, last, tensor, shift)
-                )
+                self._queue(self._read_rows, piece, first, last, tensor, shift)
         return tensor
 
     def read(self) -> None:
@@ -101,7 +110,10 @@ class Reader:
         # On small reads, threads would only pass the interpreter lock back and forth.
         threads = cores() if self._queued_bytes > len(jobs) * 65536 else 1
         self._queued_bytes = 0
-        run_all(lambda job: job(), jobs, threads)
+        if connections := self.folder.connections:
+            run_requests(self._run, _join(jobs, connections), connections)
+        else:
+            run_all(self._run, ([job] for job in jobs), threads)
 
     def load(self, value: Any) -> Any:
         """Return `value` with all that is `Stored` in it read, whole and on the CPU."""
@@ -139,12 +151,13 @@ class Reader:
     def verify(self, records: Iterable[tuple[str, int]], files: Iterable[str]) -> None:
         """Check these records and the headers of these files, and keep nothing."""
         for name in files:
-            self._jobs.append(functools.partial(self._verify_header, name))
+            size = self.manifest.files[name]["header_size"]
+            self._jobs.append(_Job(name, 0, size, functools.partial(self._verify_header, name)))
         tensors = self.manifest.tensors
         for piece in sorted({p for name, index in records for p in tensors[name][index].pieces}):
             self._queued_bytes += piece.nbytes
             for begin in range(0, piece.nbytes, _JOB):
-                self._jobs.append(functools.partial(self._verify_blocks, piece, begin))
+                self._queue(self._verify_blocks, piece, begin, min(begin + _JOB, piece.nbytes))
         self.read()
 
     def verify_rest(self) -> None:
@@ -170,47 +183,77 @@ class Reader:
         self, name: str, file: File, offset: int, out: memoryview, expected: str
     ) -> None:
         file.read_into(offset, out)
-        if checksum(out) != expected:
+        if checksum(out) != expected and not file.read_again(
+            offset, out, lambda: checksum(out) == expected
+        ):
             reason = f"bytes {offset} to {offset + len(out)} of {name} do not match their checksum"
             raise DamagedError(self.manifest.folder, reason)
 
-    def _read_range(self, piece: Piece, begin: int, out: memoryview) -> None:
+    def _queue(
+        self, work: Callable[..., None], piece: Piece, begin: int, end: int, *arguments: Any
+    ) -> None:
+        """Queue work on bytes `begin` to `end` of a piece, which will read whole blocks."""
+        first, last = begin - begin % BLOCK, min(end + -end % BLOCK, piece.nbytes)
+        bound = functools.partial(work, piece, begin, end, *arguments)
+        self._jobs.append(_Job(piece.file, piece.offset + first, piece.offset + last, bound))
+
+    def _run(self, jobs: list[_Job]) -> None:
+        with self.file(jobs[0].file) as file, file.stream(jobs[-1].end) as stream:
+            for job in jobs:
+                job.work(stream)
+
+    def _read_range(self, piece: Piece, begin: int, out: memoryview, file: File) -> None:
         """Fill `out` from byte `begin` of a piece, hashing each block while it is in the cache."""
         end = begin + len(out)
-        with self.file(piece.file) as file:
-            for first in range(begin - begin % BLOCK, end, BLOCK):
-                last, expected = min(first + BLOCK, piece.nbytes), piece.checksums[first // BLOCK]
-                inside = begin <= first and last <= end
-                block = out[first - begin : last - begin] if inside else _scratch(last - first)
-                self._read_checked(piece.file, file, piece.offset + first, block, expected)
-                if not inside:
-                    low, high = max(first, begin), min(last, end)
-                    out[low - begin : high - begin] = block[low - first : high - first]
+        for first in range(begin - begin % BLOCK, end, BLOCK):
+            last, expected = min(first + BLOCK, piece.nbytes), piece.checksums[first // BLOCK]
+            inside = begin <= first and last <= end
+            block = out[first - begin : last - begin] if inside else _scratch(last - first)
+            self._read_checked(piece.file, file, piece.offset + first, block, expected)
+            if not inside:
+                low, high = max(first, begin), min(last, end)
+                out[low - begin : high - begin] = block[low - first : high - first]
 
-    def _read_rows(self, piece: Piece, begin: int, end: int, to: torch.Tensor, shift: int) -> None:
-        self._read_range(piece, begin, memory(to)[begin + shift : end + shift])
+    def _read_rows(
+        self, piece: Piece, begin: int, end: int, to: torch.Tensor, shift: int, file: File
+    ) -> None:
+        self._read_range(piece, begin, memory(to)[begin + shift : end + shift], file)
 
-    def _read_part(self, piece: Piece, part: Box, to: torch.Tensor, box: Box) -> None:
+    def _read_part(
+        self, piece: Piece, begin: int, end: int, part: Box, to: torch.Tensor, box: Box, file: File
+    ) -> None:
         """Copy a part that is not one run of bytes on both sides, such as some columns."""
-        begin, end = _span(part, piece.box, to.itemsize)
         data = _scratch(end - begin)
-        self._read_range(piece, begin, data)
+        self._read_range(piece, begin, data, file)
         rows = Box(part.start[:1] + piece.box.start[1:], part.shape[:1] + piece.box.shape[1:])
         element = np.dtype((np.void, to.itemsize))
         source = np.frombuffer(data, element).reshape(rows.shape)
         target = np.frombuffer(memory(to), element).reshape(box.shape)
         target[part.within(box)] = source[part.within(rows)]
 
-    def _verify_blocks(self, piece: Piece, begin: int) -> None:
+    def _verify_blocks(self, piece: Piece, begin: int, end: int, file: File) -> None:
         scratch = _scratch(min(BLOCK, piece.nbytes))
-        for first in range(begin, min(begin + _JOB, piece.nbytes), BLOCK):
-            self._read_range(piece, first, scratch[: piece.nbytes - first])
+        for first in range(begin, end, BLOCK):
+            self._read_range(piece, first, scratch[: end - first], file)
 
-    def _verify_header(self, name: str) -> None:
-        file = self.manifest.files[name]
-        with self.file(name) as opened:
-            header = _scratch(file["header_size"])
-            self._read_checked(name, opened, 0, header, file["header_checksum"])
+    def _verify_header(self, name: str, file: File) -> None:
+        facts = self.manifest.files[name]
+        self._read_checked(name, file, 0, _scratch(facts["header_size"]), facts["header_checksum"])
+
+
+def _join(jobs: list[_Job], connections: int) -> list[list[_Job]]:
+    """Group neighbouring jobs, so that each group is one request and all connections are busy."""
+    share = sum(job.end - job.begin for job in jobs) // (2 * connections)
+    limit = min(max(share, _SMALLEST_REQUEST), _LARGEST_REQUEST)
+    groups: list[list[_Job]] = []
+    for job in sorted(jobs, key=lambda job: job[:3]):
+        group = groups[-1] if groups and groups[-1][0].file == job.file else None
+        near = group is not None and 0 <= job.begin - group[-1].end <= _LARGEST_GAP
+        if group and near and job.begin - group[0].begin < limit:
+            group.append(job)
+        else:
+            groups.append([job])
+    return groups
 
 
 def _scratch(nbytes: int) -> memoryview:

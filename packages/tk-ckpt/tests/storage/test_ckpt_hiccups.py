@@ -124,7 +124,7 @@ def test_a_rename_that_took_effect_and_reported_an_error_counts(tmp_path, monkey
     assert (steps_in(tmp_path), restored_count(tmp_path)) == ([2], 2)
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "https://a:secret@b/"])
+@pytest.mark.parametrize("url", ["az://bucket/run", Path("gs://bucket/run"), "https://a:secret@b/"])
 def test_a_url_is_an_error_and_never_a_local_folder(tmp_path, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     with Checkpointer("own", {}) as checkpoints:

@@ -13,6 +13,8 @@ from tk_ckpt._base.waiting import POLL
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+_requests = threading.local()
+
 
 @contextlib.contextmanager
 def deferring_ctrl_c() -> Iterator[None]:
@@ -134,3 +136,46 @@ def run_all(function: Callable[[Job], object], jobs: Iterable[Job], threads: int
             helper.join()
     if failures:
         raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
+
+
+def run_requests(function: Callable[[Job], object], jobs: Iterable[Job], threads: int) -> None:
+    """Like `run_all`, for jobs that wait on a network. A failure or Ctrl-C is raised at once.
+
+    Jobs that are under way may run on until they next ask `called_off`, so each must hold a
+    reference to the memory that it uses.
+    """
+    queue = deque(jobs)
+    failures: list[BaseException] = []
+    outer = getattr(_requests, "called_off", bool)
+
+    def work() -> None:
+        _requests.called_off = lambda: bool(failures) or outer()
+        while not failures:
+            try:
+                job = queue.popleft()
+            except IndexError:
+                return
+            try:
+                function(job)
+            except BaseException as error:
+                failures.append(error)
+
+    helpers = [Task(work, "request") for _ in range(min(threads, len(queue)))]
+    try:
+        for helper in helpers:
+            helper.start(or_run_here=False)
+        for helper in helpers:
+            while not helper.wait() and not failures:
+                pass
+        while queue and not failures:  # No thread could start, since Python is exiting.
+            function(queue.popleft())
+    except BaseException as error:
+        failures.append(error)
+        raise
+    if failures:
+        raise failures[0]
+
+
+def called_off() -> bool:
+    """Tell a job of `run_requests` whether its caller has stopped waiting for it."""
+    return bool(getattr(_requests, "called_off", bool)())

@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As in `tk-ckpt show ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError, LockedError) as error:
+    except (OSError, ValueError, ImportError, LockedError) as error:
         print(f"tk-ckpt: {printable(str(error))}", file=sys.stderr)
         return 1 if isinstance(error, DamagedError) else 2
     return status
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tk-ckpt",
         description="Inspect, export and roll back checkpoints. A folder of checkpoints or a "
-        "run's folder stands for its newest.",
+        "run's folder stands for its newest. Any of them may be an s3:// URL.",
         epilog="Exit status: 0 for sound or equal, 1 for damaged or different, 2 for misuse.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -142,8 +142,8 @@ def _lines(value: Any, place: Place) -> list[str]:
 
 
 def _show(arguments: argparse.Namespace) -> int:
-    manifest = with_newest(arguments.ckpt, lambda reader: reader.manifest)
-    _say(f"{manifest.folder}: step {manifest.step}, {_overview(manifest).lstrip()}")
+    path, manifest = with_newest(arguments.ckpt, lambda r: (r.folder.real_path(), r.manifest))
+    _say(f"{path}: step {manifest.step}, {_overview(manifest).lstrip()}")
     _say("torch {torch_version}, device {device}, threads {threads}".format(**manifest.setting))
     if manifest.forked_from:
         _say("forked from {path} at step {step}".format_map(manifest.forked_from))

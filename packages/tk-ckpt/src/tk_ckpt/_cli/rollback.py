@@ -1,24 +1,26 @@
 """Going back to an earlier checkpoint, without a change to the training script."""
 
-from pathlib import Path
-
 from tk_ckpt._base.tree import listing
+from tk_ckpt._base.url import Address
 from tk_ckpt._reader import Reader, with_newest
 from tk_ckpt._storage import Location, Store, find_checkpoints, open_store
 
 
-def rollback(directory: Location, step: int) -> tuple[list[int], Path | None]:
+def rollback(directory: Location, step: int) -> tuple[list[int], Address | None]:
     """Move the checkpoints after `step` aside. Return their steps, and where they went."""
     newest = find_checkpoints(directory)[-1]
     if newest.listed_step is None:
         raise ValueError(f"{newest.path} is one checkpoint. Give the folder that holds them all.")
     store = open_store(newest.path.parent)
     _require_step(store, step)  # Taking the lock writes a file, which bad input should not.
+    if store.newer_job_wins:  # The lock would stop a live job, so first be sure of going through.
+        with_newest(store.folder(step), Reader.verify_rest)
     store.lock(wait=False)
     try:
         _require_step(store, step)
         # If it were corrupt, the job would fall back further than was asked, or not start.
-        with_newest(store.folder(step), Reader.verify_rest)
+        if not store.newer_job_wins:
+            with_newest(store.folder(step), Reader.verify_rest)
         later = [other for other in store.steps() if other > step]
         return later, store.supersede(later) if later else None
     finally:
@@ -26,7 +28,7 @@ def rollback(directory: Location, step: int) -> tuple[list[int], Path | None]:
 
 
 def _require_step(store: Store, step: int) -> None:
-    if step not in (steps := store.steps()):
+    if step not in (steps := [folder.listed_step or 0 for folder in store.checkpoints()]):
         nearest = sorted(sorted(steps, key=lambda other: abs(other - step))[:10])
         raise FileNotFoundError(
             f"{store.path} has no step {step}, so nothing was moved. The nearest that it has "

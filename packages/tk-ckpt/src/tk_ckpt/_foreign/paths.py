@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -32,8 +33,21 @@ def read_path(path: Path, mapped: MappedFiles) -> Any:
     if not path.exists():
         if path.is_symlink():
             raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing.")
-        raise FileNotFoundError(f"{path} does not exist; load_weights reads local paths only.")
+        raise FileNotFoundError(
+            f"{path} does not exist; load_weights takes a path or an s3:// URL."
+        )
     return _read_shards(path, mapped) if file_kind(path) == "json" else _read_file(path, mapped)
+
+
+def needed_files(path: Path) -> Iterator[Path]:
+    """Yield the files that loading `path` reads. Each must be there before the next one."""
+    file = weight_file(path) if path.is_dir() else path
+    yield file
+    if file_kind(file) == "json":
+        for name in sorted(set(_read_index(file).values())):
+            yield _inside(file.parent, name, file)
+    if file.name.startswith("adapter_model"):
+        yield file.with_name("adapter_config.json")
 
 
 def _read_file(path: Path, mapped: MappedFiles) -> Any:

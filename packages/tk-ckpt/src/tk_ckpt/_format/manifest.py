@@ -7,13 +7,13 @@ import math
 import re
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
 from tk_ckpt._base.tensors import DTYPES, Box
 from tk_ckpt._base.tree import leaves
+from tk_ckpt._base.url import Address
 from tk_ckpt._format.tensor_info import BLOCK, Piece, Record, Stored, is_grid
 from tk_ckpt._format.values import Join, decode
 
@@ -41,7 +41,7 @@ _MALFORMED = (
 class DamagedError(ValueError):
     """A checkpoint's files are not what was written."""
 
-    def __init__(self, folder: Path, reason: str) -> None:
+    def __init__(self, folder: Address, reason: str) -> None:
         super().__init__(f"The checkpoint {folder} is damaged: {reason}.")
 
 
@@ -74,18 +74,18 @@ def seal(fields: dict[str, Any]) -> bytes:
     return _SEAL % checksum(body).encode() + body
 
 
-def _is_sealed(raw: bytes) -> bool:
+def is_sealed(raw: bytes) -> bool:
     return raw[:_SEAL_BYTES] == _SEAL % checksum(memoryview(raw)[_SEAL_BYTES:]).encode()
 
 
-def _check_version(folder: Path, raw: bytes) -> None:
+def _check_version(folder: Address, raw: bytes) -> None:
     """Refuse a later version before anything else, as it may be sealed in another way."""
     found = re.search(rb'"format_version"\s*:\s*([0-9]{1,30})', raw)
     if not found or (version := int(found[1])) <= VERSION:
         return
     for known in _VERSIONS:
         mended = b"%s%d%s" % (raw[: found.start(1)], known, raw[found.end(1) :])
-        if (version ^ known).bit_count() == 1 and _is_sealed(mended):
+        if (version ^ known).bit_count() == 1 and is_sealed(mended):
             return  # A flipped bit, which the checksum reports as damage.
     raise NewerFormatError(
         f"The checkpoint {folder} has format version {version}, and this release reads up to "
@@ -145,10 +145,10 @@ class Manifest:
     With `lazy`, a tensor's records are parsed and checked only when they are first needed.
     """
 
-    def __init__(self, folder: Path, raw: bytes, *, lazy: bool = False) -> None:
+    def __init__(self, folder: Address, raw: bytes, *, lazy: bool = False) -> None:
         self.folder, self.raw = folder, raw
         _check_version(folder, raw)
-        if not _is_sealed(raw):
+        if not is_sealed(raw):
             raise DamagedError(folder, f"{MANIFEST} does not match its checksum")
         with self._parsing():
             fields = json.loads(raw)

@@ -19,6 +19,7 @@ from tk_ckpt._probe import script
 from tk_ckpt._probe.files import stamps
 from tk_ckpt._probe.survey import survey
 from tk_ckpt._probe.trace import KILL_ME, VARIABLE, Call, Kill, Plan, Record
+from tk_ckpt._storage import resolve
 
 # Work that follows a save and takes this long is killed even if it makes no forward pass.
 _LONG_WORK_SECONDS = 2
@@ -27,11 +28,11 @@ _LONG_WORK_SECONDS = 2
 def attach(checkpointer: Any, state: Mapping[str, Any]) -> None:
     """Route the checkpointer's calls through a probe, if it writes to the drill's folder."""
     attempt = _attempt(os.environ[VARIABLE])
-    folder = Path(checkpointer._directory).resolve()
+    folder = resolve(checkpointer._directory)
     best = checkpointer._retention.best
     sources = script.sources(script.frames())
     attempt.write(Record("create", str(folder), _rank(), best=best and [*best], sources=sources))
-    if folder.is_relative_to(attempt.plan.root):
+    if isinstance(folder, Path) and folder.is_relative_to(attempt.plan.root):
         _Probe(checkpointer, state, str(folder), attempt)
 
 

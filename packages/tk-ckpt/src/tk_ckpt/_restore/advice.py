@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from tk_ckpt._base.tree import listing
+from tk_ckpt._base.url import Address
 from tk_ckpt._restore.search import Request, Restored
 from tk_ckpt._storage import exists, find_checkpoints, is_checkpoint, is_file, resolve
 
@@ -40,7 +40,9 @@ def hazards(request: Request, restored: Restored | None, state: Mapping[str, Any
     return found
 
 
-def warn_of_other_origin(directory: Path, source: Path, origin: dict[str, Any] | None) -> None:
+def warn_of_other_origin(
+    directory: Address, source: Address, origin: dict[str, Any] | None
+) -> None:
     """Point out a `fork` whose folder holds another run, since its source is then not read."""
     if origin is None:
         how = "was not forked"
@@ -57,7 +59,7 @@ def warn_of_other_origin(directory: Path, source: Path, origin: dict[str, Any] |
     )
 
 
-def _is_another(source: Path, origin: dict[str, Any]) -> bool:
+def _is_another(source: Address, origin: dict[str, Any]) -> bool:
     """A changed path alone proves nothing, as the same source may have been moved."""
     try:
         if str(source) == origin["source"] or not exists(source):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tk_ckpt._base.threads import deferring_ctrl_c
 from tk_ckpt._base.tree import listing
+from tk_ckpt._base.url import Address
 from tk_ckpt._base.waiting import Wait
 from tk_ckpt._foreign.file_kind import refuse_dcp
 from tk_ckpt._format.manifest import DamagedError, Manifest
@@ -28,7 +29,7 @@ class Request(NamedTuple):
     """The arguments of `restore` or `fork`."""
 
     store: Store
-    fallbacks: list[Path]
+    fallbacks: list[Address]
     step: int | None
     skip: Collection[str]
     fork: bool = False  # Then the one fallback must exist, and `skip` applies only to it.
@@ -36,7 +37,7 @@ class Request(NamedTuple):
 
 class Restored(NamedTuple):
     step: int
-    path: Path
+    path: Address
     later: list[int] | None  # The store's steps after it; None if it came from a fallback.
     forked_from: dict[str, Any] | None  # As its manifest says.
 
@@ -47,7 +48,7 @@ class _Search:
     def __init__(self, request: Request) -> None:
         self._request, self._step = request, request.step
         self._roots = [request.store.path, *request.fallbacks]
-        self._damage: dict[Path, str] = {}
+        self._damage: dict[Address, str] = {}
         self._stale_view: Wait | None = None
         self.chosen: tuple[Folder, Manifest] | None = None
 
@@ -87,13 +88,14 @@ class _Search:
             return 0, folders
         for index, path in enumerate(fallbacks, 1):
             if self._request.fork or exists(path):
-                refuse_dcp(path)
+                if isinstance(path, Path):
+                    refuse_dcp(path)
                 return index, [] if is_file(path) else find_checkpoints(path)
         if self._step is not None:
             raise FileNotFoundError(f"{store.path} has no step {self._step}: it has no checkpoint.")
         return None, []
 
-    def _newest_untried(self, root: Path, folders: list[Folder]) -> Folder:
+    def _newest_untried(self, root: Address, folders: list[Folder]) -> Folder:
         if self._step is not None and folders[0].listed_step is not None:
             steps = listing((folder.listed_step for folder in reversed(folders)), 10)
             folders = [folder for folder in folders if folder.listed_step == self._step]
@@ -134,7 +136,7 @@ class _Search:
         return False
 
 
-def _check_fork(directory: Path, source: Path) -> None:
+def _check_fork(directory: Address, source: Address) -> None:
     """Refuse a fork that would write to its own source."""
     own, given = resolve(directory), resolve(source)
     try:

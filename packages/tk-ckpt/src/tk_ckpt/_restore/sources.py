@@ -2,18 +2,19 @@
 
 import operator
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from tk_ckpt._base.tensors import Box, dim_order, identity
 from tk_ckpt._base.tree import Place, label, map_leaves
+from tk_ckpt._base.url import Address
 from tk_ckpt._foreign import Placeholder, read_torch_file
 from tk_ckpt._format.manifest import ABSENT
 from tk_ckpt._format.tensor_info import Record, Stored
 from tk_ckpt._reader import Reader
 from tk_ckpt._state import fixes
+from tk_ckpt._storage import local_copy
 
 
 class CheckpointSource:
@@ -31,9 +32,10 @@ class TorchFileSource:
 
     world_size = 1
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Address) -> None:
         self.path = path
-        self._entries = read_torch_file(path)
+        with local_copy(path) as file:
+            self._entries = read_torch_file(file)
         if not isinstance(self._entries, dict):
             raise ValueError(
                 f"{path} holds a {type(self._entries).__name__}, not a dict of entries by name."

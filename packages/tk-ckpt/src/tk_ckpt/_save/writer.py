@@ -156,6 +156,9 @@ class Writer:
                 f"{self._store.path} was rolled back to step {steps[-1]} after this job had "
                 f"restored step {self.rewound[0]}. Start the job again."
             )
+        if self.rewound is not None and self._store.newer_job_wins:
+            # The job that this one has displaced may have saved since the restore.
+            self.rewound = self.rewound[0], [step for step in steps if step > self.rewound[0]]
 
     def _prepare(self, save: _Save) -> Draft:
         """On rank 0: check that the step may be saved, and make a place for the files."""

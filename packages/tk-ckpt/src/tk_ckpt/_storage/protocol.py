@@ -4,11 +4,12 @@ A back end retries passing errors itself, and raises OSError when they last. It 
 DamagedError only for a file that is surely missing or has the wrong size.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from tk_ckpt._base.url import Address
 from tk_ckpt._format.manifest import DamagedError, Manifest
 
 Location = str | os.PathLike[str]
@@ -34,6 +35,14 @@ class File(Protocol):
     def read_into(self, offset: int, out: memoryview) -> None:
         """Fill `out` with the bytes from `offset` on."""
 
+    def read_again(self, offset: int, out: memoryview, is_right: Callable[[], bool]) -> bool:
+        """Mend bytes that may have changed on their way here. False if they are stored so."""
+        return False
+
+    def stream(self, end: int) -> contextlib.AbstractContextManager["File"]:
+        """Return the file for one thread that will read up to `end`, in rising order."""
+        return contextlib.nullcontext(self)
+
     def fileno(self) -> int | None:
         """Return a descriptor for `mmap`, or None if the file is not local."""
 
@@ -43,8 +52,13 @@ class File(Protocol):
 class Folder(Protocol):
     """One checkpoint, to be read. Making one reads nothing."""
 
-    path: Path
+    path: Address
     listed_step: int | None  # The step that its store lists it as; None if named directly.
+    connections: int = 0  # How many requests to make at a time; 0 if it is on a file system.
+
+    def real_path(self) -> Address:
+        """Return where other programs find its files."""
+        return self.path
 
     def exists(self) -> bool: ...
 
@@ -78,7 +92,11 @@ class Store(Protocol):
     lock, and leaves only whole checkpoints behind if the process is killed at any instant.
     """
 
-    path: Path
+    path: Address
+    newer_job_wins: bool = False  # Whether `lock` displaces a live job, rather than yield to it.
+
+    def check(self, timeout: float, *, quiet: bool) -> None:
+        """Raise now if a save is sure to fail. Outages are then waited out for `timeout`."""
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, sound or not, in rising order."""
@@ -109,7 +127,7 @@ class Store(Protocol):
 
     def commit(
         self, draft: Draft, manifest: bytes, files: Sequence[str], supersede: Sequence[int]
-    ) -> Path | None:
+    ) -> Address | None:
         """Supersede those steps, and atomically make the draft the checkpoint of its step.
 
         Returns where the superseded checkpoints went, if there are any.
@@ -118,7 +136,7 @@ class Store(Protocol):
     def discard_drafts(self) -> None:
         """Remove what failed or killed saves have left behind."""
 
-    def supersede(self, steps: Sequence[int]) -> Path:
+    def supersede(self, steps: Sequence[int]) -> Address:
         """Take checkpoints out of the list without deleting them, and return where they went."""
 
     def delete(self, steps: Sequence[int]) -> None: ...

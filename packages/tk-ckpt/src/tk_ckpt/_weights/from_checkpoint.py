@@ -4,16 +4,18 @@ import functools
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from tk_ckpt._base.tensors import Box
+from tk_ckpt._base.url import Address, Url
 from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._format.tensor_info import Stored, is_tensor
 from tk_ckpt._reader import Reader
 from tk_ckpt._storage import find_checkpoints
+
+_IN_MEMORY = 1 << 30  # Bytes of weights up to which a bucket's are read once, and held.
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +44,15 @@ def read(value: Any) -> Any:
     return value.read() if isinstance(value, Unread) else value
 
 
-def holds_checkpoints(path: Path) -> bool:
+def holds_checkpoints(path: Address) -> bool:
     """Tell whether `path` is a run's folder, which has its checkpoints in a subfolder."""
     try:
-        return path.is_dir() and bool(find_checkpoints(path))
+        return (isinstance(path, Url) or path.is_dir()) and bool(find_checkpoints(path))
     except ValueError:  # It has several such subfolders.
         return True
-    except OSError:
+    except OSError as error:
+        if isinstance(path, Url) and not isinstance(error, FileNotFoundError):
+            raise
         return False
 
 
@@ -72,7 +76,14 @@ def open_weights(
                 return fetch(piece.offset, piece.nbytes, value.dtype).view(value.shape)
         return opened.setdefault(value.name, Unread(reader, value))
 
-    result = OrderedDict((name, open_value(value)) for name, value in weights.items())
+    tensors = {value.name: value.record.nbytes for value in weights.values() if is_tensor(value)}
+    if reader.folder.connections and sum(tensors.values()) <= _IN_MEMORY:
+        result = OrderedDict(reader.load(dict(weights)))
+    else:
+        result = OrderedDict((name, open_value(value)) for name, value in weights.items())
+        if reader.folder.connections:  # The optimizer's state is not worth a download.
+            reader.verify([record for record in reader.unread() if record[0] in tensors], ())
+        else:
+            reader.verify_rest()
     result._metadata = getattr(weights, "_metadata", None)  # type: ignore[attr-defined]
-    reader.verify_rest()
     return result

@@ -13,11 +13,12 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.text import some
+from tk_ckpt._base.url import Url
 from tk_ckpt._checkpoint import Checkpoint
 from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._foreign.paths import read_path, weight_file
 from tk_ckpt._reader import Reader, saved_value, with_newest
-from tk_ckpt._storage import is_checkpoint
+from tk_ckpt._storage import is_checkpoint, local_copy, locate
 from tk_ckpt._weights import names
 from tk_ckpt._weights.adapting import Adapt, apply_adapt, parse_adapt
 from tk_ckpt._weights.find_entry import find_weights
@@ -68,7 +69,7 @@ def load_weights(
         model: The module to fill, wrapped or not.
         source: A mapping; a `torch.save` or safetensors file; an index of shards; a folder with
             one of those; a peft adapter; or a checkpoint. A folder of checkpoints or a run's
-            folder stands for its newest.
+            folder stands for its newest. A path may be an `s3://` URL.
         key: The entry that has the weights, such as `"teacher"`; dots lead into nested entries.
             By default the only such entry, or else `"state_dict"` or `"model"`.
         drop: Prefixes of the source's keys to leave out. Applied before `rename`.
@@ -109,7 +110,10 @@ def load_weights(
         parse_adapt(adapt),
     )
     target = index_model(model)
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    url = path = None
+    if isinstance(source, str | os.PathLike):
+        found = locate(source)
+        url, path = (found, None) if isinstance(found, Url) else (None, Path(source).expanduser())
 
     def load(
         contents: Any, label: str, mapped: MappedFiles, reader: Reader | None = None
@@ -129,6 +133,12 @@ def load_weights(
         return source._read(load_checkpoint)
     if isinstance(source, Mapping):
         return load(source, "the mapping", MappedFiles())
+    if url is not None:
+        if holds_checkpoints(url):
+            return with_newest(url, load_checkpoint)
+        with local_copy(url) as path:
+            mapped = MappedFiles()
+            return load(read_path(path, mapped), url, mapped)
     if path is None:
         raise TypeError(
             "`source` must be a path or a mapping such as a state dict, "

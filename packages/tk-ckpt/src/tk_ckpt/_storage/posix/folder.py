@@ -13,6 +13,8 @@ from tk_ckpt._storage.protocol import File, Folder
 
 
 class PosixFolder(Folder):
+    path: Path
+
     def __init__(self, path: Path, listed_step: int | None) -> None:
         self.path, self.listed_step = path, listed_step
 

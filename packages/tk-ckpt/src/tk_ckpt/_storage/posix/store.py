@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tk_ckpt._format.manifest import DATA_FILE, MANIFEST
+from tk_ckpt._storage.names import file_name, folder_name, step_of
+from tk_ckpt._storage.posix.downloaded import adopt, downloaded_folders
 from tk_ckpt._storage.posix.files import (
     list_folder,
     make_folder,
@@ -26,21 +28,14 @@ from tk_ckpt._storage.protocol import Draft, Folder, Store
 _TEMPORARY = re.compile(r"\.(writing|deleting)-[0-9a-f]{16}")
 
 
-def _folder_name(step: int) -> str:
-    return f"step-{step:09d}"
-
-
-def step_of(name: str) -> int | None:
-    found = re.fullmatch(r"step-([0-9]{9,19})", name)
-    return int(found[1]) if found and _folder_name(int(found[1])) == name else None
-
-
 def temporary_name(purpose: str) -> str:
     # A new name each time: no NFS client has cached it, and no rank of a killed job writes to it.
     return f".{purpose}-{secrets.token_hex(8)}"
 
 
 class PosixStore(Store):
+    path: Path
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = Lock(path)
@@ -49,10 +44,12 @@ class PosixStore(Store):
         steps = map(step_of, list_folder(self.path, only_folders=True))
         return sorted(step for step in steps if step is not None)
 
-    def folder(self, step: int) -> Folder:
-        return PosixFolder(self.path / _folder_name(step), step)
+    def folder(self, step: int) -> PosixFolder:
+        return PosixFolder(self.path / folder_name(step), step)
 
     def checkpoints(self) -> list[Folder]:
+        if downloaded := downloaded_folders(self.path):
+            return [PosixFolder(path, step) for step, path in downloaded.items()]
         # One listing can miss both the checkpoint that a writer adds and the one that it deletes.
         if steps := self.steps() or self.steps():
             return [self.folder(step) for step in steps]
@@ -62,7 +59,9 @@ class PosixStore(Store):
 
     def lock(self, *, wait: bool) -> bool:
         make_folder(self.path)
-        return self._lock.acquire(wait)
+        if is_new := self._lock.acquire(wait):
+            adopt(self.path)
+        return is_new
 
     def unlock(self) -> None:
         self._lock.release()
@@ -75,7 +74,7 @@ class PosixStore(Store):
     def write(
         self, draft: Draft, rank: int, data: memoryview, meanwhile: Callable[[], None], direct: bool
     ) -> str:
-        staging, name = self.path / draft.token, f"rank-{rank:05d}-{draft.generation}.safetensors"
+        staging, name = self.path / draft.token, file_name(rank, draft.generation)
         if rank:
             _check_shared(staging)
         write_file(staging / name, data, meanwhile, direct)
@@ -123,7 +122,7 @@ class PosixStore(Store):
         retry(aside, lambda: aside.mkdir(exist_ok=True))
         # The newest goes last, so that after a kill the run does not resume from the middle.
         for step in sorted(steps):
-            rename(self.folder(step).path, aside / _folder_name(step))
+            rename(self.folder(step).path, aside / folder_name(step))
         sync_folder(aside)
         sync_folder(self.path)
         return aside

@@ -1,0 +1,16 @@
+"""The names of a checkpoint's folder and files, which are the same in every store."""
+
+import re
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+def step_of(name: str) -> int | None:
+    found = re.fullmatch(r"step-([0-9]{9,19})", name)
+    return int(found[1]) if found and folder_name(int(found[1])) == name else None
+
+
+def file_name(rank: int, generation: int) -> str:
+    return f"rank-{rank:05d}-{generation}.safetensors"

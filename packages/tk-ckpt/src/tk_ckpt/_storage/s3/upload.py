@@ -1,0 +1,114 @@
+"""Uploading a data file straight from the snapshot, in parallel parts."""
+
+import functools
+import io
+from collections.abc import Callable
+from typing import Any
+
+from tk_ckpt._base.threads import run_requests
+from tk_ckpt._base.url import Url
+from tk_ckpt._storage.s3.client import THREADS, GarbledError, StoreError
+from tk_ckpt._storage.s3.requests import Requests, address
+
+# An empty object with this suffix marks a multipart upload that is under way. Not every store can
+# list uploads by prefix, so this is how a later writer finds the ones that a killed job has left.
+MARKER = ".uploading"
+
+_MIB = 1 << 20
+_SMALLEST_PART, _USUAL_PART, _MAX_PARTS = 16 * _MIB, 64 * _MIB, 10_000
+_TRIES = 3
+
+
+def part_size(size: int) -> int:
+    """Return the size of all parts but the last: small enough to keep every thread busy."""
+    wanted = min(max(size // (2 * THREADS), _SMALLEST_PART), _USUAL_PART)
+    return -(-max(wanted, -(-size // _MAX_PARTS)) // _MIB) * _MIB
+
+
+class _Body(io.RawIOBase):
+    """Memory as a file, which boto3 takes. `BytesIO` would copy it."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def read(self, size: int = -1) -> Any:
+        chunk = self._data[self._position :][: size if size >= 0 else None]
+        self._position += len(chunk)
+        return chunk or b""
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self._data))[whence]
+        return self._position
+
+    def seekable(self) -> bool:
+        return True
+
+
+def upload(requests: Requests, url: Url, data: memoryview, meanwhile: Callable[[], None]) -> None:
+    """Write an object under a key that nobody else uses, and call `meanwhile` during that."""
+    if len(data) <= part_size(len(data)):
+        meanwhile()
+        requests.send("write", url, lambda s3: s3.put_object(**address(url), Body=_Body(data)))
+        return
+    marker, begun = Url(url + MARKER), 0
+    requests.put(marker, b"")
+
+    def begin(s3: Any) -> str:
+        nonlocal begun
+        begun += 1
+        if upload_id := s3.create_multipart_upload(**address(url)).get("UploadId"):
+            return str(upload_id)
+        raise GarbledError("the reply has no upload's id")
+
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            _upload_parts(requests, url, requests.send("write", url, begin), data, meanwhile)
+            break
+        except StoreError as error:
+            # Either the upload was completed and the reply was lost, or its id is no longer valid.
+            if error.code != "NoSuchUpload":
+                raise
+            if requests.stat(url) is not None:
+                break
+            if not tries_left:
+                raise
+    if begun > 1:
+        abort_uploads(requests, url)
+    requests.delete(marker)
+
+
+def _upload_parts(
+    requests: Requests, url: Url, upload_id: str, data: memoryview, meanwhile: Callable[[], None]
+) -> None:
+    size, which = part_size(len(data)), address(url) | {"UploadId": upload_id}
+    parts: list[dict[str, Any]] = [{"PartNumber": n + 1} for n in range(-(-len(data) // size))]
+
+    def send(part: dict[str, Any]) -> None:
+        number = part["PartNumber"]
+        chunk = data[(number - 1) * size : number * size]
+        part["ETag"] = requests.send(
+            "write", url, lambda s3: s3.upload_part(**which, PartNumber=number, Body=_Body(chunk))
+        )["ETag"]
+
+    jobs = [meanwhile, *(functools.partial(send, part) for part in parts)]
+    run_requests(lambda job: job(), jobs, THREADS)
+    requests.send(
+        "write",
+        url,
+        lambda s3: s3.complete_multipart_upload(**which, MultipartUpload={"Parts": parts}),
+    )
+
+
+def abort_uploads(requests: Requests, url: Url) -> None:
+    """Free the parts of a key's unfinished uploads, which no listing of objects shows."""
+
+    def request(s3: Any) -> None:
+        for item in s3.list_multipart_uploads(Bucket=url.bucket, Prefix=url.key).get("Uploads", ()):
+            if item.get("Key") == url.key and "UploadId" in item:
+                s3.abort_multipart_upload(**address(url), UploadId=item["UploadId"])
+
+    try:
+        requests.send("clean up", url, request)
+    except StoreError as error:
+        if error.code != "NoSuchUpload":
+            raise
