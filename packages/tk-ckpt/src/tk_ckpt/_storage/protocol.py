@@ -97,6 +97,7 @@ class Store(Protocol):
 
     def check(self, timeout: float, *, quiet: bool) -> None:
         """Raise now if a save is sure to fail. Outages are then waited out for `timeout`."""
+        return
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, sound or not, in rising order."""

@@ -100,7 +100,7 @@ class S3File(File):
             cut = len(out) * number // (_READS + 1)
             self.read_into(offset, out[:cut])
             self.read_into(offset + cut, out[cut:])
-            if is_right() or earlier == out:
+            if is_right() or earlier == bytes(out):
                 return is_right()
             earlier = bytes(out)
             time.sleep(pause)

@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from tk_ckpt._base.url import Url
@@ -51,7 +52,7 @@ def read_run(requests: Requests, root: Url) -> Version:
     head, etag = version or (BucketHead(), None)
     taken = {*head.kept(), *head.dropped}
     uploaded = [name for name in names if step_of(name) is not None and name not in taken]
-    return Version(BucketHead(**vars(head) | {"checkpoints": uploaded}), etag)
+    return Version(replace(head, checkpoints=uploaded), etag)
 
 
 def superseded_number(name: str) -> int | None:

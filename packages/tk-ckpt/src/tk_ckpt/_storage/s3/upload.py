@@ -90,7 +90,7 @@ def _upload_parts(
             "write", url, lambda s3: s3.upload_part(**which, PartNumber=number, Body=_Body(chunk))
         )["ETag"]
 
-    jobs = [meanwhile, *(functools.partial(send, part) for part in parts)]
+    jobs: list[Callable[[], None]] = [meanwhile, *(functools.partial(send, part) for part in parts)]
     run_requests(lambda job: job(), jobs, THREADS)
     requests.send(
         "write",
