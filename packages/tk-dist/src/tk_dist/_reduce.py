@@ -19,8 +19,8 @@ Op = Literal["sum", "mean", "max", "min"]
 Path = tuple[Any, ...]  # The keys that lead to a value in nested dicts.
 
 _COMBINE: dict[str, Combine] = {
-    "sum": Tensor.add_,
-    "mean": Tensor.add_,
+    "sum": torch.add,
+    "mean": torch.add,
     "max": torch.maximum,
     "min": torch.minimum,
 }

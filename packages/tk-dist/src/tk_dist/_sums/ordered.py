@@ -1,28 +1,33 @@
 """Reductions over ranks that follow the fixed tree.
 
-Each rank owns a slice of the elements. All ranks send it their copy of that slice. It adds the
-copies along the tree, and sends the result back. The traffic is that of a ring all-reduce. But a
-ring starts each slice's sum at another rank, so there an element's bits depend on its position.
+Ranks add their values pairwise up the tree, and each keeps half as many elements at every level.
+The results then spread back the same way. The traffic is that of a ring all-reduce. But a ring
+starts each slice's sum at another rank, so there an element's bits depend on its position.
 
 A leaf of the tree is one rank's value, or under `accumulate` one micro-batch's.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from tk_dist._group import Group, as_bytes, gather_objects, rank_in, size_of, wire_device
+from tk_dist._sums.schedule import Term, owned, rounds
 from tk_dist._sums.tree import Fold, subtrees_by_rank
-from tk_dist._waiting.blocking import wait_for_messages
+from tk_dist._waiting.blocking import disconnect, wait_for_messages
 
 Key = TypeVar("Key", bound=Hashable)
-Combine = Callable[[Tensor, Tensor], Tensor]  # May overwrite its first argument.
+Messages = list[tuple[int, Tensor]]  # Each with the rank at its other end.
 
 _TAG = 0x746A  # Keeps these messages apart from any that the caller sends.
 _PIECE_BYTES = 2**25  # Exchanged at once. Bounds the scratch memory, and fits one of DDP's buckets.
+
+
+class Combine(Protocol):
+    def __call__(self, left: Tensor, right: Tensor, /, *, out: Tensor) -> Tensor: ...
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -49,31 +54,32 @@ def add_any(left: Tensor, right: Tensor) -> Tensor:
     return right.add_(left) if left.is_sparse else left.add_(right)
 
 
-def _exchange(gives: Mapping[int, Tensor], gets: Mapping[int, Tensor], group: Group) -> None:
-    """Send `gives[r]` to each rank r, and fill `gets[r]` from it."""
-    some = next(iter((gets or gives).values()))
-    if some.is_cuda and "cuda:gloo" not in dist.get_backend_config(group):
-        into, source = (
-            [as_bytes(side.get(peer, some[:0])) for peer in range(size_of(group))]
-            for side in (gets, gives)
-        )
-        # async_op keeps NCCL on its own stream, in line with all other collectives.
-        dist.all_to_all(into, source, group, async_op=True).wait()  # type: ignore[union-attr]
+def _exchange(gives: Messages, gets: Messages, group: Group) -> None:
+    on_gpu = (gets or gives)[0][1].is_cuda
+    if on_gpu and "cuda:gloo" not in dist.get_backend_config(group):
+        # As one batch, these run on NCCL's own stream, in line with all other collectives.
+        batch = [
+            dist.P2POp(op, as_bytes(tensor), group=group, group_peer=peer)
+            for op, messages in ((dist.isend, gives), (dist.irecv, gets))
+            for peer, tensor in messages
+        ]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
         return
-    # gloo's all-to-all wants one flat tensor each way, which would cost two more copies.
-    inbox = {
-        peer: torch.empty_like(t, device="cpu") if t.is_cuda else t for peer, t in gets.items()
-    }
-    works = [
-        *(dist.irecv(as_bytes(t), group=group, tag=_TAG, group_src=r) for r, t in inbox.items()),
-        *(
-            dist.isend(as_bytes(t.cpu()), group=group, tag=_TAG, group_dst=r)
-            for r, t in gives.items()
-        ),
-    ]
-    wait_for_messages(works)
-    for peer, tensor in inbox.items():
-        gets[peer].copy_(tensor)  # Does nothing on the CPU, where both are the same tensor.
+    inbox = [(peer, torch.empty_like(t, device="cpu")) for peer, t in gets] if on_gpu else gets
+    outbox = [(peer, tensor.cpu()) for peer, tensor in gives]
+    try:
+        works = [
+            *(dist.irecv(as_bytes(t), group=group, tag=_TAG, group_src=r) for r, t in inbox),
+            *(dist.isend(as_bytes(t), group=group, tag=_TAG, group_dst=r) for r, t in outbox),
+        ]
+        wait_for_messages(works)
+    except RuntimeError:
+        disconnect(group)  # Only a dead rank's partners notice. The rest would wait for this one.
+        raise
+    if on_gpu:
+        for (_, tensor), (_, received) in zip(gets, inbox, strict=True):
+            tensor.copy_(received)
 
 
 def reduce_flat(
@@ -82,42 +88,61 @@ def reduce_flat(
     group: Group = None,
     *,
     divisor: int = 1,
-    combine: Combine = Tensor.add_,
+    combine: Combine = torch.add,
 ) -> Tensor:
     """Reduce the `count` leaves of all ranks into `parts[0]`, and return that.
 
     `parts` has one flat tensor for each of this rank's subtrees, on a device from which the group
     can send. All of them are overwritten.
     """
-    rank, size = rank_in(group), size_of(group)
     result = parts[0]
-    if size == 1:
+    if size_of(group) == 1:
         return divide(widen(result), divisor, out=result)
-    peers = [peer for peer in range(size) if peer != rank]
-    subtrees = subtrees_by_rank(count, size)
-    incoming = [span for peer in peers for span in subtrees[peer]]
-    piece = min(len(result), _PIECE_BYTES // result.itemsize)
-    scratch = result.new_empty(len(incoming), -(-piece // size))
-
-    for start in range(0, len(result), piece or 1):
-        slices = [part[start : start + piece].tensor_split(size) for part in parts]
-        mine = slices[0][rank]
-        rows = dict(zip(incoming, scratch[:, : len(mine)], strict=True))
-        # In turn t, the ranks that have more than t subtrees send one.
-        for turn in range(max(map(len, subtrees))):
-            gives = {peer: slices[turn][peer] for peer in peers if turn < len(parts)}
-            gets = {
-                peer: rows[subtrees[peer][turn]] for peer in peers if turn < len(subtrees[peer])
-            }
-            _exchange(gives, gets, group)
-        rows |= {span: own[rank] for span, own in zip(subtrees[rank], slices, strict=True)}
-
-        fold = Fold(count, combine)
-        for span in sorted(rows):
-            fold.push(span, widen(rows[span]))
-        divide(fold.values[0], divisor, out=mine)
-        _exchange(dict.fromkeys(peers, mine), {peer: slices[0][peer] for peer in peers}, group)
+    piece = _PIECE_BYTES // result.itemsize
+    for start in range(0, len(result), piece):
+        pieces = [part[start : start + piece] for part in parts]
+        _reduce_scatter(pieces, count, group, divisor, combine)
+        _all_gather(pieces[0], group)
     return result
+
+
+def _reduce_scatter(
+    parts: Sequence[Tensor], count: int, group: Group, divisor: int, combine: Combine
+) -> None:
+    """Leave in `parts[0]` the result for the elements that this rank owns."""
+    rank, size, length = rank_in(group), size_of(group), len(parts[0])
+    # Partial sums of half precision are float32, also as they travel, and are rounded only once.
+    wide = widen(parts[0][:0]).dtype
+    sums = parts if wide == parts[0].dtype else [torch.empty_like(p, dtype=wide) for p in parts]
+
+    def place(term: Term) -> Tensor:
+        return (parts if term.untouched else sums)[term.part][term.start : term.stop]
+
+    for sends, additions in rounds(count, size, rank, length):
+        received = {
+            term: (parts if term.untouched else sums)[0].new_empty(term.stop - term.start)
+            for pair in additions
+            for term in pair
+            if term.peer != rank
+        }
+        if sends or received:
+            gets = [(term.peer, tensor) for term, tensor in received.items()]
+            _exchange([(term.peer, place(term)) for term in sends], gets, group)
+        for pair in additions:
+            left, right = (widen(place(t) if t.peer == rank else received[t]) for t in pair)
+            own = pair[0] if pair[0].peer == rank else pair[1]
+            combine(left, right, out=sums[own.part][own.start : own.stop])
+    result = slice(*owned(rank, range(size), length))
+    divide(sums[0][result], divisor, out=parts[0][result])
+
+
+def _all_gather(flat: Tensor, group: Group) -> None:
+    """Give every rank the elements that each owns, by the messages of a sum in reverse."""
+    rank, size = rank_in(group), size_of(group)
+    for sends, additions in reversed(rounds(size, size, rank, len(flat))):
+        terms = [term for pair in additions for term in pair if term.peer != rank]
+        gives, gets = ([(t.peer, flat[t.start : t.stop]) for t in side] for side in (terms, sends))
+        _exchange(gives, gets, group)
 
 
 def _buckets(tensors: Mapping[Key, Tensor]) -> Iterator[list[Key]]:
@@ -141,7 +166,7 @@ def reduce_dense(
     group: Group = None,
     *,
     divisor: int = 1,
-    combine: Combine = Tensor.add_,
+    combine: Combine = torch.add,
 ) -> None:
     """Like `reduce_flat` for many tensors, written to `results`.
 

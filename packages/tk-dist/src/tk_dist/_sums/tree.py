@@ -18,6 +18,7 @@ T = TypeVar("T")
 Span = tuple[int, int]  # The indices of a subtree, as the arguments of `range`.
 
 
+@functools.lru_cache(maxsize=16)
 def _block_lengths(count: int) -> list[int]:
     """Return the length of the blocks after each cut: 6, 2 and 1 for 12."""
     lengths, blocks = [], 1
@@ -28,18 +29,23 @@ def _block_lengths(count: int) -> list[int]:
     return lengths
 
 
+def halves(span: Span, count: int) -> tuple[Span, Span]:
+    """Return the two subtrees whose sum is `span`."""
+    start, stop = span
+    block = next(length for length in _block_lengths(count) if length < stop - start)
+    middle = stop - (stop - start) // block // 2 * block
+    return (start, middle), (middle, stop)
+
+
 @functools.lru_cache(maxsize=16)
 def _branches(count: int) -> frozenset[Span]:
     """Return every subtree that is more than a leaf."""
-    lengths = _block_lengths(count)
     found, todo = set(), [(0, count)]
     while todo:
         start, stop = todo.pop()
         if stop - start > 1:
             found.add((start, stop))
-            block = next(length for length in lengths if length < stop - start)
-            middle = stop - (stop - start) // block // 2 * block
-            todo += [(start, middle), (middle, stop)]
+            todo += halves((start, stop), count)
     return frozenset(found)
 
 
