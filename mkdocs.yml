@@ -58,5 +58,6 @@ nav:
       - benchmarks/weights.md
       - benchmarks/optim.md
       - benchmarks/log.md
+      - benchmarks/scale.md
   - architecture.md
   - contributing.md
