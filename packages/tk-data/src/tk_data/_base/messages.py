@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import mmap
 import traceback
 import warnings
 
@@ -33,6 +34,21 @@ class Messages:
         new = kind not in self._given
         self._given.add(kind)
         return new and not self._silent
+
+
+class Once:
+    """Logs one warning among a process and the workers that it forks in every epoch."""
+
+    def __init__(self) -> None:
+        self._given = mmap.mmap(-1, 1)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Once, ()
+
+    def log(self, message: str) -> None:
+        if not self._given[0]:
+            self._given[0] = 1
+            logger.warning(message)
 
 
 def _levels_to_caller() -> int:

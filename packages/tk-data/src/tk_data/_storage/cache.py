@@ -17,7 +17,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from tk_data._base.messages import logger
+from tk_data._base.messages import Once
 
 _SETTING, _DEFAULT_GB = "TK_DATA_CACHE_GB", 32
 # Each entry is charged at least the limit divided by this, so that a scan stays quick.
@@ -38,11 +38,11 @@ def entry_name(*parts: object) -> str:
 
 
 class Cache:
-    def __init__(self, folder: Path, limit: int, most_entries: int) -> None:
+    def __init__(self, folder: Path, limit: int, most_entries: int, complaint: Once) -> None:
         self.folder, self._limit, self._least_charge = folder, limit, limit // most_entries
         self._allowance = 0  # What this process may write before it scans again.
         self.is_full = False  # Has been at some time.
-        self._complained = False
+        self._complaint = complaint
 
     def get(self, name: str) -> bytes | None:
         """Return what `put` has stored, if it is still there and whole."""
@@ -66,15 +66,11 @@ class Cache:
             (self.folder / name).unlink()
 
     def complain(self, error: OSError) -> None:
-        if not self._complained:
-            self._complained = True
-            logger.warning(
-                "Cannot write to the data cache in %s: %s. The samples are the same, but files are "
-                "read more often and blocks are held in each worker's memory. Pass cache= a "
-                "folder on a local disk with room.",
-                self.folder.parent,
-                error.strerror or error,
-            )
+        self._complaint.log(
+            f"Cannot write to the data cache in {self.folder.parent}: {error.strerror or error}. "
+            "The samples are the same, but files are read more often and blocks are held in each "
+            "worker's memory. Pass cache= a folder on a local disk with room."
+        )
 
     def make_room(self, added: int, is_new: bool, evict: bool) -> None:
         """Account for a file that has just grown, and remove the entries that were used least."""
@@ -142,8 +138,8 @@ def open_caches(folder: str | os.PathLike[str] | None) -> Caches:
         size = float(setting) * 1e9
     if not 0 <= size < math.inf:
         raise ValueError(f"{_SETTING} must be a number of gigabytes, such as 50, not {setting!r}.")
-    indexes = Cache(root / "indexes", int(size / 16), _MOST_INDEXES)
-    return Caches(indexes, Cache(root / "blocks", int(size * 15 / 16), _MOST_BLOCKS))
+    indexes = Cache(root / "indexes", int(size / 16), _MOST_INDEXES, complaint := Once())
+    return Caches(indexes, Cache(root / "blocks", int(size * 15 / 16), _MOST_BLOCKS, complaint))
 
 
 class Writer:

@@ -5,15 +5,18 @@ import fnmatch
 import functools
 import os
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 from tk_data._base.extras import require
+from tk_data._storage.retries import retry
 from tk_data._storage.store import CHUNK, DataError, File, changed, is_hidden
 
 _TIMEOUT_SECONDS = 20.0
 # For more names than this, one listing is cheaper than a request for each.
 _MOST_HEADS = 4
+_LOCKS: dict[int, threading.Lock] = {}
 
 
 class S3:
@@ -68,13 +71,16 @@ def _import(module: str) -> Any:
 
 def _client() -> Any:
     settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    return _make_client(os.getpid(), tuple(settings))
+    # A lock for each process, since a fork may copy one that is held.
+    with _LOCKS.setdefault(pid := os.getpid(), threading.Lock()):
+        return _make_client(pid, tuple(settings))
 
 
 @functools.lru_cache(4)
 def _make_client(pid: int, settings: object) -> Any:
     """The arguments are the cache's key: a forked process must not use its parent's sockets."""
-    session = _import("boto3").session.Session()
+    session = _import("botocore.session").get_session()
+    session.register_component("data_loader", _descriptions())
     config = _import("botocore.config").Config(
         connect_timeout=_TIMEOUT_SECONDS,
         read_timeout=_TIMEOUT_SECONDS,
@@ -82,7 +88,13 @@ def _make_client(pid: int, settings: object) -> Any:
         # boto3's retries leave out a broken body, and draw from Python's global generator.
         retries={"total_max_attempts": 1, "mode": "standard"},
     )
-    return session.client("s3", config=config)
+    return _import("boto3").session.Session(botocore_session=session).client("s3", config=config)
+
+
+@functools.cache
+def _descriptions() -> Any:
+    """Parsing S3's API takes most of the time to make a client, so workers inherit the result."""
+    return _import("botocore.loaders").create_loader()
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -110,26 +122,35 @@ def _translated(file: File) -> Iterator[None]:
         raise
 
 
+def _look_up(url: str, method: str, **arguments: str) -> Any:
+    def request() -> Any:
+        with _translated(File(url, 0, "")):
+            return getattr(_client(), method)(Bucket=_split(url)[0], **arguments)
+
+    return retry(S3(), url, request)
+
+
 def _head(url: str) -> File | None:
-    bucket, key = _split(url)
-    if not key or key.endswith("/"):
-        return None
-    with contextlib.suppress(FileNotFoundError), _translated(File(url, 0, "")):
-        reply = _client().head_object(Bucket=bucket, Key=key)
-        return File(url, reply["ContentLength"], reply["ETag"])
+    if (key := _split(url)[1]) and not key.endswith("/"):
+        with contextlib.suppress(FileNotFoundError):
+            reply = _look_up(url, "head_object", Key=key)
+            return File(url, reply["ContentLength"], reply["ETag"])
     return None
 
 
 def _list(prefix: str) -> list[File]:
     bucket, key = _split(prefix)
-    with _translated(File(prefix, 0, "")):
-        pages = _client().get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key)
-        return [
+    files, arguments = [], {"Prefix": key}
+    while True:
+        page = _look_up(prefix, "list_objects_v2", **arguments)
+        files += [
             File(f"s3://{bucket}/{entry['Key']}", entry["Size"], entry["ETag"])
-            for page in pages
             for entry in page.get("Contents", ())
             if not entry["Key"].endswith("/")
         ]
+        if not page["IsTruncated"]:
+            return files
+        arguments["ContinuationToken"] = page["NextContinuationToken"]
 
 
 def _matches(names: list[str], patterns: list[str]) -> bool:

@@ -119,7 +119,7 @@ class _Board:
         if dist.is_available() and dist.is_initialized() and not is_worker:
             self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
             if self.world_size > 1:
-                self._store = dist.PrefixStore("tk-data/index", default_store())
+                self._store = dist.PrefixStore("tk-data/index", default_store())  # type: ignore[attr-defined]
 
     def offer(self, cached: dict[str, bytes]) -> None:
         """Post what this rank had in its cache, unless another with the same does."""

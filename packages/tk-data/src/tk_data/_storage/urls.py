@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tk_data._base.extras import require
-from tk_data._storage.store import File, changed, is_hidden
+from tk_data._storage.retries import retry
+from tk_data._storage.store import DataError, File, changed, is_hidden
 
 _REQUEST_BYTES = 2**24
 # What the file systems call a file's checksum or time, the most telling first.
@@ -17,13 +18,13 @@ class Urls:
 
     def glob(self, pattern: str) -> list[File]:
         system, path = _open(pattern)
-        names = [n for n in system.glob(path) if not n.rpartition("/")[2].startswith(".")]
-        return [file for name in names if (file := _stat(system.unstrip_protocol(name)))]
+        found = system.glob(path, detail=True)
+        return _files(system, {n: i for n, i in found.items() if not _is_dotted(n)})
 
     def walk(self, folder: str) -> list[File]:
         system, path = _open(folder)
-        names = [n for n in system.find(path) if not is_hidden(n[len(path) :])]
-        return [file for name in names if (file := _stat(system.unstrip_protocol(name)))]
+        found = system.find(path, detail=True)
+        return _files(system, {n: i for n, i in found.items() if not is_hidden(n[len(path) :])})
 
     def chunks(self, file: File, start: int, stop: int) -> Iterator[bytes]:
         system, path = _open(file.url)
@@ -53,19 +54,37 @@ def _open(url: str) -> tuple[Any, str]:
     return system, path
 
 
+def _is_dotted(name: str) -> bool:
+    return name.rpartition("/")[2].startswith(".")
+
+
+def _files(system: Any, listing: dict[str, Any]) -> list[File]:
+    urls = {system.unstrip_protocol(n): i for n, i in listing.items() if i["type"] == "file"}
+    files = (_stat(url) if i["size"] is None else _file(url, i) for url, i in urls.items())
+    return [file for file in files if file]
+
+
 def _stat(url: str) -> File | None:
-    system, path = _open(url)
-    try:
-        info = system.info(path)
-    except FileNotFoundError as error:
-        # fsspec's HTTP client reports every failure in this way.
-        cause = error.__cause__
-        if isinstance(cause, Exception) and Urls().is_transient(cause) and "://" in path:
-            raise cause from None
-        return None
-    if info["type"] != "file" or info.get("mimetype") == "text/html":  # A page of links.
+    def request() -> Any:
+        system, path = _open(url)
+        try:
+            return system.info(path)
+        except FileNotFoundError as error:
+            # fsspec's HTTP client reports every failure in this way.
+            cause = error.__cause__
+            if url.startswith("http") and cause and getattr(cause, "status", None) != 404:
+                raise cause from None
+            return None
+
+    info = retry(Urls(), url, request)
+    # An HTTP server gives a page of links for a folder.
+    if info is None or info["type"] != "file" or info.get("mimetype") == "text/html":
         return None
     if info["size"] is None:
-        raise ValueError(f"The server does not tell the size of {url}; download the file first.")
+        raise DataError(f"The server does not tell the size of {url}; download the file first.")
+    return _file(url, info)
+
+
+def _file(url: str, info: dict[str, Any]) -> File:
     version = next((info[name] for name in _VERSIONS if info.get(name)), "")
     return File(url, info["size"], str(version))

@@ -35,7 +35,13 @@ class Parquet:
         layout = _Layout(file, footer, self._columns)
         groups = [n for n in range(layout.metadata.num_row_groups) if layout.rows(n)]
         sizes, spans = [layout.inflated(n) for n in groups], [layout.spans(n) for n in groups]
-        pieces = _read_spans(file, [span for group in spans for span in group])
+        wanted = [span for group in spans for span in group]
+        if is_whole := file.is_remote and self._columns is None:
+            # Only a request for all of an object is checked against the store's checksum.
+            wanted = [(0, 0), *wanted, (wanted[-1][1] if wanted else 0, file.size)]
+        pieces = _read_spans(file, wanted)
+        if is_whole:
+            next(pieces)
         index = Index(columns=set(self._columns or ()))
         for number, group in enumerate(groups):
             parts = {start: next(pieces) for start, _ in spans[number]}
@@ -48,6 +54,8 @@ class Parquet:
             block = Block(layout.rows(group), checksum, sizes[number], group, len(footer), 0)
             index.blocks.append(block)
             tick(max(parts, default=0))
+        if is_whole and not b"".join(pieces).endswith(footer):
+            raise DataError(f"The footer of {file.url} differs from one request to the next.")
         return index
 
     def unpack(self, file: File, block: Block, packer: Packer, afresh: bool) -> bool:

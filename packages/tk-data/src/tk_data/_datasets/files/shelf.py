@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tk_data._base.messages import logger
+from tk_data._base.messages import Once
 from tk_data._datasets.files.catalog import Catalog
 from tk_data._datasets.files.records import Memory, Packer, Records, read_table
 from tk_data._storage.cache import BusyError, Writer
@@ -34,7 +34,8 @@ class Shelf:
         self._current: dict[int, _Opened] = {}
         self._previous: dict[int, _Opened] = {}
         self._reads = self._turn_end = self._memory = 0
-        self._fetched = -4.0 * working_set  # In samples, less those that a start needs.
+        self._fetched = -4 * working_set  # In samples, less those that a start needs.
+        self._waste = Once()
         self.packers: dict[int, Packer] = {}  # Of the blocks that are being fetched.
 
     def __contains__(self, number: int) -> bool:
@@ -126,13 +127,11 @@ class Shelf:
     def _count_fetch(self, samples: int) -> None:
         self._fetched += samples
         if self._fetched > _WASTE * self._reads:
-            self._fetched = -float("inf")
-            logger.warning(
-                "Files is reading whole blocks of %s and the others for a few samples each, which "
-                "is slow. Its shuffle keeps reads together only if the Loader gets it directly or "
-                "in a Mix, without Subset, ConcatDataset, weights or batches. If it does, the "
-                "cache is too small: raise TK_DATA_CACHE_GB, or pass another cache=.",
-                self._catalog.files[0].url,
+            self._waste.log(
+                f"Files is reading whole blocks of {self._catalog.files[0].url} and the others for "
+                "a few samples each, which is slow. Its shuffle keeps reads together only if the "
+                "Loader gets it directly or in a Mix, without Subset, ConcatDataset, weights or "
+                "batches. If it does, the cache is too small: raise TK_DATA_CACHE_GB."
             )
 
     def _changed(self, number: int) -> DataError:
