@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from tk_log._after_save.meter import ResumableMeter
-from tk_log._base.ranks import distributed, gather
+from tk_log._base.ranks import distributed, gather, place_in
 from tk_log._base.values import only_element, require_mapping, scalar
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.distributed import ProcessGroup
 
 Sums = dict[str, list[float]]  # By key: the total of value x n, and the total of n.
 
@@ -23,6 +24,10 @@ class Meters(ResumableMeter):
     Each key has one float64 sum, added up in the order of the updates. Its bits therefore do not
     depend on when it was read, saved or restored.
 
+    Args:
+        group: The ranks that hold different data, such as `mesh["dp"].get_group()`. Only they
+            take part in a flush, so tensor-parallel peers count once. The default is all ranks.
+
     Examples:
         >>> meters = Meters()
         >>> meters.update(loss=1.0, n=3)
@@ -31,7 +36,9 @@ class Meters(ResumableMeter):
         ({'loss': 8.0}, {'loss': 2.0}, {})
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, group: ProcessGroup | None = None) -> None:
+        self._place = place_in(group)
+        self._group = group if self._place else None
         # A sum moves to a device with the first value that lives there.
         self._sums: dict[str, tuple[float | Tensor, float | Tensor]] = {}
         self._flushed: Sums = {}  # For progress to show until the next update.
@@ -81,9 +88,9 @@ class Meters(ResumableMeter):
         """
         _check_reduce(reduce)
         sums = self._read()
-        if (group := distributed()) and group.get_world_size() > 1:
+        if (dist := distributed()) and dist.get_world_size(self._group) > 1:
             # Gathered, not reduced: keys may differ by rank, and a backend picks its own order.
-            sums = _merged(gather(group, sums, "Meters.flush"))
+            sums = _merged(gather(dist, sums, "Meters.flush", self._group))
         if self._wants_calls:
             self._note("reset")
         self._sums, self._flushed = {}, sums
@@ -91,7 +98,7 @@ class Meters(ResumableMeter):
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's sums since the last flush."""
-        return {"sums": self._read()}
+        return {"sums": self._read()} | ({"data_parallel": self._place} if self._place else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace this rank's sums."""
@@ -101,8 +108,16 @@ class Meters(ResumableMeter):
     def reshard_state(
         self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
     ) -> dict[str, Any]:
-        """Give each old rank's sums to exactly one of the new ranks."""
-        return {"sums": _merged(state["sums"] for state in states[rank::world_size])}
+        """Give each old rank's sums to exactly one of the new ranks.
+
+        With `group`, a rank is known by its place in that group, and peers count once.
+        """
+        by_place: dict[int, Sums] = {}
+        for index, state in enumerate(states):
+            place = state.get("data_parallel", [index])[0]
+            by_place[place] = state["sums"] | by_place.get(place, {})  # Stages differ in keys.
+        rank, world_size = self._place or (rank, world_size)
+        return {"sums": _merged(by_place[place] for place in sorted(by_place)[rank::world_size])}
 
     def _clear(self) -> None:
         self._sums = {}

@@ -10,8 +10,8 @@ def default_store() -> Any:
     return _get_default_store()
 
 
-def collective_device() -> Any:
-    """Return the device that the default process group sends small messages from."""
+def collective_device(group: Any = None) -> Any:
+    """Return the device that a process group sends small messages from."""
     from torch.distributed.distributed_c10d import _get_object_coll_device
 
-    return _get_object_coll_device()
+    return _get_object_coll_device(group)

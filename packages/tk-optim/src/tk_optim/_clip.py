@@ -1,5 +1,6 @@
 """Clipping gradients by their total norm."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from tk_optim import _torch
 from tk_optim._config import number
+from tk_optim._sharded_norm import exact_norm
 from tk_optim._tensors import is_misaligned, local, mesh_of, runs
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -27,7 +29,8 @@ def clip_grads(
     no gradient. If the norm is not finite, the gradients stay as they are. `max_norm=math.inf`
     only measures. Nothing waits for the device, unless gradients are sparse or partly on the CPU.
 
-    With DTensor gradients (FSDP2), all ranks must call this, and all get the same norm.
+    With DTensor gradients (FSDP2), all ranks must call this, and all get the same norm. The 1-,
+    2- and infinity norms have the same bits however the gradients are sharded.
 
     Examples:
         >>> weight = torch.zeros(2, requires_grad=True)
@@ -82,7 +85,8 @@ def _total_norm(
     plain: Iterable[list[Tensor]], sharded: Iterable[list[Tensor]], order: float
 ) -> Tensor:
     norms = [_norm(grads, order, torch.float32) for grads in plain]
-    norms += [_sharded_norm(grads, order) for grads in sharded]
+    if batches := list(map(_summed, sharded)):
+        norms.append(_sharded_norm(batches, order))
     if len(norms) == 1:
         return norms[0]
     stacked = torch.stack([norm.to(norms[0].device) for norm in norms])
@@ -150,14 +154,28 @@ def _aligned(grads: list[Tensor]) -> list[Tensor]:
     return [copies.get(grad, grad) for grad in grads]
 
 
-def _sharded_norm(grads: list[Any], order: float) -> Tensor:
+def _summed(grads: list[Any]) -> list[Any]:
+    """Return DTensors of one placement with any partial sums added up."""
     from torch.distributed.tensor import Replicate
 
-    mesh = grads[0].device_mesh
     placements = [Replicate() if p.is_partial() else p for p in grads[0].placements]
-    if tuple(placements) != grads[0].placements:
-        grads = [grad.redistribute(placements=placements) for grad in grads]
-    # Summed in float64, so that the float32 result hardly ever depends on the sharding.
+    if tuple(placements) == grads[0].placements:
+        return grads
+    return [grad.redistribute(placements=placements) for grad in grads]
+
+
+def _sharded_norm(batches: list[list[Any]], order: float) -> Tensor:
+    parts = [_estimate(grads, order) for grads in batches]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack([p.to(parts[0]) for p in parts]), order)
+    dtype = functools.reduce(torch.promote_types, (one[0].dtype for one in batches), torch.float32)
+    if order in (1, 2) and not dtype.is_complex:
+        norm = exact_norm(batches, norm, order)
+    return norm.to(dtype.to_real())
+
+
+def _estimate(grads: list[Any], order: float) -> Tensor:
+    """Return the norm in float64, where only its last bits depend on the sharding."""
+    mesh, placements = grads[0].device_mesh, grads[0].placements
     norm = _norm([local(grad) for grad in grads], order, torch.float64).to(mesh.device_type)
     for dimension, placement in enumerate(placements):
         if not placement.is_replicate():
@@ -165,7 +183,7 @@ def _sharded_norm(grads: list[Any], order: float) -> Tensor:
             parts = norm.new_empty(mesh.size(dimension), 1)
             dist.all_gather(list(parts), norm.reshape(1), group=mesh.get_group(dimension))
             norm = torch.linalg.vector_norm(parts, order)
-    return norm.to(torch.promote_types(grads[0].dtype, torch.float32).to_real())
+    return norm
 
 
 def _scale(grads: list[Tensor], scale: Tensor) -> None:

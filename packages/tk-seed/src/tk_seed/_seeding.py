@@ -18,6 +18,7 @@ import torch.distributed as dist
 from tk_seed import _generators, _torch
 from tk_seed._derive import derive_seed
 from tk_seed._deterministic import set_deterministic
+from tk_seed._group import check_group
 
 logger = logging.getLogger("tk.seed")
 
@@ -31,6 +32,7 @@ def seed_everything(
     deterministic: bool | Literal["warn"] | None = None,
     benchmark: bool | None = None,
     per_rank: bool = False,
+    group: "dist.ProcessGroup | None" = None,
 ) -> int:
     """Seed Python, NumPy, torch and every accelerator; log the seed and return it.
 
@@ -45,6 +47,8 @@ def seed_everything(
         benchmark: Turns cuDNN autotuning on or off.
         per_rank: Give each rank but rank 0 an unrelated stream, so that dropout differs between
             ranks. The process group must have been started. All ranks return the same seed.
+        group: With `per_rank`, the ranks that hold different data, such as
+            `mesh["dp"].get_group()`. Tensor- and pipeline-parallel peers then share a stream.
 
     Examples:
         >>> seed_everything(7)
@@ -58,6 +62,7 @@ def seed_everything(
         raise TypeError(f"seed must be an integer or None, not {seed!r}.") from None
     if seed >= 2**64:
         raise ValueError(f"seed={seed} is not below 2**64; shorten it with derive_seed(seed).")
+    check_group(group)
 
     if deterministic is not None:
         set_deterministic(deterministic)
@@ -85,7 +90,7 @@ def seed_everything(
         if grouped:
             seed = _first_proposal(seed)
 
-    rank = dist.get_rank() if grouped and per_rank else 0
+    rank = dist.get_rank(group) if grouped and per_rank else 0
     own = derive_seed(seed, "rank", rank) if rank else seed
     torch.manual_seed(own)  # It seeds every kind of accelerator, without starting one.
     _seed_host(own)

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from tk_seed import _generators
 from tk_seed._derive import derive_seed
+from tk_seed._group import check_group
 
 logger = logging.getLogger("tk.seed")
 
@@ -24,6 +26,10 @@ class RandomState:
     It holds nothing itself: `state_dict` reads the generators as they are at that moment.
     The state differs by rank. No context is opened on any device.
 
+    Args:
+        group: The ranks that hold different data, as given to `seed_everything`. After a restore
+            on another mesh, tensor- and pipeline-parallel peers then still share their streams.
+
     Examples:
         >>> state = RandomState().state_dict()
         >>> first = torch.rand(3)
@@ -32,6 +38,14 @@ class RandomState:
         True
     """
 
+    # This rank's place in the group, and the group's size. None if that is the whole world.
+    _place: tuple[int, int] | None = None
+
+    def __init__(self, *, group: "dist.ProcessGroup | None" = None) -> None:
+        check_group(group)
+        if group is not None and group.size() < dist.get_world_size():
+            self._place = group.rank(), group.size()
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state, as tensors and plain data that `weights_only=True` accepts."""
         kind = _generators.accelerator_type()
@@ -39,7 +53,8 @@ class RandomState:
         for index in _generators.other_gpus_in_use():
             devices[f"cuda:{index}"] = torch.cuda.get_rng_state(index)
         numpy = np.random.get_state(legacy=False)
-        return _pack(random.getstate(), numpy, torch.get_rng_state(), devices)
+        state = _pack(random.getstate(), numpy, torch.get_rng_state(), devices)
+        return state | {"data_parallel": list(self._place)} if self._place else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the saved streams. The tensors in `state` may be on any device.
@@ -69,12 +84,18 @@ class RandomState:
         """Return the state for `rank` in a world of another size, given all saved ranks' states.
 
         A rank that was there before keeps its streams. A new one gets unrelated streams, which
-        depend only on `states` and its rank. No generator is changed.
+        depend only on `states` and its rank. No generator is changed. With `group`, a rank is
+        known by its place in that group, and of the peers that shared a place the first counts.
         """
         if not states or not 0 <= rank < world_size:
             raise ValueError(
                 f"Cannot make a state for rank {rank} of {world_size} from {len(states)} states."
             )
+        by_place: dict[int, Mapping[str, Any]] = {}
+        for index, state in enumerate(states):
+            by_place.setdefault(state.get("data_parallel", [index])[0], state)
+        states = [by_place[place] for place in sorted(by_place)]
+        rank = self._place[0] if self._place else rank
         if rank < len(states):
             return dict(states[rank])
 

@@ -59,8 +59,24 @@ class _Calls:
 _calls = weakref.WeakKeyDictionary[object, _Calls]()
 
 
-def _calls_of(group: ModuleType) -> _Calls:
-    return _calls.get(group.group.WORLD) or _calls.setdefault(group.group.WORLD, _Calls())
+def _calls_of(dist: ModuleType, group: Any = None) -> _Calls:
+    group = group or dist.group.WORLD
+    return _calls.get(group) or _calls.setdefault(group, _Calls())
+
+
+def place_in(group: Any) -> list[int] | None:
+    """Return this rank's place in a `group=`, and its size. None if it is the whole world."""
+    dist = distributed()
+    if group is None:
+        return None
+    if dist and isinstance(group, dist.ProcessGroup):
+        return [group.rank(), group.size()] if group.size() < dist.get_world_size() else None
+    if dist and isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"Rank {dist.get_rank()} is not in group=. Pass each rank its own group.")
+    raise TypeError(
+        f"group= is a {type(group).__name__}, but it must be a process group, such as "
+        'mesh["dp"].get_group().'
+    )
 
 
 class _Meeting:
@@ -105,25 +121,27 @@ class _Meeting:
         return f"rank{'s' * (len(absent) > 1)} {str(absent[:20])[1:-1]}{more} to {what}"
 
 
-def gather(group: ModuleType, value: Any, caller: str) -> list[Any]:
+def gather(dist: ModuleType, value: Any, caller: str, group: Any = None) -> list[Any]:
     """Return each rank's JSON `value`. Unlike `all_gather_object`, it speaks and heeds Ctrl-C."""
     import torch
 
-    number, size = next(_calls_of(group).gathers), group.get_world_size()
-    data, device = bytearray(json.dumps(value).encode()), _torch.collective_device()
+    number = next(_calls_of(dist, group).gathers)
+    ranks = dist.get_process_group_ranks(group) if group else range(dist.get_world_size())
+    name = f"{caller}/{group.group_name}/{number}" if group else f"{caller}/{number}"
+    data, device = bytearray(json.dumps(value).encode()), _torch.collective_device(group)
     with torch.inference_mode(False):  # gloo's threads cannot fill inference tensors.
         longest = torch.tensor([len(data)], device=device)
-        work = group.all_reduce(longest, group.ReduceOp.MAX, async_op=True)
-        _finish(work, f"{caller}/{number}", size, f"call {caller}, which all ranks must call.")
+        work = dist.all_reduce(longest, dist.ReduceOp.MAX, group, async_op=True)
+        _finish(work, name, ranks, f"call {caller}, which all ranks must call.")
         mine = torch.frombuffer(data.ljust(int(longest)), dtype=torch.uint8).to(device)
-        parts = torch.empty((size, len(mine)), dtype=torch.uint8, device=device)
-        work = group.all_gather(list(parts), mine, async_op=True)
-        _finish(work, f"{caller}/{number}/end", size, f"finish {caller}.")
+        parts = torch.empty((len(ranks), len(mine)), dtype=torch.uint8, device=device)
+        work = dist.all_gather(list(parts), mine, group, async_op=True)
+        _finish(work, f"{name}/end", ranks, f"finish {caller}.")
         return [json.loads(part.tobytes()) for part in parts.cpu().numpy()]
 
 
-def _finish(work: Any, name: str, size: int, what: str) -> None:
-    meeting = functools.cache(lambda: _Meeting(name, range(size)))
+def _finish(work: Any, name: str, ranks: Iterable[int], what: str) -> None:
+    meeting = functools.cache(lambda: _Meeting(name, ranks))
     wait = Wait(lambda: meeting().describe(what))
     is_slow = not wait.until(work.is_completed, _SLOW_SECONDS)
     if is_slow:

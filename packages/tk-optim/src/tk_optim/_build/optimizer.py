@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tk_optim._build.combined import CombinedOptimizer
+from tk_optim._build.frozen import watch_frozen
 from tk_optim._build.groups import parameter_groups, read_rules
 from tk_optim._build.kernels import guard_layouts, kernel_options
 from tk_optim._build.layer_decay import layer_scales
@@ -79,6 +80,7 @@ def build_optimizer(model: nn.Module, config: Any) -> Optimizer:
             group["optimizer"] = recipe.name
         optimizer = CombinedOptimizer([group for _, group in groups], parts)
     guard_layouts(unwrap_optimizer(optimizer), map(unwrap_optimizer, parts.values()))
+    watch_frozen(unwrap_optimizer(optimizer), model)
     return optimizer
 
 
