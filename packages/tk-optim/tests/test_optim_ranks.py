@@ -1,6 +1,7 @@
 """DDP, FSDP2 and other DTensors, on real ranks."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -229,3 +230,27 @@ def test_dtensors_among_plain_tensors_clip_alike_on_every_rank_and_mesh():
         scaled = [grad / total if total.isfinite() else grad for grad in expected]
         torch.testing.assert_close(grads, scaled, equal_nan=True)
     torch.testing.assert_close(others, [first] * 6, rtol=0, atol=0, equal_nan=True)
+
+
+def norms_on_each_mesh():
+    generator, found = torch.Generator().manual_seed(0), []
+    meshes = [DeviceMesh("cpu", ranks) for ranks in ([0], [0, 1], [0, 1, 2])]
+    # Float64 shows a change of order at once; float32's rounding hides it from all but rare steps.
+    for size in 1e-12, 1.0, 1e9:
+        grads = [torch.randn(s, generator=generator).double() ** 3 * size for s in [(401, 700), 2]]
+        for order in 1, 2:
+            norms = set()
+            for mesh, dim in itertools.product(meshes, (0, -1)):
+                if mesh.get_coordinate():
+                    shards = [distribute_tensor(g, mesh, [Shard(dim % g.ndim)]) for g in grads]
+                    for shard in shards:
+                        shard.grad = shard.clone()
+                    norms.add(clip_grads(shards, math.inf, order).item())
+            terms = torch.cat([grad.flatten() for grad in grads]).abs() ** order
+            found.append((norms, math.fsum(terms.tolist()) ** (1 / order)))
+    return found
+
+
+def test_a_sharded_norm_has_the_same_bits_on_any_number_of_ranks():
+    for norms, expected in run_ranks(norms_on_each_mesh, 3)[0]:
+        assert list(norms) == [pytest.approx(expected, rel=1e-12, abs=0)]

@@ -24,7 +24,7 @@ from tk_dist._group import (
     wire_device,
 )
 from tk_dist._sums.census import check_same_model, describe
-from tk_dist._sums.gradients import is_sharded
+from tk_dist._sums.dtensors import is_sharded
 from tk_dist._sums.overlap import Lane, lane_for
 from tk_dist._torch import ExtensibleDDP, after_backward, inside_compiled, never_compiled
 from tk_dist._waiting.blocking import Group, disconnect, wait_for_futures
@@ -213,7 +213,8 @@ def parallelize(model: nn.Module, *, ordered: bool = True, **ddp_options: Any) -
         raise ValueError("This model is wrapped in DDP already. Pass unwrap(model).")
     if any(map(is_sharded, model.parameters())) and "device_mesh" not in ddp_options:
         raise ValueError(
-            "This model is sharded, and FSDP2 averages its gradients. Use it as it is."
+            "This model is sharded. FSDP2 averages its own gradients, so use such a model as it "
+            "is. Under tensor parallelism alone, use accumulate(..., group=) in place of DDP."
         )
     with waiting("parallelize()", group):
         # DDP's constructor blocks in C++, so wait for late ranks before it.

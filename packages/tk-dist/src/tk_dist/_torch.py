@@ -94,3 +94,94 @@ class ExtensibleDDP(DistributedDataParallel):
         # Through `.data`, so that a graph which saved a buffer can still run backward.
         aliases = [tensor.data for tensor in tensors]
         super()._distributed_broadcast_coalesced(aliases, buffer_size, authoritative_rank)
+
+
+def chunk_cat(tensors: list[Tensor], chunks: int) -> Tensor:
+    """Return a matrix whose row r has chunk r of each tensor, cut and padded as FSDP2 does it."""
+    return torch._chunk_cat(tensors, 0, chunks)
+
+
+class FsdpParameter:
+    """One parameter of an `FsdpUnit`."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self.sharded: nn.Parameter = inner.sharded_param
+        self.shard_dim: int = inner.fsdp_placement.dim
+        self.shard_shape: torch.Size = inner.sharded_size
+        self.padded_length: int = inner.padded_sharded_param_size.numel()
+
+    @property
+    def gathered(self) -> nn.Parameter | None:
+        """What forward and backward use, or None if the unit has never run."""
+        return getattr(self._inner, "_unsharded_param", None)
+
+    @property
+    def held_gradient(self) -> Tensor | None:
+        """What FSDP2 has accumulated while it was told not to reduce."""
+        return cast(Tensor | None, self._inner.unsharded_accumulated_grad)
+
+    @held_gradient.setter
+    def held_gradient(self, gradient: Tensor | None) -> None:
+        self._inner.unsharded_accumulated_grad = gradient
+
+    @property
+    def reduce_dtype(self) -> torch.dtype | None:
+        return cast(torch.dtype | None, self._inner.reduce_dtype)
+
+    def plain_gradient(self) -> Tensor:
+        """Return the gradient of `gathered`; under tensor parallelism, this rank's part of it."""
+        return cast(Tensor, self._inner.unsharded_grad_data)
+
+    def as_dtensor(self, shard: Tensor) -> Tensor:
+        return cast(Tensor, self._inner.to_sharded_dtensor(shard))
+
+
+class FsdpUnit:
+    """The parameters that FSDP2 gathers together and reduces together."""
+
+    def __init__(self, state: Any, inner: Any) -> None:
+        self.key = id(inner)  # `fully_shard([a, b])` gives two modules one unit.
+        self._state, self._inner, mesh = state, inner, inner.mesh_info
+        self.device: torch.device = inner.device
+        self.shard_group: dist.ProcessGroup | None = getattr(mesh, "shard_process_group", None)
+        self.replica_group: dist.ProcessGroup | None = getattr(
+            mesh, "replicate_process_group", None
+        )
+        self.parameters = [FsdpParameter(parameter) for parameter in inner.fsdp_params]
+        # The last two came after torch 2.6.
+        self.has_all_reduce_hook = getattr(inner, "_all_reduce_hook", None) is not None
+        self.divide_factor: float | None = getattr(inner, "gradient_divide_factor", None)
+
+    @property
+    def reduces(self) -> bool:
+        """False after `set_requires_gradient_sync(False)`."""
+        return bool(self._inner.reduce_grads)
+
+    @property
+    def waits_for_gradients(self) -> bool:
+        """False after `set_is_last_backward(False)`, when they may still be on their way."""
+        return bool(self._state._state_ctx.is_last_backward)
+
+    @property
+    def reduce_stream(self) -> Any:
+        return self._inner.comm_ctx.reduce_scatter_stream
+
+    def hook(self, before_forward: Callable[[], None], before_reduce: Callable[[], None]) -> None:
+        """Call these when the unit starts a forward pass, and when its gradients are complete."""
+        self.unhook()
+        pre_forward, post_backward = self._inner.pre_forward, self._inner.post_backward
+        self._inner.pre_forward = lambda *args: (before_forward(), pre_forward(*args))[1]
+        self._inner.post_backward = lambda *args: (before_reduce(), post_backward(*args))[1]
+
+    def unhook(self) -> None:
+        for name in ("pre_forward", "post_backward"):
+            vars(self._inner).pop(name, None)
+
+
+def fsdp_units(module: nn.Module) -> list[FsdpUnit]:
+    """Return the units of a module that went through `fully_shard`, less those of its children."""
+    state = cast(Any, module)._get_fsdp_state()
+    # Earlier releases of torch have one unit at most.
+    inner = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [FsdpUnit(state, one) for one in inner if one is not None]

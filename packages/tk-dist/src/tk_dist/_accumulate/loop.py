@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tk_dist._accumulate.plan import make_plan
-from tk_dist._accumulate.sharded import data_group
 from tk_dist._accumulate.step import Step
 from tk_dist._group import Group, check_group, rank_in
 from tk_dist._parallel import Replicated, unwrap
@@ -53,7 +52,8 @@ def accumulate(
 
     The model may be bare, parallelized or compiled. Pass several as one `nn.ModuleList`. The loop
     must make no collective call, and draw random numbers only from a seed made of step and index.
-    With FSDP2 the result is the mean, but its bits depend on the world size.
+    FSDP2's gradients stay sharded. They too have the same bits on any world size, though not
+    those of the plain model. docs/meshes.md covers this, and tensor and pipeline parallelism.
 
     A `break` or an exception drops the step: gradients and buffers are as before the loop, that
     rank warns, and the others raise `RuntimeError`.
@@ -96,7 +96,7 @@ def _run(
 ) -> Generator[tuple[int, T], None, None]:
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     model = unwrap(model)
-    group = data_group(model, _group_of(wrappers, group))
+    group = _group_of(wrappers, group)
     plan = make_plan(model, micro_batches, weight, group)
     step = Step(model, plan)
     try:

@@ -38,6 +38,7 @@ class Plan:
     size: int  # Of the group.
     count: int  # Micro-batches on all ranks.
     counted: int  # Those whose weight is not 0.
+    weighted: bool
     indices: range  # This rank's.
     factors: dict[int, float]  # By index: the weight over the mean weight, so 1 if all are equal.
 
@@ -56,7 +57,7 @@ def make_plan(
         if count == 0:
             raise ValueError("accumulate was given no micro-batches.")
         if own is None:
-            return Plan(group, size, count, count, indices, dict.fromkeys(indices, 1.0))
+            return Plan(group, size, count, count, False, indices, dict.fromkeys(indices, 1.0))
         weights = _gather_weights(own, group)
 
     if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
@@ -72,7 +73,7 @@ def make_plan(
             stacklevel=3,
         )
     factors = {i: float(weights[i]) * count / total if total else 0.0 for i in indices}
-    return Plan(group, size, count, int(np.count_nonzero(weights)), indices, factors)
+    return Plan(group, size, count, int(np.count_nonzero(weights)), True, indices, factors)
 
 
 def _explain(shares: Sequence[int], weighted: Sequence[bool], models: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from tk_dist._accumulate.plan import Plan
 from tk_dist._accumulate.sharded import Sharded
 from tk_dist._group import plain_tensors
 from tk_dist._sums.census import excuse, take_census
+from tk_dist._sums.dtensors import gradient_for, shard_of
 from tk_dist._sums.gradients import Gradients, mean_gradients
 from tk_dist._sums.ordered import add_any, widen
 from tk_dist._sums.tree import Fold
@@ -45,7 +46,7 @@ class Step:
             grad, parameter.grad = parameter.grad, None
             if grad is None or factor == 0:  # Multiplying by 0 would keep a NaN.
                 continue
-            grad = self._sharded.local(grad)
+            grad = shard_of(parameter, grad)
             if grad.is_sparse:
                 grad = grad.coalesce()
             elif grad.data_ptr() in addresses:
@@ -61,7 +62,7 @@ class Step:
     def finish(self) -> None:
         plan, sharded = self._plan, self._sharded
         gradients, buffers = zip(*self._fold.values, strict=True)
-        parameters = [sharded.local(parameter) for parameter in sharded.summed]
+        parameters = [shard_of(parameter, parameter) for parameter in sharded.summed]
         census = take_census(parameters, gradients, plan.group, flag=self._buffers.changed)
         if census.excused:
             raise RuntimeError(
@@ -74,7 +75,7 @@ class Step:
         sharded.finish()
         for key, mean in means.items():
             parameter = sharded.summed[key]
-            parameter.grad = sharded.like(parameter, mean.to(parameter.dtype))
+            parameter.grad = gradient_for(parameter, mean.to(parameter.dtype))
         for parameter, before in self._before.items():
             if before is not None:
                 grad = parameter.grad

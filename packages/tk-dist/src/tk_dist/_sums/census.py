@@ -53,7 +53,8 @@ def check_same_model(descriptions: Sequence[str]) -> None:
         if description != descriptions[0]:
             raise ValueError(
                 f"Rank 0's model has {descriptions[0]}, but rank {rank}'s has {description}. "
-                "Build the same model on every rank."
+                "Build the same model on every rank. If these are pipeline stages, pass the ranks "
+                "that hold the same stage, as in group=mesh['dp'].get_group()."
             )
 
 

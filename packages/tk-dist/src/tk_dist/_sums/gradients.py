@@ -1,6 +1,5 @@
 """The mean of gradients that not every rank or micro-batch has."""
 
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -8,16 +7,11 @@ from torch import Tensor, nn
 
 from tk_dist._group import Group, all_same, check_group, gather_objects, plain_tensors, size_of
 from tk_dist._sums.census import Census, check_same_model, describe, take_census
+from tk_dist._sums.dtensors import Layout, gradient_for, shard_of
 from tk_dist._sums.ordered import divide, reduce_dense, sparse_mean
 from tk_dist._waiting.ranks import waiting
 
 Gradients = dict[int, Tensor]  # By the parameter's position.
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    # The module is slow to import, and no DTensor exists until someone has imported it.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def mean_gradients(
@@ -58,14 +52,16 @@ def average_gradients(model: nn.Module, *, group: Group = None) -> None:
     counts as zero on the rest, and one that none has stays `None`. Gradients travel in buckets and
     are added in a fixed order. Those of FSDP2, which are means already, are left alone.
 
-    `group` has the ranks that hold different data. The default is all ranks.
+    `group` has the ranks that hold different data. The default is all ranks. A tensor-parallel
+    shard is averaged with the same shard on the others.
     """
     check_group(group)
     size = size_of(group)
     if size == 1:
         return
-    parameters = [parameter for parameter in model.parameters() if not is_sharded(parameter)]
-    own = {key: p.grad for key, p in enumerate(parameters) if p.grad is not None}
+    replicated = Layout(model, group).replicated
+    parameters = [shard_of(parameter, parameter) for parameter in replicated]
+    own = {key: shard_of(p, p.grad) for key, p in enumerate(replicated) if p.grad is not None}
     call, description = "average_gradients()", describe(parameters)
     with waiting(call, group):
         if not all_same(description, group, call=call):
@@ -74,4 +70,4 @@ def average_gradients(model: nn.Module, *, group: Group = None) -> None:
             parameters, [own], take_census(parameters, [own], group), size, group
         )
     for key, mean in means.items():
-        parameters[key].grad = mean
+        replicated[key].grad = gradient_for(replicated[key], mean)
