@@ -103,7 +103,7 @@ class Reader:
         collator = Collator(len(piece.indices), allocate)
         if self._batched:
             samples = self._read_together(piece)
-        else:
+        elif (samples := self._read_unseeded(piece)) is None:
             fresh = self._read_each(piece, self.dataset.__getitem__)
             samples = list(fresh if self.collate_fn else map(collator.absorb, fresh))
         self._progress[0] = _COLLATING
@@ -128,6 +128,11 @@ class Reader:
             except Exception as error:
                 _blame(error, f"reading sample {index}")
                 raise
+
+    def _read_unseeded(self, piece: Piece) -> Any:
+        self._progress[0] = _BETWEEN_SAMPLES
+        is_stored = isinstance(self.dataset, StoredDataset)
+        return self.dataset._read_unseeded(piece.indices) if is_stored else None
 
     def _read_together(self, piece: Piece) -> Any:
         """Call `__getitems__` once, or once a sample if it draws, so that each has its seeds."""

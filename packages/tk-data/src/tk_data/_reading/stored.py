@@ -26,6 +26,10 @@ class StoredDataset(Dataset[Any]):
     def _stop_reading_ahead(self) -> None:
         pass
 
+    def _read_unseeded(self, indices: Indices) -> list[Any] | None:
+        """Return the samples if reading them runs no code of the user's, and so needs no seeds."""
+        return None
+
 
 class FileDataset(StoredDataset):
     """A dataset that reads files itself. A state holds their checksums, however it is wrapped."""

@@ -1,9 +1,11 @@
 """Reading from many local files at once, within the limit on open files."""
 
 import contextlib
+import functools
 import io
 import os
 import resource
+from collections.abc import Callable
 
 
 class _Descriptor(io.FileIO):
@@ -24,6 +26,12 @@ class OpenFile:
         """Return fewer bytes than `size` only at the end of the file."""
         opened = _Descriptor(self._path) if self._kept.closed else self._kept
         return os.pread(opened.fileno(), size, start)
+
+    def reader(self) -> Callable[[int, int], bytes]:
+        """Return a faster `read`, which takes the size first. Keep this object while using it."""
+        if self._kept.closed:
+            return lambda size, start: self.read(start, size)
+        return functools.partial(os.pread, self._kept.fileno())
 
     def size(self) -> int:
         opened = _Descriptor(self._path) if self._kept.closed else self._kept

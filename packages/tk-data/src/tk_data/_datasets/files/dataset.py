@@ -16,6 +16,7 @@ from tk_data._datasets.files.shelf import Shelf
 from tk_data._order.blocks import Blocks
 from tk_data._order.hashing import Indices
 from tk_data._reading.stored import FileDataset
+from tk_data._reading.wrappers import inherits
 from tk_data._storage.cache import open_caches
 from tk_data._storage.paths import Paths
 
@@ -93,6 +94,10 @@ class Files(FileDataset):
         sample = self._rows.get(index)
         return sample if self.transform is None else self.transform(sample)
 
+    def _read_unseeded(self, indices: Indices) -> list[Any] | None:
+        is_plain = self.transform is None and inherits(self, Files, "__getitem__", "__len__")
+        return self._rows.get_many(indices) if is_plain else None
+
     def _read_ahead(self, indices: Indices, soon: bool) -> None:
         self._rows.read_ahead(indices, soon)
 
@@ -119,7 +124,12 @@ class _Rows:
         if not 0 <= place < self.length and not 0 <= (place := place + self.length) < self.length:
             raise IndexError(f"Index {index} is out of range for {self.length} samples.")
         number = bisect.bisect_right(self._edges_view, place) - 1
-        return self._shelf.sample(number, place - self._edges_view[number], self._wait)
+        return self._shelf.samples([number], [place - self._edges_view[number]], self._wait)[0]
+
+    def get_many(self, indices: Indices) -> list[dict[str, Any]]:
+        numbers = np.searchsorted(self._edges, indices, "right") - 1
+        rows = indices - self._edges[numbers]
+        return self._shelf.samples(numbers.tolist(), rows.tolist(), self._wait)
 
     def read_ahead(self, indices: Indices, soon: bool) -> None:
         numbers = np.searchsorted(self._edges, indices, "right") - 1

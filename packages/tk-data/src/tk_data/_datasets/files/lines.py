@@ -13,6 +13,7 @@ from tk_data._datasets.files.sequential import Sequential
 from tk_data._storage.store import DataError
 
 _parse = json.JSONDecoder().raw_decode
+_scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]  # The same, less the errors.
 _OPEN, _CLOSE = b"{}"
 # A BOM may start any line, as it does after `cat a.jsonl b.jsonl`.
 _BLANK = re.compile(rb"(?:\s+|\xef\xbb\xbf)*")
@@ -50,7 +51,7 @@ class Lines(Sequential):
             pending, offset, size = [text[start:]], offset + start, len(text) - start
 
     def decode(self, record: bytes) -> dict[str, Any]:
-        row: dict[str, Any] = _parse(record.decode())[0]
+        row: dict[str, Any] = _scan(record.decode(), 0)[0]
         return row if self._columns is None else {name: row.get(name) for name in self._columns}
 
     def _check(self, line: bytes, url: str, number: int, index: Index) -> None:

@@ -6,6 +6,7 @@ records, and the table points into that file. A record is checked each time that
 
 import struct
 import zlib
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tk_data._storage.descriptors import OpenFile
 from tk_data._storage.store import CHUNK
 
 _ROW = struct.Struct("<QII")  # A record's start, size and CRC-32.
+_unpack_row, _ROW_BYTES = _ROW.unpack_from, _ROW.size
 _TRAILER = struct.Struct("<II")  # The block's checksum, and the table's.
 # So many reads show that all of a block is wanted, and not a sample here and there.
 _READS_BEFORE_PREFETCH = 8
@@ -68,8 +70,9 @@ class Memory:
     def __init__(self, data: bytearray) -> None:
         self._data = memoryview(data)
 
-    def read(self, start: int, size: int) -> bytes:
-        return self._data[start : start + size].tobytes()
+    def reader(self) -> Callable[[int, int], bytes]:
+        data = self._data
+        return lambda size, start: data[start : start + size].tobytes()
 
     def will_need(self, start: int, size: int) -> None:
         pass
@@ -77,22 +80,27 @@ class Memory:
 
 class Records:
     def __init__(self, source: OpenFile | Memory, table: bytes, in_memory: int = 0) -> None:
-        self._source, self._table, self._reads = source, table, 0
+        self._source, self._table, self._reads_to_prefetch = source, table, _READS_BEFORE_PREFETCH
+        self._read = source.reader()
         self.memory = in_memory + len(table)
 
     def get(self, number: int) -> bytes | None:
         """Return a record, or `None` if its bytes are no longer what they were."""
-        start, size, checksum = _ROW.unpack_from(self._table, number * _ROW.size)
-        self._reads += 1
-        if self._reads == _READS_BEFORE_PREFETCH:
-            first = _ROW.unpack_from(self._table)[0]
-            last, length, _ = _ROW.unpack_from(self._table, len(self._table) - _ROW.size)
-            self._source.will_need(first, last + length - first)
+        start, size, checksum = _unpack_row(self._table, number * _ROW_BYTES)
+        if self._reads_to_prefetch:
+            self._count_read()
         try:
-            record = self._source.read(start, size)
+            record = self._read(size, start)
         except OSError:
             return None
         return record if zlib.crc32(record) == checksum and len(record) == size else None
+
+    def _count_read(self) -> None:
+        self._reads_to_prefetch -= 1
+        if not self._reads_to_prefetch:
+            first = _ROW.unpack_from(self._table)[0]
+            last, size, _ = _ROW.unpack_from(self._table, len(self._table) - _ROW.size)
+            self._source.will_need(first, last + size - first)
 
 
 def read_table(entry: OpenFile, samples: int, checksum: int) -> bytes | None:

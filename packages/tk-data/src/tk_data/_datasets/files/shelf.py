@@ -1,5 +1,6 @@
 """The blocks that a process has open, and how it gets more: from the cache, or from their files."""
 
+import operator
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -41,24 +42,39 @@ class Shelf:
     def __contains__(self, number: int) -> bool:
         return number in self._current or number in self._previous
 
-    def sample(self, number: int, row: int, wait: Callable[[int], None]) -> dict[str, Any]:
-        """Return a row of a block. `wait` returns once no other thread is opening that block."""
-        self._reads += 1
+    def samples(
+        self, numbers: list[int], rows: list[int], wait: Callable[[int], None]
+    ) -> list[dict[str, Any]]:
+        """Return a row of each block. `wait` returns once no other thread is opening a block."""
+        self._reads += len(rows)
         if self._reads >= self._turn_end:
-            self._previous, self._current = self._current, {}
-            self._turn_end, self._memory = self._reads + _TURN_READS, 0
-        if (opened := self._current.get(number)) is None:
-            wait(number)
-            opened = self._current.get(number) or self._previous.get(number)
-            self._hold(number, opened := opened or self._insist(number, _CACHED))
-        if (record := opened.records.get(row)) is None:
-            for way in _FETCHED, _IN_MEMORY:
-                self._hold(number, opened := self._insist(number, way))
-                if (record := opened.records.get(row)) is not None:
-                    break
-            else:
-                raise self._changed(number)
-        return opened.decode(record)
+            self._end_turn()
+        records, decoders = [], []
+        for number, row in zip(numbers, rows, strict=True):
+            block, decode = self._current.get(number) or self._bring(number, wait)
+            records.append(block.get(row) or self._recover(number, row))
+            decoders.append(decode)
+        # Apart from the system calls, which would push the decoder out of the processor's caches.
+        return list(map(operator.call, decoders, records))
+
+    def _end_turn(self) -> None:
+        self._previous, self._current = self._current, {}
+        self._turn_end, self._memory = self._reads + _TURN_READS, 0
+
+    def _bring(self, number: int, wait: Callable[[int], None]) -> _Opened:
+        if not self._turn_end:  # A large batch may need more blocks than a turn holds.
+            self._end_turn()
+        wait(number)
+        opened = self._current.get(number) or self._previous.get(number)
+        self._hold(number, opened := opened or self._insist(number, _CACHED))
+        return opened
+
+    def _recover(self, number: int, row: int) -> bytes:
+        for way in _FETCHED, _IN_MEMORY:
+            self._hold(number, opened := self._insist(number, way))
+            if record := opened.records.get(row):
+                return record
+        raise self._changed(number)
 
     def open(self, number: int) -> None:
         """Make a block ready, or raise `BusyError` if another process is fetching it."""

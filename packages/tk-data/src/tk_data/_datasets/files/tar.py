@@ -5,6 +5,7 @@ sample may take here, so they are parsed by hand. A member's name is never used 
 """
 
 import re
+import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,12 +16,15 @@ from tk_data._datasets.files.sequential import Sequential
 from tk_data._storage.store import DataError
 
 _UNIT = 512
-_END = bytes(_UNIT)
+# The name, the size, the type, and the first byte of the folder.
+_unpack_header = struct.Struct("100s24x12s20xB188xB").unpack_from
+_FILE, _SPACE, _END_OF_ARCHIVE = ord("0"), ord(" "), -1
 _REGULAR, _LINKS, _WITHOUT_BODY = frozenset(b"0\x007"), frozenset(b"12"), frozenset(b"123456")
 _LONG_NAME, _SPARSE, _PAX = ord("L"), ord("S"), frozenset(b"xX")
 # Headers that describe the next member.
 _PREFIXES = frozenset(b"LKxXg")
 _METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset reserves these names.
+_PAX_OF_INTEREST = re.compile(rb" path=|size=").search
 _PAX_FIELD = re.compile(rb"(\d{1,10}) ([^=]+)=")
 # This many keys are remembered, to notice a sample whose members lie apart.
 _MOST_KEYS = 2**17
@@ -42,7 +46,8 @@ class Tar(Sequential):
         while True:
             first = at if key is None else start
             try:
-                member = _member(buffer, at, verify=True)
+                # A block is checked against its index instead.
+                name, kind, _, _, end = _member(buffer, at, verify=index is not None)
             except _NeedsMoreError as short:
                 if (needed := short.args[0] - first) > limits.SAMPLE_BYTES:
                     place = f"The sample at byte {offset + first} of {url}"
@@ -61,10 +66,9 @@ class Tar(Sequential):
                 raise DataError(
                     f"{url} is corrupt or is no tar file: the member at byte {offset + at} {error}."
                 ) from None
-            if member is None:
+            if kind == _END_OF_ARCHIVE:
                 _check_end(buffer[at:], chunks, url, offset + at)
                 break
-            name, kind, _, _, end = member
             if kind in _REGULAR and (parts := _key_and_field(name)):
                 if parts[0] != key:
                     if key is not None:
@@ -89,14 +93,15 @@ class Tar(Sequential):
 
     def decode(self, record: bytes) -> dict[str, Any]:
         sample: dict[str, Any] = {}
-        at, columns = 0, self._columns
-        while at < len(record) and (member := _member(record, at, verify=False)):
-            name, kind, start, stop, at = member
+        at, length = 0, len(record)
+        while at < length:
+            name, kind, start, stop, at = _member(record, at, False)
             if kind in _REGULAR and (parts := _key_and_field(name)):
                 sample["__key__"], field = parts
-                if columns is None or field in columns:
-                    sample[field] = record[start:stop]
-        return sample
+                sample[field] = record[start:stop]
+        if self._columns is None:
+            return sample
+        return {k: v for k, v in sample.items() if k in self._columns or k == "__key__"}
 
 
 _APART = (
@@ -118,60 +123,67 @@ def _key_and_field(name: str) -> tuple[str, str] | None:
     return name[:dot], name[dot + 1 :].lower()
 
 
-def _member(data: bytes, at: int, verify: bool) -> tuple[str, int, int, int, int] | None:
+def _member(data: bytes, at: int, verify: bool) -> tuple[str, int, int, int, int]:
     """Return a member's name and type, where its body starts and stops, and where the next is."""
     name = pax_size = None
     while True:
-        header = data[at : (start := at + _UNIT)]
-        if verify:
-            if len(header) < _UNIT:
-                raise _NeedsMoreError(start)
-            if header == _END:
-                return None
-            _verify(header)
-        kind = header[156]
-        if kind in _WITHOUT_BODY:
-            size = 0
-        else:
-            size = _size(header) if pax_size is None or kind in _PREFIXES else pax_size
-        at = start + (size + _UNIT - 1 & -_UNIT)
-        if at > len(data):
-            raise _NeedsMoreError(at)
+        if (start := at + _UNIT) > len(data):
+            raise _NeedsMoreError(start)
+        if verify and _is_end(data[at:start]):
+            return "", _END_OF_ARCHIVE, start, start, start
+        short_name, digits, kind, has_folder = _unpack_header(data, at)
+        try:
+            size = int(digits.rstrip(b"\0"), 8)
+        except ValueError:
+            size = _unusual_size(digits)
+        if kind != _FILE or pax_size is not None or size < 0:
+            size = _body_size(kind, size, pax_size)
+        if (end := start + (size + _UNIT - 1 & -_UNIT)) > len(data):
+            raise _NeedsMoreError(end)
         if kind not in _PREFIXES:
             break
-        body = data[start : start + size]
+        body, at = data[start : start + size], end
         if kind == _LONG_NAME:
             name = body.partition(b"\0")[0]
-        elif kind in _PAX and (b" path=" in body or b"size=" in body):
+        elif kind in _PAX and _PAX_OF_INTEREST(body):
             name, pax_size = _pax(body, name, pax_size)
+    if name is None:
+        name = short_name.partition(b"\0")[0]
+        if has_folder and data[at + 257 : at + 263] == b"ustar\0":
+            name = data[at + 345 : at + 500].partition(b"\0")[0] + b"/" + name
+    return name.decode("utf-8", "surrogateescape"), kind, start, start + size, end
+
+
+def _unusual_size(digits: bytes) -> int:
+    if digits[0] & 0x80:  # GNU tar's form for large numbers.
+        return int.from_bytes(digits[1:], "big")
+    return -1 if digits.strip(b"\0 ") else 0
+
+
+def _body_size(kind: int, size: int, pax_size: int | None) -> int:
+    if size < 0:
+        raise ValueError("has no valid size")
     if kind == _SPARSE:
         raise ValueError("is sparse; create the archive without --sparse")
-    if name is None:
-        name = header[:100].partition(b"\0")[0]
-        if header[345] and header[257:263] == b"ustar\0":
-            name = header[345:500].partition(b"\0")[0] + b"/" + name
-    return name.decode("utf-8", "surrogateescape"), kind, start, start + size, at
+    if kind in _WITHOUT_BODY:
+        return 0
+    return size if pax_size is None or kind in _PREFIXES else pax_size
 
 
-def _size(header: bytes) -> int:
-    if header[124] & 0x80:  # GNU tar's form for large numbers.
-        return int.from_bytes(header[125:136], "big")
-    digits = header[124:136].strip(b"\0 ")
-    if digits.strip(b"01234567"):
-        raise ValueError("has no valid size")
-    return int(digits or b"0", 8)
-
-
-def _verify(header: bytes) -> None:
+def _is_end(header: bytes) -> bool:
+    """Tell the end marker from a sound header, and raise for anything else."""
     field = header[148:156]
     try:
         # The checksum is the sum of the header's bytes, with spaces in place of its own field.
-        expected = int(field.partition(b"\0")[0], 8) + sum(field) - 8 * ord(" ")
+        expected = int(field.partition(b"\0")[0], 8) + sum(field) - 8 * _SPACE
     except ValueError:
+        if header == bytes(_UNIT):
+            return True
         raise ValueError("has no valid header") from None
     # Half of an Adler-32 is that sum plus 1, modulo 65521, and takes a tenth of the time.
     if (zlib.adler32(header) & 0xFFFF) != (expected + 1) % 65521:
         raise ValueError("has a header with a wrong checksum")
+    return False
 
 
 def _pax(body: bytes, name: bytes | None, size: int | None) -> tuple[bytes | None, int | None]:
