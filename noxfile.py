@@ -201,7 +201,8 @@ def left_out(session):
     """Say what a plain `nox` does not run."""
     session.warn(
         "Left out: `launchers` (needs root, Slurm and Open MPI), `hub` (downloads models), "
-        "`gpu`, `sweep`, `oldest`, `torch211`, `demo` and `bench`. Run one with `nox -s NAME`."
+        "`gpu`, `sweep`, `released`, `oldest`, `torch211`, `demo` and `bench`. "
+        "Run one with `nox -s NAME`."
     )
 
 
@@ -243,6 +244,19 @@ def sweep(session):
     session.env["TK_FULL_SWEEP"] = "1"
     for folder in [*folders, "tests/integration"]:
         pytest(session, folder, "-m", "sweep", "--timeout=7200", success_codes=[0, NO_TESTS])
+
+
+@nox.session(default=False)
+def released(session):
+    """Run the tests of release 0.1.0 against today's code. It needs git's history."""
+    install_together(session)
+    install(session, *requirements(*(f"packages/{name}/tests" for name in SIX)))
+    session.env["PYTHONPATH"] = str(ROOT / "tests/released")
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "tests/released/as_released.py", folder)
+        with session.chdir(folder):
+            for name in SIX:
+                pytest(session, f"packages/{name}/tests", "-p", "as_released")
 
 
 def test_everything(session, pins, others):
