@@ -32,6 +32,7 @@ nav:
   - drill.md
   - recipes.md
   - clusters.md
+  - object-storage.md
   - gpus.md
   - fine-tuning.md
   - migration.md
@@ -55,6 +56,7 @@ nav:
       - benchmarks/data.md
       - benchmarks/dist.md
       - benchmarks/ckpt.md
+      - benchmarks/bucket.md
       - benchmarks/weights.md
       - benchmarks/optim.md
       - benchmarks/log.md

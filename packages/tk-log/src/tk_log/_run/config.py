@@ -14,9 +14,10 @@ import types
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from tk_log._base.text import printable
+from tk_log._base.text import printable, without_secrets
 
 _MAX_DEPTH = 50
+_SECRET_KEY = re.compile(r"secret_?(access_?)?key$|session_?token$", re.IGNORECASE)
 
 
 def plain_config(config: object) -> dict[str, Any]:
@@ -40,10 +41,12 @@ def _plain(value: Any, path: tuple[str, ...]) -> Any:
     value = _unwrapped(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if value is None or isinstance(value, str | int):
+    if isinstance(value, str):
+        return "***" if value and path and _SECRET_KEY.search(path[-1]) else without_secrets(value)
+    if value is None or isinstance(value, int):
         return value
     if isinstance(value, Mapping):
-        items = ((_text(_plain(key, path)), item) for key, item in value.items())
+        items = ((_text(_plain(key, (*path, "*"))), item) for key, item in value.items())
         return {key: _plain(item, (*path, key)) for key, item in items}
     if isinstance(value, Set):  # Its order differs between processes.
         return sorted((_plain(item, (*path, "*")) for item in value), key=json.dumps)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tk_log._base.ranks import rank_and_size
+from tk_log._base.text import without_secrets
 
 _PACKAGES = (
     *("torch", "torchvision", "numpy", "timm"),
@@ -23,7 +24,7 @@ def describe_environment() -> dict[str, Any]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return {
-        "command": shlex.join([sys.executable, *sys.argv]),
+        "command": shlex.join(map(without_secrets, [sys.executable, *sys.argv])),
         "directory": str(Path.cwd()),
         "host": platform.node(),
         "versions": versions,

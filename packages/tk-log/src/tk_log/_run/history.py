@@ -11,6 +11,7 @@ from tk_log._base.files import AppendFile, retrying, set_aside, status
 from tk_log._format.cuts import Cut, Position, read_cuts
 from tk_log._format.folder import CUTS, DAMAGED, METRICS, SUPERSEDED
 from tk_log._format.rows import decode, decode_all, is_row, split_lines
+from tk_log._run.carried import with_times, without_time
 from tk_log._run.images import sort_images
 
 logger = logging.getLogger("tk.log")
@@ -40,8 +41,7 @@ class History:
             step: At which this attempt goes on.
             late_rows: Given the rows that follow `position`, returns those that stay after it.
         """
-        everything = split_lines(self._directory / METRICS)
-        lines = [line for line in everything if line[:1] == b"{" or is_row(line)]
+        everything, lines = self._read()
         found = self._find(position, lines) if source else None
         kept, added = found or (_rows_before(step, lines, position.step), [])
         if found is None and position.rows:
@@ -52,8 +52,36 @@ class History:
             logger.info("Kept %d row(s) that were logged after the restored save.", len(late))
         while late and not added and kept < len(lines) and lines[kept].strip() == late[0].strip():
             kept, late = kept + 1, late[1:]
-        added += late
+        return position, self._cut(everything, lines, kept, added + late, position, step)
 
+    def bring_back(self, position: Position, carried: list[bytes]) -> bool:
+        """Make the file hold the rows that a state carries. Return whether it lacked any."""
+        everything, lines = self._read()
+        kept, added = self._find(position, lines) or (0, [])
+        if list(map(without_time, lines[:kept] + added)) == carried:
+            return False
+        pairs = zip(map(without_time, lines), carried, strict=False)
+        kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        step = 0 if position.step is None else position.step + 1
+        self._cut(everything, lines, kept, with_times(carried[kept:]), position, step)
+        logger.info("Brought back %d rows from the checkpoint.", len(carried) - kept)
+        return True
+
+    def _read(self) -> tuple[list[bytes], list[bytes]]:
+        """Return all lines of the file, and those that are rows."""
+        everything = split_lines(self._directory / METRICS)
+        return everything, [line for line in everything if line[:1] == b"{" or is_row(line)]
+
+    def _cut(
+        self,
+        everything: list[bytes],
+        lines: list[bytes],
+        kept: int,
+        added: list[bytes],
+        position: Position,
+        step: int,
+    ) -> list[bytes]:
+        """Replace the rows after the first `kept` with `added`, and return all rows."""
         # Copy, record, then cut: a kill at any point leaves every row in one of the files.
         staying = _lines_before_last(len(lines) - kept, everything)
         replaced = self._without_damage(everything[staying:])
@@ -67,7 +95,7 @@ class History:
         self.file.write(b"".join(added))
         lines = lines[:kept] + added
         sort_images(self._directory, lines)
-        return position, lines
+        return lines
 
     def _tell_of_missing_rows(
         self, position: Position, source: str | None, kept: int, step: int
@@ -79,7 +107,8 @@ class History:
         else:
             logger.warning(
                 "The restored state counts %d rows up to step %d, which %s does not have. "
-                "It keeps %d rows of its own and goes on at step %d.",
+                "It keeps %d rows of its own and goes on at step %d. If the job may come back "
+                "with an empty disk, give the Run carry_rows=True.",
                 *position,
                 self._directory / METRICS,
                 kept,

@@ -22,6 +22,7 @@ from tk_log._format.media import IMAGE, Image
 from tk_log._format.rows import Row, checked, encode
 from tk_log._logging import FILE_ONLY, keep_installed, logging_to
 from tk_log._run import late_rows
+from tk_log._run.carried import Carried, DueRows
 from tk_log._run.config import differences, plain_config
 from tk_log._run.environment import describe_environment, describe_hardware
 from tk_log._run.history import History, after
@@ -49,6 +50,8 @@ class Run:
             the last attempt's is named in a warning.
         sinks: Where rank 0 also sends each row: `"tensorboard"`, `"wandb"` or a function of
             `(step, values)`. One that fails gives a warning.
+        carry_rows: Put the rows, less their times, in the state, so that a restore on a machine
+            with an empty disk brings metrics.jsonl back. Log a step's rows before you save it.
 
     Attributes:
         dir: The folder.
@@ -72,6 +75,7 @@ class Run:
         config: object = None,
         *,
         sinks: Iterable[SinkSpec] = (),
+        carry_rows: bool = False,
     ) -> None:
         specs = checked_sinks(sinks)
         plain = None if config is None else plain_config(config)
@@ -85,6 +89,9 @@ class Run:
         self._is_rewound = self._has_logged = self._has_new_config = False
         self._is_closed = self._has_failed = self._is_stopped = False
         self._history: History | None = None
+        self._carried = Carried() if carry_rows else None
+        self._loaded: Carried | None = None  # A loaded state's rows, until the file has them.
+        self._due: DueRows | None = None
         self._lock, self._sinks = Lock(self._path), Sinks()
 
         # A notebook's second Run ends its first, which would otherwise hold the lock for good.
@@ -167,6 +174,10 @@ class Run:
         self._journal.note_row(position.rows, line, plain, step)
         self._history.file.write(line)
         self._position = position
+        if self._carried:
+            self._carried.add(line)
+        if self._due and not self._due.see(row):
+            self._due = None
         self._sinks.each("take a row", lambda sink: sink.write(row))
 
     def _on_checkpoint(self, name: str, event: str, step: int) -> bool:
@@ -177,7 +188,10 @@ class Run:
             self._source = event
             self._journal.restore(event, step)
             if event == "fork":  # At once, so that a later resume knows where this folder begins.
+                self._loaded = None
                 self._rewind(None)
+            elif (lines := self._bring_back()) and not self._journal.past:
+                self._due = DueRows(lines, step)
             return False
         if not self._is_rewound and self._journal.is_first_step(step):
             self._journal.warn_if_cut_short()
@@ -185,8 +199,17 @@ class Run:
         keep_installed()
         return self._journal.advance(event, step)
 
+    def _bring_back(self) -> list[bytes]:
+        """Write the loaded state's rows if the file lacks some, and then return them."""
+        loaded, self._loaded = self._loaded, None
+        lines = loaded.lines() if loaded and self._history else []
+        if lines and self._history and self._history.bring_back(self._position, lines):
+            return lines
+        return []
+
     def _rewind(self, first: Row | None) -> None:
         """Go back to the restored rows, before the first new row or else at the first new step."""
+        self._bring_back()
         position, past = self._position, self._journal.past
 
         def late(following: list[bytes]) -> list[bytes]:
@@ -203,6 +226,7 @@ class Run:
         if self._history:
             step = first["step"] if first else 0 if position.step is None else position.step + 1
             self._position, lines = self._history.rewind(position, self._source, step, late)
+            self._carried = self._carried and Carried(lines)
             self._sinks.each("catch up", lambda sink: sink.rewind(lines, bool(self._source)))
         else:
             self._position = after(position, late([]))
@@ -221,12 +245,17 @@ class Run:
             self._history.file.put_back_if_replaced()
             self._history.file.sync()
             self._lock.acquire()
-        return self._position._asdict()
+        if not self._carried:
+            return self._position._asdict()
+        return self._position._asdict() | {"carried": self._carried.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to that row. No file changes before the next `log` or the next step."""
         self._position = Position(state["rows"], state["step"])
         self._source, self._is_rewound = "resume", False
+        self._loaded = Carried.from_state(state["carried"]) if "carried" in state else None
+        if self._carried:  # Only rank 0's state has rows, also after a change of world size.
+            self._carried = (self._history and self._loaded) or Carried()
         self._journal.forget_restore()
 
     def reshard_state(
@@ -243,7 +272,8 @@ class Run:
         self._is_closed = True
         if sys.excepthook == self._excepthook:
             sys.excepthook = self._next_hook
-        self._cleanup.close()
+        with self._cleanup:
+            self._bring_back()  # For a finished run that is started again, and logs nothing.
         if _open_runs.get(self._path) is self:
             del _open_runs[self._path]
         atexit.unregister(self.close)

@@ -30,7 +30,7 @@ class GarbledError(Exception):
 class StoreError(OSError):
     """An answer that the same request would get again. `code` is S3's name for it."""
 
-    def __init__(self, text: str, code: str) -> None:
+    def __init__(self, text: str, code: str = "") -> None:
         super().__init__(text)
         self.code = code
 
@@ -78,6 +78,7 @@ def _make() -> Any:
             # Several stores refuse the default checksums. The signature covers each body instead.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
+            s3={"payload_signing_enabled": True},
         )
     )
     try:

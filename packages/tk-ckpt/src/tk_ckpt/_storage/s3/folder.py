@@ -98,8 +98,8 @@ class S3File(File):
         for number, pause in enumerate(itertools.islice(pauses(), _READS)):
             # Other ranges each time, so that a fault at one place in a reply cannot agree.
             cut = len(out) * number // (_READS + 1)
-            self.read_into(offset, out[:cut])
-            self.read_into(offset + cut, out[cut:])
+            S3File.read_into(self, offset, out[:cut])  # Never from a stream.
+            S3File.read_into(self, offset + cut, out[cut:])
             if is_right() or earlier == bytes(out):
                 return is_right()
             earlier = bytes(out)

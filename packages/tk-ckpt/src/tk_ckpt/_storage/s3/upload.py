@@ -17,6 +17,7 @@ MARKER = ".uploading"
 _MIB = 1 << 20
 _SMALLEST_PART, _USUAL_PART, _MAX_PARTS = 16 * _MIB, 64 * _MIB, 10_000
 _TRIES = 3
+_GARBLED_LIST = ("InvalidPart", "InvalidPartOrder", "MalformedXML")
 
 
 def part_size(size: int) -> int:
@@ -66,7 +67,7 @@ def upload(requests: Requests, url: Url, data: memoryview, meanwhile: Callable[[
             break
         except StoreError as error:
             # Either the upload was completed and the reply was lost, or its id is no longer valid.
-            if error.code != "NoSuchUpload":
+            if error.code not in ("NoSuchUpload", *_GARBLED_LIST):
                 raise
             if requests.stat(url) is not None:
                 break
@@ -92,11 +93,16 @@ def _upload_parts(
 
     jobs: list[Callable[[], None]] = [meanwhile, *(functools.partial(send, part) for part in parts)]
     run_requests(lambda job: job(), jobs, THREADS)
-    requests.send(
-        "write",
-        url,
-        lambda s3: s3.complete_multipart_upload(**which, MultipartUpload={"Parts": parts}),
-    )
+
+    def complete(s3: Any) -> None:
+        s3.complete_multipart_upload(**which, MultipartUpload={"Parts": parts})
+
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            return requests.send("write", url, complete)
+        except StoreError as error:  # MinIO does not check this body against its signature.
+            if error.code not in _GARBLED_LIST or not tries_left:
+                raise
 
 
 def abort_uploads(requests: Requests, url: Url) -> None:
