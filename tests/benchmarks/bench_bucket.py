@@ -4,6 +4,7 @@ Parts: durable, restore, memory, rows; slow_durable and slow_restore add 100 ms 
 """
 
 import contextlib
+import io
 import os
 import shutil
 import socket
@@ -70,7 +71,13 @@ class ArrowS3(ArrowFSWrapper):
 
     def __init__(self):
         place = {"endpoint_override": os.environ["AWS_ENDPOINT_URL"], "region": "us-east-1"}
+        place |= {"request_timeout": 120, "connect_timeout": 60}
         super().__init__(pyarrow.fs.S3FileSystem(access_key=KEY, secret_key=SECRET, **place))
+
+    def _open(self, path, mode="rb", **options):
+        if mode == "rb":  # s3fs reads ahead by as much.
+            return io.BufferedReader(self.fs.open_input_file(path), 50 << 20)
+        return super()._open(path, mode, **options)
 
     @classmethod
     def _strip_protocol(cls, path):

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from tk_ckpt._base.url import Address
+from tk_ckpt._base.url import Address, Url
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum, read_head
 from tk_ckpt._reader import Reader, deleted_error, saved_value, with_newest
-from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file
+from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file, resolve
 
 Result = TypeVar("Result")
 
@@ -42,6 +42,7 @@ class Checkpoint(Mapping[str, Any]):
 
     def __init__(self, _folder: Folder) -> None:
         self._folder = _folder
+        self._name = resolve(_folder.path) if isinstance(_folder.path, Url) else _folder.path
         self._reader: Reader | None = None
         self._step = _folder.listed_step
         self._metrics: dict[str, Any] | None = None
@@ -86,10 +87,10 @@ class Checkpoint(Mapping[str, Any]):
         return name in self._entry_names()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Checkpoint) and other.path == self.path
+        return isinstance(other, Checkpoint) and other._name == self._name
 
     def __hash__(self) -> int:
-        return hash(self.path)
+        return hash(self._name)
 
     def __repr__(self) -> str:
         entries = "" if self._names is None else f" with {self._names}"

@@ -214,6 +214,26 @@ def test_other_mistakes_are_named_at_the_start(proxy, url, monkeypatch, caplog):
     _refusal(caplog, url, ImportError, "needs boto3")
 
 
+def test_credentials_that_expire_are_read_again_from_their_file(proxy, url, tmp_path, monkeypatch):
+    def issue(key):
+        file.write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key={SECRET}\n")
+
+    file = tmp_path / "credentials"
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    issue(KEY)
+    with Checkpointer(url, {"x": pattern(1, 400)}) as checkpoints:
+        faults = iter([(400, "ExpiredToken")])
+        proxy.fault = lambda request: next(faults, None)
+        checkpoints.save(1)
+    assert restored_step(url) == 1
+    issue("unknown")
+    faults = iter([(400, "ExpiredToken")])
+    with pytest.raises(PermissionError, match="does not know the access key"):
+        restored_step(url)
+
+
 def test_without_write_permission_a_job_can_only_read(proxy, url):
     save_steps(url, 1)
     proxy.fault = lambda request: None if request.method == "GET" else (403, "AccessDenied")

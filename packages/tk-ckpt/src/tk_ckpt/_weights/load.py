@@ -1,5 +1,6 @@
 """`load_weights`."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.text import some
-from tk_ckpt._base.url import Url
+from tk_ckpt._base.url import Address, Url
 from tk_ckpt._checkpoint import Checkpoint
 from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._foreign.paths import read_path, weight_file
@@ -110,10 +111,11 @@ def load_weights(
         parse_adapt(adapt),
     )
     target = index_model(model)
-    url = path = None
+    place: Address | None = None
+    path: Path | None = None  # Of a file or folder that another program wrote.
     if isinstance(source, str | os.PathLike):
         found = locate(source)
-        url, path = (found, None) if isinstance(found, Url) else (None, Path(source).expanduser())
+        place = found if isinstance(found, Url) else Path(source).expanduser()
 
     def load(
         contents: Any, label: str, mapped: MappedFiles, reader: Reader | None = None
@@ -133,31 +135,32 @@ def load_weights(
         return source._read(load_checkpoint)
     if isinstance(source, Mapping):
         return load(source, "the mapping", MappedFiles())
-    if url is not None:
-        if holds_checkpoints(url):
-            return with_newest(url, load_checkpoint)
-        with local_copy(url) as path:
-            mapped = MappedFiles()
-            return load(read_path(path, mapped), url, mapped)
-    if path is None:
+    if place is None:
         raise TypeError(
             "`source` must be a path or a mapping such as a state dict, "
             f"not a {type(source).__name__}."
         )
-    if is_checkpoint(path):
-        return with_newest(path, load_checkpoint)
-    if holds_checkpoints(path):
+    if is_checkpoint(place):
+        return with_newest(place, load_checkpoint)
+    is_run = holds_checkpoints(place)
+    with contextlib.ExitStack() as stack:
         try:
-            file = weight_file(path)
+            path = stack.enter_context(local_copy(place))
+            file = weight_file(path) if is_run else None
         except (FileNotFoundError, ValueError):
-            return with_newest(path, load_checkpoint)
-        _log(
-            logging.WARNING,
-            f"{path} holds both {file.name} and checkpoints. Loading {file.name}; pass that file "
-            "or the folder of checkpoints to say which you mean.",
-        )
-    mapped = MappedFiles()
-    return load(read_path(path, mapped), str(path), mapped)
+            if not is_run:
+                raise
+            path = None
+        if path is None:
+            return with_newest(place, load_checkpoint)
+        if file is not None:
+            _log(
+                logging.WARNING,
+                f"{place} holds both {file.name} and checkpoints. Loading {file.name}; pass that "
+                "file or the folder of checkpoints to say which you mean.",
+            )
+        mapped = MappedFiles()
+        return load(read_path(path, mapped), str(place), mapped)
 
 
 def _log(level: int, text: object) -> None:

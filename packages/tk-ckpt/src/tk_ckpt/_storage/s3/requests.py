@@ -73,6 +73,8 @@ class Requests:
                 if (cause := passing_cause(error)) is None:
                     failure = lasting_error(error, action, url)
                     connection.has_connected |= isinstance(failure, StoreError)
+                    if connection.has_connected and connection is not client():
+                        continue  # The credentials have expired, and their file may have new ones.
                     break
             else:
                 connection.has_connected = True
