@@ -25,19 +25,28 @@ MOVED = {
     r", _streams\n": "\nfrom tk_data._reading import global_generators as _streams\n",
 }
 
-# The start of a test's name, and why it fails now.
+# A pattern for a test's name, and why it fails now.
 CHANGED = {
-    "test_resuming_from_any_step_gives_the_same_rates_and_state": "the state has steps_per_epoch",
-    "test_a_bad_row_is_named_and_changes_nothing[2-values1": "a list is a valid value",
-    "test_a_folder_of_a_later_format_is_refused_untouched": "format 2 is not a later one",
+    "any_step_gives_the_same_rates_and_state": "a scheduler's state also holds steps_per_epoch",
+    "a_bad_row_is_named.*of type list": "a list is a valid value",
+    "a_folder_of_a_later_format": "run-folder format 2 is today's",
+    "a_state_that_does_not_fit.*global batch size": "a Loader may change its batch size",
+    "a_state_that_does_not_fit.*version 2": "version 2 is today's",
+    "misuse_exits_2": "the commands take a run's folder",
+    r"bit_in_the_version|a_newer_format_raises.*\[2-": "checkpoint format 2 is today's",
+    "the_specification_(covers|is_enough.*fresh)": "new checkpoints have format 2",
+    "an_error_at_any_file_system_step.*_fail": "a passing EIO is retried",
+    "other_types_fail_at_save.*(Path|Colour|Namespace|Pair|Tensor0)": "these are saved now",
+    "a_prefix_that_matches_no_key": "the report's sentence was false",
+    "a_second_job_may_read_but_not_write": "a held lock is waited for, for two minutes",
 }
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        for start, reason in CHANGED.items():
-            if item.name.startswith(start):
-                item.add_marker(pytest.mark.xfail(reason=reason))
+        for pattern, reason in CHANGED.items():
+            if re.search(pattern, item.name):
+                item.add_marker(pytest.mark.xfail(reason=reason, run=False))
 
 
 def extract(folder):
