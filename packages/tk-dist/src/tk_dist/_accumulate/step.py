@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tk_dist._accumulate.buffers import StepBuffers, Values
+from tk_dist._accumulate.heap import HeapTop
 from tk_dist._accumulate.plan import Plan
 from tk_dist._accumulate.sharded import Sharded
 from tk_dist._group import plain_tensors
@@ -25,7 +26,7 @@ class Step:
 
     @plain_tensors()
     def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self._heap_top = plan, HeapTop(model)
         self._sharded = Sharded(model, plan)
         self._fold = Fold(plan.count, _add_sums)
         self._buffers = StepBuffers(model)
@@ -54,12 +55,14 @@ class Step:
             else:
                 addresses.add(grad.data_ptr())
             gradients[key] = widen(grad)
+        self._heap_top.see(gradients.values())
         if factor != 1:
             _scale(gradients, factor)
         self._fold.push((index, index + 1), (gradients, self._buffers.take(keep=factor != 0)))
 
     @plain_tensors()
     def finish(self) -> None:
+        self._heap_top.keep()
         plan, sharded = self._plan, self._sharded
         gradients, buffers = zip(*self._fold.values, strict=True)
         parameters = [shard_of(parameter, parameter) for parameter in sharded.summed]
