@@ -5,7 +5,9 @@ Parts: ordered, average, bytes, accumulate, memory. With enough GPUs the ranks u
 
 import contextlib
 import ctypes
+import statistics
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -31,9 +33,26 @@ def device():
 
 
 def measure_slowest(contenders, rounds):
-    """Time each call until the last rank has finished it."""
-    timed = {name: lambda f=f: (f(), tk_dist.barrier()) for name, f in contenders.items()}
-    return measure(timed, rounds=rounds, setup=tk_dist.barrier)
+    """Time each call until the last rank has finished it. Also return the CPU time of a rank."""
+    cpu = {name: [] for name in contenders}
+
+    def run(name):
+        start = time.process_time()
+        contenders[name]()
+        tk_dist.barrier()
+        cpu[name].append(time.process_time() - start)
+
+    timed = {name: lambda name=name: run(name) for name in contenders}
+    elapsed = measure(timed, rounds=rounds, setup=tk_dist.barrier)
+    medians = {name: statistics.median(times[1:]) for name, times in cpu.items()}
+    return elapsed, tk_dist.all_reduce(medians, "mean")
+
+
+def report_both(title, function, size, *, peer, target):
+    """Other work on the machine disturbs the CPU time much less than the elapsed time."""
+    elapsed, cpu = launch(function, size)[0]
+    report(title, elapsed, peer=peer, target=target)
+    report("The same, in CPU time", cpu, peer=peer)
 
 
 def deep_stack(width=558):
@@ -170,12 +189,12 @@ def peak_memory(name):
 
 def ordered():
     title = "A step on 25 million parameters in 160 tensors, 3 ranks"
-    report(title, launch(time_ordered, 3)[0], peer="stock DDP", target=1.15)
+    report_both(title, time_ordered, 3, peer="stock DDP", target=1.0)
 
 
 def average():
     title = "average_gradients on the same model, 3 ranks"
-    report(title, launch(time_average, 3)[0], peer="one all_reduce a parameter", target=0.7)
+    report_both(title, time_average, 3, peer="one all_reduce a parameter", target=0.7)
 
 
 def traffic():
@@ -193,8 +212,7 @@ def traffic():
 def accumulate():
     for size in 1, 2:
         title = f"{MICRO_BATCHES} micro-batches on a transformer, world size {size}"
-        seconds = launch(time_accumulate, size)[0]
-        report(title, seconds, peer="stock DDP with no_sync", target=1.15)
+        report_both(title, time_accumulate, size, peer="stock DDP with no_sync", target=1.05)
 
 
 def memory():

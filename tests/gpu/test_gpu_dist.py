@@ -10,6 +10,7 @@ from torch import nn
 
 import tk_dist
 from ranks import CONTEXT, run_ranks
+from simulated_gpus import ACTIVE, library
 from tk_dist._launch.closing import close
 
 gpus = pytest.mark.gpus
@@ -158,6 +159,45 @@ def accumulated(world):
 @on_each_back_end
 def test_accumulate_is_right_and_has_the_bits_of_one_rank(run):
     assert len({*run(accumulated), *run(accumulated, 1)}) == 1
+
+
+def weighted_and_gathered(world):
+    model, weights = (
+        nn.Linear(1, 1, bias=False).to(world.device),
+        torch.arange(12.0).to(world.device),
+    )
+    share = weights.view(world.size, -1, 1)[world.rank]
+    for _, x in tk_dist.accumulate(model, share, weight=torch.sum):
+        (model(x) * x / x).backward()  # NaN for the micro-batch of weight 0.
+    own = torch.ones(1, device=world.device, dtype=torch.bfloat16, requires_grad=True)
+    (tk_dist.all_gather(own, grad=True) * (world.rank + 1)).sum().backward()
+    return model.weight.grad.item(), own.grad.item()
+
+
+@on_each_back_end
+def test_weights_and_gathered_gradients_on_the_device(run, size):
+    assert run(weighted_and_gathered) == [(pytest.approx(506 / 66), sum(range(size + 1)))] * size
+
+
+def count_host_syncs(world):
+    counts = []
+    for layers in 1, 1, 5:  # The first only warms up.
+        model = nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(layers))).cuda()
+        share = list(torch.randn(2, 3, 2).cuda())
+        before = library().simulator_host_syncs()
+        for _, x in tk_dist.accumulate(model, share, weight=lambda x: (x > -9).sum()):
+            model(x).sum().backward()
+        counts.append(library().simulator_host_syncs() - before)
+    return counts[1:]
+
+
+@gpus(4)
+@pytest.mark.skipif(not ACTIVE, reason="only the simulator counts every wait")
+@pytest.mark.parametrize(("backend", "device", "size"), [("nccl", "cuda", 4)])
+def test_accumulate_waits_for_the_gpu_as_often_whatever_the_ranks_and_buffers(run):
+    counts = {n for ranks in (2, 4) for own in run(count_host_syncs, ranks) for n in own}
+    assert len(counts) == 1
+    assert 0 < counts.pop() <= 12
 
 
 def leave_early(world):

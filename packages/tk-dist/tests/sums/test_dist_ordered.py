@@ -182,6 +182,21 @@ def test_a_dead_peer_is_an_error_in_backward():
     assert "gloo" in ended[0].error
 
 
+def outlive_a_peer(folder):
+    model, rank = stack(), tk_dist.get_rank()
+    loss = model(batch(1, width=300)).sum()
+    if rank == 3:
+        raise SystemExit(7)
+    with pytest.raises(RuntimeError, match="gloo"):
+        loss.backward()
+    (folder / str(rank)).touch()
+    wait_until(lambda: len(list(folder.iterdir())) == 3, "every survivor's error")
+
+
+def test_ranks_that_never_talk_to_a_dead_peer_fail_too_while_its_partners_live_on(tmp_path):
+    assert [ended.exit_code for ended in outcomes(outlive_a_peer, 4, tmp_path)] == [0, 0, 0, 7]
+
+
 def in_subgroups():
     rank = tk_dist.get_rank()
     groups = [dist.new_group([0]), dist.new_group([1, 2, 3])]
