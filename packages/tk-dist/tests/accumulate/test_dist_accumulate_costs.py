@@ -28,6 +28,7 @@ def count_collectives():
     experts = nn.ModuleList(nn.Linear(1, 1) for _ in range(100))
     counts = []
     for model, weight in (experts, None), (nn.BatchNorm1d(1), lambda n: n + 1):
+        list(tk_dist.accumulate(model, [None]))  # A first step also compares the models.
         with Collectives() as seen, mock.patch.object(pickle, "loads", side_effect=AssertionError):
             for index, _ in tk_dist.accumulate(model, range(2), weight=weight):
                 layer = model[index] if model is experts else model

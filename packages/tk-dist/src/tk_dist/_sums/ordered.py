@@ -22,7 +22,7 @@ from tk_dist._waiting.blocking import disconnect, wait_for_messages
 Key = TypeVar("Key", bound=Hashable)
 Messages = list[tuple[int, Tensor]]  # Each with the rank at its other end.
 
-_TAG = 0x746A  # Keeps these messages apart from any that the caller sends.
+_TAG = 0x7470  # And up. Keeps these messages apart from any that the caller sends.
 _PIECE_BYTES = 2**25  # Exchanged at once. Bounds the scratch memory, and fits one of DDP's buckets.
 
 
@@ -54,7 +54,7 @@ def add_any(left: Tensor, right: Tensor) -> Tensor:
     return right.add_(left) if left.is_sparse else left.add_(right)
 
 
-def _exchange(gives: Messages, gets: Messages, group: Group) -> None:
+def _exchange(gives: Messages, gets: Messages, group: Group, tag: int) -> None:
     on_gpu = (gets or gives)[0][1].is_cuda
     if on_gpu and "cuda:gloo" not in dist.get_backend_config(group):
         # As one batch, these run on NCCL's own stream, in line with all other collectives.
@@ -70,8 +70,8 @@ def _exchange(gives: Messages, gets: Messages, group: Group) -> None:
     outbox = [(peer, tensor.cpu()) for peer, tensor in gives]
     try:
         works = [
-            *(dist.irecv(as_bytes(t), group=group, tag=_TAG, group_src=r) for r, t in inbox),
-            *(dist.isend(as_bytes(t), group=group, tag=_TAG, group_dst=r) for r, t in outbox),
+            *(dist.irecv(as_bytes(t), group=group, tag=tag, group_src=r) for r, t in inbox),
+            *(dist.isend(as_bytes(t), group=group, tag=tag, group_dst=r) for r, t in outbox),
         ]
         wait_for_messages(works)
     except RuntimeError:
@@ -89,25 +89,26 @@ def reduce_flat(
     *,
     divisor: int = 1,
     combine: Combine = torch.add,
+    channel: int = 0,
 ) -> Tensor:
     """Reduce the `count` leaves of all ranks into `parts[0]`, and return that.
 
     `parts` has one flat tensor for each of this rank's subtrees, on a device from which the group
-    can send. All of them are overwritten.
+    can send. All of them are overwritten. Under gloo, sums on different channels may run at once.
     """
     result = parts[0]
     if size_of(group) == 1:
         return divide(widen(result), divisor, out=result)
-    piece = _PIECE_BYTES // result.itemsize
+    piece, tag = _PIECE_BYTES // result.itemsize, _TAG + channel
     for start in range(0, len(result), piece):
         pieces = [part[start : start + piece] for part in parts]
-        _reduce_scatter(pieces, count, group, divisor, combine)
-        _all_gather(pieces[0], group)
+        _reduce_scatter(pieces, count, group, divisor, combine, tag)
+        _all_gather(pieces[0], group, tag)
     return result
 
 
 def _reduce_scatter(
-    parts: Sequence[Tensor], count: int, group: Group, divisor: int, combine: Combine
+    parts: Sequence[Tensor], count: int, group: Group, divisor: int, combine: Combine, tag: int
 ) -> None:
     """Leave in `parts[0]` the result for the elements that this rank owns."""
     rank, size, length = rank_in(group), size_of(group), len(parts[0])
@@ -127,7 +128,7 @@ def _reduce_scatter(
         }
         if sends or received:
             gets = [(term.peer, tensor) for term, tensor in received.items()]
-            _exchange([(term.peer, place(term)) for term in sends], gets, group)
+            _exchange([(term.peer, place(term)) for term in sends], gets, group, tag)
         for pair in additions:
             left, right = (widen(place(t) if t.peer == rank else received[t]) for t in pair)
             own = pair[0] if pair[0].peer == rank else pair[1]
@@ -136,13 +137,13 @@ def _reduce_scatter(
     divide(sums[0][result], divisor, out=parts[0][result])
 
 
-def _all_gather(flat: Tensor, group: Group) -> None:
+def _all_gather(flat: Tensor, group: Group, tag: int) -> None:
     """Give every rank the elements that each owns, by the messages of a sum in reverse."""
     rank, size = rank_in(group), size_of(group)
     for sends, additions in reversed(rounds(size, size, rank, len(flat))):
         terms = [term for pair in additions for term in pair if term.peer != rank]
         gives, gets = ([(t.peer, flat[t.start : t.stop]) for t in side] for side in (terms, sends))
-        _exchange(gives, gets, group)
+        _exchange(gives, gets, group, tag)
 
 
 def _buckets(tensors: Mapping[Key, Tensor]) -> Iterator[list[Key]]:

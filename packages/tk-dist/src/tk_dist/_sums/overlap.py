@@ -1,11 +1,12 @@
 """Ordered means that run beside the backward pass.
 
-A mean is two exchanges with a sum between them. Starting the second from a callback of the first
-would not work: gloo runs callbacks on several threads, so the ranks would disagree on the order.
-Instead the buckets queue up in a "lane", a thread or a CUDA stream, which averages them in order.
+A mean is several exchanges with sums between them. Starting each from a callback of the last would
+not work: gloo runs callbacks on several threads, so the ranks would disagree on the order. Instead
+the buckets queue up in a "lane", threads or a CUDA stream, which averages them in order.
 """
 
 import functools
+import itertools
 import queue
 import threading
 import weakref
@@ -19,13 +20,15 @@ from tk_dist._sums.ordered import reduce_flat, sparse_mean
 from tk_dist._torch import timeout_of
 from tk_dist._waiting.blocking import in_thread, on_this_gpu
 
+_THREADS = 2  # One bucket travels while another is added, or waits for a partner.
 
-def _mean(gradients: Tensor, group: dist.ProcessGroup) -> Tensor:
+
+def _mean(gradients: Tensor, group: dist.ProcessGroup, channel: int = 0) -> Tensor:
     size = group.size()
     with torch.no_grad():
         if gradients.is_sparse:
             return sparse_mean([gradients], size, group).to(gradients.dtype)
-        return reduce_flat([gradients], size, group, divisor=size)
+        return reduce_flat([gradients], size, group, divisor=size, channel=channel)
 
 
 class StreamLane:
@@ -54,7 +57,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class ThreadLane:
-    """A thread. It has its own process group, so the caller can run collectives meanwhile."""
+    """Threads with their own process group, so that the caller can run collectives meanwhile."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         connect = functools.partial(
@@ -66,14 +69,20 @@ class ThreadLane:
             use_local_synchronization=group.size() < dist.get_world_size(),
         )
         self.group: dist.ProcessGroup = in_thread(on_this_gpu(connect)).result()  # type: ignore[assignment]
-        self._jobs: _Jobs = queue.SimpleQueue()
-        # Not an executor, which Python waits for at exit even if a peer will never answer.
-        threading.Thread(target=_serve, args=(self._jobs,), name="tk-dist", daemon=True).start()
-        weakref.finalize(self, self._jobs.put, None).atexit = False
+        self._queues: list[_Jobs] = [queue.SimpleQueue() for _ in range(_THREADS)]
+        self._turns = itertools.cycle(self._queues)
+        for channel, jobs in enumerate(self._queues):
+            # Not an executor, which Python waits for at exit even if a peer will never answer.
+            threading.Thread(
+                target=_serve, args=(jobs, channel), name="tk-dist", daemon=True
+            ).start()
+            weakref.finalize(self, jobs.put, None).atexit = False
 
     def mean(self, gradients: Tensor) -> Future[Tensor]:
         future: Future[Tensor] = Future()
-        self._jobs.put((gradients, self.group, future))
+        # A sparse mean uses collectives, which only one thread may issue.
+        jobs = self._queues[0] if gradients.is_sparse else next(self._turns)
+        jobs.put((gradients, self.group, future))
         # DDP sees an error only if a callback raised it.
         return future.then(lambda done: done.wait())
 
@@ -81,11 +90,11 @@ class ThreadLane:
 _Jobs = queue.SimpleQueue[tuple[Tensor, dist.ProcessGroup, Future[Tensor]] | None]
 
 
-def _serve(jobs: _Jobs) -> None:
+def _serve(jobs: _Jobs, channel: int) -> None:
     while job := jobs.get():
         gradients, group, future = job
         try:
-            future.set_result(_mean(gradients, group))
+            future.set_result(_mean(gradients, group, channel))
         except Exception as error:
             future.set_exception(error)  # type: ignore[arg-type]
         del job, gradients, group, future  # Hold no bucket while idle.
