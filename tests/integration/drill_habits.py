@@ -47,7 +47,7 @@ def main(folder, *habits):
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 99 if has("constant rate") else 1, 0.9)
     loader = tk.Loader(Points(24, 0.1), 6, shuffle=True, seed=0, device=world.device)
-    second = tk.Loader(Points(18), 6, shuffle=True, seed=1, device=world.device)
+    second = tk.Loader(Points(42 if has("zip") else 18), 6, shuffle=True, seed=1, device=world.device)
     held_out = tk.Loader(Points(12, has("evaluation draws")), 6, device=world.device)
     table = tk.Table(run.dir / "epochs.tsv", ["epoch", "time"], append=has("table appends"))
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
@@ -78,6 +78,8 @@ def main(folder, *habits):
     with run, table, checkpoints:
         step = checkpoints.restore()
         others = itertools.cycle(second) if has("cycle") else second.steps()
+        if has("zip"):
+            others = second
         if has("stock loader"):
             loader = DataLoader(loader.dataset, 6, shuffle=True)
         epochs = range(step // 4, EPOCHS) if has("stock loader") else loader.epochs(EPOCHS)
@@ -119,6 +121,7 @@ def main(folder, *habits):
 
             if has("only the best is lost"):
                 checkpoints.save(step)
+                run.log(step, {"held_out": PENALTIES[epoch]})
                 checkpoints.save(step, {"held_out": PENALTIES[epoch]})
                 continue
             if has("evaluates after the save"):

@@ -88,6 +88,7 @@ FAULTS = {
     "enumerates": ("`loss` in metrics.jsonl", "`index` is 0 and not"),
     "without second": ("`model`", "`second` (Loader) changes during training"),
     "cycle": ("`model`", "`others` (cycle) replays a copy of its first pass"),
+    "zip": ("`second`", "tk warned: "),
     "needs the last scores": ("UnboundLocalError", "The loop makes no step in a finished job"),
 }
 

@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from tk_ckpt._probe import script
 from tk_ckpt._probe.files import stamps
+from tk_ckpt._probe.listener import Listener
 from tk_ckpt._probe.survey import survey
 from tk_ckpt._probe.trace import KILL_ME, VARIABLE, Call, Kill, Plan, Record
 from tk_ckpt._storage import resolve
@@ -45,11 +46,13 @@ class _Attempt:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._listener = Listener()
         self.plan = Plan.read(folder)
         self.is_doomed = False  # The checkpoint of the plan's kill has been made.
 
     def write(self, record: Record) -> None:
         self._leave_if_orphaned()
+        record.warnings = self._listener.take()
         record.append_to(self._folder)
 
     def await_kill(self, *_: object) -> NoReturn:
@@ -103,7 +106,7 @@ class _Probe:
 
     def _saving(self, call: Call, go_on: Callable[[], Any], step: int, metrics: Any = None) -> Any:
         attempt, kill = self._attempt, self._attempt.plan.kill
-        self._record(call, step, metrics)
+        self._record(call, step, None if attempt.is_doomed else metrics)  # Those are never saved.
         if attempt.is_doomed and kill:
             if kill.moment == "during the next write":
                 sys.addaudithook(self._stop_before_the_commit)

@@ -11,7 +11,7 @@ import xxhash
 
 from tk_ckpt._base.generators import get_state, is_generator
 from tk_ckpt._base.tensors import local
-from tk_ckpt._base.tree import SEQUENCES, children
+from tk_ckpt._base.tree import ATOMS, SEQUENCES, children
 
 TENSORS = "tensors:"  # Starts the digest of a part that holds more than single numbers.
 _MOST_PARTS = 64  # A dict with more keys is data, and gets one digest.
@@ -22,11 +22,13 @@ def _children(data: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def _leaves(data: Any) -> Iterator[Any]:
-    if (items := _children(data)) is None:
+    """Yield all but containers, numbers and text."""
+    if isinstance(data, torch.Tensor) or (items := _children(data)) is None:
         yield data
     else:
         for _, item in items:
-            yield from _leaves(item)
+            if type(item) not in ATOMS:
+                yield from _leaves(item)
 
 
 def tensors_in(data: Any) -> list[torch.Tensor]:
@@ -35,6 +37,8 @@ def tensors_in(data: Any) -> list[torch.Tensor]:
 
 def digest_parts(data: Any, path: str = "") -> dict[str, str]:
     """Digest each named part alone, so that a meter's step times can be told from its loss."""
+    if type(data) in ATOMS:
+        return {path: digest(data)}
     if isinstance(data, list) and data and all(type(row) is dict for row in data):
         keys = dict.fromkeys(key for row in data for key in row)
         data = {key: [row.get(key) for row in data] for key in keys}
@@ -57,7 +61,18 @@ def digest_whole(data: Any) -> str:
     return TENSORS * any(map(is_many, _leaves(data))) + digest(data)
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Tell whether NumPy can show its bytes as they lie, which is the quickest way."""
+    is_dense = tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
+    return is_dense and tensor.dtype in (torch.float32, torch.int64, torch.uint8)
+
+
 def digest(data: Any) -> str:
+    if type(data) in ATOMS:
+        text = hex(data) if type(data) is int else ascii(data)  # repr refuses very large ints.
+        return text if len(text) < 40 else xxhash.xxh3_64_hexdigest(text.encode())
+    if type(data) is torch.Tensor and _is_plain(data):
+        return xxhash.xxh3_64_hexdigest(data.detach().numpy().data)
     if isinstance(data, torch.Tensor):
         flat = local(data).to_dense().cpu().resolve_conj().contiguous().flatten()
         # `as_strided`, since one element counts as contiguous whatever its stride.
@@ -75,8 +90,6 @@ def digest(data: Any) -> str:
         words = sorted(digest(item) for item in data)
     elif (items := children(data)) is not None:
         words = [digest(item) for _, item in items]
-    elif isinstance(data, int):
-        words = [hex(data)]  # repr refuses very large ones.
     else:
         words = [re.sub(r" at 0x[0-9a-fA-F]+", "", repr(data))]
     return xxhash.xxh3_64_hexdigest(" ".join(words).encode(errors="backslashreplace"))

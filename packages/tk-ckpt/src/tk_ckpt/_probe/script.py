@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tk_ckpt._base.generators import is_generator
+from tk_ckpt._base.tree import ATOMS
 
 _DEPTH = 3  # Enough for `trainer.loader.dataset.rng`.
 _WIDTH = 64  # A longer list or dict is data, and is not searched.
+_CODE = (ModuleType, type, FunctionType)
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # What torch itself keeps on every module.
 
 
@@ -80,22 +82,23 @@ def variables(stack: list[FrameType]) -> Iterator[Variable]:
         for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
             if names.setdefault(name, value) is not value:  # Two functions use one name.
                 names[f"{frame.f_code.co_name}: {name}"] = value
-    queue = deque((Variable(name, value, True), 0) for name, value in names.items())
+    queue = deque(
+        (Variable(name, value, True), 0) for name, value in names.items() if name[:2] != "__"
+    )
     seen = {}  # Holds the values, so that no id is used again.
     while queue:
         variable, depth = queue.popleft()
         name, value, is_own = variable
-        if name.startswith("__") or issubclass(type(value), ModuleType | type | FunctionType):
-            continue
-        if value is None or type(value) in (bool, int, float, str):
+        if type(value) in ATOMS:
             yield variable  # Equal numbers may be one object, and are still two variables.
-        elif id(value) not in seen:
+        elif id(value) not in seen and not issubclass(type(value), _CODE):
             seen[id(value)] = value
             yield variable
             if depth < _DEPTH:
                 queue.extend(
                     (Variable(name + suffix, part, is_own and is_own_part), depth + 1)
                     for suffix, part, is_own_part in _parts(value)
+                    if type(part) not in ATOMS or (is_own and is_own_part)
                 )
 
 
@@ -105,9 +108,12 @@ def _parts(value: Any) -> list[Variable]:
             Variable(f".{path}.{name}" if path else f".{name}", part, True)
             for path, module in value.named_modules()
             for name, part in vars(module).items()
-            if is_generator(part)
-            or (name == "p" and isinstance(module, nn.Dropout))
-            or (name not in _MODULE_ATTRIBUTES and _is_own_class(type(module)))
+            if name not in _MODULE_ATTRIBUTES
+            and (
+                _is_own_class(type(module))
+                or is_generator(part)
+                or (name == "p" and isinstance(module, nn.Dropout))
+            )
         ]
     if isinstance(value, dict | list | tuple):
         if len(value) > _WIDTH:
@@ -119,10 +125,11 @@ def _parts(value: Any) -> list[Variable]:
             for key, part in list(items)
             if isinstance(key, str | int)
         ]
-    attributes = list(getattr(value, "__dict__", {}).items())
     # A stateful object's private parts are in its `state_dict`, if they matter.
+    stateful, is_own = is_stateful(value), _is_own_class(type(value))
+    attributes = list(getattr(value, "__dict__", {}).items())
     return [
-        Variable(f".{name}", part, _is_own_class(type(value)))
+        Variable(f".{name}", part, is_own)
         for name, part in attributes
-        if not is_stateful(value) or not name.startswith("_") or is_generator(part)
+        if not stateful or not name.startswith("_") or is_generator(part)
     ]

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from tk_ckpt._base.generators import is_generator
 from tk_ckpt._base.tensors import local
-from tk_ckpt._base.tree import children
+from tk_ckpt._base.tree import ATOMS, children
 from tk_ckpt._probe.digest import (
     digest,
     digest_parts,
@@ -60,6 +60,10 @@ def survey(
     inside = {id(value) for value in (state, *_objects_in(entries))}
     answered: tuple[str, ...] = ()  # What starts so is part of something that was recorded whole.
     for name, value, is_own in variables:
+        if type(value) in ATOMS:
+            if not name.startswith(answered):
+                outside.add_variable(name, value)
+            continue
         record.hazards += _hazards(name, value)
         if value is state:
             answered += (f"{name}[",)

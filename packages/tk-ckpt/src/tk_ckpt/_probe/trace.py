@@ -73,6 +73,7 @@ class Record:
     update: list[str] = field(default_factory=list)
     steering: list[str] = field(default_factory=list)  # Optimizers, schedulers, gradient scalers.
     hazards: list[str] = field(default_factory=list)  # Sentences about stock parts.
+    warnings: list[str] = field(default_factory=list)  # tk's, since the last record.
 
     @property
     def stream(self) -> tuple[str, int]:

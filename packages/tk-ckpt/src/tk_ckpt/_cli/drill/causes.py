@@ -97,7 +97,9 @@ class Restart:
         def may_be_a_cause(name: str) -> bool:
             # The batch and the loss are wrong if anything is, but a counter may be the reason.
             record = self._wrong[name]
-            return record.call == "restore" or record.variables.get(name, "0").isdigit()
+            if record.call == "restore" or not self._reference.strays(record):
+                return True
+            return record.variables.get(name, "0").isdigit()
 
         def rank(name: str) -> tuple[bool, bool, bool]:
             record = self._wrong[name]
@@ -107,7 +109,7 @@ class Restart:
 
         rows_have_moved = any(difference.kind in ("lost", "extra") for difference in differences)
         names = [name for name in self._wrong if name in self._doubtful]
-        names = list(filter(may_be_a_cause, names)) or names
+        names = list(filter(may_be_a_cause, names))
         return {name: self._advice(name) for name in sorted(names, key=rank)}
 
     def _advice(self, name: str) -> str:

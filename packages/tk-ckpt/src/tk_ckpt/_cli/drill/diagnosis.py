@@ -154,6 +154,10 @@ class Diagnosis:
         if not forgotten and not misplaced and "longer" not in kinds:
             misplaced = list(doubled_rows(differences))
         others = [cause for _, restart in restarts for cause in restart.hazards()]
+        warned = [
+            text for record in self._reference.run.trace + run.trace for text in record.warnings
+        ]
+        others += [f"tk warned: {text}" for text in dict.fromkeys(warned)][:_MOST_LINES]
         if not forgotten and not misplaced:
             others += guesses([restart for _, restart in restarts], differences)
         if "longer" in kinds:
@@ -164,6 +168,8 @@ class Diagnosis:
         headline = "the script forgot some state. It repeats itself, but not after a kill."
         if misplaced and not forgotten:
             headline = "a restart skips or repeats some of the script's work."
+        elif "longer" in kinds and not forgotten:
+            headline = "a restart trains on past the step at which the script stops."
         found = [*forgotten, *misplaced, *others] or [
             "Something that changes during training is not in `state`: a counter, a position in "
             "the data, or a private generator. Or it is changed between a save and the next step."
