@@ -182,12 +182,12 @@ class Restart:
 
 
 def guesses(restarts: list[Restart], differences: list[Difference]) -> list[str]:
-    """Return the restarts' doubts. If only outputs differ, prefer the names that they mention."""
+    """Return the restarts' doubts. If the weights are right, prefer the names that differ."""
     doubts: dict[str, str] = {}
     for restart in restarts:
         doubts |= restart.doubts(differences)
     names = list(doubts)
-    if all(difference.attempt is None for difference in differences):
+    if all(difference.attempt is None or difference.key for difference in differences):
         mentioned = words(" ".join(d.key or d.subject for d in differences))
         # `stopper.stale` speaks for `stopper.best` too.
         attributes = [words(name) for name in restarts[0].suspects if "." in name]

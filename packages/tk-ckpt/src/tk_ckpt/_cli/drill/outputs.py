@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import json
 import math
 from collections import defaultdict
@@ -60,11 +61,21 @@ def _read(path: Path) -> Columns:
         value = json.loads(data)
         rows = value if isinstance(value, list) else [value]
         return _columns(row if isinstance(row, dict) else {"values": row} for row in rows)
-    lines = data.decode("utf-8-sig", "backslashreplace").splitlines(keepends=True)
-    table = list(csv.reader(lines, "excel-tab" if path.suffix == ".tsv" else "excel"))
-    if table and not any(_is_number(cell) for cell in table[0]):
-        return _columns(dict(zip(table[0], row, strict=False)) for row in table[1:])
-    return _columns({f"column {n}": cell for n, cell in enumerate(row, 1)} for row in table)
+    text = data.decode("utf-8-sig", "backslashreplace")
+    return _columns(_table_rows(text, is_tsv=path.suffix == ".tsv"))
+
+
+def _table_rows(text: str, is_tsv: bool) -> Iterator[dict[str, str]]:
+    """Yield every cell, under its column's name if the table has a header, and else its number."""
+    delimiter = "\t" if is_tsv else max(",;\t", key=text.count)
+    table = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter))
+    # A title or a comment may stand above the header.
+    widest = max(table, key=len, default=[])
+    is_header = len(set(widest)) == len(widest) and not any(map(_is_number, widest))
+    names = widest if is_header else [f"column {n + 1}" for n in range(len(widest))]
+    for row in table:
+        if row is not names:
+            yield dict(zip(names, row, strict=False))
 
 
 def json_rows(data: bytes) -> Iterator[dict[str, Any]]:
