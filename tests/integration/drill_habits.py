@@ -47,7 +47,9 @@ def main(folder, *habits):
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 99 if has("constant rate") else 1, 0.9)
     loader = tk.Loader(Points(24, 0.1), 6, shuffle=True, seed=0, device=world.device)
-    second = tk.Loader(Points(42 if has("zip") else 18), 6, shuffle=True, seed=1, device=world.device)
+    second = tk.Loader(
+        Points(42 if has("zip") else 18), 6, shuffle=True, seed=1, device=world.device
+    )
     held_out = tk.Loader(Points(12, has("evaluation draws")), 6, device=world.device)
     table = tk.Table(run.dir / "epochs.tsv", ["epoch", "time"], append=has("table appends"))
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
@@ -88,6 +90,8 @@ def main(folder, *habits):
                 break
             if has("unfreezes") and epoch == 1:
                 network[0].requires_grad_(True)
+            if has("ends dropout") and epoch == 1:
+                network[1].eval()
             if has("schedules at the top"):
                 scheduler.step()
             scale = 1 + torch.rand(()).item() if has("draws at the top") else 1

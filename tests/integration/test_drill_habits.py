@@ -45,8 +45,8 @@ def test_sound_script_with_step_times_passes_and_is_killed_after_each_place(dril
         assert f"({place}), and killing it" in output
 
 
-def test_logging_right_after_the_save_passes(drill):
-    code, output = drill("logs after the save")
+def test_logging_right_after_the_save_and_unfreezing_once_pass(drill):
+    code, output = drill("logs after the save", "unfreezes")
     assert code == 0, output
 
 
@@ -80,7 +80,7 @@ FAULTS = {
     "patience object": ("`stale` in metrics.jsonl is", "`patience."),
     "sums in a variable": ("`total` in metrics.jsonl is", "`total` is 0.0 and not"),
     "queue": ("first part at step", "`queue` is reset after a restart"),
-    "unfreezes": ("first part at step", "A restart changes requires_grad in `model`"),
+    "ends dropout": ("first part at step", "A restart changes the train or eval mode of `model`"),
     "schedules at the top": ("`scheduler`", "`optimizer` is changed once more"),
     "schedules after the save": ("`scheduler`", "`scheduler` is changed after the save at"),
     "draws at the top": ("`rng`", "`rng` is changed once more"),
@@ -88,7 +88,6 @@ FAULTS = {
     "enumerates": ("`loss` in metrics.jsonl", "`index` is 0 and not"),
     "without second": ("`model`", "`second` (Loader) changes during training"),
     "cycle": ("`model`", "`others` (cycle) replays a copy of its first pass"),
-    "zip": ("`second`", "tk warned: "),
     "needs the last scores": ("UnboundLocalError", "The loop makes no step in a finished job"),
 }
 
@@ -100,6 +99,13 @@ def test_habit_that_breaks_the_promise_fails_with_its_cause(drill, habits):
     assert code == 1, output
     assert difference in output
     assert f"Likely cause:\n  - {cause}" in output
+
+
+def test_report_repeats_the_loaders_own_warning_of_zip(drill):
+    code, output = drill("zip")
+    assert code == 1, output
+    assert "  - tk warned: " in output
+    assert "skips the work that follows" not in output
 
 
 def test_stock_dataloader_is_named(drill):

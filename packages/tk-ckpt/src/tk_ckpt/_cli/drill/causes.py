@@ -1,5 +1,6 @@
 """Why a restart went wrong: what it forgot, skipped or did twice, each with its fix."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -206,7 +207,9 @@ def skipped_work(place: str) -> str:
 def lost_work(kills: list[Kill], differences: list[Difference]) -> list[str]:
     """Name the save, if something is missing at the very step of a kill."""
     steps = {difference.step for difference in differences if difference.kind == "lost"}
-    return [skipped_work(kill.place) for kill in kills if kill.step in steps][:1]
+    # Once the state is wrong, rows may be missing for that reason.
+    parted = min((d.step or 0 for d in differences if d.attempt is not None), default=math.inf)
+    return [skipped_work(k.place) for k in kills if k.step in steps and k.step <= parted][:1]
 
 
 def doubled_rows(differences: list[Difference]) -> Iterator[str]:

@@ -157,7 +157,7 @@ class Diagnosis:
         warned = [
             text for record in self._reference.run.trace + run.trace for text in record.warnings
         ]
-        others += [f"tk warned: {text}" for text in dict.fromkeys(warned)][:_MOST_LINES]
+        others += [f"tk warned: {text}" for text in dict.fromkeys(warned)][:2]
         if not forgotten and not misplaced:
             others += guesses([restart for _, restart in restarts], differences)
         if "longer" in kinds:
