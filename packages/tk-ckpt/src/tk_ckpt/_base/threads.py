@@ -6,7 +6,8 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 from tk_ckpt._base.waiting import POLL
 
@@ -97,6 +98,35 @@ class Task(Generic[Result]):
             self._function = None  # Let go of what it holds before anyone sees it end.
             self._finished = True
             self._running.release()
+
+
+class Worker:
+    """A thread that runs tasks in turn, for work that comes too often to start one each time."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
+        self._thread = Task(self._run, name)
+
+    def start(self) -> None:
+        self._thread.start(or_run_here=False)
+        if not self._thread._started:
+            raise RuntimeError(f"Cannot start the thread 'tk-ckpt {self._name}'.")
+
+    def submit(self, function: Callable[[], Result]) -> Task[Result]:
+        task = Task(function, self._name)
+        task._started = True
+        self._queue.put(task)
+        return task
+
+    def stop(self, seconds: float) -> None:
+        self._queue.put(None)
+        if self._thread._started:
+            self._thread.wait(seconds)
+
+    def _run(self) -> None:
+        while task := self._queue.get():
+            task._run()
 
 
 def cores() -> int:

@@ -1,29 +1,28 @@
 """How the ranks agree. They use gloo groups of their own, and never touch those of training.
 
 A vote is an all-reduce that the training thread does not wait for until its next call. A meeting
-is a round trip to rank 0, which gathers a report from each rank and answers it.
+is a round trip to rank 0, which gathers a report from each rank and answers it. Both go along a
+tree, so a rank's sockets are few and the hops grow with the logarithm of the ranks.
 """
 
-import builtins
 import contextlib
-import json
-import time
+import functools
 from collections.abc import Callable
 from datetime import timedelta
-from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from tk_ckpt._base.tensors import memory
-from tk_ckpt._base.threads import Task
+from tk_ckpt._base.threads import Task, Worker
 from tk_ckpt._base.waiting import POLL, Hurry
+from tk_ckpt._job import letters
+from tk_ckpt._job.letters import Letter
 from tk_ckpt._job.roll_call import RollCall
+from tk_ckpt._job.tree import Group, Tree
 
 Result = TypeVar("Result")
 
-_GLOO_TIMEOUT = timedelta(days=20)  # Our own waits end first, and can name the ranks.
 _GRACE_SECONDS = 3
 _CALLS = ("maybe_save", "save", "restore", "fork", "__exit__")
 
@@ -39,6 +38,24 @@ class Tally(NamedTuple):
     flag: bool = False
 
 
+class _Ring:
+    """gloo's all-reduce, waited for like a `Task`. It needs no Python thread to pass a vote on."""
+
+    def __init__(self, group: Group, ballot: torch.Tensor) -> None:
+        options = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self._work = group.gloo.allreduce([ballot], options)
+
+    def wait(self, seconds: float = POLL) -> bool:
+        if seconds:
+            with contextlib.suppress(RuntimeError):  # It has failed, or is still under way.
+                self._work.wait(timedelta(seconds=seconds))
+        return bool(self._work.is_completed())
+
+    def result(self) -> None:
+        self._work.wait()
+
+
 class Ranks:
     """All ranks make one, and then make the same calls. With one rank, nothing is sent."""
 
@@ -46,10 +63,11 @@ class Ranks:
         self.size = world_size()
         self.rank = dist.get_rank() if self.size > 1 else 0
         self._timeout, self._hurry = timeout, hurry
-        # There are two groups, as the training thread votes while the writer is in a meeting.
+        # There are two trees, as the training thread votes while the writer is in a meeting.
         self._votes: Any = None
         self._meetings: Any = None
-        self._pending: tuple[Any, torch.Tensor, str] | None = None
+        self._relay = Worker("votes")
+        self._pending: tuple[_Ring | Task[None], torch.Tensor, str] | None = None
         self._exchange: Task[Any] | None = None
         self._vote_count = self._meeting_count = 0
         self._occasion = ""
@@ -61,20 +79,26 @@ class Ranks:
         # Or `new_group` would wait in silence for a rank that has not come.
         self._roll.gather("to make its Checkpointer")
 
-        def connect() -> list[Any]:
-            return [dist.new_group(backend="gloo", timeout=_GLOO_TIMEOUT) for _ in range(2)]
+        def connect() -> list[Tree]:
+            stores = map(self._roll.store, ("votes", "meetings"))
+            return [Tree(store, self.rank, self.size) for store in stores]
 
         wait = self._roll.wait("connect", "to connect over gloo (see GLOO_SOCKET_IFNAME)")
         self._votes, self._meetings = Task(connect, "connect").start().result(wait)
+        if not self._votes.is_flat:
+            self._relay.start()
 
     def vote(self, call: str, step: int, signal: int = 0, flag: bool = False) -> None:
         """Cast a vote without waiting. It names the call, to expose ranks that are out of step."""
         index = _CALLS.index(call)
         ballot = torch.tensor([signal, flag, index, -index, step, -step], device="cpu")
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
         self._vote_count += 1
-        self._pending = self._votes.allreduce([ballot], options), ballot, _describe(call, step)
+        work: _Ring | Task[None]
+        if self._votes.is_flat:
+            work = _Ring(self._votes.groups[0], ballot)
+        else:
+            work = self._relay.submit(functools.partial(self._votes.maximum, ballot))
+        self._pending = work, ballot, _describe(call, step)
 
     def tally(self) -> Tally:
         """Wait for the outcome of the last vote, if it has not been taken yet."""
@@ -82,14 +106,14 @@ class Ranks:
             return Tally()
         work, ballot, occasion = self._pending
         try:
-            if not work.is_completed():
+            if not work.wait(0):
                 check = self._roll.wait(f"vote {self._vote_count}", f"to reach {occasion}")
-                while not _ends_soon(work):
+                while not work.wait():
                     check()
-            work.wait()
+            work.result()
         except (RuntimeError, TimeoutError) as error:
             self._pending = None
-            self._hang_up(self._votes)  # Others may be waiting for this rank to pass a vote on.
+            self._votes.hang_up()  # Others may be waiting for this rank to pass a vote on.
             if isinstance(error, TimeoutError):
                 raise
             raise self._lost(None) from error
@@ -123,12 +147,14 @@ class Ranks:
         """Run `work` on each rank and `decide` on rank 0, and return this rank's answer.
 
         `decide` turns the list of the ranks' results into a list of answers, all of them JSON.
+        Either may be `Sections`. Equal results reach `decide` as one object.
         If anything raises or a rank is gone, rank 0 calls `failed` and then every rank raises.
         """
         try:
             return self._meet(work, decide, failed)
         except (KeyboardInterrupt, SystemExit):
-            self._hang_up(self._meetings)  # This rank has lost its place in the conversation.
+            if self._meetings is not None:  # This rank has lost its place in the conversation.
+                self._meetings.hang_up()
             raise
 
     def close(self) -> None:
@@ -136,16 +162,18 @@ class Ranks:
         if self._votes is None:
             return
         # When all ranks are leaving, let the slowest reach the same point first.
-        deadline = monotonic() + _GRACE_SECONDS
-        while self._pending and not self._pending[0].is_completed() and monotonic() < deadline:
-            time.sleep(0.002)
-        for group in (self._votes, self._meetings):
-            self._hang_up(group)
-        if self._exchange is not None:  # A thread that leaves gloo as Python exits would abort it.
+        if self._pending:
+            self._pending[0].wait(_GRACE_SECONDS)
+        trees = self._votes, self._meetings
+        for tree in trees:
+            tree.hang_up()
+        # A thread that leaves gloo as Python exits would abort it.
+        self._relay.stop(_GRACE_SECONDS)
+        if self._exchange is not None:
             self._exchange.wait(_GRACE_SECONDS)
-        for group in (self._votes, self._meetings):
-            with contextlib.suppress(ValueError, RuntimeError, AssertionError):
-                dist.destroy_process_group(group)  # Gone already if the default group is.
+        for tree in trees:
+            for group in tree.groups:
+                group.release()
         self._pending = self._votes = self._meetings = None
 
     def _meet(
@@ -154,12 +182,19 @@ class Ranks:
         decide: Callable[[list[Any]], list[Any]],
         failed: Callable[[], None],
     ) -> Any:
+        if self.size == 1:
+            try:
+                return decide([work()])[0]
+            except Exception:
+                with contextlib.suppress(OSError):
+                    failed()
+                raise
         self._meeting_count += 1
         failure: Exception | None = None
         try:
-            report = {"value": work()}
+            [report] = letters.write([work()])
         except Exception as error:
-            failure, report = error, _pack(error, self.rank)
+            failure, report = error, letters.write_error(error, self.rank)
         if self.rank:
             try:
                 reply = self._patiently(lambda: self._ask(report))
@@ -167,29 +202,26 @@ class Ranks:
                 raise failure or error from error.__cause__
             if failure:
                 raise failure
-            return _unpack(reply)
+            return letters.read([reply])[0]
 
         reports = [report]
         try:
-            reports += self._patiently(lambda: list(map(self._report_of, range(1, self.size))), [])
+            reports = self._patiently(lambda: self._gather(report))
             if failure:
                 raise failure
-            answers = decide([_unpack(report) for report in reports])
+            answers = decide(letters.read(reports))
+            replies = [{}, *letters.write(answers[1:])]
         except Exception as error:
             with contextlib.suppress(OSError):
                 failed()
-            first = next((report for report in reports if "error" in report), _pack(error, 0))
-            self._reply([json.dumps(first)] * (self.size - 1))
+            first = letters.first_error(reports) or letters.write_error(error, 0)
+            self._patiently(lambda: self._scatter([first] * self.size))
             raise
-        distinct = {id(answer): answer for answer in answers[1:]}
-        texts = {key: json.dumps({"value": answer}) for key, answer in distinct.items()}
-        self._reply([texts[id(answer)] for answer in answers[1:]])
+        self._patiently(lambda: self._scatter(replies))
         return answers[0]
 
-    def _patiently(self, exchange: Callable[[], Result], alone: Any = None) -> Result:
+    def _patiently(self, exchange: Callable[[], Result]) -> Result:
         """Send and receive on a helper thread, since nothing can interrupt gloo's own waits."""
-        if self.size == 1:
-            return alone  # type: ignore[no-any-return]
         point = f"meeting {self._meeting_count}"
         wait = self._roll.wait(point, f"to finish its part of {self._occasion}", chair=0)
 
@@ -202,7 +234,7 @@ class Ranks:
         try:
             return task.start().result(check)
         except (TimeoutError, InterruptedError):
-            self._hang_up(self._meetings)
+            self._meetings.hang_up()
             raise
 
     def _lost(self, rank: int | None) -> OSError:
@@ -212,78 +244,47 @@ class Ranks:
         who = "Another rank" if rank is None else f"Rank {rank}"
         return ConnectionError(f"{who} has died or left its Checkpointer. Its log says why.")
 
-    def _hang_up(self, group: Any) -> None:
-        # gloo has no abort, but it closes all of a group's connections when a wait times out.
-        for peer in range(self.size):
-            if peer != self.rank and group is not None:
-                with contextlib.suppress(RuntimeError):
-                    never_sent = group.recv([torch.empty(1, device="cpu")], peer, 1)
-                    never_sent.wait(timedelta(milliseconds=1))
-
-    def _ask(self, report: Any) -> Any:
+    def _ask(self, report: Letter) -> Letter:
+        """Pass this subtree's reports up and its answers down, and return this rank's."""
+        tree = self._meetings
+        reports = self._gather(report)
         try:
-            self._send(0, json.dumps(report))
-            reply = json.loads(self._receive(0))
+            tree.up.send(tree.parent, letters.bundle(reports))
+            replies = letters.unbundle(tree.up.receive(tree.parent), {})
         except RuntimeError as error:
-            raise self._lost(0) from error
+            lost = self._lost(tree.parent)
+            # Or the ranks below would take this one for the cause.
+            self._scatter([letters.write_error(lost, None)] * len(reports))
+            raise lost from error
         with contextlib.suppress(RuntimeError):
-            self._send(0, "0")
-        return reply
+            tree.up.send(tree.parent, "0")
+        self._scatter(replies)
+        return replies[0]
 
-    def _report_of(self, peer: int) -> Any:
-        try:
-            return json.loads(self._receive(peer))
-        except RuntimeError:
-            return _pack(self._lost(peer), None)
+    def _gather(self, report: Letter) -> list[Letter]:
+        """Return the reports of this rank's subtree, in the order of the ranks."""
+        tree, reports, known = self._meetings, [report], {text: text for text in report.values()}
+        for branch in tree.branches:
+            try:
+                reports += letters.unbundle(tree.down.receive(branch[0]), known)
+            except RuntimeError:
+                reports += [letters.write_error(self._lost(branch[0]), None)] * len(branch)
+        return reports
 
-    def _reply(self, texts: list[str]) -> None:
-        def reply() -> None:
-            for peer, text in enumerate(texts, 1):
-                with contextlib.suppress(RuntimeError):
-                    self._send(peer, text)
-            # gloo drops undelivered data when a process ends, so wait for each rank's receipt.
-            for peer in range(1, self.size):
-                with contextlib.suppress(RuntimeError):
-                    self._receive(peer)
-
-        self._patiently(reply)
-
-    def _send(self, peer: int, text: str) -> None:
-        data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-        self._meetings.send([torch.tensor([len(data)], device="cpu")], peer, 0).wait()
-        self._meetings.send([data], peer, 0).wait()
-
-    def _receive(self, peer: int) -> bytes:
-        size = torch.empty(1, dtype=torch.int64, device="cpu")
-        self._meetings.recv([size], peer, 0).wait()
-        data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-        self._meetings.recv([data], peer, 0).wait()
-        return bytes(memory(data))
+    def _scatter(self, replies: list[Letter]) -> None:
+        """Given the answers for this rank's subtree, send each child those for its own."""
+        tree = self._meetings
+        for branch in tree.branches:
+            theirs = replies[branch.start - self.rank : branch.stop - self.rank]
+            with contextlib.suppress(RuntimeError):
+                tree.down.send(branch[0], letters.bundle(theirs))
+        # gloo drops undelivered data when a process ends, so wait for each child's receipt.
+        for branch in tree.branches:
+            with contextlib.suppress(RuntimeError):
+                tree.down.receive(branch[0])
 
 
 def _describe(call: str, step: int) -> str:
     if call == "__exit__":
         return "the end of the Checkpointer's `with` block"
     return f"{call}()" if step < 0 else f"{call}() at step {step}"
-
-
-def _ends_soon(work: Any) -> bool:
-    with contextlib.suppress(RuntimeError):  # It has failed, or is still under way.
-        work.wait(timedelta(seconds=POLL))
-    return bool(work.is_completed())
-
-
-def _pack(error: Exception, rank: int | None) -> dict[str, Any]:
-    """Describe an exception by its nearest built-in type, as nothing is pickled."""
-    kinds = (kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-    kind = next(kind for kind in kinds if not issubclass(kind, UnicodeError | ExceptionGroup))
-    code = error.errno if isinstance(error, OSError) else None
-    text = str(error).removeprefix(f"[Errno {code}] ")
-    text += "" if rank is None else f" (on rank {rank})"
-    return {"error": kind.__name__, "arguments": [text] if code is None else [code, text]}
-
-
-def _unpack(message: dict[str, Any]) -> Any:
-    if "error" in message:
-        raise getattr(builtins, message["error"])(*message["arguments"])
-    return message["value"]

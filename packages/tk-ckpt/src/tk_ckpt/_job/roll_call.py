@@ -35,6 +35,10 @@ class RollCall:
         self._store = dist.PrefixStore(f"tk-ckpt/{serial}", default_store())  # type: ignore[attr-defined]
         self._reason: str | None = None
 
+    def store(self, purpose: str) -> Any:
+        """Return a part of torch's store that no other Checkpointer or purpose has used."""
+        return dist.PrefixStore(purpose, self._store)  # type: ignore[attr-defined]
+
     def gather(self, doing: str) -> None:
         """Wait until all ranks have called this."""
         check, ended = self.wait("start", doing), False

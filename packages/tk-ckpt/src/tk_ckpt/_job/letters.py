@@ -1,0 +1,79 @@
+"""What ranks send each other at a meeting. Equal texts travel once, and are parsed once."""
+
+import builtins
+import json
+from collections.abc import Iterable
+from typing import Any
+
+Letter = dict[str, str]  # JSON texts: a value, an error, or the sections of a value.
+
+_VALUE, _ERROR, _SECTION = "=", "!", "."
+
+
+class Sections(dict[str, Any]):
+    """A dict whose values travel apart, for when some are the same on many ranks.
+
+    Equal values arrive as one object, so rank 0 can tell them by `id` and must not change them.
+    """
+
+
+def write(values: Iterable[Any]) -> list[Letter]:
+    texts: dict[int, str] = {}
+
+    def text(value: Any) -> str:
+        if id(value) not in texts:
+            texts[id(value)] = json.dumps(value, separators=(",", ":"))
+        return texts[id(value)]
+
+    return [
+        {_SECTION + key: text(item) for key, item in value.items()}
+        if isinstance(value, Sections)
+        else {_VALUE: text(value)}
+        for value in list(values)  # The list keeps them alive, and so their ids apart.
+    ]
+
+
+def write_error(error: Exception, rank: int | None) -> Letter:
+    """Describe an exception by its nearest built-in type, as nothing is pickled."""
+    kinds = (kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    kind = next(kind for kind in kinds if not issubclass(kind, UnicodeError | ExceptionGroup))
+    code = error.errno if isinstance(error, OSError) else None
+    text = str(error).removeprefix(f"[Errno {code}] ")
+    text += "" if rank is None else f" (on rank {rank})"
+    return {_ERROR: json.dumps([kind.__name__, [text] if code is None else [code, text]])}
+
+
+def first_error(letters: list[Letter]) -> Letter | None:
+    return next((letter for letter in letters if _ERROR in letter), None)
+
+
+def read(letters: list[Letter]) -> list[Any]:
+    """Return the letters' values, or raise the first error among them."""
+    if failed := first_error(letters):
+        kind, arguments = json.loads(failed[_ERROR])
+        raise getattr(builtins, kind)(*arguments)
+    distinct = {text for letter in letters for text in letter.values()}
+    parsed = {text: json.loads(text) for text in distinct}
+    return [
+        parsed[letter[_VALUE]]
+        if _VALUE in letter
+        else Sections({key[1:]: parsed[text] for key, text in letter.items()})
+        for letter in letters
+    ]
+
+
+def bundle(letters: list[Letter]) -> str:
+    """Join letters into one message: a line that numbers their texts, and a line for each text."""
+    numbers: dict[str, int] = {}
+    contents = [
+        {key: numbers.setdefault(text, len(numbers)) for key, text in letter.items()}
+        for letter in letters
+    ]
+    return "\n".join([json.dumps(contents, separators=(",", ":")), *numbers])
+
+
+def unbundle(message: str, known: dict[str, str]) -> list[Letter]:
+    """Undo `bundle`. Texts are shared with `known`, so that comparing equal ones is free."""
+    contents, *lines = message.split("\n")
+    texts = [known.setdefault(line, line) for line in lines]
+    return [{key: texts[n] for key, n in letter.items()} for letter in json.loads(contents)]
