@@ -5,7 +5,7 @@ import copy
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from tk_ckpt._base.threads import cores, run_all, run_requests
 from tk_ckpt._base.tree import Place, listing, map_leaves
 from tk_ckpt._base.waiting import Wait
 from tk_ckpt._format.manifest import ABSENT, DamagedError, Manifest, checksum
+from tk_ckpt._format.shards import pieces_in, pieces_near
 from tk_ckpt._format.tensor_info import BLOCK, Piece, Stored
 from tk_ckpt._storage import File, Folder, Location, find_checkpoints
 
@@ -38,19 +39,23 @@ class _Job(NamedTuple):
 
 
 class Reader:
-    """An open checkpoint. `request` hands out empty tensors, and `read` fills them in parallel."""
+    """An open checkpoint. `request` hands out empty tensors, and `read` fills them in parallel.
 
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+    It opens and checks all files at once, unless it is `lazy`: then each when it is first read.
+    """
+
+    def __init__(self, folder: Folder, manifest: Manifest, *, lazy: bool = False) -> None:
         self.folder, self.manifest = folder, manifest
-        self._requested: set[tuple[str, int]] = set()
+        self.requested: set[tuple[str, int]] = set()  # Records, each as a name and an index.
         self._jobs: list[_Job] = []
         self._queued_bytes = 0
         self._files: dict[str, File] = {}
+        self._lazy, self.failed_to_open = lazy, False
         try:
-            for name in manifest.files:
+            for name in () if lazy else manifest.files:
                 file = self._open(name)
                 # An open file stays readable when a writer prunes the folder.
-                if folder.connections or len(self._files) < _KEPT_OPEN:
+                if self._has_room():
                     self._files[name] = file
                 else:
                     file.close()
@@ -84,14 +89,19 @@ class Reader:
         self._files = {}
         return other
 
-    def request(self, stored: Stored, box: Box | None = None) -> torch.Tensor:
-        """Return a new CPU tensor that will hold `box` of `stored` after the next `read`."""
-        box = box or Box.whole(stored.shape)
-        tensor = torch.empty(box.shape, dtype=stored.dtype, device="cpu")
+    def note_request(self, stored: Stored) -> None:
         varies = len(self.manifest.records(stored.name)) > 1
-        self._requested.add((stored.name, stored.rank if varies else 0))
+        self.requested.add((stored.name, stored.rank if varies else 0))
+
+    def request(
+        self, stored: Stored, box: Box | None = None, into: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Return a CPU tensor that will hold `box` of `stored` after the next `read`."""
+        box = box or Box.whole(stored.shape)
+        tensor = torch.empty(box.shape, dtype=stored.dtype, device="cpu") if into is None else into
+        self.note_request(stored)
         self._queued_bytes += tensor.nbytes
-        for piece in stored.record.pieces:
+        for piece in pieces_near(stored.record, box):
             part = box.overlap(piece.box)
             if part is None or 0 in part.shape:
                 continue
@@ -110,6 +120,8 @@ class Reader:
         # On small reads, threads would only pass the interpreter lock back and forth.
         threads = cores() if self._queued_bytes > len(jobs) * 65536 else 1
         self._queued_bytes = 0
+        if self._lazy:
+            self._open_for(jobs)
         if connections := self.folder.connections:
             run_requests(self._run, _join(jobs, connections), connections)
         else:
@@ -145,16 +157,26 @@ class Reader:
             (name, index)
             for name, records in self.manifest.tensors.items()
             for index, record in enumerate(records)
-            if record and (name, index) not in self._requested
+            if record and (name, index) not in self.requested
         ]
 
-    def verify(self, records: Iterable[tuple[str, int]], files: Iterable[str]) -> None:
-        """Check these records and the headers of these files, and keep nothing."""
+    def verify(
+        self,
+        records: Iterable[tuple[str, int]],
+        files: Collection[str],
+        *,
+        only_there: bool = False,
+    ) -> None:
+        """Check the headers of these files, and these records or what the files have of them."""
         for name in files:
             size = self.manifest.files[name]["header_size"]
             self._jobs.append(_Job(name, 0, size, functools.partial(self._verify_header, name)))
-        tensors = self.manifest.tensors
-        for piece in sorted({p for name, index in records for p in tensors[name][index].pieces}):
+        pieces: set[Piece] = set()
+        names = set(files)
+        for name, index in records:
+            record = self.manifest.records(name)[index]
+            pieces.update(pieces_in(record, names) if only_there else record.pieces)
+        for piece in sorted(pieces):
             self._queued_bytes += piece.nbytes
             for begin in range(0, piece.nbytes, _JOB):
                 self._queue(self._verify_blocks, piece, begin, min(begin + _JOB, piece.nbytes))
@@ -168,8 +190,21 @@ class Reader:
                 manifest.value(entry, rank)
         self.verify(self.unread(), manifest.files)
 
+    def _has_room(self) -> bool:
+        return bool(self.folder.connections) or len(self._files) < _KEPT_OPEN
+
+    def _open_for(self, jobs: list[_Job]) -> None:
+        """Open the files that there is room for. The jobs of each other one open it themselves."""
+        for name in dict.fromkeys(job.file for job in jobs):
+            if name not in self._files and self._has_room():
+                self._files[name] = self._open(name)
+
     def _open(self, name: str) -> File:
-        return self.folder.open(name, self.manifest.files[name]["size"])
+        try:
+            return self.folder.open(name, self.manifest.files[name]["size"])
+        except DamagedError:
+            self.failed_to_open = True
+            raise
 
     @contextlib.contextmanager
     def file(self, name: str) -> Iterator[File]:

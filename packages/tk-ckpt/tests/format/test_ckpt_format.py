@@ -39,7 +39,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from ranks import run_ranks
 from tk_ckpt import Checkpointer, PerRank
 from tk_ckpt._cli import main
-from tk_ckpt._format.manifest import Manifest, read_head
+from tk_ckpt._format.manifest import Manifest, read_head, seal
 
 COMMITTED = {version: Path(__file__).parent / f"format-{version}" for version in (1, 2)}
 TABLE = torch.arange(20.0).view(5, 4)
@@ -211,10 +211,35 @@ def read_by_the_specification(checkpoint, entry, rank, notes=False):
     def of_rank(items):
         return items[rank if len(items) > 1 else 0]
 
+    def shards(wanted):
+        gridded = [
+            (-np.dtype(record["dtype"]).itemsize, name, record)
+            for name, records in manifest["tensors"].items()
+            if "grid" in (record := next(filter(None, records)))
+        ]
+        for holder, (file, facts) in enumerate(manifest["files"].items()):
+            offsets = dict(facts.get("shard_offsets", {}))
+            digits = base64.b64decode(facts.get("shard_checksums", "")).hex()
+            checksums = (digits[at : at + 16] for at in range(0, len(digits), 16))
+            for width, name, record in sorted(gridded):
+                grid = manifest["grids"][record["grid"]]
+                if (cell := grid["cells"][holder]) is None:
+                    continue
+                start, shape = [0] * len(record["shape"]), list(record["shape"])
+                for index, dim in enumerate(grid["dims"]):
+                    start[dim], shape[dim] = cell[index], cell[len(grid["dims"]) + index]
+                nbytes = int(np.prod(shape)) * -width
+                piece = {"file": file, "key": name, "start": start, "shape": shape}
+                piece["offset"] = offsets[str(-width)]
+                piece["checksums"] = [next(checksums) for _ in range(0, nbytes, 2**20)]
+                offsets[str(-width)] += nbytes
+                if name == wanted:
+                    yield piece
+
     def tensor(name):
         record = of_rank(manifest["tensors"][name])
         whole = np.zeros(record["shape"], record["dtype"])
-        for piece in record["pieces"]:
+        for piece in shards(name) if "grid" in record else record["pieces"]:
             file, arrays = files[piece["file"]]
             data = bytes(arrays[piece["key"]]["data"])
             assert file[piece["offset"] :].startswith(data)
@@ -319,3 +344,59 @@ def test_the_specification_covers_tensors_of_many_blocks(tmp_path):
     values = torch.arange(5_000_001, dtype=torch.int32)
     save(tmp_path, {"x": values})
     assert np.array_equal(read_by_the_specification(folder(tmp_path, 1), "x", 0), values.numpy())
+
+
+def _mixed():
+    """Shards of several widths, of several blocks, and empty ones, in no order."""
+    draw = torch.Generator().manual_seed(0)
+    kinds = [(torch.int8, 2, 3), (torch.float64, 7, 50_000), (torch.float16, 1, 5)] * 2
+    return {
+        f"t{9 - index}": torch.randint(100, shape, generator=draw).to(dtype)
+        for index, (dtype, *shape) in enumerate(kinds)
+    }
+
+
+def _save_mixed(directory):
+    mesh = init_device_mesh("cpu", (3,))
+    state = {
+        name: distribute_tensor(tensor, mesh, [Shard(int(name < "t7"))])
+        for name, tensor in _mixed().items()
+    }
+    if not state["t9"].to_local().numel():
+        del state["t9"]  # As an optimizer may do that has nothing to update.
+    save(directory, state | {"plain": torch.ones(3, dtype=torch.float16)})
+    del state["t8" if rank() == 1 else "t7"]
+    with pytest.raises(ValueError, match="'t[78]': the ranks' shards do not make up one tensor"):
+        save(directory, state, 2)
+
+
+def _with_one_field_changed(node):
+    """Yield copies of some JSON, each with another of its numbers or texts made wrong."""
+    if isinstance(node, list | dict):
+        for key in range(len(node)) if isinstance(node, list) else node:
+            for changed in _with_one_field_changed(node[key]):
+                result = node.copy()
+                result[key] = changed
+                yield result
+    elif isinstance(node, str):
+        yield from (node[:-4], node + "AAAAAAAAAAA=", 1)
+    else:
+        yield from ((node or 0) + 1, -1, 2**62, "1", [])
+
+
+def test_grids_hold_any_shards_and_one_that_makes_no_sense_is_damage(tmp_path):
+    run_ranks(_save_mixed, 3, tmp_path)
+    checkpoint = folder(tmp_path, 1)
+    for name, tensor in _mixed().items():
+        assert np.array_equal(read_by_the_specification(checkpoint, name, 0), tensor.numpy())
+        assert bits(loaded(tmp_path, name)) == bits(tensor)
+    fields = json.loads((checkpoint / "manifest.json").read_bytes())
+    del fields["checksum"], fields["head_checksum"]
+    Manifest(checkpoint, seal(fields))
+    name, file = next(iter(fields["files"].items()))
+    wrong = [{"grids": grids} for grids in _with_one_field_changed(fields["grids"])]
+    for change in _with_one_field_changed({k: v for k, v in file.items() if "shard" in k}):
+        wrong.append({"files": fields["files"] | {name: file | change}})
+    for change in wrong:
+        with pytest.raises(ValueError, match="is damaged: manifest.json is malformed"):
+            Manifest(checkpoint, seal(fields | change))

@@ -3,17 +3,34 @@
 import os
 import re
 import signal
+import socket
 import time
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from ckpt_support import rank, restored_count, save_counts, steps_in, until
+from ckpt_support import (
+    bits,
+    data_files,
+    flip,
+    folder,
+    rank,
+    restore,
+    restored_count,
+    save,
+    save_counts,
+    steps_in,
+    until,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 from ranks import outcomes, run_ranks
 from tk_ckpt import Checkpointer, PerRank
 from tk_ckpt._job import ranks, tree
+from tk_ckpt._restore import neighbours, search
 
 MANY = 40 if os.environ.get("TK_FULL_SWEEP") == "1" else 12
 
@@ -54,11 +71,71 @@ def _stop_and_resume(directory):
     return added
 
 
+def _watched_restore(directory, state):
+    """Return the step, the data files that this rank opens, and the bytes that it reads of them."""
+    with (
+        mock.patch("os.open", side_effect=os.open) as opening,
+        mock.patch("os.preadv", side_effect=os.preadv) as reading,
+    ):
+        step = restore(directory, state)
+    opened = [call for call in opening.call_args_list if "safetensors" in str(call.args[0])]
+    return step, len(opened), sum(len(call.args[1][0]) for call in reading.call_args_list)
+
+
+def _sharded(mesh, value):
+    """Like FSDP2 with Adam: shards, small tensors that all ranks have, and a generator of each."""
+    shards = [torch.full((2, 3), value * (rank() + 100.0 * index)) for index in range(30)]
+    return {
+        "shards": [DTensor.from_local(shard, mesh, [Shard(0)]) for shard in shards],
+        "steps": [torch.tensor(value * index) for index in range(30)],
+        "generator": torch.Generator().manual_seed(value * rank()),
+    }
+
+
+def _restore_on_the_same_mesh(directory):
+    mesh = init_device_mesh("cpu", (MANY,))
+    save(directory, _sharded(mesh, 1))
+    with mock.patch.object(search, "_LARGEST_SENT", 0):
+        _, files, _ = _watched_restore(directory, state := _sharded(mesh, 0))
+    found = [shard.to_local()[1, 2].item() for shard in state["shards"]]
+    assert found == [rank() + 100 * index for index in range(30)]
+    assert state["steps"] == list(range(30))
+    assert state["generator"].initial_seed() == rank()
+    return files
+
+
+def _replicated(seed):
+    draw = torch.Generator().manual_seed(seed)
+    tensors = [torch.randn(100_000 * (index % 3) + 1, generator=draw) for index in range(30)]
+    return {"model": [*tensors, seed < torch.ones(3, 2).T], "mine": torch.tensor(seed * rank())}
+
+
+def _restore_on_three_nodes(directory):
+    neighbours._MESSAGE, socket.gethostname = 600_000, lambda: f"node {rank() % 3}"
+    save(directory, _replicated(1), 1)
+    save(directory, _replicated(2), 2)
+    _, _, nbytes = _watched_restore(directory, state := _replicated(0))
+    assert bits(state) == bits(_replicated(2))
+    if rank() == 0:  # Only one rank of each node sees this.
+        flip(data_files(folder(directory, 2))[5], 300_000)
+    assert restore(directory, state) == 1
+    assert bits(state) == bits(_replicated(1))
+    return nbytes
+
+
+def _all_cases(root):
+    cases = _stop_and_resume, _restore_on_the_same_mesh, _restore_on_three_nodes
+    return [case(root / case.__name__) for case in cases]
+
+
 @pytest.mark.sweep
-def test_many_ranks_stop_at_one_step_and_resume_with_few_sockets(tmp_path):
-    added = run_ranks(_stop_and_resume, MANY, tmp_path, timeout=280)
+def test_many_ranks_resume_with_few_sockets_few_files_and_one_read_for_each_node(tmp_path):
+    sockets, files, nbytes = zip(*run_ranks(_all_cases, MANY, tmp_path, timeout=280), strict=True)
     # For votes and for meetings: at most two groups of nine, each with a listening socket.
-    assert max(added) <= 2 * 2 * 9
+    assert max(sockets) <= 2 * 2 * 9
+    assert max(files) <= 2
+    size = sum(tensor.nbytes for tensor in _replicated(0)["model"])
+    assert [sum(nbytes[node::3]) for node in range(3)] == pytest.approx([size] * 3, rel=0.01)
 
 
 class _Hook:
@@ -132,3 +209,17 @@ def test_all_hear_of_a_death_anywhere_in_the_tree(tmp_path, victim, place):
         [1],
         1,
     )
+
+
+def _death_while_passing_tensors_on(directory):
+    save(directory, _replicated(1))
+    if rank() == 1:
+        tree.Group.broadcast = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(ConnectionError, match="has died"):
+        restore(directory, state := _replicated(0))
+    return bits(state) == bits(_replicated(0))
+
+
+def test_a_death_among_ranks_that_share_their_reading_fails_all_and_changes_nothing(tmp_path):
+    ends = outcomes(_death_while_passing_tensors_on, 3, tmp_path)
+    assert [end.error or end.value for end in ends] == [True, None, True]

@@ -117,6 +117,19 @@ def local_box(name: str, shape: Sequence[int], mesh: Any, placements: Sequence[A
     return Box(tuple(start), tuple(size))
 
 
+class LocalBoxes:
+    """`local_box`, worked out once for all the tensors of a model that are laid out alike."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Box] = {}
+
+    def get(self, name: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Box:
+        key = tuple(shape), id(mesh), tuple(placements)
+        if key not in self._known:
+            self._known[key] = local_box(name, shape, mesh, placements)
+        return self._known[key]
+
+
 def describe(tensor: torch.Tensor) -> dict[str, Any]:
     """Return what a manifest says of a tensor, its pieces aside."""
     held = local(tensor)

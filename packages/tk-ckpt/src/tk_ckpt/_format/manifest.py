@@ -6,7 +6,7 @@ import json
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import xxhash
@@ -14,6 +14,8 @@ import xxhash
 from tk_ckpt._base.tensors import DTYPES, Box
 from tk_ckpt._base.tree import leaves
 from tk_ckpt._base.url import Address
+from tk_ckpt._format.checks import counts, require
+from tk_ckpt._format.shards import Shards, ShardTable
 from tk_ckpt._format.tensor_info import BLOCK, Piece, Record, Stored, is_grid
 from tk_ckpt._format.values import Join, decode
 
@@ -93,18 +95,6 @@ def _check_version(folder: Address, raw: bytes) -> None:
     )
 
 
-def _require(condition: object, what: str) -> None:
-    if not condition:
-        raise ValueError(what)
-
-
-def _counts(values: Any) -> tuple[int, ...]:
-    for value in values:
-        if type(value) is not int or not 0 <= value < 2**63:
-            raise ValueError(f"{value!r:.40} is not a count")
-    return tuple(values)
-
-
 class Head(NamedTuple):
     """What the first lines of a manifest say."""
 
@@ -129,14 +119,14 @@ def read_head(start: bytes) -> Head | None:
 
 
 def _head(fields: dict[str, Any]) -> Head:
-    _require(fields["format"] == "tk-ckpt", "the format is not tk-ckpt")
-    _require(fields["format_version"] in _VERSIONS, "the format version is unknown")
+    require(fields["format"] == "tk-ckpt", "the format is not tk-ckpt")
+    require(fields["format_version"] in _VERSIONS, "the format version is unknown")
     no_tensors: dict[str, Stored] = {}
     metrics = {name: decode(v, no_tensors.__getitem__) for name, v in fields["metrics"].items()}
     if (origin := fields.get("forked_from")) is not None:
-        _counts([origin["step"]])
-        _require(type(origin["path"]) is type(origin["source"]) is str, "a path is not text")
-    return Head(_counts([fields["step"]])[0], metrics, origin)
+        counts([origin["step"]])
+        require(type(origin["path"]) is type(origin["source"]) is str, "a path is not text")
+    return Head(counts([fields["step"]])[0], metrics, origin)
 
 
 class Manifest:
@@ -154,21 +144,22 @@ class Manifest:
             fields = json.loads(raw)
             self.step, self.metrics, self.forked_from = _head(fields)
             self.version: int = fields["format_version"]
-            [self.world_size] = _counts([fields["world_size"]])
+            [self.world_size] = counts([fields["world_size"]])
             self.setting = {key: fields[key] for key in ("torch_version", "device", "threads")}
             self.setting["nccl"] = fields.get("nccl")
-            _require(isinstance(self.setting["nccl"], dict | None), "nccl is not an object")
+            require(isinstance(self.setting["nccl"], dict | None), "nccl is not an object")
             self.files: dict[str, Any] = fields["files"]
-            _require(0 < self.world_size == len(self.files), "there is not one file per rank")
+            require(0 < self.world_size == len(self.files), "there is not one file per rank")
             for name, file in self.files.items():
-                _require(DATA_FILE.fullmatch(name), f"{name!r:.80} is not a data file's name")
-                _counts([file["size"], file["header_size"]])
-                _require(isinstance(file["header_checksum"], str), "a checksum is not text")
+                require(DATA_FILE.fullmatch(name), f"{name!r:.80} is not a data file's name")
+                counts([file["size"], file["header_size"]])
+                require(isinstance(file["header_checksum"], str), "a checksum is not text")
             self.entries: dict[str, Any] = fields["entries"]
             for entry in self.entries.values():
-                _require(isinstance(entry["per_rank"], bool), "per_rank is not a boolean")
+                require(isinstance(entry["per_rank"], bool), "per_rank is not a boolean")
                 self._check_ranks(entry["values"])
             self._unparsed: dict[str, Any] = dict(fields["tensors"].items())
+            self._grids = fields.get("grids")
         self._records: dict[str, list[Any]] = {}
         if not lazy:
             self.tensors  # noqa: B018 (It checks them.)
@@ -189,10 +180,6 @@ class Manifest:
         with self._parsing():
             return self._parsed(name)
 
-    def pieces(self, name: str) -> set[Piece]:
-        """Return the pieces of a tensor, on whichever rank."""
-        return {piece for record in self.records(name) if record for piece in record.pieces}
-
     def has(self, entry: str, rank: int) -> bool:
         return _of_rank(self.entries[entry]["values"], rank) is not None
 
@@ -202,7 +189,7 @@ class Manifest:
 
         def join(number: int, ranks: list[int] | None) -> dict[Any, Any]:
             whole = {}
-            for other in set(_counts(ranks or range(self.world_size))):
+            for other in set(counts(ranks or range(self.world_size))):
                 if (saved := _of_rank(values, other)) is not None:
                     whole.update(self._decode(saved["shares"][number], other))
             return dict(sorted(whole.items(), key=lambda item: _sorting_key(item[0])))
@@ -239,45 +226,69 @@ class Manifest:
     def _decode(self, node: Any, rank: int, join: Join | None = None) -> Any:
         def find(name: str) -> Stored:
             record = _of_rank(self._parsed(name), rank)
-            _require(record, f"rank {rank} has no tensor {name!r}")
+            require(record, f"rank {rank} has no tensor {name!r}")
             return Stored(name, rank, record)
 
         return decode(node, find, join)
 
     def _parsed(self, name: str) -> list[Any]:
         if name not in self._records:
-            records = [item and _record(item) for item in self._check_ranks(self._unparsed[name])]
-            for piece in (piece for record in records if record for piece in record.pieces):
-                inside = piece.offset + piece.nbytes <= self.files[piece.file]["size"]
-                _require(inside, f"a piece ends beyond {piece.file}")
-            self._records[name] = records
+            items = self._check_ranks(self._unparsed[name])
+            self._records[name] = [item and self._record(name, item) for item in items]
         return self._records[name]
 
-    @contextlib.contextmanager
-    def _parsing(self) -> Iterator[None]:
-        try:
-            yield
-        except _MALFORMED as error:
-            reason = f"{MANIFEST} is malformed ({type(error).__name__}: {error!s:.200})"
-            raise DamagedError(self.folder, reason) from error
+    def _record(self, name: str, item: Any) -> Record:
+        if self._grids and name in self._shards.shards:
+            first = next(filter(None, self._unparsed[name]))
+            alike = all(item[key] == first[key] for key in ("grid", "dtype", "shape"))
+            require(alike, "the records of a gridded tensor differ")
+            return _description(item, self._shards.shards[name])
+        record = _listed_record(item)
+        for piece in record.pieces:
+            if piece.offset + piece.nbytes > self.files[piece.file]["size"]:
+                raise ValueError(f"a piece ends beyond {piece.file}")
+        return record
+
+    @functools.cached_property
+    def _shards(self) -> ShardTable:
+        parsing = functools.partial(_parsing, self.folder)
+        return ShardTable(self._grids, self.files, self._unparsed, parsing)
+
+    def _parsing(self) -> contextlib.AbstractContextManager[None]:
+        return _parsing(self.folder)
 
     def _check_ranks(self, items: Any) -> Any:
         fits = isinstance(items, list) and len(items) in (1, self.world_size) and any(items)
-        _require(fits, "a list has neither one item nor one per rank")
+        require(fits, "a list has neither one item nor one per rank")
         return items
 
     def _check_files_are_covered(self) -> None:
         """Check that each byte of each file is under exactly one checksum."""
         spans: dict[str, list[tuple[int, int]]] = {name: [] for name in self.files}
-        for name in self._records:
-            for piece in self.pieces(name):
+        for records in self._records.values():
+            listed = (r.pieces for r in records if r and not isinstance(r.pieces, Shards))
+            for piece in set().union(*listed):
                 spans[piece.file].append((piece.offset, piece.nbytes))
-        for name, file in self.files.items():
+        for rank, (name, file) in enumerate(self.files.items()):
+            if self._grids:
+                spans[name] += self._shards.index(rank).spans
             end = file["header_size"]
             for offset, nbytes in sorted(spans[name]):
-                _require(offset == end, f"the pieces in {name} overlap or leave a gap")
+                if offset != end:
+                    raise ValueError(f"the pieces in {name} overlap or leave a gap")
                 end += nbytes
-            _require(end == file["size"], f"the pieces in {name} do not add up to its size")
+            require(end == file["size"], f"the pieces in {name} do not add up to its size")
+
+
+@contextlib.contextmanager
+def _parsing(folder: Address) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError:
+        raise
+    except _MALFORMED as error:
+        reason = f"{MANIFEST} is malformed ({type(error).__name__}: {error!s:.200})"
+        raise DamagedError(folder, reason) from error
 
 
 def _of_rank(items: list[Any], rank: int) -> Any:
@@ -290,35 +301,35 @@ def _sorting_key(key: Any) -> tuple[bool, Any]:
 
 def _checked_note(note: dict[str, Any]) -> dict[str, Any]:
     for key, value in note.items():
-        _require(isinstance(value, _NOTE_TYPES.get(key, object)), f"the note {key} is malformed")
+        require(isinstance(value, _NOTE_TYPES.get(key, object)), f"the note {key} is malformed")
     return note
 
 
-def _description(item: Any, pieces: tuple[Piece, ...] = ()) -> Record:
-    shape, order, sharding = _counts(item["shape"]), item.get("order"), item.get("sharding")
-    _require(len(shape) <= 64 and math.prod(filter(None, shape)) < 2**56, "a shape is absurd")
-    _require(isinstance(item["device"], str), "a device is not text")
+def _description(item: Any, pieces: Sequence[Piece] = ()) -> Record:
+    shape, order, sharding = counts(item["shape"]), item.get("order"), item.get("sharding")
+    require(len(shape) <= 64 and math.prod(filter(None, shape)) < 2**56, "a shape is absurd")
+    require(isinstance(item["device"], str), "a device is not text")
     if order is not None:
-        order = _counts(order)
-        _require(sorted(order) == list(range(len(shape))), "an order is not a permutation")
+        order = counts(order)
+        require(sorted(order) == list(range(len(shape))), "an order is not a permutation")
     if sharding is not None:
         sharding = tuple(sharding)
-        dims = _counts([dim for dim in sharding if dim is not None])
-        _require(all(dim < len(shape) for dim in dims), "a sharding names no dimension")
+        dims = counts([dim for dim in sharding if dim is not None])
+        require(all(dim < len(shape) for dim in dims), "a sharding names no dimension")
     return Record(DTYPES[item["dtype"]], shape, item["device"], order, sharding, pieces)
 
 
-def _record(item: Any) -> Record:
+def _listed_record(item: Any) -> Record:
     pieces = []
     for piece in item["pieces"]:
-        box = Box(_counts(piece["start"]), _counts(piece["shape"]))
-        _require(len(box.start) == len(box.shape) == len(item["shape"]) <= 64, "dimensions differ")
+        box = Box(counts(piece["start"]), counts(piece["shape"]))
+        require(len(box.start) == len(box.shape) == len(item["shape"]) <= 64, "dimensions differ")
         nbytes = math.prod(box.shape) * DTYPES[item["dtype"]].itemsize
         checksums = tuple(piece["checksums"])
-        _require(0 < len(checksums) == -(-nbytes // BLOCK), "a piece lacks checksums")
-        [offset] = _counts([piece["offset"]])
+        require(0 < len(checksums) == -(-nbytes // BLOCK), "a piece lacks checksums")
+        [offset] = counts([piece["offset"]])
         pieces.append(Piece(piece["file"], offset, nbytes, box, checksums))
     record = _description(item, tuple(pieces))
-    _require(is_grid([piece.box for piece in pieces], record.shape), "pieces leave a tensor open")
-    _require(len({piece[:2] for piece in pieces}) == len(pieces), "a piece is used twice")
+    require(is_grid([piece.box for piece in pieces], record.shape), "pieces leave a tensor open")
+    require(len({piece[:2] for piece in pieces}) == len(pieces), "a piece is used twice")
     return record

@@ -31,7 +31,7 @@ class Record(NamedTuple):
     device: str
     order: tuple[int, ...] | None
     sharding: tuple[int | None, ...] | None  # Of a DTensor: the dim that each mesh dim splits.
-    pieces: tuple[Piece, ...]
+    pieces: Sequence[Piece]
 
     @property
     def nbytes(self) -> int:

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 Letter = dict[str, str]  # JSON texts: a value, an error, or the sections of a value.
+Held = list[tuple[Any, list[int]]]  # Versions of an item, each with the ranks that have it.
 
 _VALUE, _ERROR, _SECTION = "=", "!", "."
+_MOST_SECTIONS = 16
 
 
 class Sections(dict[str, Any]):
@@ -15,6 +17,28 @@ class Sections(dict[str, Any]):
 
     Equal values arrive as one object, so rank 0 can tell them by `id` and must not change them.
     """
+
+    def add_table(self, kind: str, table: dict[str, Any]) -> None:
+        """Add items that are named by their places: a section for each entry, if those are few."""
+        entries: dict[str, dict[str, Any]] = {}
+        for name, item in table.items():
+            entries.setdefault(name.partition("/")[0], {})[name] = item
+        for index, items in enumerate(entries.values()):
+            self.setdefault(f"{kind} {index * _MOST_SECTIONS // len(entries)}", {}).update(items)
+
+
+def joined_table(reports: list[Any], kind: str) -> dict[str, Held]:
+    """Undo `add_table` for all ranks, and look at a section that many have sent only once."""
+    sections: dict[int, tuple[dict[str, Any], list[int]]] = {}
+    for rank, report in enumerate(reports):
+        for key, section in report.items():
+            if key.startswith(f"{kind} "):
+                sections.setdefault(id(section), (section, []))[1].append(rank)
+    table: dict[str, Held] = {}
+    for section, ranks in sections.values():
+        for name, item in section.items():
+            table.setdefault(name, []).append((item, ranks))
+    return table
 
 
 def write(values: Iterable[Any]) -> list[Letter]:

@@ -69,6 +69,7 @@ class Ranks:
         self._relay = Worker("votes")
         self._pending: tuple[_Ring | Task[None], torch.Tensor, str] | None = None
         self._exchange: Task[Any] | None = None
+        self._teams: list[Group] = []
         self._vote_count = self._meeting_count = 0
         self._occasion = ""
 
@@ -156,6 +157,32 @@ class Ranks:
             if self._meetings is not None:  # This rank has lost its place in the conversation.
                 self._meetings.hang_up()
             raise
+        finally:
+            while self._teams:
+                self._teams.pop().release()
+
+    def among(self, members: list[int], exchange: Callable[[Group], None]) -> None:
+        """As part of a meeting's `work`: connect some ranks, and let them exchange tensors."""
+        store, groups = self._roll.store(f"team {self._meeting_count}"), []
+
+        def run() -> None:
+            try:
+                groups.append(Group(store, members, self.rank))
+                exchange(groups[0])
+            except RuntimeError as error:
+                raise self._lost(None) from error
+
+        try:
+            self._patiently(run)
+        except BaseException:
+            for group in groups:  # The other members would wait for this one.
+                group.hang_up()
+            if self._exchange is not None:
+                self._exchange.wait(_GRACE_SECONDS)
+            raise
+        finally:
+            # gloo drops undelivered data with a group, so it stays until the meeting is over.
+            self._teams += groups
 
     def close(self) -> None:
         """Leave. A rank that waits for this one, now or later, gets an error and does not hang."""

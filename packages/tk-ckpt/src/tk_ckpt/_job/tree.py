@@ -48,6 +48,11 @@ class Group:
         self.start_receive(peer, data).wait()
         return str(memory(data), "utf-8")
 
+    def broadcast(self, sender: int, tensor: torch.Tensor) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = self.members.index(sender)
+        self.gloo.broadcast([tensor], options).wait()
+
     def hang_up(self) -> None:
         # gloo has no abort, but it closes all of a group's connections when a wait times out.
         for index, peer in enumerate(self.members):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tk_ckpt._base.tensors import Box, is_dtensor, local_box, with_order
+from tk_ckpt._base.tensors import Box, LocalBoxes, is_dtensor, local_box, with_order
 from tk_ckpt._base.tree import Place, label, map_leaves
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._restore.sources import Source
@@ -19,11 +19,10 @@ class _Arrival:
     """A tensor that has been requested. Its `value` is there once the source has been read."""
 
     def __init__(
-        self, source: Source, stored: Stored, sharding: Sharding | None, device: torch.device
+        self, data: torch.Tensor, stored: Stored, sharding: Sharding | None, device: torch.device
     ) -> None:
         self._stored, self._sharding, self._device = stored, sharding, device
-        box = sharding and local_box(stored.name, stored.shape, *sharding)
-        self._data = source.request(stored, box)
+        self._data = data
 
     @functools.cached_property
     def value(self) -> Any:
@@ -72,6 +71,7 @@ class Placer:
     def __init__(self, source: Source, targets: list[Target]) -> None:
         self._source = source
         self._arrivals: dict[Hashable, _Arrival] = {}
+        self._boxes = LocalBoxes()
         self._saved_device = functools.cache(_saved_device)
         tensors = [tensor for target in targets for tensor in target.tensors.values()]
         self._meshes = {t.device_mesh.ndim: t.device_mesh for t in tensors if is_dtensor(t)}
@@ -84,7 +84,9 @@ class Placer:
                 return leaf
             sharding = device = None
             if target is not None and leaf.generator:
-                return _GeneratorArrival(self._source, leaf, None, torch.device("cpu"))
+                return _GeneratorArrival(
+                    self._source.request(leaf), leaf, None, torch.device("cpu")
+                )
             if target is not None and leaf.convert is None:
                 sharding, device = self._sharding(target, at, leaf), target.device_for(at, leaf)
             elif target is not None and leaf.sparse:
@@ -92,7 +94,10 @@ class Placer:
             device = device or self._saved_device(leaf.record.device)
             key = leaf.rank, leaf.name, leaf.kind, sharding, device
             if key not in self._arrivals:
-                self._arrivals[key] = _Arrival(self._source, leaf, sharding, device)
+                box = sharding and self._boxes.get(leaf.name, leaf.shape, *sharding)
+                self._arrivals[key] = _Arrival(
+                    self._source.request(leaf, box), leaf, sharding, device
+                )
             return self._arrivals[key]
 
         return map_leaves(request, saved)

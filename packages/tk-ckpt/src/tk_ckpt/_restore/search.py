@@ -11,10 +11,12 @@ from tk_ckpt._base.tree import listing
 from tk_ckpt._base.url import Address
 from tk_ckpt._base.waiting import Wait
 from tk_ckpt._foreign.file_kind import refuse_dcp
-from tk_ckpt._format.manifest import DamagedError, Manifest
+from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
+from tk_ckpt._job.letters import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.setting import changes, current_setting
 from tk_ckpt._reader import Reader
+from tk_ckpt._restore.neighbours import SharedReading, form_teams
 from tk_ckpt._restore.plan import Plan, Purpose
 from tk_ckpt._restore.sources import CheckpointSource, Source, TorchFileSource
 from tk_ckpt._state.baseline import Baseline
@@ -23,6 +25,7 @@ from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file, o
 logger = logging.getLogger("tk.ckpt")
 
 _NFS_CACHE_SECONDS = 90  # A client remembers for up to a minute that a file was not there.
+_LARGEST_SENT = 512 << 10  # Each rank reads a larger manifest itself, to spare rank 0's network.
 
 
 class Request(NamedTuple):
@@ -70,11 +73,13 @@ class _Search:
                     self._damage[folder.path] = str(error)
                 continue
             self.chosen = folder, manifest
+            sent = len(manifest.raw) <= _LARGEST_SENT
             later = [other.listed_step for other in folders[folders.index(folder) + 1 :]]
             return {
                 "root": index,
                 "folder": str(folder.path.relative_to(root)),
-                "manifest": manifest.raw.decode("latin-1"),
+                "manifest": manifest.raw.decode("latin-1") if sent else None,
+                "checksum": checksum(manifest.raw),
                 "later": later if index == 0 else None,
                 "damage": list(self._damage.values()),
             }
@@ -123,6 +128,11 @@ class _Search:
         if "damage" in reports[0] or not all(problem["opening"] for problem in problems):
             self._damage[folder.path] = problems[0]["damage"]
             return False
+        try:
+            Reader(folder, manifest).close()
+        except DamagedError as error:
+            self._damage[folder.path] = str(error)
+            return False
         # Rank 0 found all files in order, so another rank's view of the folder is out of date.
         rank = reports.index(problems[0])
         self._stale_view = self._stale_view or Wait(lambda: f"rank {rank} to see {folder.path}")
@@ -152,6 +162,36 @@ def _check_fork(directory: Address, source: Address) -> None:
             f"Cannot fork {source} into {directory}, which is the source's own folder. Give the "
             "Checkpointer a new folder. To go back within one run, use `tk-ckpt rollback`."
         )
+
+
+def _manifest(folder: Folder, choice: dict[str, Any]) -> Manifest:
+    """Return the manifest that rank 0 has chosen and checked."""
+    sent = choice["manifest"]
+    raw = folder.read_manifest() if sent is None else sent.encode("latin-1")
+    if checksum(raw) != choice["checksum"]:
+        raise DamagedError(folder.path, "its manifest is not the one that rank 0 has read")
+    return Manifest(folder.path, raw, lazy=True)
+
+
+def _coverage(reader: Reader, ranks: Ranks) -> dict[str, Any]:
+    """Say which records this rank reads, in words that are the same for most ranks."""
+    if ranks.size == 1:
+        return {"own": [], "others": []}
+    own, others = [], []
+    for name, index in sorted(reader.requested):
+        if index == ranks.rank and len(reader.manifest.records(name)) > 1:
+            own.append(name)
+        else:
+            others.append((name, index))
+    return {"own": own, "others": others}
+
+
+def _unread(reader: Reader, reports: list[Any]) -> list[tuple[str, int]]:
+    """On rank 0: return the records that no rank reads, given each rank's `_coverage`."""
+    read = {(name, rank) for rank, report in enumerate(reports) for name in report["own"]}
+    for others in {id(report["others"]): report["others"] for report in reports}.values():
+        read.update(map(tuple, others))
+    return [record for record in reader.unread() if record not in read]
 
 
 class Restore:
@@ -204,42 +244,55 @@ class Restore:
             ranks.meet(lambda: self._make_plan(TorchFileSource(root), own))
             return True
 
-        def read() -> dict[str, Any]:
-            folder, raw = open_folder(root / choice["folder"]), choice["manifest"].encode("latin-1")
-            self._reader = reader = Reader(*search.chosen or (folder, Manifest(folder.path, raw)))
-            self._make_plan(CheckpointSource(reader), own)
-            reader.read()
-            return {"unread": reader.unread()}
+        def plan() -> Sections:
+            if search.chosen is None:
+                folder = open_folder(root / choice["folder"])
+                manifest = _manifest(folder, choice)
+            else:
+                folder, manifest = search.chosen
+            self._reader = reader = Reader(folder, manifest, lazy=ranks.size > 1)
+            self._reading = SharedReading(reader, ranks)
+            self._make_plan(CheckpointSource(manifest, self._reading), own)
+            return Sections(self._reading.report() | _coverage(reader, ranks))
 
-        def share_rest(reports: list[Any]) -> list[Any]:
+        def share(reports: list[Any]) -> list[Any]:
             if not search.judge(reports):
                 return [None] * ranks.size
-            unread = sorted(set.intersection(*(set(map(tuple, r["unread"])) for r in reports)))
-            return [unread[rank :: ranks.size] for rank in range(ranks.size)]
-
-        def verify_rest() -> dict[str, Any]:
             assert self._reader is not None
-            files = list(self._reader.manifest.files)
-            self._reader.verify(rest, files[ranks.rank :: ranks.size])
+            unread, teams = _unread(self._reader, reports), form_teams(reports)
+            passing = any(common for _, common in teams)
+            return [Sections(unread=unread, team=t, common=c, passing=passing) for t, c in teams]
+
+        def read() -> dict[str, Any]:
+            assert self._reader is not None
+            self._reading.read(task["team"], task["common"])
+            # Skipped entries are verified too, so that `tk-ckpt verify` and a restore agree.
+            files = list(self._reader.manifest.files)[ranks.rank :: ranks.size]
+            self._reader.verify(task["unread"], files, only_there=True)
             return {}
 
         try:
-            rest = ranks.meet(lambda: self._reporting(read), share_rest)
-            # Skipped entries are verified too, so that `tk-ckpt verify` and a restore agree.
-            return rest is not None and ranks.meet(
-                lambda: self._reporting(verify_rest),
+            task = ranks.meet(lambda: self._reporting(plan), share)
+            sound = task is not None and ranks.meet(
+                lambda: self._reporting(read),
                 lambda reports: [search.judge(reports)] * ranks.size,
             )
         finally:
             if self._reader is not None:
                 self._reader.close()
+        if not sound:
+            for name in ("_plan", "_source", "_reading"):  # Free the tensors before the next try.
+                self.__dict__.pop(name, None)
+        elif task["passing"]:
+            ranks.meet(self._reading.pass_on)
+        return bool(sound)
 
     def _reporting(self, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         try:
             return work()
         except DamagedError as error:
-            self.__dict__.pop("_plan", None)  # Free its tensors before the next try.
-            return {"damage": str(error), "opening": self._reader is None}
+            opening = self._reader is None or self._reader.failed_to_open
+            return {"damage": str(error), "opening": opening}
 
     def _make_plan(self, source: Source, own: bool) -> None:
         request = self._request

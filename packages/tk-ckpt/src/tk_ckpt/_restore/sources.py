@@ -10,21 +10,20 @@ from tk_ckpt._base.tensors import Box, dim_order, identity
 from tk_ckpt._base.tree import Place, label, map_leaves
 from tk_ckpt._base.url import Address
 from tk_ckpt._foreign import Placeholder, read_torch_file
-from tk_ckpt._format.manifest import ABSENT
+from tk_ckpt._format.manifest import ABSENT, Manifest
 from tk_ckpt._format.tensor_info import Record, Stored
-from tk_ckpt._reader import Reader
+from tk_ckpt._restore.neighbours import SharedReading
 from tk_ckpt._state import fixes
 from tk_ckpt._storage import local_copy
 
 
 class CheckpointSource:
-    def __init__(self, reader: Reader) -> None:
-        manifest = reader.manifest
+    def __init__(self, manifest: Manifest, reading: SharedReading) -> None:
         self.path, self.step, self.world_size = manifest.folder, manifest.step, manifest.world_size
         self.names = list(manifest.entries)
         self.has, self.value, self.varies = manifest.has, manifest.value, manifest.varies
         self.notes = manifest.notes
-        self.parameters, self.request = manifest.parameters, reader.request
+        self.parameters, self.request = manifest.parameters, reading.request
 
 
 class TorchFileSource:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tk_ckpt._base.tensors import describe, is_dtensor
 from tk_ckpt._format.manifest import checksum
+from tk_ckpt._job.letters import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.setting import current_setting
 from tk_ckpt._save import sharing
@@ -12,32 +13,53 @@ from tk_ckpt._state.capture import Capture
 
 
 class Description:
-    """It refers to the live tensors. Nothing is copied yet."""
+    """It refers to the live tensors. Nothing is copied yet.
+
+    What it says of a model is the same on all ranks, and so reaches rank 0 once.
+    """
 
     def __init__(self, captured: Capture, ranks: Ranks) -> None:
         parts = sharing.cut(captured.tensors, ranks.size)
         self.parts = dict(zip(sharing.claims(parts, ranks.rank), parts, strict=True))
         self.setting = current_setting({part.data.device for part in parts})
-        tensors = _describe_tensors(captured.tensors)
+        tensors = _describe_tensors(captured.tensors, ranks.size)
+        self._offered: dict[str, dict[str, int]] = {}
+        cells = {}
         for claim, part in self.parts.items():
-            tensors[part.name]["claims"].append(claim)
-        self.report = {
-            "entries": captured.entries,
-            "tensors": tensors,
-            "warnings": captured.warnings,
-        }
+            tensor = tensors[part.name]
+            if not part.gridded:
+                tensor["claims"].append(claim)
+            elif (grid := tensor["grid"]) not in cells:
+                dims = sharing.split_dims(tensor["facts"])
+                cells[grid] = [side[dim] for side in part.box for dim in dims]
+            if not part.unique:
+                self._offered.setdefault(part.name, {})[claim] = part.data.nbytes
+        self.report = Sections(cells=cells, warnings=captured.warnings)
+        self.report.add_table("entries", captured.entries)
+        self.report.add_table("tensors", tensors)
 
-    def offer(self) -> dict[str, int]:
-        """Return the size of each part that this rank could write, by claim."""
-        return {claim: part.data.nbytes for claim, part in self.parts.items()}
+    def offer(self) -> Sections:
+        """Return the bytes that only this rank can write, and the size of each other part."""
+        offer = Sections(load=sum(part.data.nbytes for part in self.parts.values() if part.unique))
+        offer.add_table("claims", self._offered)
+        return offer
+
+    def to_write(self, share: list[str]) -> dict[str, sharing.Part]:
+        given = set(share)
+        return {claim: part for claim, part in self.parts.items() if part.unique or claim in given}
 
 
-def _describe_tensors(tensors: Mapping[str, Any]) -> dict[str, Any]:
+def _describe_tensors(tensors: Mapping[str, Any], world_size: int) -> dict[str, Any]:
     meshes: dict[Any, str] = {}
     described: dict[str, Any] = {}
     for name, tensor in tensors.items():
-        mesh = tensor.device_mesh if is_dtensor(tensor) else None
-        if mesh is not None and mesh not in meshes:
-            meshes[mesh] = checksum(str(mesh.mesh.tolist()).encode())
-        described[name] = {"facts": describe(tensor), "mesh": meshes.get(mesh), "claims": []}
+        item = described[name] = {"facts": describe(tensor), "mesh": None, "claims": []}
+        if is_dtensor(tensor):
+            if (mesh := tensor.device_mesh) not in meshes:
+                meshes[mesh] = checksum(str(mesh.mesh.tolist()).encode())
+            item["mesh"] = meshes[mesh]
+            if sharing.is_gridded(tensor, world_size):
+                # These decide each rank's cell, so the tensors of a model need only a few grids.
+                sizes = [tensor.shape[dim] for dim in sharing.split_dims(item["facts"])]
+                item["grid"] = checksum(repr((item["mesh"], tensor.placements, sizes)).encode())
     return described

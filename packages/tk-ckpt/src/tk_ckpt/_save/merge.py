@@ -1,66 +1,127 @@
-"""Rank 0 joins the ranks' reports into the manifest's tables."""
+"""Rank 0 joins the ranks' reports into the manifest's tables.
+
+Its work grows with what differs between the ranks, and not with the ranks times the tensors.
+"""
 
 import json
 from typing import Any
 
 from tk_ckpt._base.tensors import Box
+from tk_ckpt._format.shards import Grid
 from tk_ckpt._format.tensor_info import is_grid
+from tk_ckpt._job.letters import Held, joined_table
+from tk_ckpt._save.sharing import split_dims
 
 
 def merge(reports: list[Any]) -> dict[str, Any]:
-    """Return the `files`, `entries` and `tensors` of a manifest."""
-    pieces = {claim: piece for report in reports for claim, piece in report["pieces"].items()}
-    entries = {}
-    for name, held in _by_name(reports, "entries").items():
-        entries[name] = {
-            "per_rank": any(entry and entry["per_rank"] for entry in held),
-            "values": _once([entry and entry["value"] for entry in held]),
+    """Return the `files`, `entries`, `tensors` and any `grids` of a manifest."""
+    size, tensors = len(reports), _Tensors(reports)
+    entries = {
+        name: {
+            "per_rank": any(entry["per_rank"] for entry, _ in held),
+            "values": _values([(entry["value"], ranks) for entry, ranks in held], size),
         }
-    return {
+        for name, held in joined_table(reports, "entries").items()
+    }
+    tables = {
         "files": dict(report["file"] for report in reports),
         "entries": entries,
         "tensors": {
-            name: _records(name, held, pieces)
-            for name, held in _by_name(reports, "tensors").items()
+            name: tensors.records(name, held)
+            for name, held in joined_table(reports, "tensors").items()
         },
     }
+    return tables | ({"grids": tensors.grids} if tensors.grids else {})
 
 
-def _by_name(reports: list[Any], table: str) -> dict[str, list[Any]]:
-    names = dict.fromkeys(name for report in reports for name in report[table])
-    return {name: [report[table].get(name) for report in reports] for name in names}
+def _by_rank(held: Held, size: int) -> list[Any]:
+    items = [None] * size
+    for item, ranks in held:
+        for rank in ranks:
+            items[rank] = item
+    return items
 
 
-def _once(items: list[Any]) -> list[Any]:
-    """Keep one item if all are equal as JSON, since == takes 1 for 1.0 and 0.0 for -0.0."""
-    return items[:1] if len(items) == 1 or len(set(map(json.dumps, items))) == 1 else items
+def _is_everywhere(held: Held, size: int) -> bool:
+    return sum([len(ranks) for _, ranks in held]) == size
 
 
-def _records(name: str, held: list[Any], pieces: dict[str, Any]) -> list[Any]:
-    # A rank's DTensor consists of the shards of all ranks in its mesh.
-    shards: dict[str, dict[str, None]] = {}
-    for tensor in held:
-        if tensor and tensor["mesh"]:
-            shards.setdefault(tensor["mesh"], {}).update(dict.fromkeys(tensor["claims"]))
-    joined = {mesh: frozenset(claims) for mesh, claims in shards.items()}
-    versions = [
-        tensor and (tensor["facts"], joined.get(tensor["mesh"]) or frozenset(tensor["claims"]))
-        for tensor in held
-    ]
-    if all(version == versions[0] for version in versions):
-        del versions[1:]
-    return [
-        version and _record(name, version[0], [pieces[c] for c in version[1]])
-        for version in versions
-    ]
+def _values(held: Held, size: int) -> list[Any]:
+    """Keep one value if all are equal as JSON, since == takes 1 for 1.0 and 0.0 for -0.0."""
+    first = json.dumps(held[0][0]) if len(held) > 1 else None
+    if _is_everywhere(held, size) and all(json.dumps(value) == first for value, _ in held[1:]):
+        return [held[0][0]]
+    return _by_rank(held, size)
 
 
-def _record(name: str, facts: dict[str, Any], pieces: list[Any]) -> dict[str, Any]:
-    pieces.sort(key=lambda piece: tuple(piece["start"]))
-    boxes = [Box(tuple(piece["start"]), tuple(piece["shape"])) for piece in pieces]
-    if not is_grid(boxes, facts["shape"]):
-        raise ValueError(
-            f"Cannot save '{name}': the ranks' shards do not make up one tensor. Either its "
-            "replicas differ by rank, or some ranks of its mesh do not have it in their state."
+class _Tensors:
+    def __init__(self, reports: list[Any]) -> None:
+        self._reports, self._size = reports, len(reports)
+        self._pieces = {claim: one for report in reports for claim, one in report["pieces"].items()}
+        self._known: dict[str, tuple[int, Grid]] = {}
+        self.grids: list[Any] = []
+
+    def records(self, name: str, held: Held) -> list[Any]:
+        first, everywhere = held[0][0], _is_everywhere(held, self._size)
+        if any("grid" in tensor for tensor, _ in held):
+            number = self._grid(name, held, everywhere)
+            records = [(tensor["facts"] | {"grid": number}, ranks) for tensor, ranks in held]
+            return _values(records, self._size)
+        if len(held) == 1 and everywhere:
+            return [self._record(name, first["facts"], first["claims"])]
+        # A rank's DTensor consists of the shards of all ranks in its mesh.
+        shards: dict[str, set[str]] = {}
+        for tensor, _ in held:
+            if tensor["mesh"]:
+                shards.setdefault(tensor["mesh"], set()).update(tensor["claims"])
+        joined = {mesh: frozenset(claims) for mesh, claims in shards.items()}
+        versions = [
+            (tensor["facts"], joined.get(tensor["mesh"]) or frozenset(tensor["claims"]))
+            for tensor, _ in held
+        ]
+        if everywhere and all(version == versions[0] for version in versions):
+            return [self._record(name, *versions[0])]
+        pairs = zip(versions, held, strict=True)
+        return _by_rank(
+            [(self._record(name, *one), ranks) for one, (_, ranks) in pairs], self._size
         )
-    return {**facts, "pieces": pieces}
+
+    def _record(self, name: str, facts: dict[str, Any], claims: Any) -> dict[str, Any]:
+        pieces = [self._pieces[claim] for claim in claims]
+        if len(pieces) == 1:  # One that lies in the tensor and has its shape is all of it.
+            whole = list(pieces[0]["shape"]) == facts["shape"]
+        else:
+            pieces.sort(key=lambda piece: tuple(piece["start"]))
+            boxes = [Box(tuple(piece["start"]), tuple(piece["shape"])) for piece in pieces]
+            whole = is_grid(boxes, facts["shape"])
+        if not whole:
+            raise _misfit(name)
+        return {**facts, "pieces": pieces}
+
+    def _grid(self, name: str, held: Held, everywhere: bool) -> int:
+        """Return the number of a tensor's grid, having checked that its shards fill that."""
+        kinds = {(t.get("grid"), t["facts"]["dtype"], *t["facts"]["shape"]) for t, _ in held}
+        if len(kinds) > 1:
+            raise _misfit(name)
+        key, facts = held[0][0]["grid"], held[0][0]["facts"]
+        if key not in self._known:
+            cells = [report["cells"].get(key) for report in self._reports]
+            item = {"dims": split_dims(facts), "cells": cells}
+            try:
+                self._known[key] = len(self.grids), Grid(item, self._size)
+            except ValueError:
+                raise _misfit(name) from None
+            self.grids.append(item)
+        number, grid = self._known[key]
+        if grid.sizes != tuple(facts["shape"][dim] for dim in grid.dims) or not (
+            everywhere or grid.cells.keys() <= {rank for _, ranks in held for rank in ranks}
+        ):
+            raise _misfit(name)
+        return number
+
+
+def _misfit(name: str) -> ValueError:
+    return ValueError(
+        f"Cannot save '{name}': the ranks' shards do not make up one tensor. Either its "
+        "replicas differ by rank, or some ranks of its mesh do not have it in their state."
+    )

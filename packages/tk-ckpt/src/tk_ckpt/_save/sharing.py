@@ -2,19 +2,25 @@
 
 Each rank cuts its tensors into parts, and offers a claim for each: an id that is the same on two
 ranks only if they hold the same bits. Rank 0 then assigns each claim to one of its holders.
+A part that no other rank can hold, such as a shard under FSDP2, is not offered but just written.
 """
 
 import functools
+import heapq
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from tk_ckpt._base.tensors import Box, is_dtensor, local, local_box, memory
+from tk_ckpt._base.tensors import Box, LocalBoxes, is_dtensor, local, memory
 from tk_ckpt._base.threads import cores, run_all
 from tk_ckpt._format.manifest import checksum
+from tk_ckpt._job.letters import joined_table
 
 _SLAB = 8 << 20  # A large tensor is cut into slabs of at least this size, for several to write.
+# Small parts go to one writer in lots, or each rank of a restore would open a file for each.
+_SMALL, _LOT = 64 << 10, 1 << 20
 _WORDS = 1 << 21
 
 
@@ -26,17 +32,18 @@ class Part(NamedTuple):
     box: Box
     data: torch.Tensor
     unique: bool  # No other rank holds it.
+    gridded: bool = False  # The manifest gives it by a grid, and not as a piece.
 
 
 def cut(tensors: dict[str, torch.Tensor], world_size: int) -> list[Part]:
     """Return all parts that this rank holds. Empty tensors have none."""
-    parts = []
+    parts, boxes = [], LocalBoxes()
     for name, tensor in tensors.items():
         data = local(tensor)
         if data.is_conj() or data.is_neg():
             data = data.resolve_conj().resolve_neg()
         if is_dtensor(tensor):
-            parts += _shard(name, tensor, data, world_size)
+            parts += _shard(name, tensor, data, world_size, boxes)
         elif world_size == 1 or data.nbytes < 2 * _SLAB:
             parts.append(Part(name, name, Box.whole(data.shape), data, world_size == 1))
         else:
@@ -51,9 +58,20 @@ def cut(tensors: dict[str, torch.Tensor], world_size: int) -> list[Part]:
     return [part for part in parts if part.data.numel()]
 
 
-def _shard(name: str, tensor: Any, data: torch.Tensor, world_size: int) -> list[Part]:
-    mesh, placements = tensor.device_mesh, tensor.placements
-    box = local_box(name, tensor.shape, mesh, placements)
+def is_gridded(dtensor: Any, world_size: int) -> bool:
+    """Tell whether a DTensor is split among all of several ranks, with no replicas."""
+    split = not any(placement.is_replicate() for placement in dtensor.placements)
+    return bool(split and dtensor.device_mesh.size() == world_size > 1 and all(dtensor.shape))
+
+
+def split_dims(facts: dict[str, Any]) -> list[int]:
+    return sorted(set(facts["sharding"]))
+
+
+def _shard(
+    name: str, tensor: Any, data: torch.Tensor, world_size: int, boxes: LocalBoxes
+) -> list[Part]:
+    box = boxes.get(name, tensor.shape, tensor.device_mesh, tensor.placements)
     if 0 in box.shape:
         return []
     if box.shape != data.shape:
@@ -61,8 +79,8 @@ def _shard(name: str, tensor: Any, data: torch.Tensor, world_size: int) -> list[
             f"Cannot save '{name}': this rank's shard has shape {tuple(data.shape)}, but its "
             f"placements call for {box.shape}. Give DTensor.from_local the whole shape."
         )
-    unique = mesh.size() == world_size and not any(p.is_replicate() for p in placements)
-    return [Part(name, name, box, data, unique)]
+    gridded = is_gridded(tensor, world_size)
+    return [Part(name, name, box, data, gridded or world_size == 1, gridded)]
 
 
 def claims(parts: list[Part], rank: int) -> list[str]:
@@ -112,21 +130,46 @@ def _factors(device: torch.device) -> torch.Tensor:
     return factors.random_(-(2**63), None, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def assign(offers: list[dict[str, int]]) -> list[list[str]]:
-    """Given each rank's claims with their sizes, return the claims that each rank writes."""
-    holders: dict[str, list[int]] = {}
-    for rank, offer in enumerate(offers):
-        for claim in offer:
-            holders.setdefault(claim, []).append(rank)
+def assign(offers: list[Any]) -> list[list[str]]:
+    """Given each rank's `Description.offer`, return the claims that each rank writes."""
+    sizes: dict[str, int] = {}
+    teams: dict[int, list[int]] = {}  # Ranks that made the same offer, by the id of that list.
+    offered_by: dict[str, list[int]] = {}
+    for held in joined_table(offers, "claims").values():
+        for offer, ranks in held:
+            sizes |= offer
+            teams[id(ranks)] = ranks
+            for claim in offer:
+                offered_by.setdefault(claim, []).append(id(ranks))
+    by_teams: dict[tuple[int, ...], list[str]] = {}
+    for claim, keys in offered_by.items():
+        by_teams.setdefault(tuple(keys), []).append(claim)
+    by_holders: dict[tuple[int, ...], list[str]] = {}
+    for ids, same in by_teams.items():
+        by_holders.setdefault(tuple(sorted(r for i in ids for r in teams[i])), []).extend(same)
 
-    def size(claim: str) -> int:
-        return offers[holders[claim][0]][claim]
-
-    loads = [0] * len(offers)
+    loads = [offer["load"] for offer in offers]
     shares: list[list[str]] = [[] for _ in offers]
-    # What only one rank can write goes first, and then the largest.
-    for claim in sorted(holders, key=lambda claim: (len(holders[claim]), -size(claim))):
-        writer = min(holders[claim], key=loads.__getitem__)
-        loads[writer] += size(claim)
-        shares[writer].append(claim)
+    # What few ranks can write goes first, and then the largest.
+    for holders in sorted(by_holders, key=len):
+        writers = sorted((loads[rank], rank) for rank in holders)
+        for size, lot in sorted(_lots(by_holders[holders], sizes), key=lambda lot: -lot[0]):
+            writer = writers[0][1]
+            loads[writer] += size
+            shares[writer] += lot
+            heapq.heapreplace(writers, (loads[writer], writer))
     return shares
+
+
+def _lots(claims: list[str], sizes: dict[str, int]) -> Iterator[tuple[int, list[str]]]:
+    size, lot = 0, []
+    for claim in claims:
+        if sizes[claim] >= _SMALL:
+            yield sizes[claim], [claim]
+            continue
+        size += sizes[claim]
+        lot.append(claim)
+        if size >= _LOT:
+            yield size, lot
+            size, lot = 0, []
+    yield size, lot

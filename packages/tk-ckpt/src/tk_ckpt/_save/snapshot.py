@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tk_ckpt._base.threads import cores, run_all
+from tk_ckpt._format import shards
 from tk_ckpt._format.manifest import checksum
 from tk_ckpt._format.tensor_info import BLOCK
 from tk_ckpt._save.sharing import Part
@@ -75,13 +76,13 @@ class Snapshot:
         self._copied: dict[torch.device, Any] = {}  # Events that pass when the copies are done.
         self._header_size = self._size = 0
         self._pieces: dict[str, dict[str, Any]] = {}
+        self._shards: list[tuple[int, int, list[str]]] = []  # See `shards.file_fields`.
         self._spans: list[tuple[int, int, list[str]]] = []
 
     def take(self, parts: dict[str, Part]) -> None:
         """Copy the parts. A GPU's copies are only queued, ahead of the next training step."""
         self._wait_for_gpus()  # After a save that failed, copies may still be on their way.
-        # Widest dtypes first: that aligns each tensor without padding, which safetensors forbids.
-        ordered = sorted(parts.items(), key=lambda item: -item[1].data.itemsize)
+        ordered = sorted(parts.items(), key=lambda item: _position(item[1]))
         header = _header([part for _, part in ordered])
         self._header_size = offset = len(header)
         self._size = offset + sum(part.data.nbytes for part in parts.values())
@@ -89,19 +90,24 @@ class Snapshot:
             self.release()
             self._buffer = _Buffer((self._size + self._size // 64 + BLOCK) // BLOCK * BLOCK)
         self._buffer.map[:offset] = header
-        self._pieces, self._spans, copies = {}, [], []
+        self._pieces, self._shards, self._spans, copies = {}, [], [], []
         for claim, part in ordered:
-            checksums = [""] * -(-part.data.nbytes // BLOCK)
-            self._pieces[claim] = {
-                "key": part.key,
-                "offset": offset,
-                "start": part.box.start,
-                "shape": part.box.shape,
-                "checksums": checksums,
-            }
-            self._spans.append((offset, offset + part.data.nbytes, checksums))
+            nbytes = part.data.nbytes
+            checksums = [""] * -(-nbytes // BLOCK)
+            if part.gridded:
+                self._shards.append((part.data.itemsize, offset, checksums))
+            else:
+                self._pieces[claim] = {
+                    "file": None,
+                    "key": part.key,
+                    "offset": offset,
+                    "start": part.box.start,
+                    "shape": part.box.shape,
+                    "checksums": checksums,
+                }
+            self._spans.append((offset, offset + nbytes, checksums))
             copies.append((offset, part.data))
-            offset += part.data.nbytes
+            offset += nbytes
         self._copy(self._buffer, copies)
 
     def _copy(self, buffer: _Buffer, copies: list[tuple[int, torch.Tensor]]) -> None:
@@ -149,8 +155,11 @@ class Snapshot:
             "size": self._size,
             "header_size": self._header_size,
             "header_checksum": checksum(image[: self._header_size]),
+            **shards.file_fields(self._shards),
         }
-        pieces = {claim: {"file": name, **piece} for claim, piece in self._pieces.items()}
+        pieces, self._pieces = self._pieces, {}
+        for piece in pieces.values():
+            piece["file"] = name
         return {"file": [name, file], "pieces": pieces}
 
     @property
@@ -168,6 +177,14 @@ class Snapshot:
             with torch.cuda.device(gpu):  # A new thread would otherwise open a context on GPU 0.
                 event.synchronize()
         self._copied.clear()
+
+
+def _position(part: Part) -> tuple[int, bool, str]:
+    """Widest dtypes first: that aligns each tensor without padding, which safetensors forbids.
+
+    Gridded shards of one width follow each other by name, so that a reader can find them.
+    """
+    return -part.data.itemsize, part.gridded, part.name if part.gridded else ""
 
 
 def _header(parts: list[Part]) -> bytes:

@@ -15,6 +15,7 @@ from tk_ckpt._base.threads import Task
 from tk_ckpt._base.waiting import Hurry, Wait
 from tk_ckpt._format.manifest import seal
 from tk_ckpt._format.values import Encoder
+from tk_ckpt._job.letters import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._save import sharing
 from tk_ckpt._save.description import Description
@@ -82,7 +83,7 @@ class Writer:
         """Take the snapshot and start the write, which keeps `owner` alive."""
         save = _Save(step, forked_from)
 
-        def offer() -> dict[str, int]:
+        def offer() -> Sections:
             if self._storage_call is not None:  # One that timed out may still use the buffer.
                 wait = Wait(lambda: f"an earlier write to {self._store.path}", self._timeout)
                 while not self._storage_call.wait():
@@ -91,14 +92,14 @@ class Writer:
             save.description = Description(read_state(), self._ranks)
             return save.description.offer()
 
-        def plan(offers: list[dict[str, int]]) -> list[Any]:
+        def plan(offers: list[Sections]) -> list[Any]:
             with self._naming(step):
                 draft = self._prepare(save)
             return [[draft, share] for share in sharing.assign(offers)]
 
         fields, share = self._ranks.meet(offer, plan)
         try:
-            self._snapshot.take({claim: save.description.parts[claim] for claim in share})
+            self._snapshot.take(save.description.to_write(share))
         except Exception as error:  # The other ranks hear of it at the next meeting.
             save.problem = error
         save.description.parts.clear()
@@ -186,7 +187,7 @@ class Writer:
             written = self._patiently(
                 save, lambda: self._snapshot.write(self._store, draft, self._ranks.rank)
             )
-            return save.description.report | written
+            return Sections(save.description.report | written)
 
         def commit(reports: list[Any]) -> list[Any]:
             self._patiently(save, lambda: self._commit(save, draft, reports))
