@@ -254,3 +254,30 @@ def norms_on_each_mesh():
 def test_a_sharded_norm_has_the_same_bits_on_any_number_of_ranks():
     for norms, expected in run_ranks(norms_on_each_mesh, 3)[0]:
         assert list(norms) == [pytest.approx(expected, rel=1e-12, abs=0)]
+
+
+def adam_on_each_mesh():
+    generator = torch.Generator().manual_seed(0)
+    start, *grads = torch.randn(5, 96, generator=generator)  # Whole vectors, until it is sharded.
+    meshes = [DeviceMesh("cpu", ranks) for ranks in ([0, 1], [0, 1, 2])]
+    for name, options in ("AdamW", {}), ("Adam", {"amsgrad": True, "maximize": True}):
+        options = {"lr": 0.1, "weight_decay": 0.3, **options}
+        expected = nn.Parameter(start.clone())
+        plain = getattr(torch.optim, name)([expected], fused=True, **options)
+        for expected.grad in grads:
+            plain.step()
+        for mesh, cut in itertools.product(meshes, (96, 16)):
+            if mesh.get_coordinate():
+                parts = (distribute_tensor(part, mesh, [Shard(0)]) for part in start.split(cut))
+                model = nn.ParameterList(part.clone() for part in parts)
+                optimizer = build_optimizer(model, {"name": name, **options})
+                optimizer.step()  # Without gradients.
+                for grad in grads:
+                    for parameter, part in zip(model, grad.split(cut), strict=True):
+                        parameter.grad = distribute_tensor(part, mesh, [Shard(0)])
+                    optimizer.step()
+                assert torch.equal(torch.cat([p.full_tensor() for p in model]), expected)
+
+
+def test_fused_adam_has_the_same_bits_wherever_a_shard_ends():
+    run_ranks(adam_on_each_mesh, 3)

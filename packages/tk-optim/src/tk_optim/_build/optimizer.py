@@ -12,6 +12,7 @@ from tk_optim._build.groups import parameter_groups, read_rules
 from tk_optim._build.kernels import guard_layouts, kernel_options
 from tk_optim._build.layer_decay import layer_scales
 from tk_optim._build.names import Recipe, find_recipe
+from tk_optim._build.tails import guard_tails
 from tk_optim._build.timm_state import expose_state, unwrap_optimizer
 from tk_optim._config import check_keys, flag, number, option, read_config
 from tk_optim._modules import check_module, reshard
@@ -90,6 +91,7 @@ def _build(recipe: Recipe, groups: list[dict[str, Any]], given: dict[str, Any]) 
     parameters = [parameter for group in groups for parameter in group["params"]]
     options |= kernel_options(recipe.kind, recipe.defaults, chosen, parameters)
     optimizer = recipe.kind(groups, **options)
+    guard_tails(optimizer)
     for group in optimizer.param_groups:
         if "layer_scale" in group:
             if group["lr"] is None:
