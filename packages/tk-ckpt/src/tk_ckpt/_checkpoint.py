@@ -1,14 +1,17 @@
 """Checkpoints as read-only mappings, for notebooks and evaluation scripts."""
 
 import contextlib
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from tk_ckpt._base.url import Address, Url
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum, read_head
-from tk_ckpt._reader import Reader, deleted_error, saved_value, with_newest
+from tk_ckpt._reader import Reader, deleted_error, joined_entry, with_newest
 from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file, resolve
+
+logger = logging.getLogger("tk.ckpt")
 
 Result = TypeVar("Result")
 
@@ -23,7 +26,7 @@ class Checkpoint(Mapping[str, Any]):
 
     `read_checkpoint` and `list_checkpoints` make these. Each look-up reads and verifies that one
     entry, and returns new CPU tensors with their shards joined. An object's entry is its state
-    dict. Of state that differs by rank, it is the first rank's.
+    dict. Pipeline stages are joined; of other state that differs by rank, it is the first rank's.
 
     A look-up raises `ValueError` if the entry is corrupt, and `FileNotFoundError` if a running
     job has deleted or replaced the checkpoint and its files were not open.
@@ -67,12 +70,14 @@ class Checkpoint(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         def read(reader: Reader) -> Any:
             try:
-                value = saved_value(reader.manifest, name)
+                joined = joined_entry(reader.manifest, name)
             except ValueError as error:
                 if name in reader.manifest.entries:
                     raise
                 raise KeyError(str(error)) from None
-            return reader.load(value)
+            if joined.complaint:
+                logger.warning("%s", joined.complaint)
+            return reader.load(joined.value)
 
         return self._read(read)
 

@@ -15,8 +15,9 @@ from tk_ckpt._base.tensors import Box, memory, with_order
 from tk_ckpt._base.threads import cores, run_all, run_requests
 from tk_ckpt._base.tree import Place, listing, map_leaves
 from tk_ckpt._base.waiting import Wait
-from tk_ckpt._format.manifest import ABSENT, DamagedError, Manifest, checksum
+from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
 from tk_ckpt._format.shards import pieces_in, pieces_near
+from tk_ckpt._format.stages import JoinedEntry
 from tk_ckpt._format.tensor_info import BLOCK, Piece, Stored
 from tk_ckpt._storage import File, Folder, Location, find_checkpoints
 
@@ -346,11 +347,14 @@ def deleted_error(folder: Folder) -> FileNotFoundError:
 
 
 def saved_value(manifest: Manifest, entry: str) -> Any:
-    """Return an entry as the first rank that had it saved it, with its tensors unread."""
+    """Return an entry with its pipeline stages joined, and its tensors unread."""
+    return joined_entry(manifest, entry).value
+
+
+def joined_entry(manifest: Manifest, entry: str) -> JoinedEntry:
     if entry not in manifest.entries:
         raise ValueError(
             f"The checkpoint {manifest.folder} has no entry {entry!r}. "
             f"It has: {listing(manifest.entries, 20)}."
         )
-    values = (manifest.value(entry, rank) for rank in range(manifest.world_size))
-    return next(value for value in values if value is not ABSENT)
+    return JoinedEntry(manifest, entry)

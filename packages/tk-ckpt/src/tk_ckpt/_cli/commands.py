@@ -14,7 +14,7 @@ from tk_ckpt._cli.drill import command as drill
 from tk_ckpt._cli.rollback import rollback
 from tk_ckpt._format.manifest import DamagedError, Manifest, NewerFormatError
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._reader import Reader, saved_value, with_newest
+from tk_ckpt._reader import Reader, joined_entry, with_newest
 from tk_ckpt._state.compare import summary
 from tk_ckpt._storage import LockedError, exists, find_checkpoints, is_file
 
@@ -148,7 +148,7 @@ def _show(arguments: argparse.Namespace) -> int:
     if manifest.forked_from:
         _say("forked from {path} at step {step}".format_map(manifest.forked_from))
     for name, entry in manifest.entries.items():
-        value = saved_value(manifest, name)
+        value = (joined := joined_entry(manifest, name)).value
         tensors = {leaf.name: leaf.record for _, leaf in leaves(value) if isinstance(leaf, Stored)}
         notes = []
         if tensors:
@@ -156,7 +156,9 @@ def _show(arguments: argparse.Namespace) -> int:
             notes.append(f"{len(tensors)} tensor{'s' * (len(tensors) > 1)}, {_size(nbytes)}")
         if any(record.sharding for record in tensors.values()):
             notes.append("sharded")
-        if entry["per_rank"] or manifest.varies(name):
+        if joined.has_stages:
+            notes.append("pipeline stages")
+        elif entry["per_rank"] or manifest.varies(name):
             notes.append("per rank (the first is shown)")
         _say(f"{name}: {', '.join(notes) or 'plain data'}")
         _say_some(_lines(value, (name,)), arguments.all)

@@ -24,6 +24,7 @@ from tk_ckpt._restore.containers import below, holds_objects, members, rebinder
 from tk_ckpt._restore.loading import Load, Loading
 from tk_ckpt._restore.placement import Placer, arrived, shard_like
 from tk_ckpt._restore.sources import Source, TorchFileSource
+from tk_ckpt._restore.stages import Keys, Stages
 from tk_ckpt._state import fixes, metrics, modules, optimizers, zero
 from tk_ckpt._state.baseline import Baseline, walk
 from tk_ckpt._state.classes import Classes
@@ -59,6 +60,7 @@ class Plan:
         *,
         baseline: Baseline,
         purpose: Purpose,
+        live_keys: Keys,
     ) -> None:
         self._state, self._source, self._ranks = state, source, ranks
         self._baseline, self._purpose = baseline, purpose
@@ -66,6 +68,8 @@ class Plan:
         self._rank = 0 if self._resized else ranks.rank
         self._value, self._notes = functools.cache(source.value), functools.cache(source.notes)
         self._classes = Classes(self._live_values())
+        self._stages = Stages(source, self._saved, self._note, live_keys)
+        self._restaged: set[Place] = set()  # Optimizers whose state comes from other stages.
         self._loads: list[Load] = []
         self._reshards: list[tuple[Place, Any, Rebind, Reshard, Any]] = []
         self._resizes: dict[Target, resize.Attributes] = {}
@@ -195,7 +199,7 @@ class Plan:
         if marked:
             live, rebind = live.obj, functools.partial(setattr, live, "obj")
         reshard = reshard or getattr(live, "reshard_state", None)
-        if self._resized and reshard:
+        if reshard and (self._resized or self._is_on_another_mesh(place, live)):
             states = [self._saved(place, rank) for rank in range(self._source.world_size)]
             if any(saved is ABSENT for saved in states):
                 raise self._lacking(place)
@@ -212,10 +216,20 @@ class Plan:
             ):
                 self._match(*child)
         else:
-            target = self._pair(place, live, rebind, self._saved(place, self._rank))
-            self._pair_attributes(target)
+            saved = self._saved(place, self._rank)
+            target = self._pair(place, live, rebind, saved, by_name=not (marked or reshard))
+            if place not in self._restaged:
+                self._pair_attributes(target)
             if self._resized and self._source.varies(place[0]):
                 self._check_replicated(target)
+
+    def _is_on_another_mesh(self, place: Place, live: Any) -> bool:
+        """Tell whether an object's place in its data-parallel group has changed."""
+        if self._ranks.size == 1 or not hasattr(live, "reshard_state"):
+            return False
+        states = self._saved(place, self._rank), target_for(place, live, None).current
+        then, now = (s.get("data_parallel") if isinstance(s, dict) else None for s in states)
+        return then != now
 
     def _pair_all(self, place: Place, live: Any, rebind: Rebind, saved: Any) -> None:
         """Pair `live` with what a reshard function returned for it."""
@@ -228,22 +242,35 @@ class Plan:
             self._pair(place, live, rebind, saved, resharded=True)
 
     def _pair(
-        self, place: Place, live: Any, rebind: Rebind, saved: Any, resharded: bool = False
+        self,
+        place: Place,
+        live: Any,
+        rebind: Rebind,
+        saved: Any,
+        resharded: bool = False,
+        by_name: bool = False,
     ) -> Target:
-        if saved is ABSENT:
-            raise self._lacking(place)
+        """With `by_name`, layers may come from what other pipeline stages saved."""
         with blaming(place):
             target = target_for(place, live, rebind)
-        note, forking = self._note(place), self._purpose == "fork"
+        note, forking, moved = self._note(place), self._purpose == "fork", None
+        if by_name and isinstance(target, OptimizerTarget):
+            if moved := self._stages.optimizer(target, note, self._named_tensors):
+                saved, note = moved.state, note | moved.note | {"added_groups": 0}
+                self._restaged.add(place)
+        elif by_name and not isinstance(target, DataTarget):
+            saved = self._stages.state_dict(target, saved)
+        if saved is ABSENT:
+            raise self._lacking(place)
         if resharded:
             saved = shard_like(target, saved)
         else:
             saved = self._classes.apply(saved, target.current, place)
         if isinstance(target, OptimizerTarget):
-            then = (
-                None if resharded else self._source.parameters(place[0], self._rank, label(place))
-            )
-            saved = target.match(saved, then, note, self._named_tensors, regroup=forking)
+            then = moved.then if moved else None
+            if not (moved or resharded):
+                then = self._source.parameters(place[0], self._rank, label(place))
+            saved = target.match(saved, then, note, self._named_tensors, forking or bool(moved))
         if isinstance(target, ModuleTarget) and isinstance(self._source, TorchFileSource):
             saved = modules.match_foreign_keys(saved, target.current)
         if forking and not isinstance(target, ModuleTarget | DataTarget):
@@ -302,6 +329,8 @@ class Plan:
         """On a new world size, unmarked state takes rank 0's value only if that loses nothing."""
         place = target.place
         values = [self._saved(place, rank) for rank in range(self._source.world_size)]
+        if not isinstance(target, DataTarget):
+            values = self._stages.comparable(place, values)
         if self._ranks.rank == 0:  # It keeps what only it had, such as a table that it writes.
             values = [value for value in values if value is not ABSENT]
         differing = resize.differing_places(values)

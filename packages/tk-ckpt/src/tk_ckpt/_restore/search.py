@@ -19,6 +19,7 @@ from tk_ckpt._reader import Reader
 from tk_ckpt._restore.neighbours import SharedReading, form_teams
 from tk_ckpt._restore.plan import Plan, Purpose
 from tk_ckpt._restore.sources import CheckpointSource, Source, TorchFileSource
+from tk_ckpt._restore.stages import keys_of_all_stages
 from tk_ckpt._state.baseline import Baseline
 from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file, open_folder, resolve
 
@@ -208,6 +209,7 @@ class Restore:
     def run(self) -> Restored | None:
         ranks = self._ranks
         while choice := ranks.meet(decide=lambda _: [self._search.choose()] * ranks.size):
+            self._live_keys = keys_of_all_stages(self._state, ranks)
             if self._read(choice):
                 break
         else:
@@ -302,5 +304,11 @@ class Restore:
         self._source = source
         purpose: Purpose = "resume" if own else "fork" if request.fork else "fallback"
         self._plan = Plan(
-            self._state, skip, source, self._ranks, baseline=self._baseline, purpose=purpose
+            self._state,
+            skip,
+            source,
+            self._ranks,
+            baseline=self._baseline,
+            purpose=purpose,
+            live_keys=self._live_keys,
         )

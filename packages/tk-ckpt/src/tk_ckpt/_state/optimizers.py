@@ -126,6 +126,8 @@ def load_state_dict(optimizer: Optimizer, saved: Any, then: list[Record] | None)
             group | {"params": range(own[0], own[-1] + 1) if (own := group["params"]) else []}
             for group in saved["param_groups"]
         ]
+    if len({getattr(p, "device_mesh", None) for p in parameters(optimizer)}) > 1:
+        saved = _with_live_kernels(optimizer, saved)
     containers = Containers(optimizer)
     optimizer.load_state_dict(saved)
     containers.adopt_loaded()
@@ -136,6 +138,18 @@ def load_state_dict(optimizer: Optimizer, saved: Any, then: list[Record] | None)
         if key in states and now in holder.state:
             was = then[index] if then else None
             holder.state[now] = _mended(holder.state[now], states[key], now, was, faithful)
+
+
+def _with_live_kernels(optimizer: Optimizer, saved: Any) -> Any:
+    """A multi-tensor kernel cannot span meshes, so one chosen on another mesh must not return."""
+    groups, states = list(saved["param_groups"]), dict(saved["state"])
+    for index, (then, now) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
+        groups[index] = then | {key: now[key] for key in ("fused", "foreach") if key in now}
+        if then.get("fused") and not now.get("fused") and not then.get("capturable"):
+            for key in then["params"]:
+                if is_tensor(step := states.get(key, {}).get("step")):
+                    states[key] = states[key] | {"step": step.cpu()}  # Reading it would wait.
+    return saved | {"param_groups": groups, "state": states}
 
 
 def _survives_torch(value: Any) -> bool:

@@ -15,7 +15,7 @@ from tk_ckpt._cli.export.layout import check_folder, publish, staging_folder, wr
 from tk_ckpt._cli.export.writing import write_safetensors
 from tk_ckpt._format.manifest import DATA_FILE, DamagedError
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._reader import Reader, saved_value, with_newest
+from tk_ckpt._reader import Reader, joined_entry, with_newest
 from tk_ckpt._storage import Folder, find_checkpoints, local_path
 
 _DTYPES = {
@@ -74,7 +74,10 @@ def run(arguments: argparse.Namespace) -> int:
         _check_file(out, arguments.max_shard_size)
 
     def export(reader: Reader) -> str:
-        tensors = _tensors(reader, entry)
+        joined = joined_entry(reader.manifest, entry)
+        if joined.complaint:
+            raise ValueError(joined.complaint)
+        tensors = _tensors(joined.value, entry)
         with staging_folder(out, as_folder) as staging:
             if as_folder:
                 limit = arguments.max_shard_size or _DEFAULT_SHARD_BYTES
@@ -86,7 +89,9 @@ def run(arguments: argparse.Namespace) -> int:
             reader.verify_rest()
             publish(staging, replace_layout=as_folder)
         text = f"Wrote {count} tensor{'s' * (count > 1)} of step {reader.manifest.step} to {out}."
-        if reader.manifest.varies(entry):
+        if joined.has_stages:
+            text += " Its pipeline stages are joined."
+        elif reader.manifest.varies(entry):
             text += f" The ranks saved different values for {entry!r}; these are the first rank's."
         if as_folder and not (out / "config.json").exists():
             text += " from_pretrained also needs config.json: see config.save_pretrained."
@@ -133,10 +138,10 @@ def _best(path: str, metric: str, mode: str) -> Folder:
     return min(scored, key=lambda pair: pair[0])[1]
 
 
-def _tensors(reader: Reader, entry: str) -> dict[str, Stored]:
+def _tensors(value: object, entry: str) -> dict[str, Stored]:
     """Return an entry's tensors and arrays, unread, under their dotted keys."""
     tensors = {}
-    for at, leaf in leaves(saved_value(reader.manifest, entry)):
+    for at, leaf in leaves(value):
         if isinstance(leaf, Stored):
             key = label((".".join(map(str, at or [entry])),))
             if key in tensors:
