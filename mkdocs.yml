@@ -41,6 +41,7 @@ nav:
       - randomness.md
       - data.md
       - parallel.md
+      - meshes.md
       - checkpoints.md
       - state.md
       - run-life.md
@@ -55,6 +56,7 @@ nav:
       - benchmarks/index.md
       - benchmarks/data.md
       - benchmarks/dist.md
+      - benchmarks/meshes.md
       - benchmarks/ckpt.md
       - benchmarks/bucket.md
       - benchmarks/weights.md

@@ -5,6 +5,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from ranks import run_ranks
@@ -42,6 +44,23 @@ def use_each():
     model.copy_buffers_from_rank_0()
     assert calls == ["before forward", "after backward"]
     assert not model.has_joined
+
+
+def use_those_of_fsdp2():
+    layer = fully_shard(nn.Linear(2, 3), mesh=init_device_mesh("cpu", (1,)))
+    [unit] = _torch.fsdp_units(layer)
+    weight, bias = unit.parameters
+    assert (unit.reduces, unit.waits_for_gradients, unit.shard_group.size()) == (True, True, 1)
+    assert (weight.padded_length, bias.shard_shape, bias.shard_dim) == (6, (3,), 0)
+    assert weight.gathered is weight.held_gradient is None
+    assert weight.as_dtensor(torch.ones(3, 2)).placements == layer.weight.placements
+    unit.hook(print, print)
+    unit.unhook()
+    assert _torch.chunk_cat([torch.ones(3)], 2).tolist() == [[1, 1], [1, 0]]
+
+
+def test_each_private_name_of_fsdp2_exists():
+    run_ranks(use_those_of_fsdp2, 1)
 
 
 def test_each_private_name_exists():

@@ -170,13 +170,20 @@ class FsdpUnit:
     def hook(self, before_forward: Callable[[], None], before_reduce: Callable[[], None]) -> None:
         """Call these when the unit starts a forward pass, and when its gradients are complete."""
         self.unhook()
-        pre_forward, post_backward = self._inner.pre_forward, self._inner.post_backward
-        self._inner.pre_forward = lambda *args: (before_forward(), pre_forward(*args))[1]
-        self._inner.post_backward = lambda *args: (before_reduce(), post_backward(*args))[1]
+        self._inner.pre_forward = _preceded(self._inner.pre_forward, before_forward)
+        self._inner.post_backward = _preceded(self._inner.post_backward, before_reduce)
 
     def unhook(self) -> None:
         for name in ("pre_forward", "post_backward"):
             vars(self._inner).pop(name, None)
+
+
+def _preceded(method: Callable[..., Any], hook: Callable[[], None]) -> Callable[..., Any]:
+    def both(*args: Any) -> Any:
+        hook()
+        return method(*args)
+
+    return both
 
 
 def fsdp_units(module: nn.Module) -> list[FsdpUnit]:

@@ -58,7 +58,8 @@ def join_optimizers(
     """Return one optimizer over the stages' parameters. Groups with the same options merge."""
     members: dict[tuple[str, int], list[tuple[SavedOptimizer, int]]] = {}
     options: dict[tuple[str, int], dict[str, Any]] = {}
-    seen, shared = set(), {}
+    seen: set[str] = set()
+    shared: dict[str, Any] = {}
     for stage in stages:
         shared = stage.state | shared
         repeats: Counter[str] = Counter()  # Groups of one stage stay apart.

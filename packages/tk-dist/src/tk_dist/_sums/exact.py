@@ -102,7 +102,7 @@ class ExactSum:
     def _bins_of(self, terms: Tensor) -> Tensor:
         """Return the bin of each column's largest term."""
         integer, digits, bias = self._format
-        exponents = (terms.view(integer) & torch.iinfo(integer).max).amax(0) >> (digits - 1)
+        exponents = terms.abs().view(integer).amax(0) >> (digits - 1)
         is_not_finite = (exponents + 1) >> (2 * bias).bit_length()
         # This is exponents // digits, for which CPUs have no vector instruction.
         return (exponents.mul_(2**16 // digits + 1) >> 16).add_(is_not_finite)
