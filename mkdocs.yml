@@ -40,6 +40,7 @@ nav:
   - Packages:
       - randomness.md
       - data.md
+      - large-data.md
       - parallel.md
       - meshes.md
       - checkpoints.md

@@ -1,19 +1,21 @@
 """tk's Loader beside DataLoader and a floor.
 
-Parts: tensors, images, small, generators, start, seeded. All run by default.
+Parts: tensors, images, small, generators, start, weights, tokens, mix, stream, seeded. All run by
+default.
 """
 
 import itertools
 import random
 import sys
+import tempfile
 import tracemalloc
 
 import numpy as np
 import torch
 from harness import describe_machine, duration, measure, report
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
-from tk_data import Loader
+from tk_data import Loader, Mix, Stream, Tokens
 from tk_seed import seeded
 
 
@@ -164,6 +166,57 @@ def start():
     print(f"  {'DataLoader, 10,000,000 samples':52}{duration(seconds):>12}")
 
 
+def weights():
+    values = torch.rand(10**7, dtype=torch.float64)
+    contenders = {
+        "WeightedRandomSampler": lambda: next(iter(WeightedRandomSampler(values, len(values)))),
+        "tk": lambda: next(iter(Loader(range(len(values)), 256, weights=values, seed=0))),
+    }
+    title = "From 10,000,000 weights to the first batch"
+    report(title, measure(contenders, rounds=1), peer="WeightedRandomSampler", target=0.5)
+
+
+def tokens():
+    with tempfile.NamedTemporaryFile(suffix=".bin") as file:
+        np.random.default_rng(0).integers(0, 50_000, 2**24, np.uint16).tofile(file.name)
+        dataset, mapped = Tokens(file.name, 1024, dtype="uint16"), np.memmap(file.name, np.uint16)
+
+        def floor():
+            for starts in (torch.randperm(len(dataset)) * 1024).split(64):
+                rows = np.stack([mapped[start : start + 1025] for start in starts.tolist()])
+                torch.from_numpy(rows.astype(np.int64))
+
+        peer = "floor: slices of a memmap"
+        seconds = measure({peer: floor, "tk": epoch_of(Loader(dataset, 64, shuffle=True, seed=0))})
+    report("A shuffled epoch of 16,383 samples of 1,024 tokens, batch 64", seconds, peer=peer)
+
+
+def mix():
+    def first_batch():
+        data = Mix({"a": (range(7 * 10**9), 0.7), "b": (range(3 * 10**9), 0.3)})
+        next(iter(Loader(data, 1024, shuffle=True, seed=0)))
+
+    seconds = measure({"tk": first_batch})["tk"]
+    verdict = "met" if seconds < 1 else "MISSED"
+    print(f"\nFirst batch of a mix of 10^10 samples: {duration(seconds)}; under 1 s: {verdict}")
+
+
+class Rows(IterableDataset):
+    def __init__(self, lane=0, lanes=1, epoch=0):
+        self.numbers = range(lane, 256 * 80, lanes)
+
+    def __iter__(self):
+        return (torch.full((16,), number) for number in self.numbers)
+
+
+def stream():
+    contenders = {
+        "DataLoader": epoch_of(DataLoader(Rows(), 256)),
+        "tk": lambda: epoch_of(Loader(Stream(Rows, lanes=8), 256).steps(80))(),
+    }
+    report("80 batches of 256 small samples, no workers", measure(contenders), peer="DataLoader")
+
+
 def seeded_block():
     def ours():
         with seeded(0, 12, 3):
@@ -187,6 +240,10 @@ PARTS = {
     "small": small,
     "generators": generators,
     "start": start,
+    "weights": weights,
+    "tokens": tokens,
+    "mix": mix,
+    "stream": stream,
     "seeded": seeded_block,
 }
 

@@ -9,7 +9,7 @@ from tk_ckpt import (
     load_weights,
     read_checkpoint,
 )
-from tk_data import DistributedSampler, Files, Loader, prefetch, to_device
+from tk_data import DistributedSampler, Files, Loader, Mix, Stream, Tokens, prefetch, to_device
 from tk_dist import (
     World,
     accumulate,
@@ -71,10 +71,13 @@ __all__ = [
     "LoadReport",
     "Loader",
     "Meters",
+    "Mix",
     "PerRank",
     "RandomState",
     "Run",
+    "Stream",
     "Table",
+    "Tokens",
     "World",
     "accumulate",
     "all_gather",

@@ -13,6 +13,7 @@ from tk_data._base.ahead import on_delivery, wait_for_caller
 from tk_data._base.arguments import dataset_length, integer, rank_and_world_size, seconds
 from tk_data._base.interrupts import keeping_interrupts, postponed
 from tk_data._base.messages import Messages
+from tk_data._datasets.stream import Stream
 from tk_data._device.transfer import Transfer, resolve_device
 from tk_data._loop_checks import LoopChecks
 from tk_data._order.layout import Layout
@@ -20,6 +21,7 @@ from tk_data._skips import Skips
 from tk_data._sources.indexed import IndexedSource
 from tk_data._sources.planner import Batches, Planner
 from tk_data._sources.source import NO_BATCH, Position, Source
+from tk_data._sources.streamed import ENDLESS, StreamSource, reshard_state
 from tk_data._workers.pool import Workers
 
 _VERSION = 2
@@ -27,7 +29,7 @@ _KEYS_OF_VERSION_1 = ("seed", "epoch", "batch", "step", "dataset_length", "globa
 
 
 class Loader:
-    """Batches of a map-style dataset, which resume exactly on any number of workers or ranks.
+    """Batches of a dataset, which resume exactly on any number of workers or ranks.
 
     An epoch's order depends only on the seed and the epoch. Each rank gets a consecutive share of
     each global batch. Python's, NumPy's and torch's global generators, and those that the dataset
@@ -39,7 +41,7 @@ class Loader:
     starts where that one started; `steps` keeps the position instead. No method is a collective.
 
     Args:
-        dataset: Has `__len__`, and `__getitem__` or `__getitems__`.
+        dataset: Has `__len__`, and `__getitem__` or `__getitems__`, or is a `Stream`.
         global_batch_size: The samples in one step, over all ranks.
         shuffle: Use a new order in each epoch.
         seed: The same on all ranks. The default is 0 without `shuffle` or `weights`. With either,
@@ -106,18 +108,26 @@ class Loader:
         workers = (
             Workers(num_workers, self._device, timeout, self._messages) if num_workers else None
         )
-        random_order = bool(shuffle) or weights is not None or batches is not None
+        is_stream = isinstance(dataset, Stream)
+        random_order = bool(shuffle) or weights is not None or batches is not None or is_stream
         if pad is None:
             pad = random_order or micro_batch_size is not None
         layout = Layout(size, micro_batch_size, pad, drop_last, rank, world_size)
-        planner = Planner(layout, shuffle, weights, batches, self._messages)
-        planner.check_length(length := dataset_length(dataset))
-        if drop_last and batches is None and length < size:
-            self._messages.warn(
-                "no batch",
-                f"drop_last leaves no batch of global_batch_size={size} from {length} samples.",
-            )
-        self._source: Source = IndexedSource(dataset, collate_fn, planner, workers, self._messages)
+        self._source: Source
+        if is_stream:
+            self._check_stream_order(shuffle, weights, batches)
+            self._source = StreamSource(dataset, collate_fn, layout, workers, self._messages)
+            # With this method, a checkpoint keeps every rank's state. Others need only one.
+            self.reshard_state = reshard_state
+        else:
+            planner = Planner(layout, shuffle, weights, batches, self._messages)
+            planner.check_length(length := dataset_length(dataset))
+            if drop_last and batches is None and length < size:
+                self._messages.warn(
+                    "no batch",
+                    f"drop_last leaves no batch of global_batch_size={size} from {length} samples.",
+                )
+            self._source = IndexedSource(dataset, collate_fn, planner, workers, self._messages)
 
         self._seed_given = seed is not None
         if seed is None and (shuffle or weights is not None):
@@ -144,6 +154,8 @@ class Loader:
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
+        if isinstance(dataset, Stream) != isinstance(self._source, StreamSource):
+            raise TypeError("A Stream and a map-style dataset cannot take each other's place.")
         self._source.dataset = dataset
 
     @property
@@ -177,6 +189,8 @@ class Loader:
         epoch too, but a state cannot record it, so that warns in a run that saves.
         """
         n = integer("n", n, 0)
+        if isinstance(self._source, StreamSource):
+            raise TypeError(ENDLESS)
         while (epoch := self.epoch) < n:
             restores = self._restores
             yield epoch
@@ -219,7 +233,7 @@ class Loader:
         This acts once in a run, however often it is called, so a script can call it in every
         attempt, before or after it restores. Call it on all ranks. Skipped batches are not read
         and do not count in `step`. They may reach into later epochs. It takes constant time, but
-        for one call of `batches` for each epoch that it passes.
+        for one call of `batches` for each epoch that it passes. A `Stream` has to read them.
 
         Examples:
             >>> loader = Loader(range(5), 1)
@@ -231,7 +245,11 @@ class Loader:
         self._skips.set(integer("at_step", at_step, 0), integer("count", count, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position and the settings, as a few numbers that all ranks share."""
+        """Return the position and the settings, as a few numbers that all ranks share.
+
+        With a `Stream`, it also has the positions of this rank's lanes. Only then does the loader
+        have `reshard_state(states, rank, world_size)`, which joins the states of all ranks.
+        """
         wait_for_caller()
         position = self._delivered
         self._checks.saved(position)
@@ -269,6 +287,15 @@ class Loader:
         self._restores += position != self._delivered
         self._delivered = self._start = position
 
+    def _check_stream_order(self, shuffle: bool, weights: object, batches: object) -> None:
+        if weights is not None or batches is not None:
+            raise ValueError("weights and batches choose samples by index, which a Stream lacks.")
+        if shuffle:
+            self._messages.warn(
+                "shuffle",
+                "shuffle=True has no effect on a Stream. Shuffle inside `make`, by its epoch.",
+            )
+
     def _rewind(self) -> None:
         wait_for_caller()
         self._checks.starting(self._start, self._delivered)
@@ -281,6 +308,8 @@ class Loader:
         """
         start = here = self._start
         restores, begun, checked = self._restores, False, False
+        if isinstance(self._source, StreamSource):
+            self._source.expects_end = not keep_position
         while True:
             if restores != self._restores:
                 start = here = self._start

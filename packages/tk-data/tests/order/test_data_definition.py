@@ -12,6 +12,7 @@ import torch
 from data_helpers import Noisy, order
 
 from tk_data import Loader
+from tk_data._order import hashing
 from tk_data._reading import global_generators
 
 
@@ -81,6 +82,16 @@ def test_a_large_shuffle_is_the_feistel_network(length):
     loader = at_epoch(Loader(range(length), 200, shuffle=True, seed=5), 2, batch)
     positions = range(batch * 200, batch * 200 + 200)
     assert next(iter(loader)).tolist() == [index_at(p, length, 5, 2) for p in positions]
+
+
+def test_many_weighted_draws_equal_a_plain_search_and_count():
+    cumulative = np.cumsum(np.random.default_rng(0).random(50_000) ** 40)
+    cumulative[7:] += cumulative[-1]  # One sample with so many draws that they span chunks.
+    bits = hashing.mix(hashing.text_key("weights", 1, 2), np.arange(50_000)) >> np.uint64(11)
+    wanted = np.searchsorted(cumulative, bits * 2.0**-53 * cumulative[-1], side="right")
+    indices, repeats = hashing.weighted(cumulative, 1, 2)
+    assert np.array_equal(indices, wanted)
+    assert np.array_equal(repeats, hashing.count_repeats(wanted))
 
 
 def test_weighted_draws_search_the_running_sum():

@@ -28,12 +28,20 @@ def seconds(name: str, value: Any) -> float | None:
     return float(value)
 
 
+def place_of(index: int, length: int) -> int:
+    """Check an index into a dataset. A negative one counts from the end."""
+    if not -length <= (place := operator.index(index)) < length:
+        raise IndexError(f"Index {index} is out of range for {length} samples.")
+    return place % length
+
+
 def dataset_length(dataset: Any) -> int:
     name = type(dataset).__name__
     if isinstance(dataset, IterableDataset):
         raise TypeError(
-            f"{name} is an IterableDataset, which has no index to resume from; "
-            "use a map-style dataset, with __len__ and __getitem__."
+            f"{name} is an IterableDataset, which has no index to resume from. Give the Loader "
+            "Stream(make, lanes=n), where make(lane, lanes, epoch) returns one lane's samples and "
+            "does not look at the rank or the worker, or use a map-style dataset."
         )
     if not hasattr(dataset, "__len__"):
         raise TypeError(f"{name} has no __len__; use a map-style dataset.")

@@ -25,15 +25,15 @@ class Messages:
         if self._is_new(kind):
             warnings.warn(message, stacklevel=_levels_to_caller())
 
-    def log(self, message: str) -> None:
+    def log(self, message: str, on_any_rank: bool = False) -> None:
         """Report a difference between the script and a saved state."""
-        if self._is_new(message):
+        if self._is_new(message, on_any_rank):
             logger.warning(message)
 
-    def _is_new(self, kind: str) -> bool:
+    def _is_new(self, kind: str, on_any_rank: bool = False) -> bool:
         new = kind not in self._given
         self._given.add(kind)
-        return new and not self._silent
+        return new and (on_any_rank or not self._silent)
 
 
 class Once:

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tk_data._order.hashing import Indices, count_repeats, shuffled
+from tk_data._order.hashing import Draws, Indices, shuffled
 
 # A shuffle is computed this many places at a time, to spread NumPy's cost per call.
 _BLOCK = 8192
@@ -35,8 +35,9 @@ class Shuffled:
 
 
 class Listed:
-    def __init__(self, indices: Indices) -> None:
-        self._indices, self._repeats = indices, count_repeats(indices)
+    def __init__(self, indices: Indices | Draws, repeats: Indices | Draws) -> None:
+        self._indices, self._repeats = indices, repeats
 
     def at(self, first: int, last: int) -> tuple[Indices, Indices]:
-        return self._indices[first:last], self._repeats[first:last]
+        indices, repeats = self._indices[first:last], self._repeats[first:last]
+        return indices.astype(np.int64), repeats.astype(np.int64)

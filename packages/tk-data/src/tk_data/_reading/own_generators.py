@@ -9,7 +9,7 @@ import hashlib
 import multiprocessing
 import pickle
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,9 +41,10 @@ class Generators:
         self.members: dict[int, tuple[bytes, _Generator]] = {}  # By id, with the path.
         self.adopt()
 
-    def seed(self, key: int) -> None:
-        prefix = key.to_bytes(8, "little")
-        for path, generator in self.members.values():
+    def seed(self, key: int, only: Iterable[int] | None = None) -> None:
+        """Seed all members, or those with the given ids."""
+        prefix, members = key.to_bytes(8, "little"), self.members
+        for path, generator in members.values() if only is None else map(members.__getitem__, only):
             generator.seed(hashlib.blake2b(prefix + path, digest_size=32).digest())
 
     @contextlib.contextmanager

@@ -25,11 +25,13 @@ _NOTHING = contextlib.nullcontext()
 
 
 class Reader:
-    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any] | None, plan: Plan) -> None:
-        self.dataset, self._plan = dataset, plan
+    def __init__(
+        self, dataset: Any, collate_fn: Callable[[Any], Any] | None, plan: Plan, workers: int
+    ) -> None:
+        self.dataset, self._plan, self._workers = dataset, plan, workers
         self.collate_fn = None if collate_fn is default_collate else collate_fn
-        fetches = isinstance(dataset, StoredDataset) and dataset._horizon
-        self._lookahead = Lookahead(dataset, plan) if fetches else None
+        fetches = isinstance(dataset, StoredDataset) and (dataset._horizon or dataset._prefetches)
+        self._lookahead = Lookahead(dataset, plan, max(1, workers)) if fetches else None
         self._subsets: list[Subset[Any]] = []
         while is_plain_subset(dataset):
             self._subsets.append(dataset)
@@ -46,7 +48,7 @@ class Reader:
         self._batch_here: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self.dataset, self.collate_fn, self._plan)
+        return Reader, (self.dataset, self.collate_fn, self._plan, self._workers)
 
     @contextlib.contextmanager
     def read_here(self, batches: Iterable[int]) -> Iterator[Iterator[Any]]:
@@ -92,10 +94,19 @@ class Reader:
     def describe(self, batch: int, progress: int) -> str:
         """Name the samples of a batch, and the one at which reading stands."""
         indices = np.concatenate([piece.indices for piece in self._plan.share(batch)])
-        samples = f"{_name_samples(indices)} of epoch {self._plan.epoch}"
+        samples = f"{self._name_samples(indices)} of epoch {self._plan.epoch}"
         if progress == _COLLATING:
             return f"{samples} (it is collating them)"
-        return f"{samples} (it is at sample {progress - 1})" if progress - 1 in indices else samples
+        if progress - 1 in indices:
+            return f"{samples} (it is at sample {self._name(progress - 1)})"
+        return samples
+
+    def _name(self, index: int) -> str:
+        return self.dataset._name(index) if isinstance(self.dataset, StoredDataset) else str(index)
+
+    def _name_samples(self, indices: Indices) -> str:
+        names = ", ".join(map(self._name, indices[:256].tolist()))
+        return f"samples [{names}]{' and more' if len(indices) > 256 else ''}"
 
     def _read_piece(self, piece: Piece, allocate: Allocate) -> Any:
         if self._columns is not None:
@@ -113,7 +124,7 @@ class Reader:
         try:
             return (self.collate_fn or collator.collate)(samples)
         except Exception as error:
-            _blame(error, f"collating {_name_samples(piece.indices)}")
+            blame(error, f"collating {self._name_samples(piece.indices)}")
             raise
 
     def _read_each(self, piece: Piece, read: Callable[[int], Any]) -> Iterator[Any]:
@@ -126,7 +137,7 @@ class Reader:
                     self.own.seed_sample(index, key)
                 yield read(index)
             except Exception as error:
-                _blame(error, f"reading sample {index}")
+                blame(error, f"reading sample {self._name(index)}")
                 raise
 
     def _read_unseeded(self, piece: Piece) -> Any:
@@ -145,7 +156,7 @@ class Reader:
             try:
                 samples = read(piece.indices.tolist())
             except Exception as error:
-                _blame(error, f"reading {_name_samples(piece.indices)}")
+                blame(error, f"reading {self._name_samples(piece.indices)}")
                 raise
             if self._fingerprint() == before or not _is_list(samples, len(piece.indices)):
                 return samples
@@ -179,10 +190,6 @@ class Reader:
         ]
 
 
-def _name_samples(indices: Indices) -> str:
-    return f"samples {indices[:256].tolist()}{' and more' if len(indices) > 256 else ''}"
-
-
 def _is_list(samples: Any, length: int) -> bool:
     return isinstance(samples, list | tuple) and len(samples) == length
 
@@ -200,7 +207,7 @@ def _columns(dataset: Any) -> Sequence[torch.Tensor] | None:
     return None
 
 
-def _blame(error: Exception, doing: str) -> None:
+def blame(error: Exception, doing: str) -> None:
     """Say in the error's message what was being done, and keep its type and traceback."""
     note, args = f"while {doing}", error.args
     if isinstance(error, OSError) and error.strerror:

@@ -8,10 +8,13 @@ from torch.utils.data import Dataset
 
 from tk_data._order.blocks import Blocks
 from tk_data._order.hashing import Indices
+from tk_data._order.mixing import Ingredient
 from tk_data._order.plan import Plan
 
 # Every batch is looked at this long before it is due.
 _NEAR_BATCHES = 16
+# A process prefetches at most this many of its own batches, and stops at about this many samples.
+_OWN_BATCHES, _OWN_SAMPLES = 8, 256
 
 
 class StoredDataset(Dataset[Any]):
@@ -19,6 +22,16 @@ class StoredDataset(Dataset[Any]):
 
     _blocks: Blocks | None = None  # With these, `shuffle=True` shuffles by blocks.
     _horizon = 0  # How many samples of the order, over all ranks, it is worth looking ahead.
+    _prefetches = False  # Has a use for `_prefetch`.
+
+    def _prefetch(self, indices: Indices) -> None:
+        """Start to fetch samples that this very process is about to read."""
+
+    def _name(self, index: int) -> str:
+        return str(index)
+
+    def _check(self) -> None:
+        """Raise if an iteration cannot start."""
 
     def _read_ahead(self, indices: Indices, soon: bool) -> None:
         """Start to fetch these samples in the background. Those needed `soon` go first."""
@@ -36,17 +49,43 @@ class FileDataset(StoredDataset):
 
     _urls: Sequence[str]
     _checksums: str  # Of the contents of each of `_urls`, in 8 hex digits.
+    _arguments = ""  # Those that decide how the files are cut into samples.
+
+
+class MixedDataset(StoredDataset):
+    """A mix. A loader draws from its sources itself, so that they go on across epochs."""
+
+    _ingredients: tuple[Ingredient, ...]
+    _joined: StoredDataset  # The sources, end to end.
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def _is_plain(self) -> bool:
+        """Tell whether a sample is that of a source, which a subclass could change."""
+        raise NotImplementedError
 
 
 class Lookahead:
     """Tells a dataset which samples this rank is going to read."""
 
-    def __init__(self, dataset: StoredDataset, plan: Plan) -> None:
-        self._dataset, self._plan = dataset, plan
+    def __init__(self, dataset: StoredDataset, plan: Plan, stride: int) -> None:
+        """Each process reads every `stride`-th batch."""
+        self._dataset, self._plan, self._stride = dataset, plan, stride
+        share = max(1, plan.layout.batch_size // plan.layout.world_size)
+        self._own_batches, self._own = min(_OWN_BATCHES, max(1, _OWN_SAMPLES // share)), 0
         self._far_batches = dataset._horizon // plan.layout.batch_size
         self._near = self._far = 0  # The first batches that have not been looked at.
 
     def reading(self, batch: int) -> None:
+        if self._dataset._prefetches:
+            first, self._own = max(batch, self._own), batch + (self._own_batches + 1) * self._stride
+            for own in range(first, self._own, self._stride):
+                if (indices := self._share(own)) is not None:
+                    self._dataset._prefetch(indices)
+        if not self._dataset._horizon:
+            return
         for near in range(max(batch, self._near), batch + _NEAR_BATCHES + 1):
             self._announce(near, soon=True)
         self._near = batch + _NEAR_BATCHES + 1
@@ -59,5 +98,10 @@ class Lookahead:
         self._dataset._stop_reading_ahead()
 
     def _announce(self, batch: int, soon: bool) -> None:
+        if (indices := self._share(batch)) is not None:
+            self._dataset._read_ahead(indices, soon)
+
+    def _share(self, batch: int) -> Indices | None:
         if batch < self._plan.count and (pieces := self._plan.share(batch)):
-            self._dataset._read_ahead(np.concatenate([piece.indices for piece in pieces]), soon)
+            return np.concatenate([piece.indices for piece in pieces])
+        return None

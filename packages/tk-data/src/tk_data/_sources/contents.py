@@ -19,7 +19,9 @@ class Contents:
 
     def save(self) -> dict[str, Any]:
         checksums = "".join(member._checksums for member in self._members)
-        return {"files": checksums} if checksums else {}
+        arguments = "; ".join(member._arguments for member in self._members if member._arguments)
+        entries = {"files": checksums, "file_arguments": arguments}
+        return {name: value for name, value in entries.items() if value}
 
     def check(self, state: Mapping[str, Any]) -> None:
         saved, now = state.get("files"), self.save().get("files")
@@ -29,6 +31,13 @@ class Contents:
                 "The data has changed since the loader's state was saved: "
                 f"{_difference(_split(saved), _split(now), urls)}. Use the same files and columns; "
                 "the files may lie elsewhere. To start a new run on other data, use "
+                "Checkpointer.fork and skip the loader."
+            )
+        saved, now = state.get("file_arguments"), self.save().get("file_arguments")
+        if saved and now and saved != now:
+            raise ValueError(
+                f"The loader's state was saved with Tokens of {saved}, and these have {now}, so "
+                "its position means other samples. To start a new run on those, use "
                 "Checkpointer.fork and skip the loader."
             )
 

@@ -47,6 +47,9 @@ class IndexedSource:
     @contextlib.contextmanager
     def read(self, start: Position, last_step: int | None) -> Iterator[Items]:
         self._check_growth(start)
+        self._planner.use(self.dataset)
+        place = (start.detail or _Detail()).samples
+        dataset = self._planner.begin(self.dataset, start.epoch, place)
         plan, start = self._plan(start, self._planner.plan)
         stop = max(start.batch, plan.count)
         if last_step is not None:
@@ -66,7 +69,7 @@ class IndexedSource:
                 past = last_step is not None and start.step > last_step
                 yield NO_BATCH, start if past else before(stop, iterating=False)
 
-        with self._shares(plan, numbers) as shares:
+        with self._shares(dataset, plan, numbers) as shares:
             yield items(shares)
 
     def skip(self, position: Position, count: int) -> Position:
@@ -101,10 +104,18 @@ class IndexedSource:
         }
         self._planner.use(self.dataset)
         stored = self._planner.lanes.save(position) | self._contents().save()
+        stored |= self._planner.mixture.save(self._planner.mix)
         return sizes | self._settings() | (position.detail or _Detail())._asdict() | stored
 
     def load(self, position: Position, state: Mapping[str, Any]) -> Position:
+        if "taken" in state:
+            raise ValueError(
+                "The state was saved with a Stream, but this Loader has a map-style dataset. To "
+                "start a new run on other data, use Checkpointer.fork and skip the loader."
+            )
+        self._planner.use(self.dataset)
         self._contents().check(state)
+        phase = self._planner.mixture.parse(self._planner.mix, state)
         if state["dataset_length"] != len(self.dataset):
             raise ValueError(
                 f"The state was saved with a dataset length of {state['dataset_length']}, but "
@@ -122,8 +133,8 @@ class IndexedSource:
         try:
             if position.batch or detail.offset:
                 position = self._fit(position, saved_size, bool(saved["batches"]))
-            self._planner.use(self.dataset)
             self._planner.lanes.load(position, state, self._messages)
+            self._planner.mixture.load(phase)
         finally:
             # What `batches` depends on may be restored after the loader.
             self._planner.forget()
@@ -231,10 +242,14 @@ class IndexedSource:
                 "runs again after a resume, so change the dataset after the inner loop instead.",
             )
 
-    def _shares(self, plan: Plan, numbers: range) -> AbstractContextManager[Iterator[Any]]:
+    def _shares(
+        self, dataset: Any, plan: Plan, numbers: range
+    ) -> AbstractContextManager[Iterator[Any]]:
         if not numbers:
             return contextlib.nullcontext(iter(()))
-        reader = Reader(self.dataset, self._collate_fn, plan)
+        reader = Reader(
+            dataset, self._collate_fn, plan, self._workers.count if self._workers else 0
+        )
         for path in reader.own.too_long:
             self._messages.warn(
                 "generators",

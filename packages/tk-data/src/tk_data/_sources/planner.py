@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from tk_data._base.messages import Messages
 from tk_data._order.blocks import Laned
-from tk_data._order.hashing import Indices, text_key, weighted
+from tk_data._order.hashing import Indices, count_repeats, text_key, weighted
 from tk_data._order.layout import Layout
 from tk_data._order.orders import Listed, Order, Sequential, Shuffled
 from tk_data._order.plan import Plan
 from tk_data._reading.global_generators import GlobalSeeder, borrowed_globals
 from tk_data._reading.own_generators import Generators
+from tk_data._reading.stored import MixedDataset, StoredDataset
 from tk_data._sources.lanes import Lanes
+from tk_data._sources.mixture import Mixture, check_hidden_mixes
 
 Batches = Callable[[int, int], Iterable[Iterable[int]]]
 
@@ -41,6 +43,9 @@ class Planner:
         self.shuffle = bool(shuffle) and weights is None and batches is None
         self.weights_checksum = 0 if self._cumulative is None else _checksum(self._cumulative)
         self.lanes = Lanes(layout.batch_size)
+        self.mix: MixedDataset | None = None  # The dataset, if its sources are drawn from here.
+        self.mixture = Mixture(layout, messages)
+        self._searched: Any = None
         self._latest: Plan | None = None
         self._messages, self._checked = messages, False
 
@@ -66,12 +71,29 @@ class Planner:
 
     def forget(self) -> None:
         """Call `batches` again for the next plan, even if that is of the same epoch."""
-        if self.batches is not None or self.lanes.blocks:
+        if self.batches is not None or self.lanes.blocks or self.mix is not None:
             self._latest = None
 
     def use(self, dataset: Any) -> None:
         if self.shuffle and self.lanes.use(dataset):
             self._latest = None
+        is_free = self.batches is None and self._cumulative is None
+        is_mix = is_free and isinstance(dataset, MixedDataset) and dataset._is_plain
+        if (mix := dataset if is_mix else None) is not self.mix:
+            self.mix, self._latest = mix, None
+
+    def begin(self, dataset: Any, epoch: int, place: int) -> Any:
+        """Prepare to read from a place of an epoch. Return the dataset that the plan indexes."""
+        if self.mix is not None and self.mixture.follow(self.mix, epoch, place):
+            self._latest = None
+        indexed = dataset if self.mix is None else self.mix._joined
+        if isinstance(indexed, StoredDataset):
+            indexed._check()
+        is_random = self.shuffle or self.batches is not None or self._cumulative is not None
+        if is_random and dataset is not self._searched:
+            self._searched = dataset
+            check_hidden_mixes(indexed, self._messages)
+        return indexed
 
     def _make(self, seed: int, epoch: int, length: int) -> Plan:
         self.check_length(length)
@@ -81,10 +103,13 @@ class Planner:
             if not self._checked:
                 self._checked = True
                 self._check_repeatable(self.batches, seed, epoch, length, checksum)
-            return Plan(self.layout, seed, epoch, length, Listed(indices), edges, checksum)
+            listed = Listed(indices, count_repeats(indices))
+            return Plan(self.layout, seed, epoch, length, listed, edges, checksum)
         order: Order
         if self._cumulative is not None:
-            order = Listed(weighted(self._cumulative, seed, epoch))
+            order = Listed(*weighted(self._cumulative, seed, epoch))
+        elif self.mix is not None:
+            order = self.mixture.order(seed if self.shuffle else None, epoch)
         elif (blocks := self.lanes.blocks) and blocks.counts.sum() == length:
             order = Laned(blocks, self.lanes.period(seed, epoch), seed, epoch)
         else:
@@ -131,14 +156,16 @@ def _cumulative(weights: Any) -> NDArray[np.float64]:
     values = np.asarray(weights, np.float64)
     if values.ndim != 1:
         raise ValueError(f"weights must hold one number a sample, but has shape {values.shape}.")
+    if len(values) >= 2**32:
+        raise ValueError(f"There are {len(values)} weights; for 2**32 samples or more, use Mix.")
     if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
         raise ValueError(
             f"weights must be finite and not negative, but weights[{bad[0]}] is {values[bad[0]]}."
         )
     if not values.any():
         raise ValueError(f"All {len(values)} weights are zero; at least one must be positive.")
-    cumulative: NDArray[np.float64] = np.cumsum(values / values.max())  # Cannot overflow.
-    return cumulative
+    scaled: NDArray[np.float64] = values / values.max()  # So that their sum cannot overflow.
+    return np.cumsum(scaled, out=scaled)
 
 
 def _flatten(batches: Iterable[Iterable[int]], length: int) -> tuple[Indices, Indices]:

@@ -5,12 +5,12 @@ import itertools
 import multiprocessing
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -18,7 +18,6 @@ from tk_data._base.ahead import stop_if_abandoned
 from tk_data._base.interrupts import handlers_deferred
 from tk_data._base.messages import Messages
 from tk_data._base.waiting import POLL_SECONDS, Wait
-from tk_data._reading.reader import Reader
 from tk_data._workers import process as processes
 from tk_data._workers.handles import OpenFile, prepare_fork
 from tk_data._workers.packing import unpack
@@ -27,8 +26,17 @@ from tk_data._workers.slots import Slot
 from tk_data._workers.worker import work
 
 # Each worker is asked for this many batches ahead, and the caller may hold this many of its slots.
-_AHEAD = 2
+AHEAD = 2
 _LENDABLE = 2
+
+
+class Reads(Protocol):
+    """What a worker is given. It calls the method `read(batch, allocate, progress)`."""
+
+    dataset: Any
+    collate_fn: Any
+
+    def describe(self, batch: int, progress: int) -> str: ...
 
 
 @dataclass
@@ -54,7 +62,7 @@ class _Worker:
             self.connection.send(None)
         self.connection.close()
 
-    def answer(self, reader: Reader, batch: int, timeout: float | None) -> Any:
+    def answer(self, reader: Reads, batch: int, timeout: float | None) -> Any:
         """Wait for the worker's next answer, which is that for `batch`."""
 
         def samples() -> str:
@@ -91,19 +99,18 @@ class Workers:
     def __init__(
         self, count: int, device: torch.device | None, timeout: float | None, messages: Messages
     ) -> None:
-        self._count, self._timeout, self._messages = count, timeout, messages
+        self.count, self._timeout, self._messages = count, timeout, messages
         self._pin_for = device if device and device.type == "cuda" else None
         self._idle: list[list[Slot]] = []
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Workers, (self._count, self._pin_for, self._timeout, self._messages)
+        return Workers, (self.count, self._pin_for, self._timeout, self._messages)
 
     @contextlib.contextmanager
-    def read(self, reader: Reader, batches: Iterator[int]) -> Iterator[Iterator[Any]]:
+    def read(self, reader: Reads, batches: Iterator[int]) -> Iterator[Iterator[Any]]:
         """Start the workers, and give an iterator over what `reader` reads for `batches`."""
-        if self._pid != os.getpid():  # After a fork, these slots are still the parent's.
-            self._idle, self._pid = [], os.getpid()
+        self._check_fork()
         workers: list[_Worker] = []
         due: deque[tuple[_Worker, int]] = deque()
 
@@ -128,13 +135,13 @@ class Workers:
         stop_once_more = Finalize(None, _stop, (workers, self._idle, self._pid), exitpriority=10)
         try:
             try:
-                if first := list(itertools.islice(batches, self._count)):
+                if first := list(itertools.islice(batches, self.count)):
                     shipment, files = Shipment(reader), self._files_to_reopen(reader)
                     for batch in first:
                         self._start(shipment, files, workers)
                         request(workers[-1], batch)
                     del shipment
-                for worker in workers * (_AHEAD - 1):
+                for worker in workers * (AHEAD - 1):
                     request(worker, next(batches, None))
                 yield shares()
             finally:
@@ -142,13 +149,17 @@ class Workers:
         finally:
             stop_once_more()  # Ctrl-C may have come at the start of the first call.
 
-    def _files_to_reopen(self, reader: Reader) -> list[OpenFile]:
+    def _check_fork(self) -> None:
+        if self._pid != os.getpid():  # These slots are still the parent's.
+            self._idle, self._pid = [], os.getpid()
+
+    def _files_to_reopen(self, reader: Reads) -> list[OpenFile]:
         if not processes.forks():
             return []
         return prepare_fork(reader.dataset, reader.collate_fn, self._messages)
 
     def _start(self, shipment: Shipment, files: list[OpenFile], workers: list[_Worker]) -> None:
-        slots = self._idle.pop() if self._idle else [Slot() for _ in range(_AHEAD + _LENDABLE)]
+        slots = self._idle.pop() if self._idle else [Slot() for _ in range(AHEAD + _LENDABLE)]
         ours, theirs = multiprocessing.Pipe()
         process = processes.make_process(work, (theirs, shipment, files, slots, os.getpid()))
         # Listed before it starts, so that Ctrl-C cannot leave a process that nobody stops.
@@ -169,6 +180,36 @@ class Workers:
             return unpack(contents, answer, copy=True)
         slot.lend(contents)
         return unpack(contents, answer)
+
+
+class Team:
+    """Workers that each have a reader of their own, and all work on every batch."""
+
+    def __init__(self, pool: Workers) -> None:
+        pool._check_fork()
+        self._pool = pool
+        self._workers: list[_Worker] = []
+        self._readers: Sequence[Reads] = ()
+        self._arguments = self._workers, pool._idle, pool._pid
+        Finalize(self, _stop, self._arguments, exitpriority=10)
+
+    def request(self, readers: Sequence[Reads], batch: int) -> None:
+        """Ask for a batch. The first request starts a worker for each reader."""
+        if not self._readers:
+            self._readers, files = readers, self._pool._files_to_reopen(readers[0])
+            for reader in readers:
+                self._pool._start(Shipment(reader), files, self._workers)
+        for worker in self._workers:
+            worker.request(batch)
+
+    def collect(self, batch: int) -> list[Any]:
+        return [
+            self._pool._unpack(worker, worker.answer(reader, batch, self._pool._timeout))
+            for worker, reader in zip(self._workers, self._readers, strict=True)
+        ]
+
+    def stop(self) -> None:
+        _stop(*self._arguments)
 
 
 def _stop(workers: list[_Worker], idle: list[list[Slot]], owner: int) -> None:

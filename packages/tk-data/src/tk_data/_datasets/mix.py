@@ -1,0 +1,152 @@
+"""Several datasets in fixed proportions."""
+
+import bisect
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, IterableDataset
+
+from tk_data._base.arguments import dataset_length, integer, place_of
+from tk_data._datasets.stream import Stream
+from tk_data._order.hashing import Indices
+from tk_data._order.mixing import Ingredient, Turns
+from tk_data._reading.stored import MixedDataset, StoredDataset
+
+
+class Mix(MixedDataset):
+    """Draws from several map-style datasets in proportion to their weights, in constant memory.
+
+    Under a `Loader`, each global batch holds the sources in proportion, to within a sample or two.
+    Each source is drawn without replacement and goes on across the mix's epochs. With
+    `shuffle=True`, it is shuffled anew whenever it is used up. Indexing a mix gives the first epoch
+    of the unshuffled order.
+
+    Args:
+        sources: Maps each name to `(dataset, weight)`. Weights count samples, and need not sum to
+            1. A source's name seeds its shuffle, and the order of the names does not matter.
+        length: The samples in an epoch. The default is the sum of the sources' lengths.
+
+    Examples:
+        >>> list(Mix({"digits": (range(10), 2), "letters": ("ab", 1)}, length=9))
+        [0, 'a', 1, 2, 'b', 3, 4, 'a', 5]
+    """
+
+    def __init__(self, sources: Mapping[str, tuple[Any, float]], *, length: int | None = None):
+        leaves = sorted(_leaves(sources), key=lambda leaf: leaf[0])
+        if len({name for name, _, _ in leaves}) < len(leaves):
+            raise ValueError(f"Two sources have one name among {[leaf[0] for leaf in leaves]}.")
+        self._ingredients = tuple(
+            Ingredient(name, len(d), weight, d._blocks if isinstance(d, StoredDataset) else None)
+            for name, d, weight in leaves
+        )
+        self._joined: _Joined = _Joined([dataset for _, dataset, _ in leaves], self._ingredients)
+        self._turns = Turns([source.weight for source in self._ingredients])
+        total = sum(len(dataset) for dataset, _ in sources.values())
+        self._length = total if length is None else integer("length", length, 1)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        [source], [draw] = self._turns.at(np.array([place_of(index, self._length)]))
+        return self._joined.datasets[source][int(draw) % self._ingredients[source].length]
+
+    @property
+    def _is_plain(self) -> bool:
+        return type(self).__getitem__ is Mix.__getitem__ and not hasattr(self, "__getitems__")
+
+
+class _Joined(ConcatDataset[Any], StoredDataset):
+    """The sources end to end, which is what a loader reads."""
+
+    def __init__(self, datasets: list[Any], ingredients: tuple[Ingredient, ...]) -> None:
+        super().__init__(datasets)
+        self._ingredients = ingredients
+        stored = list(self._stored())
+        self._prefetches = any(member._prefetches for member, _ in stored)
+        # A rare source is slow to use up its blocks, but looking further would cost every batch.
+        horizons = (m._horizon / max(s.weight, 0.01) for m, s in stored if s.weight)
+        self._horizon = math.ceil(min(filter(None, horizons), default=0))
+
+    def _name(self, index: int) -> str:
+        number = bisect.bisect_right(self.cumulative_sizes, index)
+        source = self._ingredients[number]
+        return f"{source.name}[{index - self.cumulative_sizes[number] + source.length}]"
+
+    def _check(self) -> None:
+        for dataset, source in zip(self.datasets, self._ingredients, strict=True):
+            if (length := dataset_length(dataset)) != source.length:
+                raise ValueError(
+                    f"The length of source {source.name!r} went from {source.length} to {length}, "
+                    "but the sources of a Mix must stay as they are."
+                )
+
+    def _read_ahead(self, indices: Indices, soon: bool) -> None:
+        for member, own in self._split(indices):
+            if member._horizon:
+                member._read_ahead(own, soon)
+
+    def _prefetch(self, indices: Indices) -> None:
+        for member, own in self._split(indices):
+            member._prefetch(own)
+
+    def _stop_reading_ahead(self) -> None:
+        for member, _ in self._stored():
+            member._stop_reading_ahead()
+
+    def _stored(self) -> Iterator[tuple[StoredDataset, Ingredient]]:
+        for member, source in zip(self.datasets, self._ingredients, strict=True):
+            if isinstance(member, StoredDataset):
+                yield member, source
+
+    def _split(self, indices: Indices) -> Iterator[tuple[StoredDataset, Indices]]:
+        owners = np.searchsorted(self.cumulative_sizes, indices, "right")
+        for number in np.unique(owners).tolist():
+            if isinstance(member := self.datasets[number], StoredDataset):
+                start = self.cumulative_sizes[number] - self._ingredients[number].length
+                yield member, indices[owners == number] - start
+
+
+def _leaves(sources: Any) -> Iterator[tuple[str, Any, float]]:
+    """Check the sources, and yield them with weights that sum to 1. An inner mix is opened."""
+    if not isinstance(sources, Mapping) or not sources:
+        raise TypeError(
+            'sources must map names to (dataset, weight), as in {"web": (web, 0.7)}, but is '
+            f"{'empty' if isinstance(sources, Mapping) else f'a {type(sources).__name__}'}."
+        )
+    for name, source in sources.items():
+        _check_source(name, source)
+    if not (total := math.fsum(weight for _, weight in sources.values())):
+        raise ValueError(f"All {len(sources)} weights are zero; at least one must be positive.")
+    for name, (dataset, weight) in sources.items():
+        share = float(weight) / total
+        if isinstance(dataset, Mix) and dataset._is_plain:
+            for member, inner in zip(dataset._joined.datasets, dataset._ingredients, strict=True):
+                yield f"{name}/{inner.name}", member, share * inner.weight
+        else:
+            yield name, dataset, share
+
+
+def _check_source(name: Any, source: Any) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"The name of a source must be a string, not {name!r}.")
+    if not isinstance(source, tuple | list) or len(source) != 2:
+        raise TypeError(f"Source {name!r} must be a pair (dataset, weight).")
+    dataset, weight = source
+    kind = type(dataset).__name__
+    if isinstance(dataset, Stream | IterableDataset):
+        raise TypeError(
+            f"Source {name!r} is a {kind}, which has no index to draw from. To mix streams, make "
+            "one Stream whose `make` draws from all of them."
+        )
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise TypeError(f"Source {name!r} must start with a map-style dataset, not a {kind}.")
+    if not len(dataset):
+        raise ValueError(f"Source {name!r} is empty: its {kind} has length 0.")
+    if not isinstance(weight, numbers.Real):
+        raise TypeError(f"The weight of {name!r} must be a number, not {weight!r}.")
+    if not 0 <= float(weight) < math.inf:
+        raise ValueError(f"The weight of {name!r} must be finite and not negative, not {weight}.")

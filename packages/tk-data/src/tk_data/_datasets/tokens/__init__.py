@@ -1,0 +1,1 @@
+"""`Tokens`: a dataset over flat files of token ids."""

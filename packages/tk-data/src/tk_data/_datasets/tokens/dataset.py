@@ -1,0 +1,155 @@
+"""The public dataset over token files."""
+
+import bisect
+import functools
+import itertools
+import json
+import re
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+from tk_data._base.arguments import integer, place_of, rank_and_world_size
+from tk_data._base.messages import Messages
+from tk_data._datasets.tokens.headers import Header, read_header
+from tk_data._datasets.tokens.ranges import Range, Ranges
+from tk_data._order.hashing import Indices
+from tk_data._reading.stored import FileDataset
+from tk_data._storage.cache import entry_name, open_caches
+from tk_data._storage.paths import Paths, expand
+from tk_data._storage.reading import retried, store_of
+from tk_data._storage.sharing import Tick, index_once
+from tk_data._storage.store import File
+
+# Part of each cached header's name. Raise it when `Header` changes.
+_CACHE_VERSION = 1
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])")
+
+
+class Tokens(FileDataset):
+    """A map-style dataset over flat files of token ids, for language models.
+
+    A file's sample `i` is the `length + 1` tokens from `i * length` on, as an int64 tensor, so
+    `batch[:, :-1]` are the inputs and `batch[:, 1:]` the targets. No sample crosses a file's end.
+
+    Args:
+        paths: A file, a folder, a glob or a brace range, in sorted order, or a list of these, in
+            its own order. Each is local, `s3://` or another URL that fsspec opens.
+        length: The tokens that the model sees at once.
+        dtype: The type of the tokens in a bare file, such as `"uint16"` for nanoGPT's. It is not
+            needed for a `.npy`, a file of llm.c, or one with Megatron's `.idx` beside it.
+
+    Raises:
+        FileNotFoundError: If one of `paths` matches nothing.
+        ValueError: If a file is truncated, or its type is unknown or is not `dtype`.
+
+    Examples:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.arange(8, dtype="uint16").tofile(f"{folder}/train.bin")
+        ...     list(Tokens(f"{folder}/train.bin", 3, dtype="uint16"))
+        [tensor([0, 1, 2, 3]), tensor([3, 4, 5, 6])]
+    """
+
+    _prefetches = True
+
+    def __init__(self, paths: Paths, length: int, *, dtype: DTypeLike | torch.dtype | None = None):
+        self._length, given = integer("length", length, 1), _type_name(dtype)
+        files = expand(paths, _choose)
+        files = [file for file in files if not file.url.endswith(".idx")] or files
+        self._headers = headers = _headers(files, given)
+        self._urls = tuple(file.url for file in files)
+        self._checksums = "".join(f"{header.checksum:08x}" for header in headers)
+        self._arguments = f"length={self._length}"
+        self._types = [np.dtype(header.dtype) for header in headers]
+        counts = (max(0, header.tokens - 1) // self._length for header in headers)
+        self._edges = [0, *itertools.accumulate(counts)]
+        if not self._edges[-1]:
+            tokens, url = max(zip((header.tokens for header in headers), self._urls, strict=True))
+            raise ValueError(
+                f"A sample takes length + 1 = {self._length + 1} tokens, but the longest file, "
+                f"{url}, has {tokens}."
+            )
+        messages = Messages(rank_and_world_size(None, None)[0])
+        for url, header in zip(self._urls, headers, strict=True):
+            name = np.dtype(header.dtype).name
+            if header.doubt:
+                messages.warn("dtype", f"Check dtype={name!r}: in {url}, {header.doubt}.")
+        self._ranges = Ranges(files, functools.partial(_is_same, headers))
+
+    def __len__(self) -> int:
+        return self._edges[-1]
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        wanted = self._locate(place_of(index, self._edges[-1]))
+        tokens = np.frombuffer(self._ranges.read(wanted), self._types[wanted[0]])
+        return torch.from_numpy(tokens.astype(np.int64))
+
+    def _prefetch(self, indices: Indices) -> None:
+        if type(self).__getitem__ is Tokens.__getitem__:  # A subclass may read other samples.
+            self._ranges.expect(map(self._locate, indices.tolist()))
+
+    def _stop_reading_ahead(self) -> None:
+        self._ranges.stop()
+
+    def _locate(self, index: int) -> Range:
+        number = bisect.bisect_right(self._edges, index) - 1
+        width, first = self._types[number].itemsize, (index - self._edges[number]) * self._length
+        return number, self._headers[number].start + first * width, (self._length + 1) * width
+
+
+def _type_name(dtype: DTypeLike | torch.dtype | None) -> str | None:
+    if dtype is None:
+        return None
+    name = str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
+    try:
+        if (parsed := np.dtype(name)).kind in "iu":
+            return parsed.str
+    except TypeError:
+        pass
+    raise TypeError(f'dtype must be an integer type, such as "uint16", not {dtype!r}.')
+
+
+def _choose(folder: str, files: list[File]) -> list[File]:
+    if not (chosen := [file for file in files if file.url.lower().endswith((".bin", ".npy"))]):
+        raise FileNotFoundError(f"None of the {len(files)} files in {folder} is a .bin or a .npy.")
+    names = {file.url: file.url.rpartition("/")[2].lower() for file in chosen}
+    training = [url for url, name in names.items() if "train" in name]
+    held_out = [url for url, name in names.items() if _HELD_OUT.search(name)]
+    if training and held_out and training != held_out:
+        raise ValueError(
+            f"{folder} holds several splits, such as {training[0]} and {held_out[0]}. "
+            "Choose with a glob."
+        )
+    return chosen
+
+
+def _headers(files: list[File], dtype: str | None) -> list[Header]:
+    indexes = _megatron_indexes(files)
+
+    def describe(file: File, tick: Tick) -> bytes:
+        tick(0)
+        return json.dumps(read_header(file, indexes.get(file), dtype)).encode()
+
+    names = [entry_name("tokens", _CACHE_VERSION, file, indexes.get(file), dtype) for file in files]
+    found = index_once(files, names, open_caches(None).indexes, describe)
+    return [Header(*json.loads(text)) for text in found]
+
+
+def _megatron_indexes(files: list[File]) -> dict[File, File | None]:
+    indexes: dict[File, File | None] = {}
+    binaries = sorted(file for file in files if file.url.endswith(".bin"))
+    for _, group in itertools.groupby(binaries, lambda file: file.url.rpartition("/")[0]):
+        neighbours = list(group)
+        urls = [file.url.removesuffix(".bin") + ".idx" for file in neighbours]
+        try:
+            found = retried(urls[0], functools.partial(store_of(urls[0]).stat, urls))
+        except PermissionError:  # What a bucket that may not be listed says of a missing key.
+            continue
+        indexes.update(zip(neighbours, found, strict=True))
+    return indexes
+
+
+def _is_same(headers: list[Header], number: int, file: File) -> bool:
+    return read_header(file, None, headers[number].dtype)[:4] == headers[number][:4]

@@ -1,0 +1,161 @@
+"""Where a file's tokens start, and their type: from NumPy's, llm.c's or Megatron's header."""
+
+import io
+import math
+import struct
+import tokenize
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tk_data._storage.reading import read
+from tk_data._storage.store import DataError, File
+
+_HEAD_BYTES = 2**15
+# llm.c starts a file with 256 int32s: a magic number, a version and the count of tokens.
+_LLMC_BYTES = 1024
+_LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+# Megatron's .idx: the magic, a version, the type's code, and the counts of sequences and documents.
+_MEGATRON_MAGIC, _MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9xQBQQ")
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_FOREIGN = {
+    b"\x1f\x8b\x08": "compressed with gzip; decompress it",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard; decompress it",
+    b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write; use numpy.save",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
+    _MEGATRON_MAGIC: "a Megatron index; give the .bin file beside it",
+}
+# A larger file's checksum covers only pieces, so that a run on terabytes starts at once.
+_WHOLE_UP_TO, _PIECES, _PIECE_BYTES = 2**25, 32, 2**15
+
+
+class Header(NamedTuple):
+    start: int  # In bytes.
+    tokens: int
+    dtype: str
+    checksum: int
+    doubt: str  # Why the dtype that was given for a bare file looks wrong, if it does.
+
+
+def read_header(file: File, index: File | None, dtype: str | None) -> Header:
+    """Describe and check a file. `index` is the .idx beside it, and `dtype` is the user's."""
+    head = read(file, 0, min(file.size, _HEAD_BYTES))
+    for magic, kind in _FOREIGN.items():
+        if head.startswith(magic):
+            raise DataError(f"{file.url} is {kind}.")
+    stated = _numpy(file, head) or _llmc(file, head) or _megatron(file, index)
+    start, tokens, found = stated or _bare(file, dtype)
+    item = np.dtype(found)
+    if dtype and np.dtype(dtype).name != item.name:
+        raise ValueError(
+            f"dtype={np.dtype(dtype).name!r} was given, but the header of {file.url} says "
+            f"{item.name}. Leave dtype out."
+        )
+    if (size := start + tokens * item.itemsize) != file.size:
+        raise DataError(
+            f"{file.url} ends at byte {file.size:,}, but its header gives {tokens:,} tokens of "
+            f"{item.name}, which end at byte {size:,}. It is truncated or corrupt; copy it again."
+        )
+    doubt = "" if stated else _doubt(head, item)
+    return Header(start, tokens, item.str, _checksum(file, start, item), doubt)
+
+
+def _numpy(file: File, head: bytes) -> tuple[int, int, str] | None:
+    if not head.startswith(np.lib.format.MAGIC_PREFIX):
+        return None
+    stream = io.BytesIO(head)
+    npy: Any = np.lib.format
+    try:
+        is_first = npy.read_magic(stream) == (1, 0)
+        parse = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, _, dtype = parse(stream)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise DataError(f"The .npy header of {file.url} is corrupt: {error}") from error
+    if dtype.kind not in "iu" or math.prod(shape) not in shape:
+        raise DataError(
+            f"{file.url} holds an array of {dtype} with shape {shape}, but Tokens reads integers "
+            "in one dimension. For one sample in each row, give the Loader "
+            'numpy.load(path, mmap_mode="r").'
+        )
+    return stream.tell(), math.prod(shape), dtype.str
+
+
+def _llmc(file: File, head: bytes) -> tuple[int, int, str] | None:
+    if len(head) < 12:
+        return None
+    magic, version, tokens = struct.unpack_from("<3I", head)
+    if dtype := _LLMC_TYPES.get((magic, version)):
+        return _LLMC_BYTES, tokens, dtype
+    if 20240000 < magic < 20300000 and head[32:_LLMC_BYTES] == bytes(_LLMC_BYTES - 32):
+        raise DataError(
+            f"{file.url} has a header of llm.c with magic number {magic} and version {version}, "
+            f"but its token files have one of {list(_LLMC_TYPES)}."
+        )
+    return None
+
+
+def _megatron(file: File, index: File | None) -> tuple[int, int, str] | None:
+    if index is None:
+        return None
+    head = read(index, 0, min(index.size, _MEGATRON_HEADER.size))
+    if not head.startswith(_MEGATRON_MAGIC[: len(head)]):
+        return None  # Another tool's index.
+    version, code, sequences, documents = _MEGATRON_HEADER.unpack(
+        head.ljust(_MEGATRON_HEADER.size, b"\0")
+    )
+    # Then come an int32 length for each sequence, an int64 offset for each, and the documents.
+    offsets = _MEGATRON_HEADER.size + 4 * sequences
+    if index.size < offsets + 8 * (sequences + documents):
+        raise DataError(f"{index.url} ends early, at byte {index.size:,}; copy it again.")
+    if version != 1 or code not in _MEGATRON_TYPES:
+        raise DataError(
+            f"{index.url} has version {version} and type code {code}, but Tokens reads version 1 "
+            "of Megatron's index, with integer tokens."
+        )
+    if not sequences:
+        return 0, 0, _MEGATRON_TYPES[code]
+    end = offsets + 8 * sequences
+    last_length = int.from_bytes(read(index, offsets - 4, offsets), "little")
+    last_offset = int.from_bytes(read(index, end - 8, end), "little")
+    dtype = _MEGATRON_TYPES[code]
+    return 0, last_offset // np.dtype(dtype).itemsize + last_length, dtype
+
+
+def _bare(file: File, dtype: str | None) -> tuple[int, int, str]:
+    if dtype is None:
+        raise ValueError(
+            f"{file.url} has no header and no Megatron .idx beside it, so pass the type of its "
+            'tokens, such as dtype="uint16" for the files of nanoGPT.'
+        )
+    tokens, rest = divmod(file.size, np.dtype(dtype).itemsize)
+    if rest:
+        raise DataError(
+            f"{file.url} ends inside a token, at byte {file.size:,}. It is truncated, or its "
+            f"tokens are not {np.dtype(dtype).name}."
+        )
+    return 0, tokens, dtype
+
+
+def _doubt(head: bytes, dtype: np.dtype[Any]) -> str:
+    """Nothing in a bare file states its type, but the wrong width leaves a pattern."""
+    if len(tokens := np.frombuffer(head, dtype, len(head) // dtype.itemsize)) < 64:
+        return ""
+    if dtype.itemsize <= 4 and tokens[1::2].max() < 4 and len(np.unique(tokens[::2])) > 16:
+        return "every second token is almost 0, as if its tokens were wider"
+    high = tokens.astype(np.uint64) >> np.uint64(16)
+    if dtype.itemsize >= 4 and np.median(high) >= 64 and len(np.unique(high)) > 16:
+        return "most tokens are above 4 million, as if its tokens were narrower"
+    return ""
+
+
+def _checksum(file: File, start: int, dtype: np.dtype[Any]) -> int:
+    size = file.size - start
+    spans = [(start, file.size)]
+    if size > _WHOLE_UP_TO:
+        starts = (start + n * (size - _PIECE_BYTES) // (_PIECES - 1) for n in range(_PIECES))
+        spans = [(first, first + _PIECE_BYTES) for first in starts]
+    checksum = zlib.crc32(f"{size} {dtype.str}".encode())
+    for span in spans:
+        checksum = zlib.crc32(read(file, *span), checksum)
+    return checksum

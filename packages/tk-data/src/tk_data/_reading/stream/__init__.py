@@ -1,0 +1,1 @@
+"""Reading a `Stream`: its lanes, and what lets them resume."""

@@ -1,0 +1,185 @@
+"""One lane of a stream: an iterator over epoch after epoch, which can go on from a mark."""
+
+import contextlib
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tk_data._order.hashing import mix, text_key
+from tk_data._reading.reader import blame
+from tk_data._reading.stream.checksums import Sums, add
+from tk_data._reading.stream.maker import Maker, UnseededError, is_stateful
+
+_CHUNK = 256
+# A state is trusted only if this many samples after it come again. Fewer could match by chance.
+_TRIAL = 16
+# A large state, such as a shuffle buffer, is taken less often: about this many bytes a sample.
+_STATE_BYTES_A_SAMPLE = 4096
+# A lane may get only empty shards in an epoch, but not in this many in a row.
+_MOST_EMPTY_EPOCHS = 20
+# Lanes whose first samples, this many, are the same are taken for copies of each other.
+_OPENING = 16
+
+
+class Snapshot(NamedTuple):
+    """An iterable's own state, from before its mark, so that the samples between can test it."""
+
+    samples: int
+    sums: Sums
+    due: int  # The count of samples from which the next snapshot is taken.
+    state: bytes  # Pickled. That stays within the job: a loader's state has the objects.
+
+
+class Mark(NamedTuple):
+    """Where a lane stands."""
+
+    taken: int = 0  # Samples over all epochs.
+    epoch: int = 0
+    samples: int = 0  # Of this epoch.
+    sums: Sums = (0, 0)  # Of those.
+    stateful: bool = True
+    snapshots: tuple[Snapshot, ...] = ()  # The latest that has a full trial, and any newer one.
+
+
+class Lane:
+    def __init__(self, maker: Maker, number: int, seed: int, mark: Mark) -> None:
+        self._maker, self._number, self._seed, self.mark = maker, number, seed, mark
+        self._iterator: Iterator[Any] | None = None
+        self._taken = self._epoch = self._samples = 0
+        self._sums: Sums = (0, 0)
+        self._snapshots: tuple[Snapshot, ...] = ()
+        self._opening: list[Sums] = []
+        self.findings: set[str] = set()
+
+    @property
+    def opening(self) -> Sums | None:
+        """The checksum of the lane's very first samples, unless they all look alike."""
+        if len(self._opening) < _OPENING or len(set(self._opening)) == 1:
+            return None
+        return add((0, 0), self._opening)
+
+    def take(self, first: int, last: int) -> list[Any]:
+        """Return the samples `first:last`, counted over all epochs, and move `mark` after them."""
+        while True:
+            try:
+                if self._iterator is None:
+                    self._resume()
+                while self._taken < first:
+                    self._read(min(_CHUNK, first - self._taken))
+                self._take_snapshot()
+                samples = self._read(last - first)
+            except UnseededError:
+                self._iterator = None
+                continue
+            if first == len(self._opening) < _OPENING:
+                self._opening += [add((0, 0), sample) for sample in samples[: _OPENING - first]]
+            if len(self._snapshots) > 1 and self._snapshots[-1].samples + _TRIAL <= self._samples:
+                self._snapshots = self._snapshots[-1:]
+            place = self._epoch, self._samples, self._sums
+            self.mark = Mark(last, *place, bool(self._holders), self._snapshots)
+            return samples
+
+    def _resume(self) -> None:
+        mark = self.mark
+        snapshot = next((s for s in mark.snapshots if s.samples + _TRIAL <= mark.samples), None)
+        if not (snapshot and self._reaches(mark, snapshot)):
+            if not self._reaches(mark, None):
+                if (self._samples, self._sums[0]) != (mark.samples, mark.sums[0]):
+                    raise ValueError(
+                        f"Lane {self._number} of the Stream gives other samples in epoch "
+                        f"{mark.epoch} than before the loader's state was saved. Its data has "
+                        "changed, or `make` depends on more than its arguments: the rank, the "
+                        "time, the order of a folder's listing, an unseeded generator, or a path "
+                        "that it puts in the samples. To start a new run on other data, use "
+                        "Checkpointer.fork and skip the loader."
+                    )
+                self.findings.add("floats")
+            elif snapshot:
+                self.findings.add("inexact")
+        self._taken, self._sums, self._snapshots = mark.taken, mark.sums, mark.snapshots
+
+    def _reaches(self, mark: Mark, snapshot: Snapshot | None) -> bool:
+        """Read up to `mark`, from a snapshot or the epoch's start. Tell whether it matches."""
+        self._open(mark.epoch, snapshot)
+        while self._samples < mark.samples:
+            if not self._read_in_epoch(min(_CHUNK, mark.samples - self._samples)):
+                return False
+        return self._sums == mark.sums
+
+    def _open(self, epoch: int, snapshot: Snapshot | None) -> None:
+        self._epoch, self._key = epoch, text_key("stream", self._seed, self._number, epoch)
+        self._samples, self._sums = snapshot[:2] if snapshot else (0, (0, 0))
+        self._snapshots = ()
+        states = pickle.loads(snapshot.state) if snapshot else {}
+        self._holders: dict[str, Any] = {}
+        self._iterator = None  # Closed first, as its threads may use what the next one does.
+        key = text_key("make", self._seed, self._number, epoch)
+        next(self._maker.seed_each(np.array([key], np.uint64)))
+        with self._blamed("opening"):
+            iterable = self._maker.iterable(self._number, epoch)
+            self._hold("iterable", iterable, states)
+            self._iterator = iter(iterable)
+            if self._iterator is not iterable:
+                self._hold("iterator", self._iterator, states)
+
+    def _hold(self, name: str, holder: Any, states: dict[str, Any]) -> None:
+        if is_stateful(holder):
+            self._holders[name] = holder
+            if name in states:
+                holder.load_state_dict(states[name])
+
+    def _take_snapshot(self) -> None:
+        due = self._snapshots[-1].due if self._snapshots else 1
+        if self._holders and self._samples >= due:
+            with self._blamed("taking the state_dict of"):
+                state = pickle.dumps({name: h.state_dict() for name, h in self._holders.items()})
+            # Rounded, since equal states need not pickle to quite the same size.
+            gap = max(_TRIAL, 2 ** len(state).bit_length() // _STATE_BYTES_A_SAMPLE)
+            new = Snapshot(self._samples, self._sums, self._samples + gap, state)
+            self._snapshots = (*self._snapshots[-1:], new)
+
+    def _read(self, count: int) -> list[Any]:
+        samples: list[Any] = []
+        empty = 0
+        while len(samples := samples + self._read_in_epoch(count - len(samples))) < count:
+            if (empty := 0 if self._samples else empty + 1) >= _MOST_EMPTY_EPOCHS:
+                raise ValueError(
+                    f"Lane {self._number} of {self._maker.lanes} of the Stream has no samples in "
+                    f"epochs {self._epoch - empty + 1} to {self._epoch}. Every lane needs some: "
+                    "use fewer lanes, or split the data by sample and not by file. `make` must "
+                    "return a new iterable each time."
+                )
+            self._open(self._epoch + 1, None)
+        self._taken += count
+        return samples
+
+    def _read_in_epoch(self, count: int) -> list[Any]:
+        """Return the next `count` samples, or fewer at the epoch's end."""
+        assert self._iterator is not None
+        samples, iterator, sums = [], self._iterator, self._sums
+        keys = mix(self._key, np.arange(self._samples, self._samples + count))
+        try:
+            for _ in self._maker.seed_each(keys):
+                samples.append(sample := next(iterator))
+                sums = add(sums, sample)
+        except StopIteration:
+            self._iterator = iter(())  # Some iterators would start again.
+        except Exception as error:
+            blame(error, f"reading sample {self._samples + len(samples)} of {self}")
+            raise
+        self._samples, self._sums = self._samples + len(samples), sums
+        self._maker.check_draws()
+        return samples
+
+    @contextlib.contextmanager
+    def _blamed(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            blame(error, f"{doing} {self}")
+            raise
+
+    def __str__(self) -> str:
+        return f"lane {self._number} in its epoch {self._epoch}"

@@ -1,0 +1,150 @@
+"""How far each source of a mix has been drawn, also after its weights or its epochs change."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tk_data._base.arguments import integer
+from tk_data._base.messages import Messages
+from tk_data._base.search import Search
+from tk_data._order.layout import Layout
+from tk_data._order.mixing import Ingredient, Mixed, Turns
+from tk_data._reading.stored import MixedDataset
+
+_NEW_RUN = "To start a new run on other data, use Checkpointer.fork and skip the loader."
+
+
+class _Phase(NamedTuple):
+    """A stretch of a run in which the weights and the length of an epoch stay the same."""
+
+    sources: tuple[Ingredient, ...]
+    drawn: tuple[int, ...]  # From each source, before turn 0.
+    length: int
+    unit: int  # An epoch ends at a multiple of this: the batch size with `drop_last`, or else 1.
+    # Where the phase began, and the turn at that place.
+    epoch: int = 0
+    place: int = 0
+    turn: int = 0
+
+    def turn_at(self, epoch: int, place: int) -> int:
+        if epoch <= self.epoch:
+            return self.turn + place - self.place
+        first, whole = (n - n % self.unit for n in (max(0, self.length - self.place), self.length))
+        return self.turn + first + (epoch - self.epoch - 1) * whole + place
+
+
+class Mixture:
+    def __init__(self, layout: Layout, messages: Messages) -> None:
+        self._unit, self._messages = layout.batch_size if layout.drop_last else 1, messages
+        self._phase: _Phase | None = None
+        self._restored = False
+
+    def follow(self, mix: MixedDataset, epoch: int, place: int) -> bool:
+        """Go on with `mix` from a place of an epoch, and tell whether that changes the order.
+
+        This is not done at a restore, since the script may give the loader another mix after it.
+        """
+        old, restored, self._restored = self._phase, self._restored, False
+        new = self._first_phase(mix)
+        if old is None or _lengths(old.sources) != _lengths(new.sources):
+            self._phase = new if old is None else new._replace(epoch=epoch, place=place)
+            return True
+        weights = [source.weight for source in old.sources]
+        reweighted = weights != [source.weight for source in new.sources]
+        if not reweighted and (old.length, old.unit) == (new.length, new.unit):
+            return False
+        drawn, turn = old.drawn, old.turn_at(epoch, place)
+        if reweighted:
+            drawn, turn = tuple(map(sum, zip(drawn, Turns(weights).counts(turn), strict=True))), 0
+            if restored:
+                self._messages.log(
+                    f"The loader's state was saved with a Mix of {_weights(old.sources)}, and goes "
+                    f"on with {_weights(new.sources)}. Each source continues where it was."
+                )
+        pairs = zip(old.sources, new.sources, strict=True)
+        sources = tuple(source._replace(weight=other.weight) for source, other in pairs)
+        self._phase = _Phase(sources, drawn, new.length, new.unit, epoch, place, turn)
+        return True
+
+    def order(self, seed: int | None, epoch: int) -> Mixed:
+        phase = self._phase
+        assert phase is not None
+        return Mixed(phase.sources, phase.drawn, phase.turn_at(epoch, 0), phase.length, seed)
+
+    def save(self, mix: MixedDataset | None) -> dict[str, Any]:
+        if mix is None:
+            return {}
+        phase = self._phase or self._first_phase(mix)
+        sources = {
+            source.name: {"length": source.length, "weight": source.weight, "drawn": drawn}
+            | (
+                {"lanes": source.blocks.lanes, "window": source.blocks.window}
+                if source.blocks
+                else {}
+            )
+            for source, drawn in zip(phase.sources, phase.drawn, strict=True)
+        }
+        return {"mix": {"sources": sources} | {n: getattr(phase, n) for n in _Phase._fields[2:]}}
+
+    def parse(self, mix: MixedDataset | None, state: Mapping[str, Any]) -> _Phase | None:
+        """Check a state against `mix`, and return what `load` takes."""
+        saved = state.get("mix")
+        if (saved is None) != (mix is None):
+            kinds = ("a Mix", "another dataset")[:: 1 if saved else -1]
+            raise ValueError(
+                f"The state was saved with {kinds[0]}, but this Loader has {kinds[1]}. {_NEW_RUN}"
+            )
+        if saved is None or mix is None:
+            return None
+        if sorted(saved["sources"]) != (names := [source.name for source in mix._ingredients]):
+            raise ValueError(
+                f"The state was saved with a Mix of {sorted(saved['sources'])}, but this one has "
+                f"{names}. To stop drawing from a source, give it the weight 0. {_NEW_RUN}"
+            )
+        sources = tuple(_as_saved(s, saved["sources"][s.name]) for s in mix._ingredients)
+        drawn = tuple(integer("drawn", saved["sources"][name]["drawn"], 0) for name in names)
+        return _Phase(sources, drawn, *(integer(n, saved[n], 0) for n in _Phase._fields[2:]))
+
+    def load(self, phase: _Phase | None) -> None:
+        self._phase, self._restored = phase, True
+
+    def _first_phase(self, mix: MixedDataset) -> _Phase:
+        return _Phase(mix._ingredients, (0,) * len(mix._ingredients), len(mix), self._unit)
+
+
+def check_hidden_mixes(dataset: Any, messages: Messages) -> None:
+    """Warn of a mix that is read by index, if that leaves some of its samples out for ever."""
+    for mix, path in Search(dataset, "dataset", lambda kind: issubclass(kind, MixedDataset)).found:
+        counts = Turns([source.weight for source in mix._ingredients]).counts(len(mix))
+        for source, count in zip(mix._ingredients, counts, strict=True):
+            if source.weight and count < source.length:
+                messages.warn(
+                    "hidden mix",
+                    f"The Mix `{path}` is read by index, so every epoch has only the first {count} "
+                    f"of the {source.length} samples of {source.name!r}. Give the Mix itself to "
+                    "the Loader, without weights or batches, and wrap its sources instead.",
+                )
+
+
+def _as_saved(source: Ingredient, saved: Mapping[str, Any]) -> Ingredient:
+    if saved["length"] != source.length:
+        raise ValueError(
+            f"The state was saved with {saved['length']} samples in source {source.name!r}, which "
+            f"now has {source.length}. Use the same data. {_NEW_RUN}"
+        )
+    if ("lanes" in saved) != bool(blocks := source.blocks):
+        raise ValueError(
+            f"Source {source.name!r} {'was' if 'lanes' in saved else 'was not'} a Files when the "
+            f"state was saved, which decides its order. Use the same kind of dataset. {_NEW_RUN}"
+        )
+    if blocks:
+        lanes, window = (integer(name, saved[name], 1) for name in ("lanes", "window"))
+        blocks = blocks._replace(lanes=lanes, window=window)
+    return source._replace(weight=float(saved["weight"]), blocks=blocks)
+
+
+def _lengths(sources: tuple[Ingredient, ...]) -> list[tuple[str, int, bytes]]:
+    return [(s.name, s.length, s.blocks.counts.tobytes() if s.blocks else b"") for s in sources]
+
+
+def _weights(sources: tuple[Ingredient, ...]) -> str:
+    return ", ".join(f"{source.weight:.4g} {source.name}" for source in sources)

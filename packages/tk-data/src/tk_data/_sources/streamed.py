@@ -1,0 +1,226 @@
+"""The source for a `Stream`. It has one endless epoch, and each rank knows only its own lanes."""
+
+import contextlib
+import itertools
+import math
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import default_collate
+
+from tk_data._base.arguments import integer
+from tk_data._base.messages import Messages
+from tk_data._order.layout import Layout
+from tk_data._reading.stream.lane import Mark, Snapshot
+from tk_data._reading.stream.reader import Parts
+from tk_data._sources.flow import Flow
+from tk_data._sources.source import NO_BATCH, Items, Position
+from tk_data._workers.pool import Workers
+
+ENDLESS = (
+    "A Loader over a Stream never ends, so it has no length and no epochs; use loader.steps(n)."
+)
+_NEW_RUN = "To start a new run on other data, use Checkpointer.fork and skip the loader."
+_FINDINGS = {
+    "inexact": (
+        "The Stream's iterable gave other samples after load_state_dict than it had before, so its "
+        "state_dict leaves something out, such as a shuffle buffer. The loader has read the epoch "
+        "again from its start instead, so the batches are right. Save the whole state to resume "
+        "quickly."
+    ),
+    "floats": (
+        "The Stream gives other floating-point values than before the loader's state was saved, so "
+        "this run differs from one that was never stopped. Its data or its processor has changed, "
+        "or `make` has a generator that is not seeded from its arguments."
+    ),
+}
+
+
+class _Detail(NamedTuple):
+    parts: Parts
+    marks: dict[int, Mark]  # After a skip, these are behind the position.
+
+
+class StreamSource:
+    def __init__(
+        self,
+        stream: Any,
+        collate_fn: Callable[[Any], Any] | None,
+        layout: Layout,
+        workers: Workers | None,
+        messages: Messages,
+    ) -> None:
+        if stream._lanes > (size := layout.batch_size):
+            raise ValueError(
+                f"lanes={stream._lanes} is more than global_batch_size={size}, but each lane must "
+                "fill a part of every batch; use fewer lanes."
+            )
+        if layout.world_size > size:
+            raise ValueError(f"global_batch_size={size} leaves some of the ranks without a sample.")
+        self.dataset, self._layout = stream, layout
+        self._collate_fn = None if collate_fn is default_collate else collate_fn
+        self._workers, self._messages = workers, messages
+        self._first = _Detail(Parts(layout, 0, (0,) * stream._lanes), {})
+        self._kept: Flow | None = None
+        self.expects_end = False  # The caller's loop is `for batch in loader`.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_kept": None}
+
+    @contextlib.contextmanager
+    def read(self, start: Position, last_step: int | None) -> Iterator[Items]:
+        parts, _ = start.detail or self._first
+        stop = math.inf if last_step is None else start.batch + last_step - start.step
+        if stop <= start.batch:
+            yield iter([(NO_BATCH, start)])
+            return
+
+        is_sound = True  # No read was cut short, which would leave the lanes at unknown places.
+
+        def items() -> Items:
+            nonlocal is_sound
+            position = start
+            for batch in itertools.takewhile(lambda n: n < stop, itertools.count(start.batch)):
+                is_sound = False
+                shares = [flow.get(batch, stop)]
+                is_sound = True
+                self._report(flow)
+                step, detail = position.step + 1, _Detail(parts, flow.marks)
+                position = position._replace(batch=batch + 1, step=step, detail=detail)
+                yield shares.pop(), position
+            yield NO_BATCH, position
+
+        flow, keep = self._flow(start), False
+        try:
+            with flow.reading(start.batch, stop):
+                try:
+                    yield items()
+                except GeneratorExit:  # The caller has left its loop.
+                    keep = is_sound
+                    raise
+            keep = is_sound
+        finally:
+            # Kept open, or each `steps` loop would read the lanes' epochs again.
+            if keep and flow.is_slow_to_reopen and self._kept is None:
+                self._kept = flow
+            else:
+                flow.close()
+
+    def skip(self, position: Position, count: int) -> Position:
+        return position._replace(batch=position.batch + count)
+
+    def count(self, position: Position) -> int:
+        raise TypeError(ENDLESS)
+
+    def remaining(self, position: Position) -> int:
+        return 1  # Enough to say that there is more.
+
+    def save(self, position: Position) -> dict[str, Any]:
+        parts, marks = position.detail or self._first
+        taken = [parts.taken_before(lane, position.batch) for lane in range(len(parts.taken))]
+        return {
+            "dataset_length": 0,
+            "global_batch_size": self._layout.batch_size,
+            "micro_batch_size": self._layout.micro_batch_size or 0,
+            "taken": taken,
+            "marks": {str(lane): _encode(mark) for lane, mark in marks.items()},
+        }
+
+    def load(self, position: Position, state: Mapping[str, Any]) -> Position:
+        if "taken" not in state:
+            raise ValueError(
+                "The state was saved with a map-style dataset, but this Loader has a Stream. "
+                f"{_NEW_RUN}"
+            )
+        taken = tuple(integer("taken", count, 0) for count in state["taken"])
+        if len(taken) != self.dataset._lanes:
+            raise ValueError(
+                f"The state was saved with lanes={len(taken)}, but this Stream has "
+                f"{self.dataset._lanes}. Use the same lanes; workers and ranks may differ. "
+                f"{_NEW_RUN}"
+            )
+        parts, saved = Parts(self._layout, position.batch, taken), state["marks"]
+        own = parts.own_lanes()
+        marks = {lane: _decode(saved[str(lane)]) for lane in own if str(lane) in saved}
+        self._report_changes(state)
+        if missing := [lane for lane in own if lane not in marks and taken[lane]]:
+            self._messages.log(
+                f"The loader's state has no position for lane {missing[0]} of the Stream, which "
+                f"therefore reads its first {taken[missing[0]]:,} samples again. Each rank saves "
+                "only its own lanes; `loader.reshard_state` joins the states of all ranks.",
+                on_any_rank=True,
+            )
+        if replayed := sum(mark.samples for mark in marks.values() if not mark.stateful):
+            self._messages.log(
+                "The Stream's iterable has no state_dict, so it resumes by replay: this rank reads "
+                f"{replayed:,} samples again. The batches are right. To resume quickly, give the "
+                "iterable state_dict and load_state_dict."
+            )
+        return position._replace(detail=_Detail(parts, marks))
+
+    def _flow(self, start: Position) -> Flow:
+        parts, marks = start.detail or self._first
+        make, lanes = self.dataset._make, self.dataset._lanes
+        kept, self._kept = self._kept, None
+        if kept and kept.continues(make, parts, start.seed, start.batch):
+            return kept
+        if kept:
+            kept.close()
+        if lanes != len(parts.taken):
+            raise ValueError(f"The loader's Stream went from {len(parts.taken)} lanes to {lanes}.")
+        return Flow(make, self._collate_fn, self._workers, parts, start.seed, marks)
+
+    def _report(self, flow: Flow) -> None:
+        for finding in flow.findings:
+            self._messages.log(_FINDINGS[finding], on_any_rank=True)
+        if len(set(flow.openings.values())) < len(flow.openings):
+            self._messages.warn(
+                "same lanes",
+                "Two lanes of the Stream give the same samples, so batches hold duplicates. "
+                "`make(lane, lanes, epoch)` must return only that lane's part of the data, such "
+                "as `files[lane::lanes]`.",
+            )
+        if self.expects_end and any(mark.epoch for mark in flow.marks.values()):
+            self._messages.warn("endless", f"A lane has begun its next epoch. {ENDLESS}")
+
+    def _report_changes(self, state: Mapping[str, Any]) -> None:
+        old, new = state["global_batch_size"], self._layout.batch_size
+        if old != new:
+            self._messages.log(
+                f"The loader's state was saved with global_batch_size={old}, and is loaded with "
+                f"{new}. Each lane goes on at its next sample. `step` still counts batches, so "
+                "check lengths and intervals that are given in steps."
+            )
+        old, micro = state["micro_batch_size"] or None, self._layout.micro_batch_size
+        if old != micro:
+            self._messages.log(
+                f"The loader's state was saved with micro_batch_size={old}, and is loaded with "
+                f"{micro}. Its batches will differ. For the same results as the run that saved it, "
+                "use its arguments."
+            )
+
+
+def reshard_state(
+    states: Sequence[Mapping[str, Any]], rank: int, world_size: int
+) -> dict[str, Any]:
+    """Join the states of all ranks into one, which loads on any rank of any world size."""
+    marks = {lane: mark for state in states for lane, mark in state.get("marks", {}).items()}
+    return {**states[0], "marks": marks}
+
+
+def _encode(mark: Mark) -> dict[str, Any]:
+    snapshots = [
+        snapshot._asdict() | {"sums": list(snapshot.sums), "state": pickle.loads(snapshot.state)}
+        for snapshot in mark.snapshots
+    ]
+    return mark._asdict() | {"sums": list(mark.sums), "snapshots": snapshots}
+
+
+def _decode(saved: Mapping[str, Any]) -> Mark:
+    snapshots = tuple(
+        Snapshot(one["samples"], tuple(one["sums"]), one["due"], pickle.dumps(one["state"]))
+        for one in saved["snapshots"]
+    )
+    taken, epoch, samples = (integer(name, saved[name], 0) for name in Mark._fields[:3])
+    return Mark(taken, epoch, samples, tuple(saved["sums"]), bool(saved["stateful"]), snapshots)

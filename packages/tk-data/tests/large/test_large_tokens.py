@@ -1,0 +1,211 @@
+import gzip
+import os
+import pickle
+import shutil
+import struct
+import threading
+
+import numpy as np
+import pytest
+import torch
+from data_helpers import eventually, on_each_rank
+
+from object_store import client
+from tk_data import Loader, Tokens
+from tk_data._datasets.tokens import ranges
+
+IDS = np.random.default_rng(0).integers(0, 50_000, 1000)
+
+
+def expected(tokens, length):
+    starts = range(0, len(tokens) - length, length)
+    return [list(tokens[start : start + length + 1]) for start in starts]
+
+
+def samples(dataset):
+    assert dataset[0].dtype is torch.int64
+    return [sample.tolist() for sample in dataset]
+
+
+def bare(path, tokens=IDS, dtype="uint16"):
+    np.asarray(tokens).astype(dtype).tofile(path)
+    return path
+
+
+def llmc(path, tokens=IDS, magic=20240520, version=1, dtype="<u2"):
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(tokens)
+    path.write_bytes(header.tobytes() + tokens.astype(dtype).tobytes())
+    return path
+
+
+def megatron(path, tokens=IDS, code=8, dtype="<u2"):
+    lengths = np.array([len(part) for part in np.array_split(tokens, 7)], "<i4")
+    pointers = (np.cumsum(lengths, dtype="<i8") - lengths) * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\x00\x00" + struct.pack("<QBQQ", 1, code, 7, 8)
+    tables = lengths.tobytes() + pointers.tobytes() + np.arange(8, dtype="<i8").tobytes()
+    path.with_suffix(".idx").write_bytes(header + tables)
+    return bare(path, tokens, dtype)
+
+
+def npy(path, tokens=IDS, dtype="<u2"):
+    np.save(path.with_suffix(".npy"), tokens.astype(dtype))
+    return path.with_suffix(".npy")
+
+
+LAYOUTS = {
+    "llm.c, GPT-2": llmc,
+    "llm.c, Llama 3": lambda path: llmc(path, IDS, 20240801, 7, "<u4"),
+    "Megatron, uint16": megatron,
+    "Megatron, int32": lambda path: megatron(path, IDS, 4, "<i4"),
+    "npy": npy,
+    "npy, big-endian": lambda path: npy(path, IDS, ">i8"),
+    "npy, one row": lambda path: npy(path, IDS[None]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_header_gives_the_type_and_shows_truncation(tmp_path, layout):
+    path = LAYOUTS[layout](tmp_path / "a.bin")
+    for paths in (path, tmp_path, tmp_path / "*"):
+        assert samples(Tokens(paths, 16)) == expected(IDS, 16)
+    with pytest.raises(ValueError, match=f"dtype='int8' was given, but the header of {path}"):
+        Tokens(path, 16, dtype="int8")
+    os.truncate(path, size := path.stat().st_size - 8)
+    with pytest.raises(ValueError, match=f"{path} ends at byte {size:,}.* 1,000 tokens"):
+        Tokens(path, 16)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", np.uint16, torch.uint16])
+@pytest.mark.parametrize("name", ["train.bin", "part-0.npy"])  # OLMo's .npy has no header.
+def test_a_bare_file_needs_its_type(tmp_path, dtype, name):
+    path = bare(tmp_path / name)
+    assert samples(Tokens(path, 9, dtype=dtype)) == expected(IDS, 9)
+    with pytest.raises(ValueError, match=f'{path} has no header.*dtype="uint16"'):
+        Tokens(path, 9)
+
+
+def test_no_sample_crosses_the_end_of_a_file(tmp_path):
+    parts = [np.arange(count) + 100 * n for n, count in enumerate([9, 0, 4, 5, 1, 8, 13])]
+    paths = [bare(tmp_path / f"{n}.bin", part) for n, part in enumerate(parts)]
+    dataset = Tokens(tmp_path / "{0..6}.bin", 4, dtype="uint16")
+    assert samples(dataset) == [sample for part in parts for sample in expected(part, 4)]
+    assert dataset[-1].tolist() == [608, 609, 610, 611, 612]
+    assert samples(pickle.loads(pickle.dumps(dataset))) == samples(dataset)
+    assert Tokens(paths[::-1], 4, dtype="uint16")[0][0] == 600
+    with pytest.raises(ValueError, match=r"14 tokens, but the longest file, .*6\.bin, has 13"):
+        Tokens(paths, 13, dtype="uint16")
+
+
+def test_a_type_of_the_wrong_width_is_told(tmp_path):
+    with pytest.warns(UserWarning, match="as if its tokens were wider"):
+        Tokens(bare(tmp_path / "a.bin", IDS * 2, "uint32"), 8, dtype="uint16")
+    with pytest.warns(UserWarning, match="as if its tokens were narrower"):
+        Tokens(bare(tmp_path / "b.bin"), 8, dtype="uint32")
+
+
+def test_what_is_not_a_token_file_is_named(tmp_path):
+    def refused(path, message, dtype="uint16"):
+        with pytest.raises(ValueError, match=message) as caught:
+            Tokens(path, 4, dtype=dtype)
+        assert str(path.with_suffix("")) in str(caught.value)
+
+    path = tmp_path / "a.bin"
+    for data, message in [
+        (gzip.compress(bytes(100)), "gzip"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
+        (bytes(101), "ends inside a token, at byte 101"),
+        (b"\x93NUMPY\x01\x00\x10\x00{'descr': (((   \n", "header .* is corrupt"),
+    ]:
+        path.write_bytes(data)
+        refused(path, message)
+    torch.save(torch.arange(9), path)
+    refused(path, "torch.save")
+    refused(llmc(path, magic=20240522), "magic number 20240522")
+    refused(npy(path, IDS, "f4"), "float32", None)
+    refused(npy(path, IDS, object), "object", None)
+    refused(npy(path, IDS.reshape(10, 100)), r"shape \(10, 100\)")
+    refused(megatron(path, code=7), "type code 7")
+    refused(path.with_suffix(".idx"), "give the .bin")
+    for size in (60, 20, 0):
+        os.truncate(path.with_suffix(".idx"), size)
+        refused(path, f"ends early, at byte {size}")
+    with pytest.raises(FileNotFoundError, match=r"No file matches .*\*\.tok"):
+        Tokens(tmp_path / "*.tok", 4)
+    with pytest.raises(TypeError, match="integer type"):
+        Tokens(path, 4, dtype="float32")
+
+
+def test_a_folder_with_training_and_validation_tokens_is_refused(tmp_path):
+    bare(tmp_path / "train.bin"), bare(tmp_path / "val.bin")
+    with pytest.raises(ValueError, match=r"several splits.*val\.bin"):
+        Tokens(tmp_path, 4, dtype="uint16")
+
+
+def _loader(paths, length=8, **options):
+    return Loader(Tokens(paths, length, dtype="uint16"), 6, shuffle=True, seed=1, **options)
+
+
+def test_data_may_move_but_not_change(tmp_path):
+    (old := tmp_path / "old").mkdir()
+    bare(old / "a.bin"), bare(old / "b.bin", IDS[::-1])
+    loader = _loader(old)
+    list(loader.steps(3))
+    state, rest = loader.state_dict(), torch.cat(list(loader))
+    new = shutil.move(old, tmp_path / "new")
+    (moved := _loader(new)).load_state_dict(state)
+    assert torch.equal(torch.cat(list(moved)), rest)
+    with pytest.raises(ValueError, match="Tokens of length=8, and these have length=9"):
+        _loader(new, 9).load_state_dict(state)
+    bare(new / "b.bin", np.where(np.arange(1000) == 500, 7, IDS[::-1]))
+    with pytest.raises(ValueError, match=r"contents of \S*new/b\.bin differ"):
+        _loader(new).load_state_dict(state)
+
+
+def test_a_file_that_changes_during_a_run_is_named_and_a_touched_one_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranges, "_LOOK_AGAIN_SECONDS", -1)
+    dataset = Tokens(path := bare(tmp_path / "a.bin"), 8, dtype="uint16")
+    os.utime(path, (1, 1))
+    assert samples(dataset) == expected(IDS, 8)
+    bare(path, IDS[::-1])
+    with pytest.raises(ValueError, match=f"{path} has changed"):
+        dataset[0]
+
+
+def test_a_huge_file_opens_without_being_read_and_its_end_is_checked(tmp_path):
+    path = tmp_path / "a.bin"
+    path.touch()
+    os.truncate(path, 2**40)
+    state = _loader(path, 4096).state_dict()
+    assert state["dataset_length"] == 2**27 - 1
+    with path.open("r+b") as file:
+        file.seek(-2, os.SEEK_END)
+        file.write(b"\7\0")
+    with pytest.raises(ValueError, match=r"a\.bin differ"):
+        _loader(path, 4096).load_state_dict(state)
+    path.unlink()
+
+
+def test_a_bucket_gives_the_same_batches_fetches_each_once_and_may_fail(tmp_path, bucket, proxy):
+    megatron(tmp_path / "a.bin"), llmc(tmp_path / "b.bin", IDS[::-1])
+    for path in tmp_path.iterdir():
+        client().put_object(Bucket=bucket, Key=f"t/{path.name}", Body=path.read_bytes())
+    local, remote = Tokens(tmp_path, 40), Tokens(f"s3://{bucket}/t/*.bin", 40)
+    options = {"shuffle": True, "seed": 0}
+    wanted = [torch.cat(list(loader)) for loader in on_each_rank(3, local, 6, **options)]
+    proxy.requests.clear()
+    for workers, loader, batches in zip((0, 2, 0), range(3), wanted, strict=True):
+        loader = Loader(remote, 6, rank=loader, world_size=3, num_workers=workers, **options)
+        assert torch.equal(torch.cat(list(loader)), batches)
+    assert sum(request.received for request in proxy.requests) == len(local) * 41 * 2
+
+    faults = iter([503, "cut", "reset"])
+    proxy.fault = lambda request: next(faults, None)
+    loader, moved = Loader(remote, 6, **options), Loader(local, 6, **options)
+    assert torch.equal(next(loader.steps()), next(moved.steps()))
+    moved.load_state_dict(loader.state_dict())
+    eventually(lambda: all(thread.name != "tk-tokens" for thread in threading.enumerate()))
+
+    client().put_object(Bucket=bucket, Key="t/a.bin", Body=bytes(2000))
+    with pytest.raises(ValueError, match=f"s3://{bucket}/t/a.bin has changed"):
+        list(loader)
