@@ -41,6 +41,7 @@ nav:
       - randomness.md
       - data.md
       - large-data.md
+      - files.md
       - parallel.md
       - meshes.md
       - checkpoints.md
@@ -56,6 +57,7 @@ nav:
   - Benchmarks:
       - benchmarks/index.md
       - benchmarks/data.md
+      - benchmarks/files.md
       - benchmarks/dist.md
       - benchmarks/meshes.md
       - benchmarks/ckpt.md

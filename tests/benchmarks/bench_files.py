@@ -230,6 +230,7 @@ def waits(url, cache, workers, ahead):
 def latency(root):
     print("\nA loop of 50 ms steps, 100 ms added to each request, no cached blocks")
     with in_minio(write(root / "tar", "tar")) as (url, proxy):
+        Files(url, cache=root / "cache")
         proxy.fault = lambda request: time.sleep(0.1)
         for name, workers, ahead in [
             ("no workers, without reading ahead", 0, False),
@@ -266,7 +267,7 @@ def memory(root):
 
 
 def shuffle(root):
-    shards, each, batch, classes = 256, 500, 768, 1000
+    shards, each, batch, classes = 512, 64, 768, 1000
     paths, total = write(root / "sorted", "tar", shards, each, size=1), shards * each
     steps = 20
     orders = {

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import errno
 import fcntl
+import gc
 import os
 import pickle
 import random
@@ -175,6 +176,22 @@ def test_finished_blocks_are_closed(tmp_path, monkeypatch):
     dataset = Files(write_shards(tmp_path, "jsonl.gz", [10] * 30))
     assert ids(dataset) == list(range(300))
     assert [block for block in range(30) if block in dataset._rows._shelf] == [26, 27, 28, 29]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_unpacking_leaves_nothing_for_the_garbage_collector(tmp_path, suffix):
+    """Training scripts often turn it off."""
+    paths, folder = write_shards(tmp_path, suffix, [2] * 4), tmp_path / "cache"
+    ids(Files(paths, cache=folder))  # For the imports.
+    dataset = Files(paths, cache=folder)
+    shutil.rmtree(folder)
+    gc.collect()
+    gc.disable()
+    try:
+        assert ids(dataset) == list(range(8))
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
 
 
 def test_reading_blocks_for_single_samples_is_reported_once(tmp_path, monkeypatch, caplog):

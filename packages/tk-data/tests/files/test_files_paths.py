@@ -105,7 +105,7 @@ def test_bad_paths(tmp_path):
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, suffix, module, extra):
     write_shards(tmp_path, suffix, [1])
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf"pip install 'tk-data\[{extra}\]'"):
+    with pytest.raises(ImportError, match=f"`pip install {module}`.* extra `{extra}`"):
         Files(tmp_path)
 
 

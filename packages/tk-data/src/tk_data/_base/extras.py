@@ -3,11 +3,14 @@
 import importlib
 from typing import Any
 
+_PACKAGES = {"fsspec": "fsspec", "parquet": "pyarrow", "s3": "boto3", "zstd": "zstandard"}
+
 
 def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"{purpose} needs {error.name}: pip install 'tk-data[{extra}]'", name=error.name
+            f"{purpose} needs `pip install {_PACKAGES[extra]}`, or tk-data's extra `{extra}`.",
+            name=error.name,
         ) from error

@@ -30,11 +30,12 @@ def retry(store: Store, url: str, request: Callable[[], T]) -> T:
 
 class Tries:
     def __init__(self, store: Store) -> None:
-        self._store, self._failures, self._latest = store, 0, ""
+        self._store, self._latest = store, [""]
         self.succeeded()
 
     def succeeded(self) -> None:
-        self._failures, self._wait = 0, Wait(lambda: self._latest)
+        latest = self._latest  # Not through `self`, or each read would leave a cycle behind.
+        self._failures, self._wait = 0, Wait(lambda: latest[0])
 
     def failed(self, error: Exception, task: str) -> None:
         """Pause before the next try, or raise if there is to be none."""
@@ -47,7 +48,7 @@ class Tries:
         self._failures += 1
         if self._failures >= _TRIES:
             raise StoreError(f"Cannot {task} in {_TRIES} tries. The last gave {cause}") from error
-        self._latest = f"a try to {task} to succeed; the last gave {cause}"
+        self._latest[0] = f"a try to {task} to succeed; the last gave {cause}"
         pause = _FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1)
         # Ranks must not all come back at once, and the global generators belong to the sample.
         pause *= 0.75 + os.urandom(1)[0] / 512

@@ -98,7 +98,8 @@ class _Layout:
         with _naming(f"The footer of {file.url}, from byte {file.size - len(footer)},"):
             source = _arrow("pyarrow").BufferReader(_MAGIC + footer)
             self.metadata = _arrow("pyarrow.parquet").read_metadata(source)
-            schema = self.metadata.schema.to_arrow_schema()
+            # `metadata.schema` makes a cycle, which keeps each footer until a garbage collection.
+            schema = _arrow("pyarrow.parquet").ParquetSchema(self.metadata).to_arrow_schema()
         if missing := [name for name in columns or () if name not in schema.names]:
             raise DataError(f"{file.url} has no column {missing[0]!r}, only {schema.names}.")
         if len(set(schema.names)) < len(schema.names):
