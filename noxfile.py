@@ -51,7 +51,7 @@ def site_packages(environment):
 
 
 def install(session, *arguments):
-    session.run("python", *PIP_INSTALL, *map(str, arguments), silent=True)
+    session.run_install("python", *PIP_INSTALL, *map(str, arguments), silent=True)
 
 
 def share(session, name, wanted, below=()):
@@ -61,9 +61,9 @@ def share(session, name, wanted, below=()):
     with home.with_name(f"{home.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Another nox may be installing it.
         if not stamp.exists() or stamp.read_text().splitlines() != wanted:
-            session.run(sys.executable, "-m", "venv", str(home), external=True)
+            session.run_install(sys.executable, "-m", "venv", str(home), external=True)
             (site_packages(home) / "shared.pth").write_text("\n".join(map(str, below)))
-            session.run(python, *PIP_INSTALL, *wanted, external=True, silent=True)
+            session.run_install(python, *PIP_INSTALL, *wanted, external=True, silent=True)
             stamp.write_text("\n".join(wanted))
     (site_packages(session.virtualenv.location) / f"{name}.pth").write_text(
         f"{site_packages(home)}\n"
@@ -87,7 +87,7 @@ def wheel(session, package):
     if not folder.exists():
         with session.chdir(ROOT / "packages" / package):
             build = ["python", "-m", "hatchling", "build", "-t", "wheel", "-d", str(folder)]
-            session.run(*build, env={"TK_PINS": "1"}, silent=True, log=False)
+            session.run_install(*build, env={"TK_PINS": "1"}, silent=True, log=False)
     return next(folder.glob("*.whl"))
 
 
