@@ -135,6 +135,21 @@ def cores() -> int:
     return min(usable or 1, 8)
 
 
+def _work_off(
+    queue: deque[Job], function: Callable[[Job], object], failures: list[BaseException]
+) -> None:
+    """Take jobs until none is left, or one has failed in any thread."""
+    while not failures:
+        try:
+            job = queue.popleft()
+        except IndexError:
+            return
+        try:
+            function(job)
+        except BaseException as error:
+            failures.append(error)
+
+
 def run_all(function: Callable[[Job], object], jobs: Iterable[Job], threads: int) -> None:
     """Call `function` on each job, and raise the first failure once every thread has stopped.
 
@@ -145,15 +160,7 @@ def run_all(function: Callable[[Job], object], jobs: Iterable[Job], threads: int
     failures: list[BaseException] = []
 
     def work() -> None:
-        while not failures:
-            try:
-                job = queue.popleft()
-            except IndexError:
-                return
-            try:
-                function(job)
-            except BaseException as error:
-                failures.append(error)
+        _work_off(queue, function, failures)
 
     helpers = [Task(work, "helper") for _ in range(min(threads, len(queue)) - 1)]
     try:
@@ -180,15 +187,7 @@ def run_requests(function: Callable[[Job], object], jobs: Iterable[Job], threads
 
     def work() -> None:
         _requests.called_off = lambda: bool(failures) or outer()
-        while not failures:
-            try:
-                job = queue.popleft()
-            except IndexError:
-                return
-            try:
-                function(job)
-            except BaseException as error:
-                failures.append(error)
+        _work_off(queue, function, failures)
 
     helpers = [Task(work, "request") for _ in range(min(threads, len(queue)))]
     try:
