@@ -4,6 +4,7 @@ The environments borrow third-party packages from this one. They get no index at
 install that asked one for a tk name would fail.
 """
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -105,6 +106,11 @@ def test_path_brings_all_seven_and_a_reinstall_shows_an_edit(environment, checko
     assert (environment.site / "tk_log/_edit.py").exists()
 
 
+def extras_of(wheel):
+    [distribution] = importlib.metadata.distributions(path=[str(wheel)])
+    return {requirement for requirement in distribution.requires if "extra ==" in requirement}
+
+
 def test_released_wheels_hold_no_path_and_train(environment, checkout, tmp_path):
     dist = tmp_path / "dist"
     for name in SEVEN:
@@ -116,6 +122,8 @@ def test_released_wheels_hold_no_path_and_train(environment, checkout, tmp_path)
         with zipfile.ZipFile(wheel) as archive:
             assert f"{module}/py.typed" in archive.namelist()
             assert b"file:" not in archive.read(f"{module}-{version}.dist-info/METADATA")
+    extras = {wheel.name.split("-")[0]: extras_of(wheel) for wheel in dist.iterdir()}
+    assert extras.pop("tk_all") == set().union(*extras.values()) > {"boto3>=1.36; extra == 's3'"}
     assert environment.install("--find-links", dist, "tk-all") == SEVEN
     environment.check_training()
 

@@ -64,7 +64,8 @@ def _make() -> Any:
         import botocore.exceptions
         import botocore.session
     except ImportError as error:
-        raise ImportError("An s3:// URL needs boto3: pip install 'tk-ckpt[s3]'.") from error
+        advice = "Run `pip install boto3`, or depend on the extra tk-ckpt[s3]."
+        raise ImportError(f"An s3:// URL needs boto3. {advice}") from error
     session = botocore.session.get_session()
     # botocore's retries draw from Python's global generator, which is part of a run's state.
     # As the session's default, this also holds for the clients that fetch credentials.
