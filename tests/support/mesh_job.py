@@ -295,7 +295,9 @@ def _train_on(mesh, **options):
     model, group = Mlp().to(device := mesh.device_type), mesh.get_group()
     for module in *model.blocks, model:
         fully_shard(module, mesh=mesh, **options)
-    optimizer = tk.build_optimizer(model, {"lr": 1e-2, "weight_decay": 0.1})
+    # A simulated GPU runs the CPU's fused kernel, whose rounding tk corrects only on the CPU.
+    fused = device == "cpu" or "offload_policy" in options
+    optimizer = tk.build_optimizer(model, {"lr": 1e-2, "weight_decay": 0.1, "fused": fused})
     loader = tk.Loader(samples(), 12, micro_batch_size=2, device=device, group=group)
     for micro_batches in loader.steps(4):
         loop = tk.accumulate(model, micro_batches, weight=count_targets, group=group)
