@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent
 SIX = ["tk-seed", "tk-dist", "tk-ckpt", "tk-optim", "tk-log", "tk-data"]
 SHARED = ["torch", "torchvision", "numpy", "hatchling"]
 SHARED += ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
-PIP_INSTALL = ["-m", "pip", "install", "--quiet", "--no-compile", "--disable-pip-version-check"]
+PIP_OPTIONS = ["--quiet", "--no-compile", "--disable-pip-version-check"]
 QUICK_START = ROOT / "tests/support/quick_start.pth"
 SIMULATOR = ["python", "tests/support/simulated_gpus"]
 NO_TESTS = 5  # pytest's exit code when it selects nothing.
@@ -50,8 +50,9 @@ def site_packages(environment):
     return Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
 
 
-def install(session, *arguments):
-    session.run_install("python", *PIP_INSTALL, *map(str, arguments), silent=True)
+def install(session, *arguments, into=()):
+    pip = ["python", "-m", "pip", *into, "install", *PIP_OPTIONS]
+    session.run_install(*pip, *map(str, arguments), silent=True)
 
 
 def share(session, name, wanted, below=()):
@@ -61,9 +62,11 @@ def share(session, name, wanted, below=()):
     with home.with_name(f"{home.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Another nox may be installing it.
         if not stamp.exists() or stamp.read_text().splitlines() != wanted:
-            session.run_install(sys.executable, "-m", "venv", str(home), external=True)
+            session.run_install(
+                sys.executable, "-m", "venv", "--without-pip", str(home), external=True
+            )
             (site_packages(home) / "shared.pth").write_text("\n".join(map(str, below)))
-            session.run_install(python, *PIP_INSTALL, *wanted, external=True, silent=True)
+            install(session, *wanted, into=["--python", python])
             stamp.write_text("\n".join(wanted))
     (site_packages(session.virtualenv.location) / f"{name}.pth").write_text(
         f"{site_packages(home)}\n"
@@ -97,15 +100,11 @@ def install_all(session, *others, pins=(), quick_start=True):
     install(session, "--no-index", wheel(session, "tk-all"))  # Its pins must never reach an index.
 
 
-def share_libraries(session):
-    """Let the session see every extra, and all that the tests across packages use."""
+def install_together(session):
+    """Install all seven, with every extra and all that the tests across packages use."""
     wanted = [requirement for name in SIX for requirement in third_party(name)]
     wanted += requirements(*(f"tests/{name}" for name in ["integration", "gpu", "hub"]))
     share(session, "libraries", sorted(set(wanted)), below=[share_torch(session)])
-
-
-def install_together(session):
-    share_libraries(session)
     install(session, "--no-index", *(wheel(session, package) for package in [*SIX, "tk-all"]))
 
 
@@ -133,8 +132,8 @@ def lint(session):
 @nox.session(tags=SIX)
 def types(session):
     """Run mypy on the source."""
-    share_libraries(session)
-    install(session, "mypy")
+    share_torch(session)
+    install(session, "mypy", *(requirement for name in SIX for requirement in third_party(name)))
     session.run("mypy", *map(str, sorted(ROOT.glob("packages/*/src/tk_*"))))
 
 

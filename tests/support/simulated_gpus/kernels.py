@@ -20,6 +20,8 @@ NATIVE = ("empty", "resize", "set_", "record_stream", "is_pinned", "_pin_memory"
 NATIVE += ("_local_scalar_dense", "_efficientzerotensor", "_nested", "_fused_sdp", "_to_sparse")
 # Operators that may be given CPU tensors, of indices or lengths, beside CUDA tensors.
 TAKE_CPU_TENSORS = ("index.", "_index_put_impl_", "_ctc_loss", "_foreach_addc")
+# Operators whose overload for two tensors refuses a Python number.
+TAKE_NUMBERS = ("bitwise", "remainder", "fmod", "copysign")
 # On a GPU the host waits for these, to learn the result or its shape.
 SYNCHRONIZING = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -135,6 +137,8 @@ def _run(name, *args, **kwargs):
         torch.cuda.current_stream(gpu).synchronize()
     if draws:
         on_cpu[1]["generator"] = _cpu_generator(kwargs.get("generator"), gpu)
+    if name.startswith(TAKE_NUMBERS):
+        operator = operator.overloadpacket  # A wrapped number reaches Python as a plain one.
     return call.lift(operator(*on_cpu[0], **on_cpu[1]), gpu)
 
 
