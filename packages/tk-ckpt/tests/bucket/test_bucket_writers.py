@@ -89,7 +89,6 @@ def _cases(proxy, url, numbers, prepare, sample):
 
 
 @pytest.mark.sweep
-@pytest.mark.timeout(3600)  # The full sweep starts some hundred jobs.
 @pytest.mark.parametrize("earlier", [0, 1], ids=["first save", "later saves"])
 def test_a_kill_at_any_request_leaves_a_whole_checkpoint_and_blocks_nobody(proxy, url, earlier):
     numbers = [1, 2] if earlier else [1]  # Step 1 is then saved again.
@@ -113,7 +112,6 @@ def test_a_kill_at_any_request_leaves_a_whole_checkpoint_and_blocks_nobody(proxy
 
 
 @pytest.mark.sweep
-@pytest.mark.timeout(3600)  # The full sweep starts some hundred jobs.
 def test_a_job_that_is_frozen_at_any_request_cannot_harm_the_one_that_replaces_it(proxy, url):
     def prepare(place):
         save_steps(place, 1, size=SIZE)
