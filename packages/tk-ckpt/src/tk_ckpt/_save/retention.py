@@ -71,6 +71,8 @@ class Retention:
 
     def best_step(self) -> int | None:
         """Return the sound checkpoint with the best metric; the earliest of equals."""
+        if self.best is None:
+            return None
         return next(
             (s for s in self._ranking(self._store.steps()) if self._is_sound(s, True)), None
         )

@@ -40,6 +40,7 @@ class _Save:
     metrics: dict[str, Any] = field(default_factory=dict)
     superseded: list[int] = field(default_factory=list)
     problem: Exception | None = None  # Why the snapshot failed.
+    again: bool = False  # Whether it replaces a checkpoint of its step.
     committed: bool = False
 
 
@@ -58,6 +59,7 @@ class Writer:
         self._task: Task[None] | None = None
         self._storage_call: Task[Any] | None = None
         self._awaited = False  # Whether the training thread is waiting for the write.
+        self._tidy = False  # Whether the folder is known to hold no unfinished work.
         self._failure: BaseException | None = None
         self._refusal: RuntimeError | None = None
 
@@ -149,6 +151,7 @@ class Writer:
         if not self._store.lock(wait=True):
             return
         self._retention.forget()
+        self._tidy = False
         # A job holds no lock from its restore until its first step, which can take minutes.
         steps = self._store.steps()
         if self.rewound is not None and steps and steps[-1] < self.rewound[0]:
@@ -164,7 +167,9 @@ class Writer:
     def _prepare(self, save: _Save) -> Draft:
         """On rank 0: check that the step may be saved, and make a place for the files."""
         self._lock()
-        self._store.discard_drafts()
+        if not self._tidy:
+            self._store.discard_drafts()
+        self._tidy = False
         steps = self._store.steps()
         if self.rewound is not None and self.rewound[0] <= save.step:
             save.superseded = [step for step in self.rewound[1] if step in steps]
@@ -176,7 +181,8 @@ class Writer:
                 "saved since, so start it again. To go back to an earlier checkpoint, run "
                 "`tk-ckpt rollback`. For a new run, use another folder."
             )
-        if save.step in staying and not save.metrics:
+        save.again = save.step in staying
+        if save.again and not save.metrics:
             save.metrics = self._retention.metrics(save.step) or {}
         return self._store.begin(save.step)
 
@@ -199,7 +205,8 @@ class Writer:
 
         try:
             self.outcome = self._ranks.meet(write, commit, discard)
-            self.rewound = None
+            # A deletion may leave files that a reader has open, for the next save to remove.
+            self.rewound, self._tidy = None, self._retention.keep is None and not save.again
         except BaseException as error:
             what = "was saved, but then" if save.committed else "was not saved"
             logger.error("The checkpoint of step %d %s: %s", save.step, what, error)
