@@ -1,6 +1,7 @@
 """Facts about tensors: their bytes, their layout, and the part of them that a rank holds."""
 
 import ctypes
+import functools
 import math
 import sys
 from collections.abc import Hashable, Sequence
@@ -42,6 +43,7 @@ class Box(NamedTuple):
         return tuple(slice(start - base, start - base + size) for start, size, base in sides)
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -75,6 +77,8 @@ def with_order(tensor: torch.Tensor, order: tuple[int, ...] | None) -> torch.Ten
 
 
 def is_dtensor(value: object) -> bool:
+    if type(value) is torch.Tensor:
+        return False
     # Importing DTensor takes a second, and nobody holds one before that.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
@@ -82,6 +86,8 @@ def is_dtensor(value: object) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """Return the memory that this rank holds of a tensor, outside autograd."""
+    if type(tensor) is torch.Tensor and not tensor.requires_grad:
+        return tensor
     held: torch.Tensor = local_shard(tensor) if is_dtensor(tensor) else tensor
     return held.detach() if held.requires_grad or type(held) is not torch.Tensor else held
 
@@ -136,7 +142,7 @@ def describe(tensor: torch.Tensor) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "dtype": dtype_name(held.dtype),
         "shape": list(tensor.shape),
-        "device": held.device.type,
+        "device": "cpu" if held.is_cpu else held.device.type,
     }
     # A DTensor's own strides are the same on all ranks; those of a thin shard are not.
     if order := dim_order(tensor):

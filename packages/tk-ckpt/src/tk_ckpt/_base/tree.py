@@ -6,6 +6,8 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 from tk_ckpt._base import records
 
 Place = tuple[Any, ...]  # An entry's name, then the keys and indices below it.
@@ -18,7 +20,8 @@ SEQUENCES = frozenset({list, tuple, deque})
 
 def label(place: Place) -> str:
     """Return a name such as `optimizer/state/0/exp_avg`."""
-    return "/".join(map(str, place)).encode(errors="backslashreplace").decode()
+    text = "/".join(map(str, place))
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def listing(items: Iterable[object], most: int = 5) -> str:
@@ -78,7 +81,9 @@ def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
         return
     check_depth(place)
     for key, item in items:
-        if type(item) not in ATOMS:
+        if type(item) is Tensor:  # By far the commonest leaf, and a generator for each is slow.
+            yield (*place, key), item
+        elif type(item) not in ATOMS:
             yield from leaves(item, (*place, key))
 
 
@@ -89,7 +94,9 @@ def map_leaves(function: Callable[[Place, Any], Any], value: Any, place: Place =
         return value if type(value) in ATOMS else function(place, value)
     check_depth(place)
     changes = {
-        key: map_leaves(function, item, (*place, key))
+        key: function((*place, key), item)
+        if type(item) is Tensor
+        else map_leaves(function, item, (*place, key))
         for key, item in items
         if type(item) not in ATOMS
     }

@@ -28,6 +28,7 @@ ABSENT = object()  # The value of an entry on a rank whose state lacked it.
 _SEAL = b'{"checksum": "%s",\n'
 _SEAL_BYTES = len(_SEAL % bytes(16))
 _HEAD_SEAL = b'"head_checksum": "%s",\n'
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _VERSIONS = range(1, VERSION + 1)
 _NOTE_TYPES = {
     **{"class": str, "attributes": dict, "in_place": bool, "first_rates": list},
@@ -52,6 +53,8 @@ class NewerFormatError(ValueError):
 
 
 def checksum(data: bytes | memoryview) -> str:
+    if len(data) < 65536:
+        return xxhash.xxh3_64_hexdigest(data)
     digest = xxhash.xxh3_64()
     digest.update(data)  # Unlike the one-call form, this releases the interpreter lock.
     return digest.hexdigest()
@@ -66,7 +69,7 @@ def seal(fields: dict[str, Any]) -> bytes:
     for name, value in {"format": "tk-ckpt", "format_version": VERSION, **fields}.items():
         if name == "files":
             body += _HEAD_SEAL % checksum(body).encode()
-        body += f'"{name}": {json.dumps(value, separators=(",", ":"), allow_nan=False)},\n'.encode()
+        body += f'"{name}": {_to_json(value)},\n'.encode()
     body = body.removesuffix(b",\n") + b"}\n"
     if _SEAL_BYTES + len(body) > MAX_BYTES:
         raise ValueError(

@@ -183,7 +183,7 @@ class Encoder:
         return {"ndarray": {"tensor": name}, "descr": descr, "shape": list(array.shape)}
 
     def _add(self, tensor: torch.Tensor, place: Place) -> str:
-        if torch.nn.parameter.is_lazy(tensor):
+        if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
             raise _refusal(place, "a lazy module's parameter that has no shape yet")
         held = local(tensor)
         if type(held) is not torch.Tensor:
@@ -191,13 +191,13 @@ class Encoder:
         if held.layout != torch.strided or held.is_quantized or held.is_nested or held.is_meta:
             raise _refusal(place, "a quantized, nested, MKL-DNN or meta tensor")
         tie = identity(tensor)
-        if tie not in self._names:
+        if (name := self._names.get(tie)) is None:
             name = label(place)
             while name in self.tensors or name == "__metadata__":  # safetensors reserves that.
                 name += "~"
             self._names[tie] = name
             self.tensors[name] = tensor
-        return self._names[tie]
+        return name
 
 
 def decode(node: Any, find: Find, join: Join | None = None, depth: int = 0) -> Any:

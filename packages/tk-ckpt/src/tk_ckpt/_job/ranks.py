@@ -9,6 +9,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 from datetime import timedelta
+from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -189,8 +190,9 @@ class Ranks:
         if self._votes is None:
             return
         # When all ranks are leaving, let the slowest reach the same point first.
-        if self._pending:
-            self._pending[0].wait(_GRACE_SECONDS)
+        deadline = monotonic() + _GRACE_SECONDS
+        while self._pending and not self._pending[0].wait() and monotonic() < deadline:
+            pass
         trees = self._votes, self._meetings
         for tree in trees:
             tree.hang_up()

@@ -197,6 +197,6 @@ def _header(parts: list[Part]) -> bytes:
             "data_offsets": (end, end + data.nbytes),
         }
         end += data.nbytes
-    text = json.dumps(fields, separators=(",", ":")).encode()
+    text = json.dumps(fields, separators=(",", ":"), check_circular=False).encode()
     text += b" " * (-(8 + len(text)) % 64)
     return len(text).to_bytes(8, "little") + text

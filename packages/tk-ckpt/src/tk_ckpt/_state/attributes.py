@@ -66,9 +66,13 @@ def owners(obj: Any, parameters: Sequence[Any], empty: bool) -> dict[str, Owner]
     """
     found = {}
     if isinstance(obj, nn.Module):
+        kinds: dict[type, tuple[bool, bool]] = {}
         for path, part in modules.named_parts(obj):
-            whole = empty or metrics.is_metric(part) or metrics.is_collection(part)
-            if whole or not path or not is_from_torch_or_tk(part):
+            if (kind := kinds.get(type(part))) is None:
+                whole = empty or metrics.is_metric(part) or metrics.is_collection(part)
+                kind = kinds[type(part)] = whole, whole or not is_from_torch_or_tk(part)
+            whole, searched = kind
+            if searched or not path:
                 found[path] = Owner(part, whole)
     elif isinstance(obj, Optimizer):
         for path, part in optimizers.family(obj).items():

@@ -1,7 +1,7 @@
 """Modules: their keys without wrappers, and whether a saved state fits."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from tk_ckpt._state import fixes
 
 # The norm layers override loading only to upgrade keys from before torch 1.0.
 _STOCK = {f"torch.nn.modules.{name}" for name in ("module", "batchnorm", "instancenorm")}
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def _wrapped_name(module: nn.Module | None) -> str | None:
     """Return the attribute under which a wrapper holds its model. It goes by type, not by name."""
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, _PARALLEL):
         return "module"
     return _torch.compiled_attribute(module)
 
@@ -28,6 +29,17 @@ def unwrap(module: nn.Module) -> nn.Module:
     while name := _wrapped_name(module):
         module = getattr(module, name)
     return module
+
+
+def _one_of_each_class(root: nn.Module) -> Iterable[nn.Module]:
+    """It takes a fraction of the time of `modules()`, which also builds each one's name."""
+    found, seen = [root], {id(root)}
+    for module in found:
+        for _, child in _torch.submodules(module).items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return {type(module): module for module in found}.values()
 
 
 def _saved_key(root: nn.Module, key: str) -> str:
@@ -58,7 +70,7 @@ def state_dict(module: nn.Module, **options: Any) -> Any:
     """Return the module's state dict as it would be without DDP and `torch.compile`."""
     module = unwrap(module)
     state = module.state_dict(**options)
-    if not any(map(_wrapped_name, module.modules())):
+    if not any(map(_wrapped_name, _one_of_each_class(module))):
         return state
     return _renamed(state, lambda key: _saved_key(module, key))
 
@@ -76,7 +88,8 @@ def named_parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield a module and those in it, less wrappers, each with the prefix of its keys."""
     module = unwrap(module)
     parts = list(module.named_modules())
-    wrapped = any(_wrapped_name(part) or _torch.checkpointed(part) is not None for _, part in parts)
+    samples = {type(part): part for _, part in parts}.values()
+    wrapped = any(_wrapped_name(part) or _torch.checkpointed(part) is not None for part in samples)
     for name, part in parts:
         prefix = f"{name}." if name else ""
         if not wrapped:
