@@ -1,6 +1,6 @@
 """Checkpoints of a 124-million-parameter transformer with AdamW (1.5 GB), beside the peers.
 
-Parts: block, durable, restore, idle, scale. Files go to the temporary folder (TMPDIR).
+Parts: block, durable, restore, idle, scale, small. Files go to the temporary folder (TMPDIR).
 """
 
 import ctypes
@@ -186,10 +186,39 @@ def scale(root):
         print("".join(f"{duration(value):>12}" for value in times), f"{added / 1e6:8.0f} MB")
 
 
-def measure_size(directory, count, numbers):
+def small(root):
+    """50,000 tensors of 1 kB: each in a module of its own, and as a dict."""
+    model = many_layers(50_000, 256)
+    for name, value, export in [
+        ("modules", model, nn.Module.state_dict),
+        ("a dict", dict(model.state_dict()), dict),
+    ]:
+        times, path = {}, root / f"{name}.pt"
+        with Checkpointer(root / name, {"x": value}) as checkpoints:
+            for what, call in {
+                "torch.save": lambda: torch.save(export(value), path),  # noqa: B023
+                "save, blocked": lambda: checkpoints.save(1),
+                "save, the rest": checkpoints.wait,
+                "torch.load": lambda: torch.load(path),  # noqa: B023
+                "restore": checkpoints.restore,
+            }.items():
+                start = time.process_time()
+                call()
+                times[what] = time.process_time() - start
+        print(f"\n50,000 small tensors in {name}: CPU time")
+        for what, seconds in times.items():
+            print(f"  {what:16}{duration(seconds):>10}", flush=True)
+
+
+def many_layers(count, numbers):
     model = nn.Sequential(*(nn.Module() for _ in range(count)))
     for layer in model:
         layer.weight = nn.Parameter(torch.ones(numbers))
+    return model
+
+
+def measure_size(directory, count, numbers):
+    model = many_layers(count, numbers)
     before, times = psutil.Process().memory_info().rss, []
     with Checkpointer(directory, {"model": model}, keep=None) as checkpoints:
         for step in range(3):
@@ -207,7 +236,7 @@ def measure_size(directory, count, numbers):
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.distributed")
     describe_machine()
-    parts = {part.__name__: part for part in (block, durable, restore, idle, scale)}
+    parts = {part.__name__: part for part in (block, durable, restore, idle, scale, small)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))

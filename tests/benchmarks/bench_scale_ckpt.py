@@ -111,11 +111,15 @@ class ReadingPlan:
 
     def __init__(self, state, source):
         for name in state:
-            for _, leaf in leaves(source.value(name, here.rank)):
-                if isinstance(leaf, Stored):
-                    size, start = shard(leaf.shape) if leaf.record.sharding else (None, None)
-                    source.request(leaf, size and Box(start, size))
+            for leaf in stored_in(source.value, name, here.rank * (name == "generator")):
+                size, start = shard(leaf.shape) if leaf.record.sharding else (None, None)
+                source.request(leaf, size and Box(start, size))
         self.load_what_can_fail = self.load_the_rest = self.devices = list
+
+
+@functools.cache
+def stored_in(value_of, name, rank):
+    return [leaf for _, leaf in leaves(value_of(name, rank)) if isinstance(leaf, Stored)]
 
 
 def shard(shape, *mesh_and_placements):
@@ -229,22 +233,20 @@ def measure(size, directory):
         assert ranks[rank].restore() == 1
 
     def vote(rank):
-        ranks[rank].maybe_save(2)
+        ranks[rank].maybe_save(0)
         ranks[rank]._session.ranks.tally()
 
     with simulation(training):
-        made, saved, restored, voted = (on_all_ranks(size, f) for f in (make, save, restore, vote))
+        yield "Sockets of a rank, at most", max(on_all_ranks(size, make)["sockets"].values())
+        yield "Hops in a row for a vote", max(on_all_ranks(size, vote)["hops"].values())
+        yield "Rank 0's CPU time in a save (s)", on_all_ranks(size, save)["seconds"][0]
+        [manifest] = directory.glob("step-*/manifest.json")
+        yield "The manifest (MB)", manifest.stat().st_size / 1e6
+        restored = on_all_ranks(size, restore)
+        yield "Rank 0's CPU time in a restore (s)", restored["seconds"][0]
+        yield "Bytes that rank 0 sends in a restore (MB)", restored["bytes"][0] / 1e6
+        yield "Files that a rank opens in a restore, at most", max(restored["files"].values())
         on_all_ranks(size, lambda rank: ranks.pop(rank).__exit__(None))
-    [manifest] = directory.glob("step-*/manifest.json")
-    return {
-        "Rank 0's CPU time in a save (s)": saved["seconds"][0],
-        "Rank 0's CPU time in a restore (s)": restored["seconds"][0],
-        "Bytes that rank 0 sends in a restore (MB)": restored["bytes"][0] / 1e6,
-        "Files that a rank opens in a restore, at most": max(restored["files"].values()),
-        "Sockets of a rank, at most": max(made["sockets"].values()),
-        "Hops in a row for a vote": max(voted["hops"].values()),
-        "The manifest (MB)": manifest.stat().st_size / 1e6,
-    }
 
 
 def stop(failure):
@@ -256,6 +258,7 @@ def stop(failure):
 if __name__ == "__main__":
     describe_machine()
     gc.disable()
+    sys.setswitchinterval(1)  # Or threads that wait for the interpreter lock would keep waking.
     threading.excepthook = stop
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -263,7 +266,7 @@ if __name__ == "__main__":
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
         with tempfile.TemporaryDirectory() as directory:
             print(f"\n{size} simulated ranks")
-            for what, figure in measure(size, Path(directory)).items():
+            for what, figure in measure(size, Path(directory)):
                 print(f"  {what:48}{figure:8.3g}", flush=True)
         dist.destroy_process_group()
         gc.collect()
