@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import shutil
+import signal
 import sys
 import sysconfig
 import tempfile
@@ -21,6 +22,9 @@ QUICK_START = ROOT / "tests/support/quick_start.pth"
 SIMULATOR = ["python", "tests/support/simulated_gpus"]
 NO_TESTS = 5  # pytest's exit code when it selects nothing.
 WHEELS = tempfile.TemporaryDirectory(prefix="tk-wheels-")
+
+# A shell's background job ignores SIGINT, and the tests of Ctrl-C would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 nox.needs_version = ">=2024.4.15"
 nox.options.reuse_venv = "never"  # pip would keep an older wheel of the same version.
