@@ -127,11 +127,12 @@ class Slurm:
         return self.state(job)
 
     def requeue(self, job):
-        """Stop a running job as preemption does, and let it start again as soon as it can."""
+        """Stop a running job as preemption does. It starts again once its credential has expired.
+
+        Do not force an earlier start: a node refuses a credential from the second in which it
+        revoked the old one, and the job fails.
+        """
         self.run("scontrol", "requeue", job)
-        self.until(lambda: self.state(job) != "COMPLETING", f"job {job} to stop")
-        # This fails, harmlessly, if the job has started again already.
-        self.run("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
 
     def until(self, condition, what, timeout=120, pause=0.1):
         """Wait until `condition()` is true, or fail with the end of the cluster's log."""

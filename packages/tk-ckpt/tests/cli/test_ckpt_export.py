@@ -199,9 +199,10 @@ def _extra_megabytes(*arguments):
         return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = status("VmRSS")
+    before = status("RssAnon")
     export(*arguments)
-    return status("VmHWM") - before
+    # A fork maps torch's code anew as it runs it, in amounts that vary with the page cache.
+    return status("VmHWM") - status("RssFile") - status("RssShmem") - before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -53,9 +53,12 @@ def write_safetensors(
     with durable_file(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for key in keys:
-            for chunk in _chunks(reader, tensors[key]):
-                converted = _convert(key, chunk, exported_dtype(tensors[key], dtype))
-                file.write(memory(converted))
+            for box in _chunks(tensors[key]):
+                chunk = reader.request(tensors[key], box)
+                reader.read()
+                chunk = _convert(key, chunk, exported_dtype(tensors[key], dtype))
+                file.write(memory(chunk))
+                del chunk  # So that the next one can take its memory.
 
 
 @contextlib.contextmanager
@@ -84,20 +87,17 @@ def _describe(key: str, stored: Stored, dtype: torch.dtype | None) -> dict[str, 
     return {"dtype": _CODES[name], "shape": shape}
 
 
-def _chunks(reader: Reader, stored: Stored) -> Iterator[torch.Tensor]:
-    """Yield a tensor a few rows at a time."""
-    boxes = [whole := Box.whole(stored.shape)]
-    if stored.record.nbytes > _CHUNK_BYTES:
-        count = stored.shape[0]
-        rows = max(1, count * _CHUNK_BYTES // stored.record.nbytes)
-        boxes = [
-            Box((first, *whole.start[1:]), (min(rows, count - first), *whole.shape[1:]))
-            for first in range(0, count, rows)
-        ]
-    for box in boxes:
-        chunk = reader.request(stored, box)
-        reader.read()
-        yield chunk
+def _chunks(stored: Stored) -> list[Box]:
+    """Cut a tensor into parts of a few rows."""
+    whole = Box.whole(stored.shape)
+    if stored.record.nbytes <= _CHUNK_BYTES:
+        return [whole]
+    count = stored.shape[0]
+    rows = max(1, count * _CHUNK_BYTES // stored.record.nbytes)
+    return [
+        Box((first, *whole.start[1:]), (min(rows, count - first), *whole.shape[1:]))
+        for first in range(0, count, rows)
+    ]
 
 
 def _convert(key: str, chunk: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
