@@ -46,7 +46,9 @@ def test_the_tree_holds_each_rank_once_in_few_levels(size, levels):
 
 
 def _sockets():
-    return len(psutil.Process().net_connections("tcp"))
+    process = psutil.Process()
+    listing = "net_connections" if psutil.version_info >= (6,) else "connections"
+    return len(getattr(process, listing)("tcp"))
 
 
 def _stop_and_resume(directory):

@@ -110,7 +110,7 @@ def test_the_error_for_a_dcp_folder_gives_a_command_that_works(tmp_path):
     import torch.distributed.checkpoint as dcp
 
     folder = tmp_path / "my run"
-    dcp.save({"model": WEIGHTS, "step": 3}, checkpoint_id=folder, no_dist=True)
+    dcp.save({"model": WEIGHTS, "step": 3}, checkpoint_id=folder)
     [message] = {assert_refused(path, "DCP") for path in (folder, *folder.iterdir())}
     command = shlex.split(re.search("`python (.*)`", message)[1])
     assert forked.run([sys.executable, *command], cwd=tmp_path).returncode == 0

@@ -44,6 +44,7 @@ def train(model, optimizer, scheduler, steps):
     is_second_order = getattr(inner, "is_second_order", False)
     for step in steps:
 
+        @torch.enable_grad()  # Older timm calls it under no_grad.
         def closure(step=step):
             optimizer.zero_grad()
             loss = (model(torch.tensor([step % 6, 2, 3])) - 0.5).square().mean()
