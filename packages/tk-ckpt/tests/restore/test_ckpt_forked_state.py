@@ -27,6 +27,8 @@ SCHEDULERS = {
         [schedulers.ConstantLR(o, 0.3, 6), schedulers.ExponentialLR(o, 0.7)]
     ),
 }
+if "state_dict" not in vars(SWALR):
+    del SCHEDULERS["SWA"]  # Older torch puts a function in its state, which tk refuses by name.
 
 
 def _state(schedule=None, lr=0.5, **options):
