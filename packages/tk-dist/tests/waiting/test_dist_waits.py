@@ -231,6 +231,7 @@ def give_up(name, folder):
     return str(caught.value)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this gloo ignores a timeout set later")
 def test_a_timeout_names_the_late_rank_on_every_rank_and_does_not_call_it_dead(tmp_path):
     first, _, last = run_ranks(give_up, 3, "all_reduce", tmp_path)
     for message in first, last:
