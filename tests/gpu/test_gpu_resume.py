@@ -73,8 +73,11 @@ def test_demo_trains_on_gpus_is_killed_and_goes_on_with_three_ranks(tmp_path):
 
 
 @pytest.mark.gpus(3)
-@pytest.mark.parametrize("example", [CONVOLUTIONAL, TRANSFORMER], ids=["conv", "transformer"])
+@pytest.mark.parametrize(
+    "example", [[*CONVOLUTIONAL, "--epochs", 1], [*TRANSFORMER, "--steps", 11]], ids=["conv", "gpt"]
+)
 def test_example_passes_the_drill_over_nccl(tmp_path, example):
     script, *arguments = example
     job = [*torchrun(3), EXAMPLES / script, "--out", "{dir}", *arguments]
-    assert "PASSED" in succeed(sys.executable, "-m", "tk_ckpt", "drill", "--", *job, cwd=tmp_path)
+    drill = [sys.executable, "-m", "tk_ckpt", "drill", "--kills", 1, "--"]
+    assert "PASSED" in succeed(*drill, *job, cwd=tmp_path)

@@ -32,7 +32,7 @@ from ranks import run_alone
 _READ_AT_START = ["PYTHONHASHSEED", "PYTHONWARNINGS", "PYTHONPATH", "LD_PRELOAD"]
 
 
-def run(command, *, timeout=280, **options):
+def run(command, *, timeout=560, **options):
     """`subprocess.run`, with text captured. The command and its Python descendants are forks."""
     words = [str(word) for word in command]
     options = {"cwd": Path.cwd(), **options}

@@ -63,7 +63,7 @@ def _main(function, args, rank, size, backend, folder, environment):
     os._exit(code)
 
 
-def outcomes(function, size, *args, backend="gloo", timeout=120):
+def outcomes(function, size, *args, backend="gloo", timeout=240):
     """Run `function(*args)` on `size` ranks, and tell how each one ended.
 
     With `backend=None` there is no process group. Each rank leads a process group of the

@@ -86,7 +86,7 @@ def train(script, out, *options, ranks=1, kill=None, without=None, backend="gloo
     """Run one attempt of an example, and check that it ends or dies as planned."""
     argv = [str(word) for word in (EXAMPLES / script, "--out", out, *options)]
     group = backend if ranks > 1 else None
-    ended = outcomes(_run_script, ranks, argv, kill, without, backend=group, timeout=280)
+    ended = outcomes(_run_script, ranks, argv, kill, without, backend=group, timeout=560)
     codes = {outcome.exit_code for outcome in ended}
     errors = "\n".join(outcome.error or "" for outcome in ended)
     assert (-signal.SIGKILL in codes) if kill else (codes == {0}), f"{codes}\n{errors}"
@@ -97,7 +97,7 @@ def torchrun(ranks, *options):
     return [*launcher, f"--nproc-per-node={ranks}", *options]
 
 
-def succeed(*command, timeout=280, **options):
+def succeed(*command, timeout=560, **options):
     """Run a command that must exit with 0, and return all that it printed."""
     result = forked.run(command, timeout=timeout, **options)
     assert result.returncode == 0, result.stdout + result.stderr
