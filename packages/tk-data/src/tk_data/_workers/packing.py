@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tk_data._reading.collate import is_plain
+from tk_data._reading.collate import allocate_private, is_plain
 from tk_data._workers.slots import LARGE, Bytes, Span, Writer
 
 
@@ -44,7 +44,7 @@ def reduce_tensor(tensor: Any) -> Any:
         return NotImplemented
     tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.numel():
-        return _empty_tensor, (tensor.shape, tensor.dtype)
+        return allocate_private, (tensor.shape, tensor.dtype)
     # Strides are kept where that is cheap, so that a batch is the same with and without workers.
     if extent(tensor) > 4 * tensor.numel():
         tensor = tensor.clone()
@@ -68,7 +68,3 @@ def tensor_from_bytes(
     if isinstance(buffer, bytearray):  # It came inline, without torch's alignment.
         flat = flat.clone()
     return flat.as_strided(shape, strides)
-
-
-def _empty_tensor(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
