@@ -48,8 +48,8 @@ def install():
 
 
 def _launches_a_kernel(name):
-    if name[6:].startswith((*NATIVE, "native_dropout", "convolution_backward")):
-        return name == "aten::native_dropout_backward"
+    if name[6:].startswith(NATIVE) or name[6:] in ("native_dropout", "convolution_backward"):
+        return False  # `install` registers the last two itself.
     if not _C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"):
         return False
     results = _C._get_schema(name.partition(".")[0], name.partition(".")[2]).returns
@@ -128,11 +128,9 @@ def _run(name, *args, **kwargs):
     [gpu] = call.gpus
     _launch(gpu)
     if name.startswith("index."):
-        masks = [index is not None and index.dtype is torch.bool for index in args[1]]
-        synchronizes = call.on_the_cpu or any(masks)
+        synchronizes = call.on_the_cpu or _has_mask(args[1])
     elif name == "_index_put_impl_":
-        masks = [index is not None and index.dtype is torch.bool for index in args[1]]
-        synchronizes = call.on_the_cpu or (any(masks) and args[2].is_cuda)
+        synchronizes = call.on_the_cpu or (_has_mask(args[1]) and args[2].is_cuda)
     if synchronizes:
         torch.cuda.current_stream(gpu).synchronize()
     if draws:
@@ -140,6 +138,10 @@ def _run(name, *args, **kwargs):
     if name.startswith(TAKE_NUMBERS):
         operator = operator.overloadpacket  # A wrapped number reaches Python as a plain one.
     return call.lift(operator(*on_cpu[0], **on_cpu[1]), gpu)
+
+
+def _has_mask(indices):
+    return any(index is not None and index.dtype is torch.bool for index in indices)
 
 
 def _cpu_generator(generator, gpu):
