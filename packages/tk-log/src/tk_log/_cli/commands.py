@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(compare(runs), flush=True)
         else:
             if not importlib.util.find_spec("matplotlib"):
-                raise ValueError("plot needs `pip install matplotlib`.")
+                raise ValueError("plot needs `pip install matplotlib`, or tk-log's extra `plot`.")
             from tk_log._cli.plot import plot
 
             plot(runs, local_path(arguments.output), arguments.metric or (), arguments.log)

@@ -42,7 +42,7 @@ class Image:
 
     def __init__(self, data: Any) -> None:
         if not importlib.util.find_spec("PIL"):
-            raise ImportError("Image needs `pip install pillow`.")
+            raise ImportError("Image needs `pip install pillow`, or tk-log's extra `images`.")
         import PIL.Image
 
         file = io.BytesIO()

@@ -31,7 +31,9 @@ def checked_sinks(sinks: SinkSpec | Iterable[SinkSpec]) -> list[SinkSpec]:
             found = importlib.util.find_spec(spec)
             # A folder of that name beside the script passes for a package with no origin.
             if found is None or found.origin is None:
-                raise ImportError(f"The sink {spec!r} needs `pip install {spec}`.")
+                raise ImportError(
+                    f"The sink {spec!r} needs `pip install {spec}`, or tk-log's extra `{spec}`."
+                )
         if spec not in specs:
             specs.append(spec)
     return specs
