@@ -17,8 +17,12 @@ SHORT = {
     "finetune.py": tiny_finetuning,
     "language_model.py": lambda folder: ["--steps", 12, "--width", 32, "--eval-batches", 1],
 }
-# demo.py trains nothing itself: it starts digits.py.
-SCRIPTS = sorted(path.name for path in EXAMPLES.glob("*.py") if path.name != "demo.py")
+ELSEWHERE = {
+    "demo.py",  # It trains nothing itself, but starts digits.py.
+    "pretrain.py",  # test_pretrain.py makes the same checks, and imports transformers only once.
+    "pretrain_data.py",
+}
+SCRIPTS = sorted(path.name for path in EXAMPLES.glob("*.py") if path.name not in ELSEWHERE)
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
