@@ -21,6 +21,8 @@ ELSEWHERE = {
     "demo.py",  # It trains nothing itself, but starts digits.py.
     "pretrain.py",  # test_pretrain.py makes the same checks, and imports transformers only once.
     "pretrain_data.py",
+    "vision.py",  # So does test_vision.py, for timm and albumentations.
+    "vision_data.py",
 }
 SCRIPTS = sorted(path.name for path in EXAMPLES.glob("*.py") if path.name not in ELSEWHERE)
 
