@@ -17,9 +17,9 @@ SCRIPT = Path(__file__).with_name("drill_habits.py")
 def drill(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
 
-    def run(*habits, launcher=(sys.executable,), kills=3):
+    def run(*habits, launcher=(sys.executable,), kills=3, imports=()):
         command = ["tk_ckpt", "drill", "--kills", kills, "--", *launcher, SCRIPT, "{dir}", *habits]
-        result = forked.run([sys.executable, "-m", *command])
+        result = forked.run([sys.executable, "-m", *command], keep=[*forked.DRILL, *imports])
         return result.returncode, result.stdout + result.stderr
 
     return run
@@ -115,15 +115,14 @@ def test_stock_dataloader_is_named(drill):
 
 
 def test_rows_that_differ_are_found_under_torchrun(drill):
-    code, output = drill("without meters", "times", launcher=torchrun(3), kills=1)
+    imports = ["torch.distributed.launcher"]
+    code, output = drill("without meters", "times", launcher=torchrun(3), kills=1, imports=imports)
     assert code == 1, output
     assert "Likely cause:\n  - `meters` (Meters) changes during training" in output
 
 
 def drills_with_torchmetrics(*cases):
-    import torchmetrics  # noqa: F401  Once, and not in each attempt.
-
-    forked.enable()
+    forked.enable([*forked.DRILL, "torchmetrics"])
     command = [sys.executable, "-m", "tk_ckpt", "drill", "--", sys.executable, SCRIPT, "{dir}"]
     return [
         subprocess.run(

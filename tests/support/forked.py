@@ -8,6 +8,7 @@ signals and exit code. A test of how the interpreter itself starts or ends needs
 import atexit
 import functools
 import gc
+import importlib
 import logging
 import multiprocessing
 import os
@@ -30,22 +31,30 @@ from ranks import run_alone
 
 # A fork cannot change what these decided when the interpreter started.
 _READ_AT_START = ["PYTHONHASHSEED", "PYTHONWARNINGS", "PYTHONPATH", "LD_PRELOAD"]
+_kept = set()
+# For `keep`, where tk is installed whole: all that an attempt of the drill imports.
+DRILL = ["tk_all", "tk_ckpt._cli", "tk_ckpt._probe.calls"]
 
 
-def run(command, *, timeout=560, **options):
+def run(command, *, timeout=560, keep=(), **options):
     """`subprocess.run`, with text captured. The command and its Python descendants are forks."""
     words = [str(word) for word in command]
     options = {"cwd": Path.cwd(), **options}
-    return run_alone(_run, words, timeout, options, timeout=timeout + 10)
+    return run_alone(_run, words, timeout, keep, options, timeout=timeout + 10)
 
 
-def _run(words, timeout, options):
-    enable()
+def _run(words, timeout, keep, options):
+    enable(keep)
     return subprocess.run(words, capture_output=True, text=True, timeout=timeout, **options)
 
 
-def enable():
-    """Make `subprocess` fork its Python commands. Call it in `run_alone`, never in pytest."""
+def enable(keep=()):
+    """Make `subprocess` fork its Python commands. Call it in `run_alone`, never in pytest.
+
+    A fork imports tk afresh, which takes 0.15 s, unless `keep` names modules to import here, once.
+    That is sound if no process that starts another has used them, as with the drill and torchrun.
+    """
+    _kept.update(map(importlib.import_module, keep))
     assert multiprocessing.parent_process(), "a fork of pytest would inherit other tests' state"
     subprocess.Popen.__init__ = _popen
     # torchrun asks whether there is a GPU. Asked of CUDA itself, that bars its forks from CUDA.
@@ -122,7 +131,7 @@ def _forget_the_parent(environment, keep):
     warnings.onceregistry.clear()
     np.random.seed()
     torch.default_generator.seed()
-    for name in [name for name in sys.modules if name.startswith("tk_")]:
+    for name in [name for name in sys.modules if name.startswith("tk_") and not _kept]:
         del sys.modules[name]
 
 

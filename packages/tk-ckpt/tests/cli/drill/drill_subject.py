@@ -48,6 +48,10 @@ class Average(Attributes):
         self.weight.lerp_(model[0].weight.detach(), 0.1)
 
 
+def drill_output():
+    return Path(os.environ["DRILL_OUTPUT"]).read_text()
+
+
 def main(folder, fault):
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
@@ -85,8 +89,8 @@ def main(folder, fault):
             x = loader.take()
             if fault == "private" or (fault == "late-no-seed" and step > 17):
                 x += noise.normal()
-            if fault == "slow-crash" and step == 3:
-                time.sleep(1.5)
+            while fault == "slow-crash" and step == 3 and "at step 3" not in drill_output():
+                time.sleep(0.02)
             if fault == "hang-on-resume" and resumed:
                 time.sleep(300)
             if fault in ("crash", "slow-crash") and step == 3:

@@ -23,7 +23,8 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
 
 
 def command_with_output_in(path, arguments, prepare):
-    forked.enable()
+    launcher = ["torch.distributed.launcher"] if TORCHRUN[1] in arguments else []
+    forked.enable(["tk_ckpt._probe.calls", *launcher])
     tempfile.tempdir = None
     with path.open("w") as sys.stdout:
         sys.stderr = sys.stdout
@@ -165,19 +166,24 @@ def test_misuse_is_explained(drill, arguments, words):
 
 
 def speak_soon():
-    attempt._FIRST_WORD_SECONDS = 0.25
+    attempt._FIRST_WORD_SECONDS = 0.02
+    logging.root.handlers[0].setFormatter(logging.Formatter("%(message)s %(args)s"))
 
 
-def test_a_long_wait_says_what_it_is_for_at_doubling_intervals(drill):
-    code, output = drill("--", "sh", "-c", "sleep 2", "{dir}", prepare=speak_soon)
-    assert 1 <= output.count("which has made no Checkpointer yet. Its output is in") <= 6
+def test_a_long_wait_says_what_it_is_for_at_doubling_intervals(drill, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRILL_OUTPUT", str(tmp_path / "output"))
+    script = 'until [ "$(grep -c "has waited" "$DRILL_OUTPUT")" -ge 5 ]; do sleep 0.02; done'
+    code, output = drill("--", "sh", "-c", script, "{dir}", prepare=speak_soon)
+    waits = re.findall(r"made no Checkpointer yet\. Its output is in .* \(([\d.]+), ", output)
+    assert len(waits) >= 5
+    assert all(float(seconds) >= 0.02 * 2**number for number, seconds in enumerate(waits))
     code, output = drill(*subject("slow-crash"), prepare=speak_soon)
     assert code == 2
     assert "which last called maybe_save at step 3" in output
 
 
 def give_up_soon():
-    command._HUNG_FACTOR, command._HUNG_SECONDS = 4, 3
+    command._HUNG_FACTOR, command._HUNG_SECONDS = 2, 0.5
 
 
 def test_a_restart_that_hangs_is_ended_and_told(drill, tmp_path, monkeypatch):
@@ -197,7 +203,7 @@ def wait_until(condition):
 
 def signal_the_drill(folder, number, script):
     """Send the signal once the script has written its processes' ids."""
-    forked.enable()
+    forked.enable(["tk_ckpt._probe.calls"])
     tempfile.tempdir = None
     pids = folder / "pids"
     environment = {**os.environ, "TMPDIR": str(folder), "PID_FILE": str(pids)}
