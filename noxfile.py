@@ -169,7 +169,7 @@ def metapackage(session):
 def integration(session):
     """Test the packages together: examples, drills, the manual's code, GPU tests on gloo."""
     install_together(session)
-    pytest(session, "tests/integration", "tests/gpu", "-m", "not gpus")
+    pytest(session, "tests/integration", "tests/soak", "tests/gpu", "-m", "not gpus")
 
 
 @nox.session(name="simulated-gpus")
@@ -204,7 +204,7 @@ def left_out(session):
     """Say what a plain `nox` does not run."""
     session.warn(
         "Left out: `launchers` (needs root, Slurm and Open MPI), `hub` (downloads models), "
-        "`gpu`, `sweep`, `released`, `oldest`, `torch211`, `demo` and `bench`. "
+        "`gpu`, `sweep`, `soak`, `released`, `oldest`, `torch211`, `demo` and `bench`. "
         "Run one with `nox -s NAME`."
     )
 
@@ -247,6 +247,16 @@ def sweep(session):
     session.env["TK_FULL_SWEEP"] = "1"
     for folder in [*folders, "tests/integration"]:
         pytest(session, folder, "-m", "sweep", "--timeout=7200", success_codes=[0, NO_TESTS])
+
+
+@nox.session(default=False)
+def soak(session):
+    """Run two examples under random faults. `nox -s soak -- --minutes 30 --seed 0`."""
+    install_together(session)
+    # In a mount namespace, the disk that it fills needs no root, and cannot outlive it.
+    unshare = ["unshare", "--map-root-user", "--mount", f"{session.bin}/python"]
+    support = {"PYTHONPATH": str(ROOT / "tests/support")}
+    session.run(*unshare, "tests/soak/soak.py", *session.posargs, env=support, external=True)
 
 
 @nox.session(default=False)
