@@ -131,6 +131,9 @@ def _forget_the_parent(environment, keep):
     warnings.onceregistry.clear()
     np.random.seed()
     torch.default_generator.seed()
+    # After a fork, the first thread to ask rebuilds torch's thread pool, with no lock. If that
+    # were left to autograd's threads, one for each GPU, another could find no pool and abort.
+    torch.set_num_threads(torch.get_num_threads())
     for name in [name for name in sys.modules if name.startswith("tk_") and not _kept]:
         del sys.modules[name]
 
