@@ -1,5 +1,6 @@
 """Every check of the project. `nox` runs those that need no root, model hub or GPU."""
 
+import contextlib
 import fcntl
 import os
 import re
@@ -15,19 +16,28 @@ import nox
 
 ROOT = Path(__file__).parent
 SIX = ["tk-seed", "tk-dist", "tk-ckpt", "tk-optim", "tk-log", "tk-data"]
+SEVEN = [*SIX, "tk-all"]
+PACKAGE_TESTS = [f"packages/{name}/tests" for name in SIX]
+ACROSS_PACKAGES = ["tests/integration", "tests/gpu", "tests/hub", "tests/install"]
 SHARED = ["torch", "torchvision", "numpy", "hatchling"]
-SHARED += ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
+SHARED += ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "psutil"]
 PIP_OPTIONS = ["--quiet", "--no-compile", "--disable-pip-version-check"]
 QUICK_START = ROOT / "tests/support/quick_start.pth"
 SIMULATOR = ["python", "tests/support/simulated_gpus"]
 NO_TESTS = 5  # pytest's exit code when it selects nothing.
-WHEELS = tempfile.TemporaryDirectory(prefix="tk-wheels-")
+SCRATCH = tempfile.TemporaryDirectory(prefix="tk-wheels-")
+WHEELS = Path(os.environ.setdefault("TK_WHEELS", SCRATCH.name))  # Parallel sessions inherit it.
+SIDE_BY_SIDE = "--parallel-worker" in sys.argv
 
 # A shell's background job ignores SIGINT, and the tests of Ctrl-C would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-nox.needs_version = ">=2024.4.15"
+nox.needs_version = ">=2026.10"
 nox.options.reuse_venv = "never"  # pip would keep an older wheel of the same version.
+# A plain `nox` runs sessions side by side, in the order of this file, which has the longest first.
+# Tests spend some of their time waiting, hence one more than there are cores.
+nox.options.allow_parallel = True
+nox.options.parallel = 1 if sys.argv[1:] else (os.cpu_count() or 1) + 1
 
 
 def project(package):
@@ -59,12 +69,19 @@ def install(session, *arguments, into=()):
     session.run_install(*pip, *map(str, arguments), silent=True)
 
 
+@contextlib.contextmanager
+def locked(path):
+    """Let one session at a time make `path`."""
+    with path.with_name(f"{path.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def share(session, name, wanted, below=()):
     """Let the session see an environment that is installed once, on top of those `below`."""
     home = Path(session.virtualenv.location).parent / f"shared-py3{sys.version_info.minor}-{name}"
     python, stamp = str(home / "bin/python"), home / "installed"
-    with home.with_name(f"{home.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Another nox may be installing it.
+    with locked(home):
         if not stamp.exists() or stamp.read_text().splitlines() != wanted:
             session.run_install(
                 sys.executable, "-m", "venv", "--without-pip", str(home), external=True
@@ -88,39 +105,64 @@ def share_torch(session, *pins, quick_start=True):
     return share(session, name, [*SHARED, *pins])
 
 
+def share_libraries(session):
+    """Let the session also see every extra, and all that the tests use."""
+    wanted = [requirement for name in SIX for requirement in third_party(name)]
+    wanted += requirements(*PACKAGE_TESTS, *ACROSS_PACKAGES)
+    share(session, "libraries", sorted(set(wanted)), below=[share_torch(session)])
+
+
 def wheel(session, package):
     """Return the package's wheel, which is built once in a run of nox."""
-    folder = Path(WHEELS.name) / package
-    if not folder.exists():
-        with session.chdir(ROOT / "packages" / package):
+    folder = WHEELS / package
+    with locked(folder), session.chdir(ROOT / "packages" / package):
+        if not folder.exists():
             build = ["python", "-m", "hatchling", "build", "-t", "wheel", "-d", str(folder)]
             session.run_install(*build, env={"TK_PINS": "1"}, silent=True, log=False)
     return next(folder.glob("*.whl"))
 
 
-def install_all(session, *others, pins=(), quick_start=True):
-    share_torch(session, *pins, quick_start=quick_start)
-    install(session, *(wheel(session, package) for package in SIX), *others, *pins)
-    install(session, "--no-index", wheel(session, "tk-all"))  # Its pins must never reach an index.
+def install_wheels(session, *packages):
+    """Install all seven by default. With an index, tk-all's pins could find a stranger's."""
+    install(session, "--no-index", *(wheel(session, name) for name in packages or SEVEN))
 
 
-def install_together(session):
-    """Install all seven, with every extra and all that the tests across packages use."""
-    wanted = [requirement for name in SIX for requirement in third_party(name)]
-    wanted += requirements(*(f"tests/{name}" for name in ["integration", "gpu", "hub"]))
-    share(session, "libraries", sorted(set(wanted)), below=[share_torch(session)])
-    install(session, "--no-index", *(wheel(session, package) for package in [*SIX, "tk-all"]))
-
-
-def pytest(session, *arguments, parallel=True, under=(), **options):
-    workers = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"] if parallel else []
-    command = [*under, "python", "-m", "pytest", "-q", *workers, *arguments, *session.posargs]
+def pytest(session, *arguments, spread=True, under=(), **options):
+    """Run tests on all cores, or in one process if other sessions have the other cores."""
+    if SIDE_BY_SIDE:
+        arguments = "-p", "early_fork", *arguments
+    elif spread:
+        arguments = "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *arguments
+    command = [*under, "python", "-m", "pytest", "-q", *arguments, *session.posargs]
     session.run(*command, env={"OMP_NUM_THREADS": "1"}, **options)
 
 
 def test_package(session, package):
     doctests = ["--doctest-modules", "--pyargs", package.replace("-", "_")]
     pytest(session, f"packages/{package}/tests", *doctests)
+
+
+def install_together(session):
+    share_libraries(session)
+    install_wheels(session)
+
+
+def add_package_session(package):
+    def test(session):
+        # These two need only torch, so they can run while the libraries are being installed.
+        (share_torch if package in ("tk-seed", "tk-dist") else share_libraries)(session)
+        install_wheels(session, package)
+        test_package(session, package)
+
+    test.__doc__ = f"Test {package} from its own wheel, with its siblings absent."
+    nox.session(test, name=package, tags=[package])
+
+
+@nox.session
+def examples(session):
+    """Train, kill, resume and drill the examples."""
+    install_together(session)
+    pytest(session, "tests/integration/examples")
 
 
 @nox.session(tags=SIX)
@@ -133,43 +175,14 @@ def lint(session):
     session.run("lint-imports", "--no-cache", "--no-logo", env={"PYTHONPATH": sources})
 
 
-@nox.session(tags=SIX)
-def types(session):
-    """Run mypy on the source."""
-    share_torch(session)
-    install(session, "mypy", *(requirement for name in SIX for requirement in third_party(name)))
-    session.run("mypy", *map(str, sorted(ROOT.glob("packages/*/src/tk_*"))))
-
-
-def add_package_session(package):
-    def test(session):
-        share_torch(session)
-        wanted = str(wheel(session, package))
-        if extras(package):
-            wanted += f"[{','.join(extras(package))}]"
-        install(session, wanted, "psutil", *requirements(f"packages/{package}/tests"))
-        test_package(session, package)
-
-    test.__doc__ = f"Test {package} from its own wheel, with its siblings absent."
-    nox.session(test, name=package, tags=[package])
-
-
-for name in SIX:
-    add_package_session(name)
-
-
-@nox.session(name="tk-all")
-def metapackage(session):
-    """Test the public names of all packages, and that importing them changes nothing."""
-    install_together(session)
-    pytest(session, "packages/tk-all/tests", parallel=False)
-
-
 @nox.session
-def integration(session):
-    """Test the packages together: examples, drills, the manual's code, GPU tests on gloo."""
-    install_together(session)
-    pytest(session, "tests/integration", "tests/soak", "tests/gpu", "-m", "not gpus")
+def docs(session):
+    """Build the manual into site/. A broken link is an error."""
+    install(session, *requirements("docs"))
+    session.run("mkdocs", "build", "--strict")
+
+
+add_package_session("tk-dist")
 
 
 @nox.session(name="simulated-gpus")
@@ -183,6 +196,18 @@ def simulated_gpus(session):
     pytest(session, "tests/gpu", "-m", "gpus", under=SIMULATOR)
 
 
+@nox.session
+def integration(session):
+    """Test the packages together: meshes, drills, the manual's code, GPU tests on gloo."""
+    install_together(session)
+    folders = "tests/integration", "--ignore=tests/integration/examples", "tests/soak", "tests/gpu"
+    pytest(session, *folders, "-m", "not gpus")
+
+
+for name in ["tk-ckpt", "tk-data", "tk-log", "tk-optim", "tk-seed"]:
+    add_package_session(name)
+
+
 @nox.session(name="install")
 def installation(session):
     """Install by path, from wheels and from a git URL, and run outside the checkout."""
@@ -192,11 +217,24 @@ def installation(session):
     pytest(session, "tests/install")
 
 
-@nox.session
-def docs(session):
-    """Build the manual into site/. A broken link is an error."""
-    install(session, *requirements("docs"))
-    session.run("mkdocs", "build", "--strict")
+@nox.session(tags=SIX)
+def types(session):
+    """Run mypy on the source, and check that each package declares what it imports."""
+    share_libraries(session)
+    install(session, "mypy", "deptry")
+    session.run("mypy", *map(str, sorted(ROOT.glob("packages/*/src/tk_*"))))
+    # Extras are imported by name, so they look unused. boto3 brings botocore and urllib3.
+    rules = "--ignore=DEP002", "--per-rule-ignores=DEP003=botocore|urllib3"
+    for name in SIX:
+        with session.chdir(ROOT / "packages" / name):
+            session.run("deptry", "src", *rules, silent=True)
+
+
+@nox.session(name="tk-all")
+def metapackage(session):
+    """Test the public names of all packages, and that importing them changes nothing."""
+    install_together(session)
+    pytest(session, "packages/tk-all/tests", spread=False)
 
 
 @nox.session(venv_backend="none", name="left-out")
@@ -212,7 +250,9 @@ def left_out(session):
 @nox.session(default=False)
 def demo(session):
     """Train on digits, kill the run, resume it and compare the bits."""
-    install_all(session, "scikit-learn")
+    share_torch(session)
+    install(session, *(wheel(session, name) for name in SIX), "scikit-learn")
+    install_wheels(session, "tk-all")
     session.run("python", "docs/examples/demo.py", *session.posargs)
 
 
@@ -235,17 +275,15 @@ def gpu(session):
     """Test on CUDA. Fewer GPUs than TK_REQUIRE_GPUS (default: 3) fail, and do not skip."""
     session.env["TK_REQUIRE_GPUS"] = os.environ.get("TK_REQUIRE_GPUS", "3")
     install_together(session)
-    pytest(session, "tests/gpu", parallel=False)
+    pytest(session, "tests/gpu", spread=False)
 
 
 @nox.session(default=False)
 def sweep(session):
     """Run every case of the long sweeps, of which the other sessions run a seeded sample."""
-    folders = [f"packages/{name}/tests" for name in SIX]
     install_together(session)
-    install(session, *requirements(*folders))
     session.env["TK_FULL_SWEEP"] = "1"
-    for folder in [*folders, "tests/integration"]:
+    for folder in [*PACKAGE_TESTS, "tests/integration"]:
         pytest(session, folder, "-m", "sweep", "--timeout=7200", success_codes=[0, NO_TESTS])
 
 
@@ -263,7 +301,6 @@ def soak(session):
 def released(session):
     """Run the tests of release 0.1.0 against today's code. It needs git's history."""
     install_together(session)
-    install(session, *requirements(*(f"packages/{name}/tests" for name in SIX)))
     session.env["PYTHONPATH"] = str(ROOT / "tests/released")
     with tempfile.TemporaryDirectory() as folder:
         session.run("python", "tests/released/as_released.py", folder)
@@ -273,9 +310,10 @@ def released(session):
 
 
 def test_everything(session, pins, others):
-    folders = ["tests/integration", *(f"packages/{name}/tests" for name in SIX)]
-    install_all(session, *others, *requirements(*folders), pins=pins)
-    for package in [*SIX, "tk-all"]:
+    share_torch(session, *pins)
+    install(session, *pins, *others, *requirements("tests/integration", *PACKAGE_TESTS))
+    install_wheels(session)
+    for package in SEVEN:
         test_package(session, package)
     pytest(session, "tests/integration", "tests/gpu")
 
@@ -298,7 +336,9 @@ def torch211(session):
 @nox.session(default=False)
 def bench(session):
     """Measure tk, its peers and the floor. `nox -s bench -- ckpt [PART...]` runs one script."""
-    install_all(session, *requirements("tests/benchmarks"), quick_start=False)
+    share_torch(session, quick_start=False)
+    install(session, *(wheel(session, name) for name in SIX), *requirements("tests/benchmarks"))
+    install_wheels(session, "tk-all")
     name, *parts = session.posargs or ["*"]
     scripts = sorted((ROOT / "tests/benchmarks").glob(f"bench_{name}.py"))
     if not scripts:

@@ -31,6 +31,7 @@ jobs:
           - tk-data
           - tk-all
           - integration
+          - examples
           - simulated-gpus
           - install
           - docs

@@ -37,7 +37,7 @@ def serve(path):
             with server.accept()[0] as client:
                 if os.fork() == 0:
                     try:
-                        _attend(client, forked._become)
+                        _attend(client, forked.become)
                     finally:
                         os._exit(0)
 
@@ -50,7 +50,7 @@ def _attend(client, become):
         os.chdir(folder)
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
-        become(arguments[arguments[0] == "-u" :], environment, None, ())
+        become(arguments[arguments[0] == "-u" :], environment)
 
     def end_with_the_client():
         client.recv(1)

@@ -67,7 +67,7 @@ def _popen(self, args, *positional, _original=subprocess.Popen.__init__, **optio
     if argv and all(environment.get(name) == os.environ.get(name) for name in _READ_AT_START):
         # subprocess calls this in the child, once its pipes, folder and session are set.
         before, keep = options.get("preexec_fn"), options.get("pass_fds", ())
-        options["preexec_fn"] = functools.partial(_become, argv, environment, before, keep)
+        options["preexec_fn"] = functools.partial(become, argv, environment, before, keep)
     _original(self, args, *positional, **options)
 
 
@@ -83,7 +83,8 @@ def _python_arguments(args, environment):
     return rest if rest and (rest[0] in ("-m", "-c") or not rest[0].startswith("-")) else None
 
 
-def _become(argv, environment, before, keep):
+def become(argv, environment, before=None, keep=()):
+    """In a fork, do as `python *argv` would, with the descriptors in `keep` open, and exit."""
     code = 1
     try:
         if before:

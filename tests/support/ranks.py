@@ -18,7 +18,10 @@ import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
 # Optimizers and DDP import torch._dynamo on first use, which takes as long as torch itself.
-PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
+TORCH = ["torch", "torch._dynamo", "torch.distributed.fsdp"]
+# Each rank imports the test's module, and so these. The server skips those that are not installed.
+PRELOADED = [*TORCH, "pytest", "hypothesis.strategies", "psutil"]
+PRELOADED += ["tk_seed", "tk_dist", "tk_ckpt", "tk_optim", "tk_log", "tk_data", "tk_all"]
 CONTEXT.set_forkserver_preload(PRELOADED)
 
 

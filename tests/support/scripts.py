@@ -21,7 +21,7 @@ from tk_ckpt._cli import main as tk_ckpt
 REPOSITORY = Path(__file__).parents[2]
 EXAMPLES = REPOSITORY / "docs" / "examples"
 
-CONTEXT.set_forkserver_preload([*PRELOADED, "sklearn.datasets", "tk_all"])
+CONTEXT.set_forkserver_preload([*PRELOADED, "sklearn.datasets"])
 
 
 @dataclass

@@ -12,7 +12,7 @@ from ranks import CONTEXT, PRELOADED
 
 # The first torch.compile imports these, which would take a second on every rank.
 COMPILER = ["torch._dynamo.repro.after_dynamo", "torch.export._trace", "torch._inductor.sizevars"]
-CONTEXT.set_forkserver_preload([*PRELOADED, *COMPILER, "psutil", "tk_dist"])
+CONTEXT.set_forkserver_preload([*PRELOADED, *COMPILER])
 
 
 class Net(nn.Module):
