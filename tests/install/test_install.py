@@ -1,148 +1,181 @@
-"""Every documented way to install, into a fresh environment, and used outside the checkout.
-
-The environments borrow third-party packages from this one. They get no index at all, so an
-install that asked one for a tk name would fail.
-"""
+"""Every documented way to install, into a fresh environment, and used outside the checkout."""
 
 import importlib.metadata
-import importlib.util
-import os
+import json
 import shutil
-import subprocess
-import sys
-import sysconfig
+import tomllib
 import zipfile
 from pathlib import Path
 
+import features
+import pyarrow.parquet
 import pytest
+import zstandard
+from environments import Environment, run, stock
+from hatchling.builders.wheel import WheelBuilder
+
+import object_store
+from object_store import bucket, minio  # noqa: F401
 
 REPOSITORY = Path(__file__).parents[2]
 SIX = ["tk-ckpt", "tk-data", "tk-dist", "tk-log", "tk-optim", "tk-seed"]
 SEVEN = ["tk-all", *SIX]
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
-needs_git = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+LINES = "\n".join(map(json.dumps, features.ROWS)).encode()
 
 ALONE = {
-    "tk-seed": "assert tk.seed_everything(3) == 3",
-    "tk-dist": "assert tk.init().size == 1 and tk.all_reduce(2) == 2",
-    "tk-data": "assert [b.tolist() for b in tk.Loader(range(3), 2)] == [[0, 1], [2]]",
-    "tk-optim": "assert tk.build_optimizer(torch.nn.Linear(1, 1), {'name': 'lion'}).param_groups",
-    "tk-log": "with tk.Run('run') as run: run.log(1, {'x': 2})\nassert tk.read_metrics('run')",
-    "tk-ckpt": "with tk.Checkpointer('c', {'x': 1}) as c: c.save(5); c.wait(); assert c.restore()",
+    "tk-ckpt": features.checkpoint,
+    "tk-data": features.loader,
+    "tk-dist": features.collectives,
+    "tk-log": features.rows,
+    "tk-optim": features.optimizer_of_timm,
+    "tk-seed": features.seeds,
 }
+EXTRAS = {
+    ("tk-ckpt", "s3"): [features.checkpoint, "{bucket}/checkpoints"],
+    ("tk-data", "s3"): [features.shards, "{bucket}/rows.jsonl"],
+    ("tk-data", "parquet"): [features.shards, "{data}/rows.parquet"],
+    ("tk-data", "zstd"): [features.shards, "{data}/rows.jsonl.zst"],
+    ("tk-data", "fsspec"): [features.shards, "local://{data}/rows.jsonl"],
+    ("tk-log", "images"): [features.images],
+    ("tk-log", "plot"): [features.plot],
+    ("tk-log", "tensorboard"): [features.tensorboard],
+    ("tk-log", "wandb"): [features.wandb],
+}
+EVERYTHING = f"tk-all[{','.join(sorted({extra for _, extra in EXTRAS}))}]"
 
 
-def run(*command, cwd=None, **variables):
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(
-        [str(word) for word in command],
-        cwd=cwd,
-        env=inherited | variables,
-        capture_output=True,
-        text=True,
-        timeout=280,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-class Environment:
-    def __init__(self, folder):
-        self.folder = folder
-        run(sys.executable, "-m", "venv", "--without-pip", folder)
-        self.python = folder / "bin" / "python"
-        self.site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
-        # The pip that comes with this Python is the one that a new user has.
-        [pip] = Path(importlib.util.find_spec("ensurepip").origin).parent.glob("_bundled/pip-*.whl")
-        borrowed = [path for path in sys.path if path.endswith("site-packages")]
-        (self.site / "borrowed.pth").write_text("\n".join(borrowed))
-        shutil.copy(REPOSITORY / "tests/support/quick_start.pth", self.site)
-        self.pip = pip / "pip"
-
-    def install(self, *arguments):
-        options = [
-            "--no-index",
-            "--no-build-isolation",
-            "--cache-dir",
-            self.folder.parent / "cache",
-        ]
-        run(self.python, self.pip, "install", *options, *arguments, cwd=self.folder)
-        found = self.site.glob("tk_*.dist-info")
-        return sorted(path.name.split("-")[0].replace("_", "-") for path in found)
-
-    def check_training(self):
-        shutil.copy(REPOSITORY / "docs/examples/digits.py", self.folder)
-        run(self.python, "digits.py", "--epochs", 1, "--out", "run", cwd=self.folder)
-        assert "15" in run("bin/tk-ckpt", "ls", "run/checkpoints", cwd=self.folder)
-        assert "accuracy" in run("bin/tk-log", "show", "run", cwd=self.folder)
-
-
-@pytest.fixture
-def environment(tmp_path):
-    return Environment(tmp_path / "environment")
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    """A copy of the working tree, which a test may edit or delete."""
-    copy = tmp_path / "checkout"
+def copy_checkout(folder):
     unneeded = shutil.ignore_patterns("tests", "__pycache__", ".*")
-    shutil.copytree(REPOSITORY / "packages", copy / "packages", ignore=unneeded)
-    shutil.copy(REPOSITORY / "pyproject.toml", copy)
-    return copy
+    shutil.copytree(REPOSITORY / "packages", folder / "packages", ignore=unneeded)
+    shutil.copy(REPOSITORY / "pyproject.toml", folder)
+    return folder
 
 
-@pytest.fixture
-def url(checkout):
-    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
-        run(*GIT, *command, cwd=checkout)
-    return f"git+file://localhost{checkout}@{run('git', 'rev-parse', 'HEAD', cwd=checkout).strip()}"
+@pytest.fixture(scope="session")
+def new_environment(tmp_path_factory):
+    libraries = stock(tmp_path_factory.mktemp("pip") / "stock")
+    return lambda: Environment(tmp_path_factory.mktemp("environment"), libraries)
 
 
-def test_path_brings_all_seven_and_a_reinstall_shows_an_edit(environment, checkout):
+@pytest.fixture(scope="session")
+def wheels(tmp_path_factory):
+    """The wheels of a release, whose checkout is gone."""
+    dist, checkout = tmp_path_factory.mktemp("dist"), copy_checkout(tmp_path_factory.mktemp("src"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TK_PINS", "1")
+        for name in SEVEN:
+            builder = WheelBuilder(str(checkout / "packages" / name))
+            list(builder.build(directory=str(dist), versions=["standard"]))
+    shutil.rmtree(checkout)
+    return dist
+
+
+@pytest.fixture(scope="session")
+def released(new_environment, wheels):
+    """The environment in which pip has installed those wheels, with every extra."""
+    environment = new_environment()
+    assert environment.install("--find-links", wheels, EVERYTHING) == SEVEN
+    return environment
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(features.ROWS), folder / "rows.parquet")
+    (folder / "rows.jsonl.zst").write_bytes(zstandard.compress(LINES))
+    (folder / "rows.jsonl").write_bytes(LINES)
+    return folder
+
+
+def sources(environment):
+    files = [
+        *environment.site.glob("tk_*/**/*.py"),
+        *environment.site.glob("tk_*/entry_points.txt"),
+    ]
+    return {path.relative_to(environment.site): path.read_bytes() for path in files}
+
+
+def test_path_brings_all_seven_and_a_reinstall_shows_an_edit(new_environment, tmp_path):
+    environment, checkout = new_environment(), copy_checkout(tmp_path)
     assert environment.install(checkout) == sorted([*SEVEN, "tk-repo"])
     (checkout / "packages/tk-log/src/tk_log/_edit.py").touch()
     environment.install(checkout)
     assert (environment.site / "tk_log/_edit.py").exists()
 
 
-def extras_of(wheel):
-    [distribution] = importlib.metadata.distributions(path=[str(wheel)])
-    return {requirement for requirement in distribution.requires if "extra ==" in requirement}
-
-
-def test_released_wheels_hold_no_path_and_train(environment, checkout, tmp_path):
-    dist = tmp_path / "dist"
-    for name in SEVEN:
-        build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", dist]
-        run(*build, cwd=checkout / "packages" / name, TK_PINS="1")
-    shutil.rmtree(checkout)
-    for wheel in dist.iterdir():
+def test_wheels_hold_no_path_and_tk_all_has_every_extra(wheels):
+    extras = {}
+    for wheel in wheels.iterdir():
         module, version = wheel.name.split("-")[:2]
         with zipfile.ZipFile(wheel) as archive:
             assert f"{module}/py.typed" in archive.namelist()
             assert b"file:" not in archive.read(f"{module}-{version}.dist-info/METADATA")
-    extras = {wheel.name.split("-")[0]: extras_of(wheel) for wheel in dist.iterdir()}
+        [distribution] = importlib.metadata.distributions(path=[str(wheel)])
+        extras[module] = {wanted for wanted in distribution.requires if "extra ==" in wanted}
     assert extras.pop("tk_all") == set().union(*extras.values()) > {"boto3>=1.36; extra == 's3'"}
-    assert environment.install("--find-links", dist, "tk-all") == SEVEN
-    environment.check_training()
 
 
-@needs_git
-def test_git_url_installs_twice_from_one_cache_and_trains(environment, url, tmp_path):
-    requirement = f"tk-all @ {url}#subdirectory=packages/tk-all"
-    assert Environment(tmp_path / "first").install(requirement) == SEVEN
-    assert environment.install(requirement) == SEVEN
-    environment.check_training()
+def test_tk_all_brings_what_the_six_do_with_their_extras(new_environment, released):
+    one_by_one = [*SIX, *(f"{name}[{extra}]" for name, extra in EXTRAS)]
+    assert released.libraries == new_environment().borrow(released, *one_by_one).libraries
 
 
-@needs_git
-def test_git_url_of_one_package_brings_no_other(environment, url):
-    assert environment.install(f"tk-log @ {url}#subdirectory=packages/tk-log") == ["tk-log"]
+def test_wheels_train_in_a_new_interpreter_with_no_extra(new_environment, released):
+    environment = new_environment().borrow(released, "tk-all", "scikit-learn")
+    assert not environment.libraries & {"boto3", "pyarrow", "matplotlib", "tensorboard", "wandb"}
+    shutil.copy(REPOSITORY / "docs/examples/digits.py", environment.folder)
+    run(environment.python, "digits.py", "--epochs", 1, "--out", "run", cwd=environment.folder)
+    assert "15" in environment.call(features.command, "bin/tk-ckpt", "ls", "run/checkpoints")
+    assert "accuracy" in environment.call(features.command, "bin/tk-log", "show", "run")
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+def test_git_url_gives_what_wheels_do_also_from_the_cache(new_environment, released, tmp_path):
+    checkout = copy_checkout(tmp_path)
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+        run(*GIT, *command, cwd=checkout)
+    commit = run("git", "rev-parse", "HEAD", cwd=checkout).strip()
+    url = f"git+file://localhost{checkout}@{commit}#subdirectory=packages"
+    first, second, alone = new_environment(), new_environment(), new_environment()
+    assert first.install(f"tk-all @ {url}/tk-all") == SEVEN
+    assert second.install(f"{EVERYTHING} @ {url}/tk-all") == SEVEN
+    assert sources(first) == sources(second) == sources(released) != {}
+    assert first.libraries == new_environment().borrow(released, "tk-all").libraries
+    assert second.libraries == released.libraries
+    assert alone.install(f"tk-log[images] @ {url}/tk-log") == ["tk-log"]
+    assert alone.libraries == new_environment().borrow(released, "tk-log[images]").libraries
 
 
 @pytest.mark.parametrize("name", SIX)
-def test_package_installs_and_works_alone(environment, checkout, name):
-    assert environment.install(checkout / "packages" / name) == [name]
-    code = f"import torch, {name.replace('-', '_')} as tk\n{ALONE[name]}"
-    run(environment.python, "-c", code, cwd=environment.folder)
+def test_package_brings_no_other_and_works_alone(new_environment, released, name):
+    environment = new_environment().borrow(released, name)
+    assert environment.packages == [name]
+    assert environment.call(features.use, name, ALONE[name]) is None
+
+
+def test_every_extra_is_tested():
+    declared = set()
+    for name in SIX:
+        project = tomllib.loads((REPOSITORY / "packages" / name / "pyproject.toml").read_text())
+        declared |= {(name, extra) for extra in project["project"].get("optional-dependencies", {})}
+    assert declared == set(EXTRAS)
+
+
+@pytest.mark.parametrize(("name", "extra"), EXTRAS)
+def test_a_feature_names_its_extra_and_works_with_it(
+    new_environment, released, data, name, extra, request, monkeypatch
+):
+    places = {"data": data}
+    if extra == "s3":
+        places["bucket"] = f"s3://{request.getfixturevalue('bucket')}"
+        object_store.client().put_object(Bucket=places["bucket"][5:], Key="rows.jsonl", Body=LINES)
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    feature, *args = EXTRAS[name, extra]
+    use = features.use, name, feature, *(arg.format(**places) for arg in args)
+
+    # Today's torch depends on fsspec.
+    error = new_environment().borrow(released, name, without=["fsspec"]).call(*use)
+    assert f"{name}'s extra `{extra}`" in error or f"the extra {name}[{extra}]" in error
+    assert new_environment().borrow(released, f"{name}[{extra}]").call(*use) is None

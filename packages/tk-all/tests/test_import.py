@@ -10,7 +10,9 @@ import pytest
 import tk_all
 
 SIX = ["tk_seed", "tk_dist", "tk_ckpt", "tk_optim", "tk_log", "tk_data"]
-HEAVY = {"timm", "torchvision", "tensorboard", "wandb", "matplotlib", "omegaconf", "sklearn"}
+HEAVY = {"timm", "torchvision", "omegaconf", "sklearn"}
+EXTRAS = {"boto3", "botocore", "fsspec", "pyarrow", "zstandard"}
+EXTRAS |= {"matplotlib", "PIL", "tensorboard", "wandb"}
 
 BEFORE_AND_AFTER = """
 import json, logging, multiprocessing, os, random, signal, sys, threading, warnings
@@ -46,7 +48,7 @@ def test_import_changes_no_global_state_and_loads_nothing_heavy():
     output = subprocess.check_output([sys.executable, "-c", BEFORE_AND_AFTER], timeout=120)
     changed, modules = json.loads(output)
     assert changed == []
-    assert not HEAVY & set(modules)
+    assert not (HEAVY | EXTRAS) & set(modules)
     assert "torch._dynamo" not in modules  # It takes as long as torch itself.
 
 
