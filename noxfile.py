@@ -201,7 +201,7 @@ def integration(session):
     """Test the packages together: meshes, drills, the manual's code, GPU tests on gloo."""
     install_together(session)
     folders = "tests/integration", "--ignore=tests/integration/examples", "tests/soak", "tests/gpu"
-    pytest(session, *folders, "-m", "not gpus")
+    pytest(session, *folders, "tests/released", "-m", "not gpus")
 
 
 for name in ["tk-ckpt", "tk-data", "tk-log", "tk-optim", "tk-seed"]:
@@ -211,9 +211,7 @@ for name in ["tk-ckpt", "tk-data", "tk-log", "tk-optim", "tk-seed"]:
 @nox.session(name="install")
 def installation(session):
     """Install by path, from wheels and from a git URL, and run outside the checkout."""
-    share_torch(session)
-    needed = [requirement for name in SIX for requirement in project(name)["dependencies"]]
-    install(session, *needed, *requirements("tests/install"))
+    share_libraries(session)
     pytest(session, "tests/install")
 
 
