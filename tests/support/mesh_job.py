@@ -190,7 +190,12 @@ class Job:
     def train(self, until):
         for micro_batches in self.loader.steps(until):
             self.backward(micro_batches)
-            tk.clip_grads(self.model, 0.5)
+            if self.stages:
+                own = tk.clip_grads(self.model, torch.inf)
+                norm = tk.all_gather(own[None], group=self.stages).norm()
+                nn.utils.clip_grads_with_norm_(self.model.parameters(), 0.5, norm)
+            else:
+                tk.clip_grads(self.model, 0.5)
             self.state["optimizer"].step()
             self.state["optimizer"].zero_grad()
 

@@ -20,6 +20,7 @@ from tk_ckpt._save.session import Session
 from tk_ckpt._state.baseline import Baseline
 from tk_ckpt._state.capture import Capture, capture, check_names
 from tk_ckpt._state.events import Observer, observers
+from tk_ckpt._state.groups import missing_groups
 from tk_ckpt._storage import Location, locate, open_store
 
 logger = logging.getLogger("tk.ckpt")
@@ -88,6 +89,7 @@ class Checkpointer:
         self._deadline = time.monotonic() + self._interval
         self._forked_from: dict[str, Any] | None = None
         self._hazards: list[str] = []  # Warnings that apply once the script shows that it trains.
+        self._groups_checked = False
         self._observers: list[Observer] = []
         self._session: Session | None = None
         session = self._open()
@@ -334,6 +336,9 @@ class Checkpointer:
         return refused
 
     def _tell_hazards(self) -> None:
+        if not self._groups_checked and self._open().ranks.rank == 0:
+            self._hazards += missing_groups(self._state)
+        self._groups_checked = True
         while self._hazards:
             logger.warning("%s", self._hazards.pop(0))
 

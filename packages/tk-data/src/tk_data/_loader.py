@@ -22,10 +22,15 @@ from tk_data._sources.indexed import IndexedSource
 from tk_data._sources.planner import Batches, Planner
 from tk_data._sources.source import NO_BATCH, Position, Source
 from tk_data._sources.streamed import ENDLESS, StreamSource, reshard_state
+from tk_data._split_models import SplitCheck
 from tk_data._workers.pool import Workers
 
 _VERSION = 2
 _KEYS_OF_VERSION_1 = ("seed", "epoch", "batch", "step", "dataset_length", "global_batch_size")
+_PASS_GROUP = (
+    "Give the Loader the ranks that hold different data, as in group=mesh['dp'].get_group(), or "
+    "group=dist.group.WORLD if all do. Meters, seed_everything and RandomState need the same."
+)
 
 
 class Loader:
@@ -103,8 +108,10 @@ class Loader:
         size = integer("global_batch_size", global_batch_size, 1)
         if micro_batch_size is not None:
             micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
-        rank, world_size = rank_and_world_size(rank, world_size, group)
+        named_ranks = rank, world_size, group
+        rank, world_size = rank_and_world_size(*named_ranks)
         self._messages = Messages(rank)
+        self._split = SplitCheck(self._messages, _PASS_GROUP, *named_ranks)
         workers = (
             Workers(num_workers, self._device, timeout, self._messages) if num_workers else None
         )
@@ -327,6 +334,7 @@ class Loader:
                     if not checked:
                         checked = True
                         self._checks.first_batch()
+                        self._split.look()
                     while version == (self._restores, self._skips.changes):
                         batch, after = next(batches)
                         if batch is NO_BATCH:

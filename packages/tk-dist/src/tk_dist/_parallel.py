@@ -5,6 +5,7 @@
 
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, cast
@@ -16,10 +17,12 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from tk_dist._group import (
+    all_same,
     barrier_in,
     broadcast_bytes,
     gather_objects,
     plain_tensors,
+    rank_in,
     size_of,
     wire_device,
 )
@@ -217,12 +220,24 @@ def parallelize(model: nn.Module, *, ordered: bool = True, **ddp_options: Any) -
             "is. Under tensor parallelism alone, use accumulate(..., group=) in place of DDP."
         )
     with waiting("parallelize()", group):
-        # DDP's constructor blocks in C++, so wait for late ranks before it.
-        gather_objects(None, group, call="parallelize()")
+        # This also waits for late ranks before DDP's constructor, which blocks in C++.
+        _warn_of_stages(model, group)
         if any(parameter.requires_grad for parameter in model.parameters()):
             return Replicated(model, ordered, **ddp_options)
         _copy_from_first_rank([*model.parameters(), *model.buffers()], group)
         return model
+
+
+def _warn_of_stages(model: nn.Module, group: Group) -> None:
+    """DDP compares only shapes, and would overwrite each pipeline stage with the first."""
+    names = [name for name, _ in model.named_parameters()]
+    if not all_same(names, group, call="parallelize()") and rank_in(group) == 0:
+        warnings.warn(
+            "The ranks' parameters have different names, yet parallelize gives all of them rank "
+            "0's weights. If these are pipeline stages, pass the ranks that hold the same stage, "
+            "as in process_group=mesh['dp'].get_group().",
+            stacklevel=3,
+        )
 
 
 @plain_tensors()

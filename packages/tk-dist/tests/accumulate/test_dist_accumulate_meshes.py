@@ -1,5 +1,6 @@
 """`accumulate` with FSDP2, tensor parallelism and pipeline stages, on four ranks."""
 
+import contextlib
 import copy
 import warnings
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -20,7 +22,7 @@ from torch.distributed.tensor.parallel import (
 from torch.testing import assert_close
 
 from ranks import run_ranks
-from tk_dist import accumulate, average_gradients
+from tk_dist import accumulate, average_gradients, parallelize
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="no FSDP2 on the CPU"
@@ -110,6 +112,57 @@ def fsdp2_told_not_to_reduce():
         net.zero_grad()
         result = step(net, None, weighted, lambda i: net.set_requires_gradient_sync(i % 3 == 2))
         assert_close(result, expected(weighted))
+        net.zero_grad()
+        assert_close(step(net, None, weighted), result, rtol=0, atol=0)
+
+
+def pipeline_schedules_on_any_number_of_ranks():
+    alone = dist.new_subgroups(1)[0]
+    meshes = [DeviceMesh("cpu", ranks) for ranks in ([0, 1, 2, 3], [0], [0, 1, 2])]
+    data = torch.randn(COUNT, 3, 5, generator=torch.Generator().manual_seed(0))
+
+    def layers():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2), nn.Tanh())
+
+    def run(mesh, scale_grads, runs):
+        net, group = layers(), mesh.get_group()
+        for module in net[0], net[2], net:  # The last layer has no rows for two of four ranks.
+            fully_shard(module, mesh=mesh)
+        ends = torch.zeros(1, 5), torch.zeros(1, 2, requires_grad=True)
+        stage = PipelineStage(net, 0, 1, torch.device("cpu"), *ends, group=alone)
+        schedule = ScheduleGPipe(stage, 3, nn.MSELoss(), scale_grads=scale_grads)
+        for _, x in accumulate(net, data.chunk(group.size())[group.rank()], group=group):
+            for _ in range(runs):
+                schedule.step(x, target=x[:, :2])
+        return whole(net)
+
+    plain = layers()
+    nn.functional.mse_loss(plain(data), data[..., :2]).backward()
+    for scale_grads, runs, times in (True, 1, 1), (False, 1, 3), (True, 2, 2):
+        results = [run(mesh, scale_grads, runs) for mesh in meshes if mesh.get_coordinate()]
+        assert_close(results, results[:1] * len(results), rtol=0, atol=0)
+        assert_close(results[0], [grad * times for grad in whole(plain)])
+
+
+def sums_that_depend_on_the_ranks_are_told():
+    mesh = init_device_mesh("cpu", (4,))
+    hooked, unsynced = sharded(Net(), mesh), sharded(Net(), mesh)
+    hooked.first.set_all_reduce_hook(lambda _: None)
+
+    def backward_first(index):
+        unsynced.set_requires_gradient_sync(index % 3 == 2)
+        unsynced(index).backward()
+
+    cases = (hooked, int, 1, "all-reduce hook"), (unsynced, backward_first, 2, "sync off")
+    for net, before, times, text in cases:
+        with told(text, "number of ranks"):
+            for _ in range(2):
+                net.zero_grad()
+                assert_close(
+                    step(net, None, before=before),
+                    [grad if grad is None else grad * times for grad in expected()],
+                )
 
 
 class Routed(nn.Module):
@@ -159,8 +212,8 @@ def tensor_parallelism():
         step(split(), None)
     with pytest.raises(ValueError, match=r"tensor parallelism.*group=mesh"):
         average_gradients(split())
-    for net in sharded(split(), mesh["dp"]), split(init_device_mesh("cpu", (4,))):
-        assert_told(net, "'first.weight' is split by tensor parallelism")
+    for make in lambda: sharded(split(), mesh["dp"]), lambda: split(init_device_mesh("cpu", (4,))):
+        assert_told(make, "'first.weight' is split by tensor parallelism")
 
 
 def partial_gradients_of_sequence_parallelism():
@@ -175,16 +228,24 @@ def partial_gradients_of_sequence_parallelism():
     assert_close(whole(norm), whole(plain))
 
 
-def assert_told(net, text):
+@contextlib.contextmanager
+def told(*texts):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for _ in range(2):
-            list(accumulate(net, [None]))
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module")
+        yield
     assert len(caught) == (dist.get_rank() == 0)
     for warning in caught:
-        assert text in str(warning.message)
-        assert "group=mesh" in str(warning.message)
+        assert all(text in str(warning.message) for text in texts)
         assert warning.filename == __file__
+
+
+def assert_told(make, text):
+    for average in lambda net: list(accumulate(net, [None])), average_gradients:
+        net = make()
+        with told(text, "group=mesh"):
+            average(net)
+            average(net)
 
 
 def pipeline_stages_without_a_group():
@@ -192,8 +253,10 @@ def pipeline_stages_without_a_group():
     stage = mesh["pp"].get_local_rank()
     torch.manual_seed(0)
     layer = [nn.Linear(3, 3), nn.Linear(3, 3)][stage]
-    assert_told(layer, "weights differ, such as rank 0 and rank 2")
-    assert_told(fully_shard(copy.deepcopy(layer), mesh=mesh["dp"]), "as in a pipeline")
+    assert_told(lambda: copy.deepcopy(layer), "weights differ, such as rank 0 and rank 2")
+    assert_told(lambda: fully_shard(copy.deepcopy(layer), mesh=mesh["dp"]), "as in a pipeline")
+    with told("different names", "process_group=mesh"):
+        parallelize(nn.ModuleDict({str(stage): layer}))
     with pytest.raises(ValueError, match=r"pipeline stages.*group=mesh"):
         list(accumulate(nn.Linear(3, 3 + stage), [None]))
 
@@ -224,6 +287,7 @@ def run_each(cases):
 def test_fsdp2_gives_the_whole_batchs_gradient_with_the_same_bits_on_any_mesh():
     cases = [fsdp2_on_any_number_of_ranks, no_rank_holds_the_whole_gradient]
     cases += [fsdp2_told_not_to_reduce, experts_that_differ_by_rank]
+    cases += [pipeline_schedules_on_any_number_of_ranks, sums_that_depend_on_the_ranks_are_told]
     run_ranks(run_each, 4, [*cases, a_dropped_step_leaves_fsdp2_as_it_was])
 
 

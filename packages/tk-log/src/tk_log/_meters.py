@@ -36,7 +36,12 @@ class Meters(ResumableMeter):
         ({'loss': 8.0}, {'loss': 2.0}, {})
     """
 
+    # A Checkpointer warns of these calls if its model is split by tensor parallelism.
+    _without_group: tuple[str, ...] = ("Meters()",)
+
     def __init__(self, *, group: ProcessGroup | None = None) -> None:
+        if group is not None:
+            self._without_group = ()
         self._place = place_in(group)
         self._group = group if self._place else None
         # A sum moves to a device with the first value that lives there.

@@ -1,5 +1,6 @@
 """Every private name of torch that this package uses. A test checks that each exists."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -69,6 +70,22 @@ def fsdp_state(module: Any) -> Any:
 
 def mixed_precision_policy(module: Any) -> Any:
     return fsdp_state(module)._mp_policy
+
+
+def root_mesh(mesh: Any) -> Any:
+    """Return the mesh of which this one is a slice, or else itself."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return sys.modules[type(mesh).__module__]._mesh_resources.get_root_mesh(mesh)  # Older torch.
+
+
+def pipeline_stage_classes() -> list[type]:
+    """Return none unless the script has imported them, which is slow."""
+    module = sys.modules.get("torch.distributed.pipelining.stage")
+    kinds = [module._PipelineStageBase] if module else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return kinds
 
 
 def hooks(optimizer: Optimizer, when: str) -> list[Callable[..., Any]]:

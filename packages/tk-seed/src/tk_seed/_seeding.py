@@ -25,6 +25,9 @@ logger = logging.getLogger("tk.seed")
 # How many fresh seeds this process has taken from each process group's store.
 _fresh_seeds: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
+# Whether each rank of all has been given its own stream, by `per_rank` without `group`.
+without_group = False
+
 
 def seed_everything(
     seed: int | None = None,
@@ -56,6 +59,7 @@ def seed_everything(
         >>> random.random() == random.Random(7).random()
         True
     """
+    global without_group
     try:
         seed = -1 if seed is None else operator.index(seed)
     except TypeError:
@@ -90,6 +94,7 @@ def seed_everything(
         if grouped:
             seed = _first_proposal(seed)
 
+    without_group = per_rank and group is None
     rank = dist.get_rank(group) if grouped and per_rank else 0
     own = derive_seed(seed, "rank", rank) if rank else seed
     torch.manual_seed(own)  # It seeds every kind of accelerator, without starting one.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from tk_seed import _generators
+from tk_seed import _generators, _seeding
 from tk_seed._derive import derive_seed
 from tk_seed._group import check_group
 
@@ -40,11 +40,19 @@ class RandomState:
 
     # This rank's place in the group, and the group's size. None if that is the whole world.
     _place: tuple[int, int] | None = None
+    _has_group = False
 
     def __init__(self, *, group: "dist.ProcessGroup | None" = None) -> None:
         check_group(group)
+        self._has_group = group is not None
         if group is not None and group.size() < dist.get_world_size():
             self._place = group.rank(), group.size()
+
+    @property
+    def _without_group(self) -> list[str]:
+        """A Checkpointer warns of these calls if its model is split by tensor parallelism."""
+        calls = ["seed_everything(per_rank=True)"] if _seeding.without_group else []
+        return calls if self._has_group else [*calls, "RandomState()"]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, as tensors and plain data that `weights_only=True` accepts."""

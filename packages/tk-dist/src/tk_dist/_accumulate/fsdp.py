@@ -7,6 +7,7 @@ The tree of `_sums/tree.py` cannot serve here. It first adds the micro-batches o
 rank would hold one partial sum of its shard for each rank: as much as the whole model's gradient.
 """
 
+import math
 import zlib
 from collections import defaultdict
 from typing import Any, cast
@@ -24,6 +25,11 @@ from tk_dist._waiting.blocking import wait_for_collective
 from tk_dist._waiting.ranks import waiting
 
 _BACKWARD = "the gradient sums of backward()"
+_STOCK = (
+    "FSDP2 adds this model's gradients itself, as it has an all-reduce hook, complex weights, or "
+    "unreduced gradients from before the loop"
+)
+_UNSYNCED = "a micro-batch ran several backward passes and ended with FSDP2's gradient sync off"
 
 
 def _size(group: dist.ProcessGroup | None) -> int:
@@ -40,7 +46,8 @@ class FsdpSums:
 
     def __init__(self, units: list[FsdpUnit], weighted: bool) -> None:
         self.weight, self.weighted = 1.0, weighted
-        self.in_flight: tuple[list[Tensor], Any] | None = None  # Buffers, and an event for them.
+        self.caveat = ""  # Why this step's bits depend on the number of ranks, if they do.
+        self.in_flight: tuple[list[Any], Any] | None = None  # Buffers, and an event for them.
         self._units = [_UnitSums(self, unit, number) for number, unit in enumerate(units)]
         # Units with the same process groups, and a checksum of the order in which they have run.
         self._alike: dict[Any, list[_UnitSums]] = defaultdict(list)
@@ -56,6 +63,7 @@ class FsdpSums:
 
     def collect(self) -> None:
         for sums in self._units:
+            sums.send()
             if sums.is_stock and sums.unit.waits_for_gradients:
                 sums.take_stock_means()
 
@@ -108,6 +116,11 @@ class _UnitSums:
         self.is_stock = unit.has_all_reduce_hook or any(
             p.sharded.is_complex() or p.held_gradient is not None for p in self._parameters
         )
+        if self.is_stock:
+            step.caveat = _STOCK
+        self._held: list[Tensor] = []  # The micro-batch's gradients, until they are sent.
+        self._passes: list[bool] = []  # Whether each backward pass so far has added to them.
+        self._marked: nn.Parameter | None = None
         self._sum: ExactSum | None = None
         self._stock_means: dict[nn.Parameter, Tensor] = {}
 
@@ -129,27 +142,67 @@ class _UnitSums:
             if self._step.weight == 0:
                 parameter.grad = None  # Multiplying would keep a NaN.
             self.used[index] |= parameter.grad is not None
-        self.is_stock |= not self.unit.reduces
         if self.is_stock:
             for one, parameter in zip(self._parameters, gathered, strict=True):
                 self._leave_to_fsdp(one, parameter)
-        else:
-            self._step.wait_for_exchange()
-            pairs = zip(self._parameters, gathered, strict=True)
-            rows = chunk_cat([self._take(*pair) for pair in pairs], _size(self.unit.shard_group))
-            self._exchange(widen(rows).mul_(self._step.weight) if self._step.weighted else rows)
+            return
+        if self._marked is not None and not self.unit.reduces:
+            self.send()  # A second run of a pipeline schedule has begun.
+        self._hold(gathered)
+        if self.unit.reduces and len(self._passes) == 1:
+            self.send()
+        elif self.unit.reduces and self._marked is None:
+            self._mark()
 
-    def _take(self, one: FsdpParameter, gathered: Any) -> Tensor:
-        """Return a gradient with its shards along the first dimension. An unused one is zero."""
-        if gathered.grad is None:
-            grad = torch.zeros_like(shard_of(gathered, gathered))
-        else:
-            grad, gathered.grad = one.plain_gradient(), None
-        if one.shard_dim and (size := _size(self.unit.shard_group)) > 1:
-            return torch.cat(grad.chunk(size, one.shard_dim))
-        return grad
+    def _hold(self, gathered: list[nn.Parameter]) -> None:
+        """Take the gradients from FSDP2. An unused one is zero."""
+        adds = any(parameter.grad is not None for parameter in gathered)
+        for index, (one, parameter) in enumerate(zip(self._parameters, gathered, strict=True)):
+            grad = None if parameter.grad is None else one.plain_gradient()
+            parameter.grad = None
+            if not self._passes:
+                if grad is None:
+                    grad = torch.zeros_like(shard_of(parameter, parameter))
+                self._held.append(grad)
+                continue
+            dtype = torch.promote_types(parameter.dtype, one.reduce_dtype or parameter.dtype)
+            held = self._held[index].to(dtype)
+            self._held[index] = held if grad is None else held + grad
+        self._passes.append(adds)
 
-    def _exchange(self, rows: Tensor) -> None:
+    def _mark(self) -> None:
+        """Leave a gradient of ones, to learn the factor of a pipeline schedule.
+
+        A schedule turns gradient sync on after its last backward pass, and then divides whatever
+        it finds in `.grad` by its number of passes.
+        """
+        one = min(self._parameters, key=lambda one: one.shard_shape.numel() or math.inf)
+        self._marked = one.sharded
+        one.sharded.grad = one.as_dtensor(torch.ones_like(shard_of(one.sharded, one.sharded)))
+
+    def send(self) -> None:
+        """Give each rank its shard of the gradients that are held, if there are any."""
+        if not self._passes:
+            return
+        factor = None
+        if (marked := self._marked) is not None and marked.grad is not None:
+            # An empty shard gives 0, but then this rank's part of the unit is only padding.
+            factor = shard_of(marked, marked.grad).flatten()[:1].sum()
+            marked.grad = None
+        elif sum(self._passes) > 1:
+            self._step.caveat = _UNSYNCED  # With sync on, each pass would be a term of its own.
+        self._step.wait_for_exchange()
+        size = _size(self.unit.shard_group)
+        # With its shards along the first dimension, which is what `chunk_cat` cuts.
+        self._held = [
+            torch.cat(grad.chunk(size, one.shard_dim)) if one.shard_dim and size > 1 else grad
+            for one, grad in zip(self._parameters, self._held, strict=True)
+        ]
+        rows = chunk_cat(self._held, size)
+        self._held, self._passes, self._marked = [], [], None
+        self._exchange(widen(rows).mul_(self._step.weight) if self._step.weighted else rows, factor)
+
+    def _exchange(self, rows: Tensor, factor: Tensor | None) -> None:
         group, backend = self.unit.shard_group, torch.get_device_module(rows.device)
         received = torch.empty_like(rows) if _size(group) > 1 else rows
         stream = self.unit.reduce_stream  # So that it overlaps the rest of the backward pass.
@@ -167,9 +220,9 @@ class _UnitSums:
             if self._sum is None:
                 dtype = torch.promote_types(rows.dtype, torch.float32)
                 self._sum = ExactSum(rows.shape[1], dtype, rows.device)
-            self._sum.add(received)
+            self._sum.add(received if factor is None else widen(received).mul_(factor))
             if not rows.is_cpu:
-                self._step.in_flight = [rows, received], stream.record_event()
+                self._step.in_flight = [rows, received, factor], stream.record_event()
 
     def _leave_to_fsdp(self, one: FsdpParameter, gathered: Tensor) -> None:
         """Weigh a gradient. FSDP2 would skip an unused one, and shift the rest on this rank."""
@@ -219,7 +272,7 @@ class _UnitSums:
         ]
 
     def drop(self) -> None:
-        self._sum = None
+        self._sum, self._held = None, []
         self._stock_means.clear()
         for one in self._parameters:
             one.held_gradient = None

@@ -1,13 +1,20 @@
 """The part of a step that concerns DTensors."""
 
+import warnings
+
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tk_dist._accumulate.fsdp import FsdpSums
 from tk_dist._accumulate.plan import START, Plan
-from tk_dist._accumulate.replicas import check_once
 from tk_dist._sums.dtensors import Layout, gradient_for, shard_of
 from tk_dist._sums.ordered import widen
+from tk_dist._sums.replicas import check_once
 from tk_dist._waiting.ranks import waiting
+
+_USERS_LINE = 6  # Frames from a warning in `check_once` to the script's loop.
+
+_told = WeakIdKeyDictionary()  # The first parameter of each model that has had its caveat.
 
 
 class Sharded:
@@ -17,8 +24,8 @@ class Sharded:
         layout = Layout(model, plan.group)
         if plan.size > 1:
             with waiting(START, plan.group):
-                check_once(model, layout.units, plan.group)
-        self._plan = plan
+                check_once(model, layout.units, plan.group, START, _USERS_LINE)
+        self._plan, self._first = plan, next(model.parameters(), None)
         self.summed = layout.replicated
         self._unique: dict[nn.Parameter, Tensor | None] = dict.fromkeys(layout.unique)
         self._fsdp = FsdpSums(layout.units, plan.weighted)
@@ -41,6 +48,13 @@ class Sharded:
         """Leave the step's mean in `.grad` of the parameters that are not in `summed`."""
         share = len(self._plan.indices)
         self._fsdp.finish(share)
+        if self._fsdp.caveat and self._plan.indices[0] == 0 and self._first not in _told:
+            _told[self._first] = True
+            warnings.warn(
+                f"The bits of this run depend on its number of ranks: {self._fsdp.caveat}. Change "
+                "that, or always resume on the same mesh.",
+                stacklevel=_USERS_LINE - 1,
+            )
         for parameter, total in self._unique.items():
             if total is not None:
                 parameter.grad = gradient_for(parameter, total.div_(share).to(parameter.dtype))

@@ -9,6 +9,7 @@ from tk_dist._group import Group, all_same, check_group, gather_objects, plain_t
 from tk_dist._sums.census import Census, check_same_model, describe, take_census
 from tk_dist._sums.dtensors import Layout, gradient_for, shard_of
 from tk_dist._sums.ordered import divide, reduce_dense, sparse_mean
+from tk_dist._sums.replicas import check_once
 from tk_dist._waiting.ranks import waiting
 
 Gradients = dict[int, Tensor]  # By the parameter's position.
@@ -59,13 +60,15 @@ def average_gradients(model: nn.Module, *, group: Group = None) -> None:
     size = size_of(group)
     if size == 1:
         return
-    replicated = Layout(model, group).replicated
+    layout = Layout(model, group)
+    replicated = layout.replicated
     parameters = [shard_of(parameter, parameter) for parameter in replicated]
     own = {key: shard_of(p, p.grad) for key, p in enumerate(replicated) if p.grad is not None}
     call, description = "average_gradients()", describe(parameters)
     with waiting(call, group):
         if not all_same(description, group, call=call):
             check_same_model(gather_objects(description, group, call=call))
+        check_once(model, layout.units, group, call, stacklevel=4)
         means = mean_gradients(
             parameters, [own], take_census(parameters, [own], group), size, group
         )

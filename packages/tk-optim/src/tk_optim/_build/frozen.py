@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tk_optim._build.warn import warn_on_rank_0
+from tk_optim._warn import warn_on_rank_0
 
 
 def watch_frozen(optimizer: Optimizer, model: nn.Module) -> None:

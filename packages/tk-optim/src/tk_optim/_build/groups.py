@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from tk_optim._build.names import Recipe, find_recipe
-from tk_optim._build.warn import warn_on_rank_0
 from tk_optim._config import check_keys, is_list, option, read_config, suggest
 from tk_optim._modules import is_norm, named_parameters, walk
+from tk_optim._warn import warn_on_rank_0
 
 
 @dataclass

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from tk_optim._build.warn import warn_on_rank_0
 from tk_optim._config import suggest
+from tk_optim._warn import warn_on_rank_0
 
 
 @dataclass

@@ -17,8 +17,8 @@ from tk_optim._build.curves import (
     with_original_warmup,
 )
 from tk_optim._build.timm_state import unwrap_optimizer
-from tk_optim._build.warn import warn_on_rank_0
 from tk_optim._config import count
+from tk_optim._warn import warn_on_rank_0
 
 
 def build_lr_scheduler(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tk_optim._build.warn import warn_on_rank_0
+from tk_optim._warn import warn_on_rank_0
 
 
 def unwrap_optimizer(optimizer: Optimizer) -> Optimizer:

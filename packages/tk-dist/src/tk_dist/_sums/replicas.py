@@ -11,12 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tk_dist._accumulate.plan import START
 from tk_dist._group import Group, as_bytes, gather_objects, rank_in
 from tk_dist._sums.dtensors import PASS_GROUP, is_sharded, ranks_of
 from tk_dist._torch import FsdpUnit
 
-_USERS_LINE = 6  # Frames from a warning here to the caller of accumulate.
 _SAMPLE = 64  # The elements of each parameter that are compared.
 
 # Each model's first parameter, once checked. A `ModuleList` may be made anew for each step.
@@ -30,30 +28,32 @@ def _peers_of(tensor: Any, but: Collection[int] = ()) -> set[int]:
     return {rank for line in lines for rank in line.tolist()} - {dist.get_rank(), *but}
 
 
-def check_once(model: nn.Module, units: list[FsdpUnit], group: Group) -> None:
+def check_once(
+    model: nn.Module, units: list[FsdpUnit], group: Group, call: str, stacklevel: int
+) -> None:
     """On a model's first step, warn if it is split over ranks of `group`. All ranks must call."""
     first = next(model.parameters(), None)
     if first is None or first in _checked:
         return
     named = dict(model.named_parameters())
     own = _split_over(named, units, ranks_of(group)), _checksum(named.values())
-    splits, checksums = zip(*gather_objects(own, group, call=START), strict=True)
+    splits, checksums = zip(*gather_objects(own, group, call=call), strict=True)
     _checked[first] = True
     if rank_in(group) != 0:
         return
     # A group that the script names is trusted: under expert parallelism, peers do differ in data.
     if group is None and (split := next(filter(None, splits), None)):
         warnings.warn(
-            f"{split}, but accumulate has no group=, so it takes all {len(splits)} ranks for "
+            f"{split}, but there is no group=, so all {len(splits)} ranks are taken for "
             f"replicas with different data, and the gradients will be wrong. {PASS_GROUP}",
-            stacklevel=_USERS_LINE,
+            stacklevel=stacklevel,
         )
     elif other := next((r for r, one in enumerate(checksums) if one != checksums[0]), None):
         warnings.warn(
-            f"accumulate averages the gradients of ranks whose weights differ, such as rank 0 and "
-            f"rank {other} of its group. If they are replicas, build the model from one seed or "
+            f"Gradients are averaged over ranks whose weights differ, such as rank 0 and "
+            f"rank {other} of the group. If they are replicas, build the model from one seed or "
             f"use parallelize. Pipeline stages must not be averaged. {PASS_GROUP}",
-            stacklevel=_USERS_LINE,
+            stacklevel=stacklevel,
         )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tk_optim import _torch
+from tk_optim._clip.sharded_norm import exact_norm
+from tk_optim._clip.stages import warn_if_stage
 from tk_optim._config import number
-from tk_optim._sharded_norm import exact_norm
 from tk_optim._tensors import is_misaligned, local, mesh_of, runs
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -46,7 +47,7 @@ def clip_grads(
 
     # Multi-tensor kernels take one device and dtype at a time.
     plain, sharded = defaultdict(list), defaultdict(list)
-    for parameter in _unique(parameters):
+    for parameter in (unique := _unique(parameters)):
         grad: Any = parameter.grad
         if grad is None:
             continue
@@ -64,6 +65,8 @@ def clip_grads(
     norm = _total_norm(plain.values(), sharded.values(), order)
     if limit == torch.inf:
         return norm
+    if not torch.compiler.is_compiling():
+        warn_if_stage(unique)
 
     batches = [*plain.values(), *([local(grad) for grad in grads] for grads in sharded.values())]
     clipping = (norm > limit) & (norm < torch.inf)
@@ -94,7 +97,7 @@ def _total_norm(
     return total
 
 
-def _unique(parameters: nn.Module | Tensor | Iterable[Tensor]) -> Iterable[Tensor]:
+def _unique(parameters: nn.Module | Tensor | Iterable[Tensor]) -> Collection[Tensor]:
     """Return each parameter once: a tied one must not be counted or scaled twice."""
     if isinstance(parameters, Tensor):
         return [parameters]
