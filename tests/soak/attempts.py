@@ -49,7 +49,7 @@ def attempt(words, environment, ranks, faults, site, log, patience):
 
 def _attempt(words, environment, ranks, faults, site, log, patience):
     adopt_orphans()
-    forked.enable()
+    forked.enable(keep=["tk_all"])
     result = Attempt(fresh=bool(faults) and faults[0].fresh)
     environment = os.environ | environment
     if result.fresh:  # No fork can have another hash seed, so this starts a new interpreter.

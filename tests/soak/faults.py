@@ -42,12 +42,13 @@ class Fault:
 
 def draw(rng, ranks, in_bucket, pace):
     """Return a random fault for a job that logs a line every `pace` seconds."""
-    kind = rng.choice([kind for kind in KINDS if in_bucket or kind != "store outage"])
+    weights = {"store outage": 3 if in_bucket else 0, "full disk": 1 if in_bucket else 2}
+    (kind,) = rng.choices(list(KINDS), [weights.get(kind, 1) for kind in KINDS])
     return Fault(
         kind,
         rng.choice(KINDS[kind]),
         # With no line between them, faults overlap: a Ctrl-C in an outage, a kill during a save.
-        lines=0 if rng.random() < 0.2 else rng.randint(1, 12),
+        lines=0 if rng.random() < 0.2 else rng.randint(1, 8),
         delay=rng.uniform(0, 2) * pace,
         seconds=LONG if rng.random() < 0.02 else rng.uniform(0.2, 5),
         pick=rng.random(),

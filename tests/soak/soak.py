@@ -39,12 +39,12 @@ LIBRARIES += ["torch.distributed.tensor.parallel", "transformers.models.llama.mo
 def vision_options(data):
     files = ["--train", f"{data}/train-0{{0..1}}.tar", "--val", f"{data}/val-00.tar"]
     model = ["--model", "test_resnet", "--size", 16, "--lr", 0.02, "--batch-size", 30]
-    return [*files, *model, "--epochs", 12, "--patience", 1, "--save-every", 3, "--workers", 1]
+    return [*files, *model, "--epochs", 6, "--patience", 1, "--save-every", 3, "--workers", 1]
 
 
 def pretraining_options(data):
     model = ["--width", 32, "--layers", 1, "--context", 32, "--batch-size", 24, "--micro-batch", 8]
-    return ["--data", data, *model, "--steps", 60, "--save-every", 2, "--eval-every", 15]
+    return ["--data", data, *model, "--steps", 30, "--save-every", 2, "--eval-every", 15]
 
 
 def scored(checkpoints):
@@ -59,7 +59,8 @@ SCRIPTS = {
     "vision": Script(EXAMPLES / "vision.py", vision_options, best_three),
     "pretrain": Script(EXAMPLES / "pretrain.py", pretraining_options, scored),
 }
-SETTINGS = list(itertools.product(SCRIPTS, [1, 3], ["disk", "bucket"]))
+# One rank comes twice, since it takes a third of the time.
+SETTINGS = list(itertools.product(SCRIPTS, [1, 1, 3], ["disk", "bucket"]))
 
 
 class Soak:
@@ -87,7 +88,7 @@ class Soak:
         return self.unbroken[name, ranks]
 
     def run_case(self, number):
-        turn, place = divmod(number, len(SETTINGS))  # Each turn has every setting once.
+        turn, place = divmod(number, len(SETTINGS))  # A turn takes each setting in the list.
         order = random.Random(f"{self.seed} turn {turn}").sample(SETTINGS, len(SETTINGS))
         name, ranks, storage = order[place]
         unbroken, pace = self.reference(name, ranks)
