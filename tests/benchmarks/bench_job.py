@@ -1,22 +1,33 @@
 """One whole training job, with loading, metrics and checkpoints: plain torch, accelerate and tk.
 
-Parts: resnet, mlp.
+Parts: resnet, mlp. With `peers`, it also runs accelerate, and tk with deterministic kernels.
+
+The machine's speed drifts by more than the contenders differ. They all do the same arithmetic, so
+what each adds is its total time less the user CPU time of its updates, less the same for the floor.
 """
 
+import ctypes
+import functools
+import gc
 import json
+import logging
 import os
+import resource
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
-from harness import describe_machine, measure, report
+from harness import describe_machine
+from killed_job import mlp
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision.models import resnet18
@@ -28,6 +39,8 @@ DEVICE = torch.device("cuda" if CUDA else "cpu")
 BATCH, WORKERS, LONGER = (128, 8, 10) if CUDA else (32, 1, 1)
 EPOCHS, LOG_EVERY = 2, 5
 FOLDER = Path(tempfile.gettempdir()) / f"tk-bench-job-{os.getpid()}"
+LIBC, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = ctypes.CDLL(None), -1, -3
+IN_UPDATES = np.zeros(3)  # The sums of `clocks` over the updates of this run.
 
 
 class Job(NamedTuple):
@@ -35,18 +48,13 @@ class Job(NamedTuple):
     size: int
     steps_per_epoch: int
     save_every: int
-    rounds: int = 5
-
-
-def mlp():
-    hidden = nn.Linear(3 * 32 * 32, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU()
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(2048, 10))
+    rounds: int = 4
 
 
 # Both have some 11 million parameters. The MLP's short step leaves more time to the rest.
 JOBS = {
     "resnet": Job(lambda: resnet18(num_classes=10), 224 if CUDA else 32, 20 * LONGER, 10 * LONGER),
-    "mlp": Job(mlp, 32, 40 * LONGER, 20 * LONGER, rounds=3),
+    "mlp": Job(mlp, 32, 40 * LONGER, 20 * LONGER, rounds=6),
 }
 
 
@@ -75,13 +83,21 @@ def stock_parts(job):
     return model, optimizer, scheduler, loader
 
 
+def clocks():
+    """Return the time, and this thread's CPU time in user code and in the kernel."""
+    used, kernel = time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_stime
+    return np.array([time.perf_counter(), used - kernel, kernel])
+
+
 def update(model, optimizer, scheduler, x, y, backward=torch.Tensor.backward):
+    before = clocks()
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=CUDA):
         loss = F.cross_entropy(model(x), y)
     optimizer.zero_grad()
     backward(loss)
     optimizer.step()
     scheduler.step()
+    IN_UPDATES[:] += clocks() - before
     return loss
 
 
@@ -156,27 +172,63 @@ def start_afresh():
     shutil.rmtree(FOLDER, ignore_errors=True)
     FOLDER.mkdir()
     os.sync()
+    gc.collect()
+    LIBC.malloc_trim(0)
+
+
+def time_run(contender, job):
+    start_afresh()
+    IN_UPDATES[:] = 0
+    start = time.perf_counter()
+    contender(job)
+    if CUDA:
+        torch.cuda.synchronize()
+    total, (wall, user, kernel) = time.perf_counter() - start, IN_UPDATES
+    return total, total - wall, kernel, wall - user - kernel
+
+
+def spread(values):
+    """Return the mean and its standard error."""
+    return f"{values.mean():5.2f} +- {values.std(ddof=1) / len(values) ** 0.5:4.2f}"
 
 
 def compare(name):
     job = JOBS[name]
-    contenders = {
-        "plain torch": lambda: plain(job),
-        "accelerate": lambda: with_accelerate(job),
-        "tk": lambda: with_tk(job),
-        "tk, deterministic kernels": lambda: with_tk(job, deterministic=True),
-        "floor: the updates alone, on a resident batch": lambda: floor(job),
-    }
+    contenders = {"plain torch": plain, "tk": with_tk, "floor": floor}
+    if "peers" in sys.argv:
+        contenders["accelerate"] = with_accelerate
+        contenders["tk, deterministic"] = functools.partial(with_tk, deterministic=True)
+    runs = {name: [] for name in contenders}
     try:
-        seconds = measure(contenders, rounds=job.rounds, setup=start_afresh)
+        for contender in contenders.values():
+            time_run(contender, job._replace(steps_per_epoch=1, save_every=2))  # Warms up.
+        for number in range(int(os.environ.get("ROUNDS", job.rounds))):
+            for turn in sorted(contenders, reverse=number % 2):
+                runs[turn].append(time_run(contenders[turn], job))
     finally:
         shutil.rmtree(FOLDER, ignore_errors=True)
-    title = f"{name}: {EPOCHS * job.steps_per_epoch} steps, a checkpoint every {job.save_every}"
-    report(title, seconds, peer=min("plain torch", "accelerate", key=seconds.get), target=1)
+
+    print(f"\n{name}: {EPOCHS * job.steps_per_epoch} steps, a checkpoint every {job.save_every}")
+    heads = "total, s", "of plain", "adds, s", "= outside", "+ kernel", "+ off CPU"
+    print(f"{'':20}" + "".join(f"{head:>15}" for head in heads))
+    totals = {name: np.array(rows)[:, 0] for name, rows in runs.items()}
+    parts = {name: np.subtract(rows, runs["floor"])[:, 1:] for name, rows in runs.items()}
+    adds = {name: rows.sum(axis=1) for name, rows in parts.items()}
+    for name, total in totals.items():
+        columns = total, total / totals["plain torch"], adds[name], *parts[name].T
+        print(f"  {name:18}" + "".join(f"{spread(column):>15}" for column in columns))
+    shares = adds["tk"] / adds["plain torch"]
+    verdict = "met" if shares.mean() <= 0.5 else "MISSED"
+    print(f"  tk adds {spread(shares)} of what plain torch adds; target, at most 0.5: {verdict}")
 
 
 if __name__ == "__main__":
     describe_machine()
     torch.set_num_threads(1)
-    for part in sys.argv[1:] or JOBS:
+    logging.disable(logging.INFO)
+    # Whether glibc gives the gradients back to the kernel at each step is otherwise a matter of
+    # luck, which changes a run's time by as much as its saves do.
+    LIBC.mallopt(M_MMAP_THRESHOLD, 2**25)
+    LIBC.mallopt(M_TRIM_THRESHOLD, 2**30)
+    for part in [word for word in sys.argv[1:] if word != "peers"] or JOBS:
         compare(part)
