@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from tk_log._after_save.meter import ResumableMeter
-from tk_log._base.ranks import distributed, gather, place_in
+from tk_log._base.collectives import gather
+from tk_log._base.ranks import distributed, place_in
 from tk_log._base.values import only_element, require_mapping, scalar
 
 if TYPE_CHECKING:

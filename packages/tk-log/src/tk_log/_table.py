@@ -1,27 +1,20 @@
 """A TSV file that a spreadsheet can open, and that restarts keep true."""
 
-import codecs
-import csv
-import io
-import itertools
 import logging
 import operator
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tk_log._after_save.journal import Journal, has_resumed
 from tk_log._base import files
-from tk_log._base.files import AppendFile, read_file, read_json, set_aside, status, write_json
+from tk_log._base.append import AppendFile, set_aside
+from tk_log._base.files import read_file, read_json, status, write_json
 from tk_log._base.ranks import rank_and_size
-from tk_log._base.values import Scalar, require_mapping, scalar
+from tk_log._base.values import require_mapping, scalar
+from tk_log._format import tsv
 
 logger = logging.getLogger("tk.log")
-
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_MAX_CELL = 131_072  # What the csv module reads by default.
 
 
 class Table:
@@ -60,7 +53,7 @@ class Table:
         files.refuse_dangling_link(self.path)
         files.make_folder(self.path.parent)
         self._write_header()
-        _, ends = self._read()
+        _, ends = tsv.read(self.path, self._header)
         self._rows = len(ends) - 1 if append else 0
         self._is_cut_due = not append
         self._newline = "\n"
@@ -79,7 +72,7 @@ class Table:
                 f"A row of {self.path} must have just the columns of its header; "
                 f"missing: {missing}, extra: {extra}."
             )
-        line = _line({name: scalar(name, values[name], "Table.log") for name in self._header})
+        line = tsv.encode({name: scalar(name, values[name], "Table.log") for name in self._header})
         if not self._file:
             self._warn_if_not_in_state(line)
             self._file = self._open(self._late_rows(line))
@@ -122,7 +115,7 @@ class Table:
             return False
         if event in ("resume", "fork"):
             self._journal.restore(event, step)
-            if event == "fork" and self._rows and len(self._read()[1]) == 1:
+            if event == "fork" and self._rows and len(tsv.read(self.path, self._header)[1]) == 1:
                 write_json(self._note, {"absent_rows": self._rows})
             return False
         # Only a rank that has logged may cut the file: the others may share it, and count 0 rows.
@@ -134,7 +127,7 @@ class Table:
     def _warn_if_not_in_state(self, first: bytes) -> None:
         if self._is_restored or not has_resumed():
             return
-        data, ends = self._read()
+        data, ends = tsv.read(self.path, self._header)
         if self._is_cut_due and len(ends) > 1:
             harm = f"its {len(ends) - 1} earlier rows are moved aside"
         elif b"\n" + first + b"\n" in data.replace(b"\r\n", b"\n"):
@@ -155,7 +148,7 @@ class Table:
         if past is None or first is None or not lines:
             return lines
         # A row has no step, and may hold times, so it is known again by most cells being equal.
-        likeness = [sum(map(operator.eq, _cells(line), _cells(first))) for line in lines]
+        likeness = [sum(map(operator.eq, tsv.decode(line), tsv.decode(first))) for line in lines]
         if any(likeness):
             return lines[: likeness.index(max(likeness))]
         return [] if past.has_ended else lines
@@ -171,7 +164,7 @@ class Table:
             file.close()
 
     def _header_line(self) -> bytes:
-        return _line({name: name for name in self._header}) + b"\n"
+        return tsv.encode({name: name for name in self._header}) + b"\n"
 
     def _write_header(self) -> None:
         def write() -> None:
@@ -185,56 +178,10 @@ class Table:
             files.retrying(self.path, write)  # The file is new, or a full disk tore its header.
             files.sync_folder(self.path.parent)
 
-    def _read(self) -> tuple[bytes, list[int]]:
-        """Return the file, and where its header and each whole row end."""
-        data = read_file(self.path)
-        offset = 0
-
-        def lines() -> Iterable[str]:
-            nonlocal offset
-            for line in data.splitlines(keepends=True):
-                is_first, offset = not offset, offset + len(line)
-                yield line.decode("utf-8-sig" if is_first else "utf-8", "backslashreplace")
-
-        reader = csv.reader(lines(), delimiter="\t", strict=True)
-        ends: list[int] = []
-        start = 0
-        try:
-            for cells in reader:
-                record, start = data[start:offset], offset
-                if not record.strip():  # Spreadsheets leave empty rows, with or without tabs.
-                    continue
-                if record.removeprefix(codecs.BOM_UTF8)[:1] == b"#" and len(cells) < len(
-                    self._header
-                ):
-                    continue  # A comment.
-                if not ends:
-                    self._check_header(cells)
-                if len(cells) >= len(self._header) or record[-1] in b"\r\n":  # Else it is torn.
-                    ends.append(offset)
-        except csv.Error as error:
-            # A kill tears only the last row, which then ends inside its quotes.
-            if "unexpected end" not in str(error):
-                raise ValueError(
-                    f"{self.path}, line {reader.line_num}, is not valid TSV: {error}."
-                ) from None
-        if not ends:
-            self._check_header([])
-        return data, ends
-
-    def _check_header(self, found: list[str]) -> None:
-        # A spreadsheet may add empty cells, and drop the apostrophe before a would-be formula.
-        pairs = itertools.zip_longest(found, self._header, fillvalue="")
-        if any(_column(theirs) != _column(ours) for theirs, ours in pairs):
-            raise ValueError(
-                f"{self.path} has the header {found}, but this Table has {self._header}. "
-                "Use another path, or save the file as tab-separated UTF-8 with these columns."
-            )
-
     def _open(self, late: list[bytes]) -> AppendFile:
         """Open the file, cut to the restored rows and the `late` ones, and ending in a newline."""
         self._write_header()
-        data, ends = self._read()
+        data, ends = tsv.read(self.path, self._header)
         self._newline = "\r\n" if data[: ends[0]].endswith(b"\r\n") else "\n"
         present = len(ends) - 1
         keep = self._rows_to_keep(present) if self._is_cut_due else present
@@ -275,31 +222,3 @@ def _checked_header(header: Iterable[str]) -> list[str]:
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise ValueError(f"The header repeats {repeated}; give each column a name of its own.")
     return names
-
-
-def _cell(value: Scalar) -> Scalar:
-    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-        return f"'{value}"
-    return value
-
-
-def _column(name: str) -> str:
-    return str(_cell(name)).strip().casefold()
-
-
-def _cells(line: bytes) -> list[str]:
-    return next(csv.reader([line.decode()], "excel-tab"), [])
-
-
-def _line(row: Mapping[str, Scalar]) -> bytes:
-    """Return a row without its line end."""
-    for name, value in row.items():
-        if isinstance(value, str) and len(value) >= _MAX_CELL:
-            raise ValueError(f"{name!r} has {len(value)} characters; a cell has under {_MAX_CELL}.")
-    text = io.StringIO()
-    # Without quotes, a row of empty cells would pass for a spreadsheet's padding.
-    is_blank = all(value is None or not str(value).strip() for value in row.values())
-    quoting: Any = csv.QUOTE_ALL if is_blank else csv.QUOTE_MINIMAL
-    # The dialect's own CRLF makes it quote either character.
-    csv.writer(text, "excel-tab", quoting=quoting).writerow(map(_cell, row.values()))
-    return text.getvalue().removesuffix("\r\n").encode(errors="backslashreplace")

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from ranks import run_ranks
 from tk_log import AverageMeter, Histogram, Meters, Run, Table, _torch
-from tk_log._base import ranks, waiting
+from tk_log._base import collectives, waiting
 
 
 class Listener(logging.Handler):
@@ -58,7 +58,7 @@ def test_a_stuck_sink_is_named_again_and_again_and_leaves_no_thread(tmp_path, mo
 
 def _flush_with_a_late_rank(folder):
     rank, meters, listener = dist.get_rank(), Meters(), Listener()
-    waiting._PATIENCE, ranks._SLOW_SECONDS = 0.2, 0.01
+    waiting._PATIENCE, collectives._SLOW_SECONDS = 0.2, 0.01
     logging.getLogger("tk.log").addHandler(listener)
     assert _torch.collective_device() in ("cpu", torch.device("cpu"))
     meters.update(x=rank)
@@ -100,7 +100,7 @@ def _log_dtensors(folder):
         run.log(1, {"norm": norm, "weight": weight, "spread": Histogram(weight, bins=2)})
         meters.update(norm=norm)
         means = meters.flush()
-        ranks._ALONE_SECONDS = 0.05
+        collectives._ALONE_SECONDS = 0.05
         if rank == 0:
             run.log(2, {"replicated": replicated})
             for call in [
@@ -113,7 +113,7 @@ def _log_dtensors(folder):
                     call()
                 errors.append(str(caught.value))
             time.sleep(0.2)  # The others wait for a late rank 0, and do not give up.
-            ranks._ALONE_SECONDS = 100
+            collectives._ALONE_SECONDS = 100
         meters.update(late=norm)
         return means | meters.flush(), errors
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tk_log._after_save.rhythms import Rhythms, sample_of
-from tk_log._base.files import AppendFile, read_file, status
+from tk_log._base.append import AppendFile
+from tk_log._base.files import read_file, status
 from tk_log._base.ranks import rank_and_size
 
 logger = logging.getLogger("tk.log")

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from tk_log._base.ranks import whole_tensor
+from tk_log._base.collectives import whole_tensor
 
 Scalar = bool | int | float | str | None
 

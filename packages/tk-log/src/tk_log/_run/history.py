@@ -7,7 +7,8 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from tk_log._base.files import AppendFile, retrying, set_aside, status
+from tk_log._base.append import AppendFile, set_aside
+from tk_log._base.files import retrying, status
 from tk_log._format.cuts import Cut, Position, read_cuts
 from tk_log._format.folder import CUTS, DAMAGED, METRICS, SUPERSEDED
 from tk_log._format.rows import decode, decode_all, is_row, split_lines

@@ -13,7 +13,8 @@ from typing import Any
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tk_log._base.files import AppendFile, read_file
+from tk_log._base.append import AppendFile
+from tk_log._base.files import read_file
 from tk_log._format.media import histogram_of, image_path, png_size
 from tk_log._format.rows import Row, decode_all
 from tk_log._sinks.sink import Sink, curves

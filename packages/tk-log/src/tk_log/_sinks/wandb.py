@@ -8,7 +8,8 @@ from typing import Any
 
 import wandb
 
-from tk_log._base.files import AppendFile, read_file
+from tk_log._base.append import AppendFile
+from tk_log._base.files import read_file
 from tk_log._format.media import histogram_of, image_path
 from tk_log._format.rows import Row, decode
 from tk_log._sinks.sink import Sink, curves

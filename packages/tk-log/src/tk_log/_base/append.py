@@ -1,0 +1,157 @@
+"""Files that grow by whole records, wherever a kill or an error falls."""
+
+import contextlib
+import io
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from tk_log._base.files import (
+    PASSING_ERRORS,
+    fsync,
+    make_folder,
+    retrying,
+    status,
+    sync_folder,
+    write_file,
+)
+
+logger = logging.getLogger("tk.log")
+
+T = TypeVar("T")
+
+
+class AppendFile:
+    """A file that grows by whole records.
+
+    It has no buffer, so a kill loses nothing and a forked worker has nothing to write twice.
+    """
+
+    def __init__(self, path: Path) -> None:
+        before = status(path)
+        self._path = path
+        self._file = retrying(path, self._open)
+        self._has_failed = False  # Then the descriptor may be stale.
+        self._is_synced = False  # A killed writer may have left data in the page cache.
+        self._durable_size = self._size = before.st_size if before else 0
+        if not before:
+            sync_folder(path.parent)
+
+    def __enter__(self) -> "AppendFile":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def write(self, data: bytes) -> None:
+        """Append all of `data`, or none of it."""
+        self._is_synced = False
+        written = 0
+
+        def write(file: io.FileIO) -> None:
+            nonlocal written
+            while written < len(data):
+                written += file.write(data[written:])
+
+        try:
+            self._retrying(write)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._file.truncate(self._path.stat().st_size - written)
+            raise
+        self._size += written
+
+    def truncate(self, size: int) -> None:
+        self._retrying(lambda file: file.truncate(size))
+        self._is_synced = False
+        self._durable_size = self._size = size
+        self.sync()
+
+    def sync(self) -> None:
+        attempts = 0
+
+        def sync(file: io.FileIO) -> None:
+            nonlocal attempts
+            attempts += 1
+            if attempts > 1:
+                self._write_again()
+            fsync(file.fileno())
+
+        if not self._is_synced:
+            self._retrying(sync)
+            self._is_synced, self._durable_size = True, self._size
+
+    def put_back_if_replaced(self) -> None:
+        """Make sure that the path still names this file, or further rows would go nowhere."""
+        found, ours = status(self._path), self._retrying(lambda file: os.fstat(file.fileno()))
+        if found and os.path.samestat(found, ours):
+            return
+        logger.warning("%s was deleted or replaced while in use; writing it again.", self._path)
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            data = file.read()
+        make_folder(self._path.parent)
+        write_file(self._path, data)
+        self._has_failed, self._is_synced = True, False
+
+    def close(self) -> None:
+        try:
+            self.sync()
+        finally:
+            self._file.close()
+
+    def _open(self) -> io.FileIO:
+        return self._path.open("a+b", buffering=0)
+
+    def _retrying(self, action: Callable[[io.FileIO], T]) -> T:
+        def attempt() -> T:
+            if self._has_failed:
+                stale, self._file = self._file, self._open()
+                self._has_failed = False
+                with contextlib.suppress(OSError):
+                    stale.close()
+                if (size := os.fstat(self._file.fileno()).st_size) < self._size:
+                    logger.warning("%s has lost its last %d bytes.", self._path, self._size - size)
+                    self._durable_size, self._size = min(self._durable_size, size), size
+            try:
+                return action(self._file)
+            except OSError as error:
+                self._has_failed = error.errno in PASSING_ERRORS
+                raise
+
+        return retrying(self._path, attempt)
+
+    def _write_again(self) -> None:
+        # After a failed fsync Linux counts the pages as written, so a second would do nothing.
+        with self._path.open("r+b") as file:
+            file.seek(self._durable_size)
+            data = file.read()
+            file.seek(self._durable_size)
+            file.write(data)
+
+
+def set_aside(path: Path, data: bytes) -> int:
+    """Append `data` durably, and return the offset at which it starts.
+
+    The caller removes it from its old place afterwards. If a kill came between the two, some or
+    all of it is here already, and is not written twice.
+    """
+
+    def read_end() -> tuple[int, bytes]:
+        with path.open("rb") as reader:
+            size = reader.seek(0, os.SEEK_END)
+            reader.seek(max(0, size - len(data) - 1))
+            return size, reader.read() if size > len(data) else b"\n" + reader.read()
+
+    with AppendFile(path) as file:
+        size, end = retrying(path, read_end)
+        first_line = data[: data.find(b"\n") + 1]
+        for newline in (end.find(b"\n" + first_line), end.rfind(b"\n")):
+            done = end[newline + 1 :]
+            if newline >= 0 and data.startswith(done):
+                file.write(data[len(done) :])
+                return size - len(done)
+        file.write(b"\n" + data)
+        return size + 1
