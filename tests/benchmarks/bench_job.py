@@ -1,11 +1,13 @@
 """One whole training job, with loading, metrics and checkpoints: plain torch, accelerate and tk.
 
-Parts: resnet, mlp. With `peers`, it also runs accelerate, and tk with deterministic kernels.
+python bench_job.py [resnet] [mlp] [peers] [ROUNDS]; `peers` adds accelerate, and tk with
+deterministic kernels.
 
 The machine's speed drifts by more than the contenders differ. They all do the same arithmetic, so
-what each adds is its total time less the user CPU time of its updates, less the same for the floor.
+each run is also split into parts, and what a contender adds is the sum of all parts but that one.
 """
 
+import collections
 import ctypes
 import functools
 import gc
@@ -24,8 +26,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from accelerate import Accelerator
-from accelerate.utils import ProjectConfiguration
 from harness import describe_machine
 from killed_job import mlp
 from torch import nn
@@ -40,7 +40,7 @@ BATCH, WORKERS, LONGER = (128, 8, 10) if CUDA else (32, 1, 1)
 EPOCHS, LOG_EVERY = 2, 5
 FOLDER = Path(tempfile.gettempdir()) / f"tk-bench-job-{os.getpid()}"
 LIBC, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = ctypes.CDLL(None), -1, -3
-IN_UPDATES = np.zeros(3)  # The sums of `clocks` over the updates of this run.
+ADDED = "start", "batches", "metrics", "saves", "end", "updates: kernel", "updates: off the CPU"
 
 
 class Job(NamedTuple):
@@ -48,14 +48,34 @@ class Job(NamedTuple):
     size: int
     steps_per_epoch: int
     save_every: int
-    rounds: int = 4
+    rounds: int
 
 
 # Both have some 11 million parameters. The MLP's short step leaves more time to the rest.
 JOBS = {
-    "resnet": Job(lambda: resnet18(num_classes=10), 224 if CUDA else 32, 20 * LONGER, 10 * LONGER),
+    "resnet": Job(
+        lambda: resnet18(num_classes=10), 224 if CUDA else 32, 20 * LONGER, 10 * LONGER, rounds=6
+    ),
     "mlp": Job(mlp, 32, 40 * LONGER, 20 * LONGER, rounds=6),
 }
+
+
+class Watch:
+    """Splits the time of a run into named parts."""
+
+    def restart(self):
+        self.parts, self._last = collections.Counter(), time.perf_counter()
+
+    def lap(self, name):
+        before, self._last = self._last, time.perf_counter()
+        self.parts[name] += self._last - before
+
+    def move(self, seconds, source, target):
+        self.parts[source] -= seconds
+        self.parts[target] += seconds
+
+
+WATCH = Watch()
 
 
 class Pictures(Dataset):
@@ -83,27 +103,31 @@ def stock_parts(job):
     return model, optimizer, scheduler, loader
 
 
-def clocks():
-    """Return the time, and this thread's CPU time in user code and in the kernel."""
-    used, kernel = time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_stime
-    return np.array([time.perf_counter(), used - kernel, kernel])
+def cpu_times():
+    """Return this thread's CPU time in all, and in the kernel, where page faults count."""
+    return np.array([time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_stime])
 
 
 def update(model, optimizer, scheduler, x, y, backward=torch.Tensor.backward):
-    before = clocks()
+    WATCH.lap("batches")
+    before = cpu_times()
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=CUDA):
         loss = F.cross_entropy(model(x), y)
     optimizer.zero_grad()
     backward(loss)
     optimizer.step()
     scheduler.step()
-    IN_UPDATES[:] += clocks() - before
+    used, kernel = cpu_times() - before
+    WATCH.lap("updates: off the CPU")
+    WATCH.move(kernel, "updates: off the CPU", "updates: kernel")
+    WATCH.move(used - kernel, "updates: off the CPU", "arithmetic")
     return loss
 
 
 def stock_loop(job, loader, learn, save):
     step, total = 0, 0.0
     with (FOLDER / "metrics.jsonl").open("w") as log:
+        WATCH.lap("start")
         for _ in range(EPOCHS):
             for x, y in loader:
                 total += learn(x, y).item()
@@ -111,8 +135,10 @@ def stock_loop(job, loader, learn, save):
                 if step % LOG_EVERY == 0:
                     print(json.dumps({"step": step, "loss": total / LOG_EVERY}), file=log)
                     total = 0.0
+                WATCH.lap("metrics")
                 if step % job.save_every == 0:
                     save()
+                WATCH.lap("saves")
 
 
 def plain(job):
@@ -126,6 +152,9 @@ def plain(job):
 
 
 def with_accelerate(job):
+    from accelerate import Accelerator
+    from accelerate.utils import ProjectConfiguration
+
     project = ProjectConfiguration(str(FOLDER), automatic_checkpoint_naming=True, total_limit=3)
     accelerator = Accelerator(project_config=project)
     *parts, loader = accelerator.prepare(*stock_parts(job))
@@ -148,13 +177,16 @@ def with_tk(job, deterministic=False):
     checkpoints = tk.Checkpointer(FOLDER / "checkpoints", state, every_steps=job.save_every)
     with run, checkpoints:
         step = checkpoints.restore()
+        WATCH.lap("start")
         for _ in loader.epochs(EPOCHS):
             for x, y in loader:
                 meters.update(loss=update(model, optimizer, scheduler, x, y), n=len(y))
                 step += 1
                 if step % LOG_EVERY == 0:
                     run.log(step, meters.flush())
+                WATCH.lap("metrics")
                 checkpoints.maybe_save(step)
+                WATCH.lap("saves")
 
 
 def floor(job):
@@ -163,6 +195,7 @@ def floor(job):
         torch.rand(BATCH, 3, job.size, job.size, device=DEVICE),
         torch.arange(BATCH, device=DEVICE) % 10,
     )
+    WATCH.lap("start")
     for _ in range(EPOCHS * job.steps_per_epoch):
         update(*parts, x, y)
 
@@ -178,51 +211,65 @@ def start_afresh():
 
 def time_run(contender, job):
     start_afresh()
-    IN_UPDATES[:] = 0
-    start = time.perf_counter()
+    WATCH.restart()
     contender(job)
     if CUDA:
         torch.cuda.synchronize()
-    total, (wall, user, kernel) = time.perf_counter() - start, IN_UPDATES
-    return total, total - wall, kernel, wall - user - kernel
+    WATCH.lap("end")
+    return WATCH.parts
 
 
-def spread(values):
-    """Return the mean and its standard error."""
-    return f"{values.mean():5.2f} +- {values.std(ddof=1) / len(values) ** 0.5:4.2f}"
+def show(runs):
+    """Print means and their standard errors. Differences and ratios are taken within a round."""
+
+    def seconds(name, parts):
+        return np.array([sum(run[part] for part in parts) for run in runs[name]])
+
+    def row(title, values):
+        cells = (f"{v.mean():.2f} +- {v.std(ddof=1) / len(v) ** 0.5:.2f}" for v in values)
+        print(f"  {title:34}" + "".join(f"{cell:>18}" for cell in cells))
+
+    def above_floor(parts):
+        return [seconds(name, parts) - seconds("floor", parts) for name in runs if name != "floor"]
+
+    everything = *ADDED, "arithmetic"
+    print(f"{'':36}" + "".join(f"{name:>18}" for name in runs))
+    row("total, s", totals := [seconds(name, everything) for name in runs])
+    row("of plain torch's", [total / totals[0] for total in totals])
+    print("  above the floor, s")
+    for part in everything:
+        row(f"  {part}", above_floor([part]))
+    row("  all but the arithmetic", added := above_floor(ADDED))
+    row("of plain torch's", shares := [amount / added[0] for amount in added])
+    verdict = "met" if shares[1].mean() <= 0.5 else "MISSED"
+    print(f"  target, tk adds at most 0.5 of what plain torch adds: {verdict}", flush=True)
 
 
-def compare(name):
+def compare(name, rounds, peers):
     job = JOBS[name]
-    contenders = {"plain torch": plain, "tk": with_tk, "floor": floor}
-    if "peers" in sys.argv:
+    contenders = {"plain torch": plain, "tk": with_tk}
+    if peers:
         contenders["accelerate"] = with_accelerate
         contenders["tk, deterministic"] = functools.partial(with_tk, deterministic=True)
-    runs = {name: [] for name in contenders}
+    contenders["floor"] = floor
+    runs = {turn: [] for turn in contenders}
     try:
         for contender in contenders.values():
             time_run(contender, job._replace(steps_per_epoch=1, save_every=2))  # Warms up.
-        for number in range(int(os.environ.get("ROUNDS", job.rounds))):
+        for number in range(rounds := rounds or job.rounds):
             for turn in sorted(contenders, reverse=number % 2):
                 runs[turn].append(time_run(contenders[turn], job))
     finally:
         shutil.rmtree(FOLDER, ignore_errors=True)
-
-    print(f"\n{name}: {EPOCHS * job.steps_per_epoch} steps, a checkpoint every {job.save_every}")
-    heads = "total, s", "of plain", "adds, s", "= outside", "+ kernel", "+ off CPU"
-    print(f"{'':20}" + "".join(f"{head:>15}" for head in heads))
-    totals = {name: np.array(rows)[:, 0] for name, rows in runs.items()}
-    parts = {name: np.subtract(rows, runs["floor"])[:, 1:] for name, rows in runs.items()}
-    adds = {name: rows.sum(axis=1) for name, rows in parts.items()}
-    for name, total in totals.items():
-        columns = total, total / totals["plain torch"], adds[name], *parts[name].T
-        print(f"  {name:18}" + "".join(f"{spread(column):>15}" for column in columns))
-    shares = adds["tk"] / adds["plain torch"]
-    verdict = "met" if shares.mean() <= 0.5 else "MISSED"
-    print(f"  tk adds {spread(shares)} of what plain torch adds; target, at most 0.5: {verdict}")
+    steps = EPOCHS * job.steps_per_epoch
+    print(f"\n{name}: {steps} steps, a checkpoint every {job.save_every}, {rounds} rounds")
+    show(runs)
 
 
 if __name__ == "__main__":
+    words = sys.argv[1:]
+    if unknown := [word for word in words if not (word in (*JOBS, "peers") or word.isdecimal())]:
+        sys.exit(f"Unknown parts {unknown}.\n\n{__doc__}")
     describe_machine()
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
@@ -230,5 +277,5 @@ if __name__ == "__main__":
     # luck, which changes a run's time by as much as its saves do.
     LIBC.mallopt(M_MMAP_THRESHOLD, 2**25)
     LIBC.mallopt(M_TRIM_THRESHOLD, 2**30)
-    for part in [word for word in sys.argv[1:] if word != "peers"] or JOBS:
-        compare(part)
+    for part in [word for word in words if word in JOBS] or JOBS:
+        compare(part, next((int(w) for w in words if w.isdecimal()), None), "peers" in words)
