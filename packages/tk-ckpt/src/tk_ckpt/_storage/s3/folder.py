@@ -55,7 +55,7 @@ class S3Folder(Folder):
             raise DamagedError(self.path, f"{MANIFEST} is over the limit of {MAX_BYTES} bytes")
         if limit is None and raw and not is_sealed(raw):
             copy = memoryview(bytearray(raw))
-            file = S3File(self._requests, self.path, tried / MANIFEST, Item(len(raw), found[1]))
+            file = S3File(self._requests, self.path, tried / MANIFEST, found[1])
             file.read_again(0, copy, lambda: is_sealed(bytes(copy)))
             return bytes(copy)
         return raw

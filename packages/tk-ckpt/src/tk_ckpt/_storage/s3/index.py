@@ -24,7 +24,7 @@ def read_head(requests: Requests, root: Url) -> Version | None:
         if (found := requests.get(root / HEAD, MAX_BYTES)) is None:
             return None
         if (head := parse_head(found[0], root / HEAD)) is not None:
-            return Version(head, found[1])
+            return Version(head, found[1].etag)
         time.sleep(pause)
     raise OSError(
         f"{root / HEAD} is corrupt, or is not tk-ckpt's. Put back an earlier version of it, or "

@@ -93,37 +93,25 @@ class Requests:
             time.sleep(min(pause, start + limit - now))
         raise failure  # Outside the `except`, so that boto3's own error is not attached.
 
-    def get(self, url: Url, limit: int | None = None) -> tuple[bytes, str] | None:
-        """Return an object, or its first bytes, and its ETag. None if it is surely missing."""
+    def get(self, url: Url, limit: int) -> tuple[bytes, Item] | None:
+        """Return an object's first `limit` bytes, and describe it. None if it is surely missing."""
 
-        def request(s3: Any) -> tuple[bytes, str]:
-            span = {} if limit is None else {"Range": f"bytes=0-{limit - 1}"}
-            reply = s3.get_object(**address(url), **span)
+        def request(s3: Any) -> tuple[bytes, Item]:
+            reply = s3.get_object(**address(url), Range=f"bytes=0-{limit - 1}")
             with contextlib.closing(reply["Body"]) as body:
-                return body.read(), reply["ETag"]
+                return body.read(), Item(whole_size(reply), reply["ETag"])
 
         try:
             return self.send("read", url, request)
         except StoreError as error:
-            if error.code not in ("NoSuchKey", "InvalidRange"):
+            if error.code not in ("NoSuchKey", "InvalidRange"):  # An empty object has no range.
                 raise
-            return None if error.code == "NoSuchKey" else (b"", "")
+            return None if error.code == "NoSuchKey" else (b"", Item(0, ""))
 
     def stat(self, url: Url) -> Item | None:
         """Describe an object. A HEAD would not do, as its errors do not say what is missing."""
-
-        def request(s3: Any) -> Item:
-            reply = s3.get_object(**address(url), Range="bytes=0-0")
-            with contextlib.closing(reply["Body"]) as body:
-                body.read()
-            return Item(whole_size(reply), reply["ETag"])
-
-        try:
-            return self.send("read", url, request)
-        except StoreError as error:
-            if error.code not in ("NoSuchKey", "InvalidRange"):
-                raise
-            return None if error.code == "NoSuchKey" else Item(0, "")
+        found = self.get(url, 1)
+        return None if found is None else found[1]
 
     def put(self, url: Url, data: bytes, **conditions: str) -> str | None:
         """Write an object and return its ETag, or None if a condition does not hold."""
