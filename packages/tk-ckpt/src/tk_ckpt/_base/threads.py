@@ -150,6 +150,16 @@ def _work_off(
             failures.append(error)
 
 
+def _take_failure(failures: list[BaseException]) -> BaseException:
+    """Return Ctrl-C, or else the first error, and leave only a mark in their place.
+
+    Their tracebacks lead back to the list, and that cycle would keep the jobs' tensors alive.
+    """
+    first = next((error for error in failures if not isinstance(error, Exception)), failures[0])
+    failures[:] = [InterruptedError()]
+    return first
+
+
 def run_all(function: Callable[[Job], object], jobs: Iterable[Job], threads: int) -> None:
     """Call `function` on each job, and raise the first failure once every thread has stopped.
 
@@ -172,7 +182,7 @@ def run_all(function: Callable[[Job], object], jobs: Iterable[Job], threads: int
         for helper in helpers:
             helper.join()
     if failures:
-        raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
+        raise _take_failure(failures)
 
 
 def run_requests(function: Callable[[Job], object], jobs: Iterable[Job], threads: int) -> None:
@@ -198,11 +208,13 @@ def run_requests(function: Callable[[Job], object], jobs: Iterable[Job], threads
                 pass
         while queue and not failures:  # No thread could start, since Python is exiting.
             function(queue.popleft())
-    except BaseException as error:
-        failures.append(error)
+    except BaseException:
+        failures.append(InterruptedError())
         raise
+    finally:
+        queue.clear()
     if failures:
-        raise failures[0]
+        raise _take_failure(failures)
 
 
 def called_off() -> bool:

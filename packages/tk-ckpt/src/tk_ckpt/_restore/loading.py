@@ -31,6 +31,8 @@ logger = logging.getLogger("tk.ckpt")
 
 Load = tuple[Target, Any]  # A target, and what was saved for it.
 
+_FIRST_STAGES = (ModuleTarget, OptimizerTarget, DataTarget)
+_OTHER_OBJECTS, _GLOBAL_GENERATORS = 3, 4  # The stages after those.
 _SEARCHED = 2000  # How many values are looked at to find what an object refers to.
 _OPAQUE = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor, type, ModuleType)
 
@@ -110,12 +112,13 @@ def _run(targets: list[Target], load: Callable[[Target], None]) -> None:
 
 
 def _stage(target: Target) -> int:
-    kinds = (ModuleTarget, OptimizerTarget, DataTarget)
-    if isinstance(target, kinds):
-        return next(stage for stage, kind in enumerate(kinds) if isinstance(target, kind))
+    for stage, kind in enumerate(_FIRST_STAGES):
+        if isinstance(target, kind):
+            return stage
     # An object that saves the global generators has the bytes of torch's in its state.
     like_rng = torch.uint8, torch.get_rng_state().shape
-    return 3 + any((tensor.dtype, tensor.shape) == like_rng for tensor in target.tensors.values())
+    has_rng = any((tensor.dtype, tensor.shape) == like_rng for tensor in target.tensors.values())
+    return _GLOBAL_GENERATORS if has_rng else _OTHER_OBJECTS
 
 
 def _may_read_tensors(target: Target) -> bool:
@@ -125,22 +128,20 @@ def _may_read_tensors(target: Target) -> bool:
 
 
 def _in_dependency_order(loads: list[Load]) -> list[Load]:
-    others = {id(load[0].obj): load for load in loads if _stage(load[0]) == 3}
-    result: list[Load] = []
+    """Put each object after the other objects that it refers to."""
+    others = {id(load[0].obj): load for load in loads if _stage(load[0]) == _OTHER_OBJECTS}
     seen: set[Target] = set()
+    return [one for load in loads for one in _with_needed(load, others, seen)]
 
-    def add(load: Load) -> None:
-        if load[0] not in seen:
-            seen.add(load[0])
-            if len(others) > 1 and _stage(load[0]) == 3:
-                needed = {id(value) for value in _referents(load[0].obj)}
-                for other in (other for key, other in others.items() if key in needed):
-                    add(other)
-            result.append(load)
 
-    for load in loads:
-        add(load)
-    return result
+def _with_needed(load: Load, others: dict[int, Load], seen: set[Target]) -> Iterator[Load]:
+    if (target := load[0]) not in seen:
+        seen.add(target)
+        if len(others) > 1 and _stage(target) == _OTHER_OBJECTS:
+            needed = {id(value) for value in _referents(target.obj)}
+            for other in (other for key, other in others.items() if key in needed):
+                yield from _with_needed(other, others, seen)
+        yield load
 
 
 def _referents(obj: object) -> Iterator[Any]:

@@ -10,20 +10,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tk_ckpt import _torch
-from tk_ckpt._base.tree import (
-    Place,
-    blaming,
-    label,
-    leaves,
-    listing,
-)
+from tk_ckpt._base.tree import Place, blaming, label, leaves, listing
 from tk_ckpt._format.manifest import ABSENT
+from tk_ckpt._format.stages import SavedOptimizer
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._restore import fork, resize
 from tk_ckpt._restore.containers import below, holds_objects, members, rebinder
 from tk_ckpt._restore.loading import Load, Loading
 from tk_ckpt._restore.placement import Placer, arrived, shard_like
-from tk_ckpt._restore.sources import Source, TorchFileSource
+from tk_ckpt._restore.sources import Saved, Source, TorchFileSource
 from tk_ckpt._restore.stages import Keys, Stages
 from tk_ckpt._state import fixes, metrics, modules, optimizers, zero
 from tk_ckpt._state.baseline import Baseline, walk
@@ -66,9 +61,9 @@ class Plan:
         self._baseline, self._purpose = baseline, purpose
         self._resized = source.world_size != ranks.size
         self._rank = 0 if self._resized else ranks.rank
-        self._value, self._notes = functools.cache(source.value), functools.cache(source.notes)
-        self._classes = Classes(self._live_values())
-        self._stages = Stages(source, self._saved, self._note, live_keys)
+        # These must not refer back to the plan. In a cycle, its tensors would outlive the restore.
+        self._saved, self._classes = Saved(source), Classes(_live_values(state))
+        self._stages = Stages(source, self._saved, live_keys)
         self._restaged: set[Place] = set()  # Optimizers whose state comes from other stages.
         self._loads: list[Load] = []
         self._reshards: list[tuple[Place, Any, Rebind, Reshard, Any]] = []
@@ -166,7 +161,7 @@ class Plan:
         objects |= self._objects  # With those that wait to be resharded.
         # With no live object at all, the script is reading state dicts on purpose.
         for name in wanted if self._objects else ():
-            for place, note in self._notes(name, self._rank).items():
+            for place, note in self._saved.notes(name, self._rank).items():
                 if "class" in note and place not in objects:
                     self._warnings.append(
                         f"'{place}' was an object of class {note['class']}, but state has no "
@@ -174,23 +169,12 @@ class Plan:
                         "and put it there before restore(), even if it is not in use yet."
                     )
 
-    def _live_values(self) -> Iterator[Any]:
-        """Yield the live data and objects, and the objects' state dicts."""
-        for name in sorted(self._state):
-            for _, value in [(name, self._state[name]), *leaves(self._state[name])]:
-                yield value.obj if isinstance(value, PerRank) else value
-                if is_stateful(value) and not isinstance(value, torch.nn.Module | Optimizer):
-                    yield target_for((name,), value, None).current
-
     @functools.cached_property
     def _named_tensors(self) -> dict[str, torch.Tensor]:
         return named_tensors(self._state)
 
-    def _saved(self, place: Place, rank: int) -> Any:
-        return below(self._value(place[0], rank), place[1:])
-
-    def _note(self, place: Place, rank: int | None = None) -> dict[str, Any]:
-        return self._notes(place[0], self._rank if rank is None else rank).get(label(place), {})
+    def _note(self, place: Place) -> dict[str, Any]:
+        return self._saved.note(place, self._rank)
 
     def _match(self, place: Place, live: Any, rebind: Rebind) -> None:
         """Pair `live` with this rank's saved value, or set it aside to be resharded."""
@@ -200,7 +184,7 @@ class Plan:
             live, rebind = live.obj, functools.partial(setattr, live, "obj")
         reshard = reshard or getattr(live, "reshard_state", None)
         if reshard and (self._resized or self._is_on_another_mesh(place, live)):
-            states = [self._saved(place, rank) for rank in range(self._source.world_size)]
+            states = [self._saved.value(place, rank) for rank in range(self._source.world_size)]
             if any(saved is ABSENT for saved in states):
                 raise self._lacking(place)
             states = [self._classes.apply(saved, live, place) for saved in states]
@@ -211,23 +195,22 @@ class Plan:
         elif self._resized and marked:
             raise self._cannot_resize(place, "is marked PerRank")
         elif holds_objects(live):
-            for child in members(
-                place, live, rebind, self._saved(place, self._rank), self._classes
-            ):
+            saved = self._saved.value(place, self._rank)
+            for child in members(place, live, rebind, saved, self._classes):
                 self._match(*child)
         else:
-            saved = self._saved(place, self._rank)
+            saved = self._saved.value(place, self._rank)
             target = self._pair(place, live, rebind, saved, by_name=not (marked or reshard))
             if place not in self._restaged:
                 self._pair_attributes(target)
-            if self._resized and self._source.varies(place[0]):
+            if self._resized and self._saved.varies(place[0]):
                 self._check_replicated(target)
 
     def _is_on_another_mesh(self, place: Place, live: Any) -> bool:
         """Tell whether an object's place in its data-parallel group has changed."""
         if self._ranks.size == 1 or not hasattr(live, "reshard_state"):
             return False
-        states = self._saved(place, self._rank), target_for(place, live, None).current
+        states = self._saved.value(place, self._rank), target_for(place, live, None).current
         then, now = (s.get("data_parallel") if isinstance(s, dict) else None for s in states)
         return then != now
 
@@ -255,7 +238,8 @@ class Plan:
             target = target_for(place, live, rebind)
         note, forking, moved = self._note(place), self._purpose == "fork", None
         if by_name and isinstance(target, OptimizerTarget):
-            if moved := self._stages.optimizer(target, note, self._named_tensors):
+            own = SavedOptimizer(saved, note)
+            if moved := self._stages.optimizer(target, own, self._named_tensors):
                 saved, note = moved.state, note | moved.note | {"added_groups": 0}
                 self._restaged.add(place)
         elif by_name and not isinstance(target, DataTarget):
@@ -302,7 +286,7 @@ class Plan:
             self._pair((*place, path), inner[path], None, saved[path])
         if self._resized:
             ranks = range(self._source.world_size)
-            by_rank = [self._note(place, rank).get("attributes", {}) for rank in ranks]
+            by_rank = [self._saved.note(place, rank).get("attributes", {}) for rank in ranks]
             by_rank = [{k: v for k, v in one.items() if k not in inner} for one in by_rank]
             moving = resize.Attributes(target, by_rank, self._ranks.rank, self._ranks.size)
             saved, self._resizes[target] = moving.saved, moving
@@ -328,7 +312,7 @@ class Plan:
     def _check_replicated(self, target: Target) -> None:
         """On a new world size, unmarked state takes rank 0's value only if that loses nothing."""
         place = target.place
-        values = [self._saved(place, rank) for rank in range(self._source.world_size)]
+        values = [self._saved.value(place, rank) for rank in range(self._source.world_size)]
         if not isinstance(target, DataTarget):
             values = self._stages.comparable(place, values)
         if self._ranks.rank == 0:  # It keeps what only it had, such as a table that it writes.
@@ -356,6 +340,15 @@ class Plan:
             f"not {self._ranks.size}. Start {self._source.world_size} ranks, or give it "
             f"PerRank(..., reshard=function). {fixes.without(place[0])}"
         )
+
+
+def _live_values(state: Mapping[str, Any]) -> Iterator[Any]:
+    """Yield the live data and objects, and the objects' state dicts."""
+    for name in sorted(state):
+        for _, value in [(name, state[name]), *leaves(state[name])]:
+            yield value.obj if isinstance(value, PerRank) else value
+            if is_stateful(value) and not isinstance(value, torch.nn.Module | Optimizer):
+                yield target_for((name,), value, None).current
 
 
 def _check_class(target: Target, saved: Any, note: dict[str, Any]) -> None:

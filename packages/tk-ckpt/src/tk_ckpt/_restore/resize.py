@@ -62,10 +62,10 @@ class Attributes:
                 f"own, and new ranks start afresh. For an exact resume, use {len(by_rank)} ranks."
             )
 
-    def merge(self, read: dict[str, Any]) -> dict[str, Any]:
+    def merge(self, read: dict[str, Any]) -> None:
+        """Once `saved` has been read: replace each metric's list by rank with this rank's share."""
         for path in self._merged:
             owner, name = self._target.owner_of(path)
             assert owner is not None
             if path in read:
                 read[path] = metrics.merged(owner.obj, name, read[path], self._rank, self._size)
-        return read

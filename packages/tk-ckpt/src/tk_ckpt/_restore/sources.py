@@ -1,5 +1,6 @@
 """What a restore reads from: one of our checkpoints, or a `torch.save` file."""
 
+import functools
 import operator
 from collections.abc import Hashable
 from typing import Any
@@ -12,6 +13,7 @@ from tk_ckpt._base.url import Address
 from tk_ckpt._foreign import Placeholder, read_torch_file
 from tk_ckpt._format.manifest import ABSENT, Manifest
 from tk_ckpt._format.tensor_info import Record, Stored
+from tk_ckpt._restore.containers import below
 from tk_ckpt._restore.neighbours import SharedReading
 from tk_ckpt._state import fixes
 from tk_ckpt._storage import local_copy
@@ -85,3 +87,17 @@ class TorchFileSource:
 
 
 Source = CheckpointSource | TorchFileSource
+
+
+class Saved:
+    """What each rank saved, by place. An entry is decoded once for each rank that is asked for."""
+
+    def __init__(self, source: Source) -> None:
+        self._value, self.notes = functools.cache(source.value), functools.cache(source.notes)
+        self.varies = functools.cache(source.varies)
+
+    def value(self, place: Place, rank: int) -> Any:
+        return below(self._value(place[0], rank), place[1:])
+
+    def note(self, place: Place, rank: int) -> dict[str, Any]:
+        return self.notes(place[0], rank).get(label(place), {})

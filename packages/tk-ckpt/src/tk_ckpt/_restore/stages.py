@@ -1,7 +1,7 @@
 """Restoring a pipeline whose stages are not those of the checkpoint. Layers move by name."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ from tk_ckpt._format.stages import (
     join_state_dicts,
 )
 from tk_ckpt._job.ranks import Ranks
-from tk_ckpt._restore.sources import Source
+from tk_ckpt._restore.sources import Saved, Source
 from tk_ckpt._state.objects import is_stateful, unmarked_leaves
-from tk_ckpt._state.parameters import named_tensors
+from tk_ckpt._state.parameters import first_names, named_tensors
 from tk_ckpt._state.targets import OptimizerTarget, Target, target_for
 
 Keys = dict[str, list[str]]  # By an object's place: its state dict's keys or parameters' names.
@@ -32,8 +32,7 @@ def keys_of_all_stages(state: Mapping[str, Any], ranks: Ranks) -> Keys:
         return hashlib.sha256(repr(sorted(named_tensors(state))).encode()).hexdigest()
 
     def own_keys() -> Keys:
-        names = {id(tensor): name for name, tensor in reversed(named_tensors(state).items())}
-        found = {}
+        names, found = first_names(state), {}
         for place, leaf in (pair for n in state for pair in unmarked_leaves(state[n], (n,))):
             if isinstance(leaf, Optimizer):
                 parameters = OptimizerTarget(place, leaf).parameters
@@ -65,20 +64,11 @@ def _is_live_state_dict(target: Target) -> bool:
 class Stages:
     """Finds this rank's layers among what all ranks saved.
 
-    Args:
-        saved: Returns what a rank saved at a place.
-        note: Returns the note that a rank saved for a place.
-        everywhere: See `keys_of_all_stages`.
+    `everywhere` is what `keys_of_all_stages` has returned.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        saved: Callable[[Place, int], Any],
-        note: Callable[[Place, int], dict[str, Any]],
-        everywhere: Keys,
-    ) -> None:
-        self._source, self._saved, self._note, self._everywhere = source, saved, note, everywhere
+    def __init__(self, source: Source, saved: Saved, everywhere: Keys) -> None:
+        self._source, self._saved, self._everywhere = source, saved, everywhere
 
     def state_dict(self, target: Target, own: Any) -> Any:
         """Return what to load in place of `own`, which one rank saved.
@@ -89,28 +79,30 @@ class Stages:
             return own
         live = target.current.keys()
         elsewhere = set(self._everywhere.get(label(target.place), ())) - live
-        if own is not ABSENT and (live <= own.keys() or not self._source.varies(target.place[0])):
+        if own is not ABSENT and (live <= own.keys() or not self._saved.varies(target.place[0])):
             return join_state_dicts([own], elsewhere) if elsewhere & own.keys() else own
-        stages = [self._saved(target.place, rank) for rank in self._ranks_with(target.place)]
+        stages = [self._saved.value(target.place, rank) for rank in self._ranks_with(target.place)]
         if not stages or not all(map(is_state_dict, stages)):
             return own
         return join_state_dicts(stages if own is ABSENT else [own, *stages], elsewhere)
 
     def optimizer(
-        self, target: OptimizerTarget, own: dict[str, Any], named: Mapping[str, torch.Tensor]
+        self, target: OptimizerTarget, own: SavedOptimizer, named: Mapping[str, torch.Tensor]
     ) -> SavedOptimizer | None:
-        """Return the state for this stage's parameters, unless `own`, one rank's note, has it."""
+        """Return the state for this stage's parameters, or None to go by `own`, one rank's."""
+        if own.state is not ABSENT and not has_names(own.state, own.note):
+            return None
         place, live = target.place, set(map(id, target.parameters))
-        names = list(map(str, own.get("names", ())))
+        names = own.note.get("names", ())
         if names and named.keys() >= set(names) and live <= {id(named[name]) for name in names}:
             return None
         elsewhere = set(self._everywhere.get(label(place), ())) - named.keys()
         stages: dict[tuple[Any, ...], SavedOptimizer] = {}
         for rank in self._ranks_with(place):
-            note = self._note(place, rank)
+            note = self._saved.note(place, rank)
             if (key := tuple(map(str, note.get("names", ())))) not in stages:
                 then = self._source.parameters(place[0], rank, label(place))
-                stages[key] = SavedOptimizer(self._saved(place, rank), note, then)
+                stages[key] = SavedOptimizer(self._saved.value(place, rank), note, then)
         if not stages or not all(has_names(one.state, one.note) for one in stages.values()):
             return None
         if names and len(stages) == 1 and not elsewhere:
@@ -137,7 +129,7 @@ class Stages:
                 return values
             whole = dict(join_state_dicts(present))
             return [whole | dict(value) for value in present]
-        names = [self._note(place, rank).get("names") for rank in range(len(values))]
+        names = [self._saved.note(place, rank).get("names") for rank in range(len(values))]
         if any(names) and any(one != names[0] for one in names):
             first = next(filter(None, names))
             return [value for value, one in zip(values, names, strict=True) if one == first]
@@ -145,4 +137,4 @@ class Stages:
 
     def _ranks_with(self, place: Place) -> list[int]:
         ranks = range(self._source.world_size)
-        return [rank for rank in ranks if self._saved(place, rank) is not ABSENT]
+        return [rank for rank in ranks if self._saved.value(place, rank) is not ABSENT]

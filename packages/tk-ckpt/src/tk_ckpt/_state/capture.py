@@ -14,7 +14,7 @@ from tk_ckpt._format.values import Encoder, Share
 from tk_ckpt._state import attributes, metrics, optimizers, zero
 from tk_ckpt._state.baseline import Baseline, walk
 from tk_ckpt._state.objects import is_from_torch_or_tk, is_per_rank, is_stateful, state_of
-from tk_ckpt._state.parameters import named_tensors
+from tk_ckpt._state.parameters import first_names
 from tk_ckpt._state.per_rank import PerRank
 
 
@@ -74,44 +74,43 @@ class _Capturing:
         self._state, self._baseline = state, baseline
         self.encoder = Encoder()
         self.left_out: dict[str, str] = {}  # Warnings, by place.
+        # What is saved beside the entry that is being described.
+        self._per_rank = False
+        self._notes: dict[Place, dict[str, Any]] = {}
+        self._parameters: dict[str, list[Any]] = {}
 
     def entry(self, name: str, value: Any) -> dict[str, Any]:
-        per_rank = False
-        notes = {
-            at: self._baseline.changes(obj)
-            for at, obj in walk(value, (name,))
-            if not is_stateful(obj)
-        }
-        parameters = {}
-
-        def export(place: Place, leaf: Any) -> Any:
-            nonlocal per_rank
-            if type(leaf) is torch.Tensor:
-                return leaf
-            per_rank = per_rank or is_per_rank(leaf)
-            if isinstance(leaf, PerRank):
-                return map_leaves(export, leaf.obj, place)
-            if not is_stateful(leaf):
-                return leaf
-            with blaming(place):
-                state = state_of(leaf)
-                notes[place] = self._note(place, leaf, state)
-                if isinstance(leaf, Optimizer):
-                    inner = optimizers.hidden_optimizers(leaf).items()
-                    for at, one in [(place, leaf), *(((*place, k), v) for k, v in inner)]:
-                        parameters[label(at)] = list(map(describe, optimizers.parameters(one)))
-            if zero.is_zero(leaf):
-                return state | {"state": Share(state["state"], zero.ranks_of(leaf))}
-            return state
-
-        encoder, encoder.shares = self.encoder, []
-        saved = {"data": encoder.encode(map_leaves(export, value, (name,)), (name,))}
+        self._per_rank, self._parameters, self.encoder.shares = False, {}, []
+        data = (pair for pair in walk(value, (name,)) if not is_stateful(pair[1]))
+        self._notes = {at: self._baseline.changes(obj) for at, obj in data}
+        encode = self.encoder.encode
+        saved = {"data": encode(map_leaves(self._export, value, (name,)), (name,))}
         extras = {
-            "parameters": parameters,
-            "notes": {label(at): encoder.encode(note, at) for at, note in notes.items() if note},
-            "shares": encoder.shares,
+            "parameters": self._parameters,
+            "notes": {label(at): encode(note, at) for at, note in self._notes.items() if note},
+            "shares": self.encoder.shares,
         }
-        return {"per_rank": per_rank, "value": saved | {k: v for k, v in extras.items() if v}}
+        return {"per_rank": self._per_rank, "value": saved | {k: v for k, v in extras.items() if v}}
+
+    def _export(self, place: Place, leaf: Any) -> Any:
+        """Return what stands for a leaf of the entry, and note what is saved beside it."""
+        if type(leaf) is torch.Tensor:
+            return leaf
+        self._per_rank = self._per_rank or is_per_rank(leaf)
+        if isinstance(leaf, PerRank):
+            return map_leaves(self._export, leaf.obj, place)
+        if not is_stateful(leaf):
+            return leaf
+        with blaming(place):
+            state = state_of(leaf)
+            self._notes[place] = self._note(place, leaf, state)
+            if isinstance(leaf, Optimizer):
+                inner = optimizers.hidden_optimizers(leaf).items()
+                for at, one in [(place, leaf), *(((*place, k), v) for k, v in inner)]:
+                    self._parameters[label(at)] = list(map(describe, optimizers.parameters(one)))
+        if zero.is_zero(leaf):
+            return state | {"state": Share(state["state"], zero.ranks_of(leaf))}
+        return state
 
     def _note(self, place: Place, obj: Any, state: Any) -> dict[str, Any]:
         note = {"class": zero.class_name(obj), **self._baseline.changes(obj)}
@@ -123,7 +122,7 @@ class _Capturing:
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
-        return {id(tensor): name for name, tensor in reversed(named_tensors(self._state).items())}
+        return first_names(self._state)
 
     def hidden_state(self, place: Place, obj: Any, state: Any) -> dict[str, Any]:
         """Return the state that `obj` keeps out of its state dict, by the attributes' paths."""

@@ -10,21 +10,20 @@ An object takes part by having a method `_on_checkpoint(name, event, step)`. The
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from tk_ckpt._base.tree import Place, label, leaves
-from tk_ckpt._state.per_rank import PerRank
+from tk_ckpt._base.tree import label
+from tk_ckpt._state.objects import unmarked_leaves
 
 Observer = Callable[[str, int], bool | None]
 
 
 def observers(state: Mapping[str, Any], skip: Collection[str] = ()) -> list[Observer]:
-    def find(value: Any, place: Place) -> Iterator[Observer]:
-        for at, leaf in leaves(value, place):
-            if isinstance(leaf, PerRank):
-                yield from find(leaf.obj, at)
-            elif hasattr(type(leaf), "_on_checkpoint"):
-                yield functools.partial(leaf._on_checkpoint, label(at))
-
-    return [found for name in state if name not in skip for found in find(state[name], (name,))]
+    return [
+        functools.partial(leaf._on_checkpoint, label(place))
+        for name in state
+        if name not in skip
+        for place, leaf in unmarked_leaves(state[name], (name,))
+        if hasattr(type(leaf), "_on_checkpoint")
+    ]

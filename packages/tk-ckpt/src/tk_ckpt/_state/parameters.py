@@ -43,6 +43,11 @@ def named_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return in_modules | bare
 
 
+def first_names(state: Mapping[str, Any]) -> dict[int, str]:
+    """Return the name under which each of the `named_tensors` is saved, by its id."""
+    return {id(tensor): name for name, tensor in reversed(named_tensors(state).items())}
+
+
 def match(
     place: Place,
     optimizer: Optimizer,
