@@ -91,7 +91,7 @@ class Reader:
         return other
 
     def note_request(self, stored: Stored) -> None:
-        varies = len(self.manifest.records(stored.name)) > 1
+        varies = self.manifest.tensor_varies(stored.name)
         self.requested.add((stored.name, stored.rank if varies else 0))
 
     def request(
@@ -103,6 +103,9 @@ class Reader:
         self.note_request(stored)
         self._queued_bytes += tensor.nbytes
         for piece in pieces_near(stored.record, box):
+            if piece.box == box and piece.nbytes <= _JOB:  # The commonest case, made short.
+                self._queue(self._read_rows, piece, 0, piece.nbytes, tensor, 0)
+                continue
             part = box.overlap(piece.box)
             if part is None or 0 in part.shape:
                 continue
@@ -124,9 +127,12 @@ class Reader:
         if self._lazy:
             self._open_for(jobs)
         if connections := self.folder.connections:
-            run_requests(self._run, _join(jobs, connections), connections)
+            # Small enough requests to keep all connections busy.
+            share = sum(job.end - job.begin for job in jobs) // (2 * connections)
+            size = min(max(share, _SMALLEST_REQUEST), _LARGEST_REQUEST)
+            run_requests(self._run, _join(jobs, size), connections)
         else:
-            run_all(self._run, ([job] for job in jobs), threads)
+            run_all(self._run, _join(jobs, BLOCK), threads)
 
     def load(self, value: Any) -> Any:
         """Return `value` with all that is `Stored` in it read, whole and on the CPU."""
@@ -175,7 +181,7 @@ class Reader:
         pieces: set[Piece] = set()
         names = set(files)
         for name, index in records:
-            record = self.manifest.records(name)[index]
+            record = self.manifest.record(name, index)
             pieces.update(pieces_in(record, names) if only_there else record.pieces)
         for piece in sorted(pieces):
             self._queued_bytes += piece.nbytes
@@ -277,10 +283,8 @@ class Reader:
         self._read_checked(name, file, 0, _scratch(facts["header_size"]), facts["header_checksum"])
 
 
-def _join(jobs: list[_Job], connections: int) -> list[list[_Job]]:
-    """Group neighbouring jobs, so that each group is one request and all connections are busy."""
-    share = sum(job.end - job.begin for job in jobs) // (2 * connections)
-    limit = min(max(share, _SMALLEST_REQUEST), _LARGEST_REQUEST)
+def _join(jobs: list[_Job], limit: int) -> list[list[_Job]]:
+    """Group neighbouring jobs into runs of about `limit` bytes: in a bucket, one request each."""
     groups: list[list[_Job]] = []
     for job in sorted(jobs, key=lambda job: job[:3]):
         group = groups[-1] if groups and groups[-1][0].file == job.file else None

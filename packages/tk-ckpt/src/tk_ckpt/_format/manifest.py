@@ -135,7 +135,7 @@ def _head(fields: dict[str, Any]) -> Head:
 class Manifest:
     """A checkpoint's description, checked against its own checksum and for sense.
 
-    With `lazy`, a tensor's records are parsed and checked only when they are first needed.
+    With `lazy`, each record of a tensor is parsed and checked only when it is first needed.
     """
 
     def __init__(self, folder: Address, raw: bytes, *, lazy: bool = False) -> None:
@@ -163,7 +163,7 @@ class Manifest:
                 self._check_ranks(entry["values"])
             self._unparsed: dict[str, Any] = dict(fields["tensors"].items())
             self._grids = fields.get("grids")
-        self._records: dict[str, list[Any]] = {}
+        self._records: dict[str, list[Any]] = {}  # An item is JSON until it is first needed.
         if not lazy:
             self.tensors  # noqa: B018 (It checks them.)
 
@@ -171,17 +171,22 @@ class Manifest:
     def tensors(self) -> dict[str, list[Any]]:
         """Each tensor's records: one for all ranks, or one or None for each."""
         with self._parsing():
-            tensors = {name: self._parsed(name) for name in self._unparsed}
+            tensors = {name: self._by_rank(name) for name in self._unparsed}
+            for name, records in tensors.items():
+                for rank in range(len(records)):
+                    self._parsed(name, rank)
             self._check_files_are_covered()
         self._unparsed = dict.fromkeys(tensors)  # Frees the JSON.
         return tensors
 
-    def records(self, name: str) -> list[Any]:
-        """Return `tensors[name]`, and parse no other tensor's records."""
-        if name in self._records:
-            return self._records[name]
+    def record(self, name: str, rank: int) -> Any:
+        """Return one rank's record of a tensor, or None, and parse no other."""
         with self._parsing():
-            return self._parsed(name)
+            return self._parsed(name, rank)
+
+    def tensor_varies(self, name: str) -> bool:
+        """Tell whether a tensor that `value` has returned differs by rank."""
+        return len(self._records[name]) > 1
 
     def has(self, entry: str, rank: int) -> bool:
         return _of_rank(self.entries[entry]["values"], rank) is not None
@@ -224,21 +229,27 @@ class Manifest:
                 return True
             unshared = self._decode(values[0]["data"], 0, lambda number, ranks: {})
         found = (leaf for _, leaf in leaves(unshared) if isinstance(leaf, Stored))
-        return any(len(self.records(leaf.name)) > 1 for leaf in found)
+        return any(self.tensor_varies(leaf.name) for leaf in found)
 
     def _decode(self, node: Any, rank: int, join: Join | None = None) -> Any:
         def find(name: str) -> Stored:
-            record = _of_rank(self._parsed(name), rank)
-            require(record, f"rank {rank} has no tensor {name!r}")
+            if not (record := self._parsed(name, rank)):
+                raise ValueError(f"rank {rank} has no tensor {name!r}")
             return Stored(name, rank, record)
 
         return decode(node, find, join)
 
-    def _parsed(self, name: str) -> list[Any]:
+    def _by_rank(self, name: str) -> list[Any]:
         if name not in self._records:
-            items = self._check_ranks(self._unparsed[name])
-            self._records[name] = [item and self._record(name, item) for item in items]
+            self._records.setdefault(name, list(self._check_ranks(self._unparsed[name])))
         return self._records[name]
+
+    def _parsed(self, name: str, rank: int) -> Any:
+        records = self._by_rank(name)
+        index = rank if len(records) > 1 else 0
+        if (item := records[index]) and type(item) is not Record:
+            records[index] = self._record(name, item)
+        return records[index]
 
     def _record(self, name: str, item: Any) -> Record:
         if self._grids and name in self._shards.shards:
@@ -269,7 +280,7 @@ class Manifest:
         """Check that each byte of each file is under exactly one checksum."""
         spans: dict[str, list[tuple[int, int]]] = {name: [] for name in self.files}
         for records in self._records.values():
-            listed = (r.pieces for r in records if r and not isinstance(r.pieces, Shards))
+            listed = (r.pieces for r in records if r and type(r.pieces) is not Shards)
             for piece in set().union(*listed):
                 spans[piece.file].append((piece.offset, piece.nbytes))
         for rank, (name, file) in enumerate(self.files.items()):

@@ -34,7 +34,7 @@ class SharedReading:
             or stored.name in self._waiting
             or not stored.record.nbytes
             # Each rank's own, unless all need rank 0's on another world size.
-            or (stored.rank and len(self._reader.manifest.records(stored.name)) > 1)
+            or (stored.rank and self._reader.manifest.tensor_varies(stored.name))
         ):
             return self._reader.request(stored, box)
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")

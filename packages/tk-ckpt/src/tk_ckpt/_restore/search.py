@@ -180,7 +180,7 @@ def _coverage(reader: Reader, ranks: Ranks) -> dict[str, Any]:
         return {"own": [], "others": []}
     own, others = [], []
     for name, index in sorted(reader.requested):
-        if index == ranks.rank and len(reader.manifest.records(name)) > 1:
+        if index == ranks.rank and reader.manifest.tensor_varies(name):
             own.append(name)
         else:
             others.append((name, index))
