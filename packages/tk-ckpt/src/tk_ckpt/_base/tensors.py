@@ -25,9 +25,10 @@ class Box(NamedTuple):
     start: tuple[int, ...]
     shape: tuple[int, ...]
 
-    @classmethod
-    def whole(cls, shape: Sequence[int]) -> "Box":
-        return cls((0,) * len(shape), tuple(shape))
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def whole(shape: tuple[int, ...]) -> "Box":
+        return Box((0,) * len(shape), tuple(shape))
 
     def overlap(self, other: "Box") -> "Box | None":
         if self == other:
@@ -100,8 +101,9 @@ def identity(tensor: torch.Tensor) -> Hashable:
         return storage_id(held), held.storage_offset(), tensor.shape, tensor.stride()
     if not held.numel():
         return id(tensor)
-    view = held.dtype, held.shape, held.stride(), held.is_conj(), held.is_neg()
-    return held.device, held.data_ptr(), view
+    flags = held.is_conj(), held.is_neg()
+    # Flat, since the garbage collector soon stops tracking a tuple that holds no container.
+    return held.device, held.data_ptr(), held.dtype, *flags, *held.shape, *held.stride()
 
 
 def local_box(name: str, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Box:
@@ -136,18 +138,21 @@ class LocalBoxes:
         return self._known[key]
 
 
-def describe(tensor: torch.Tensor) -> dict[str, Any]:
-    """Return what a manifest says of a tensor, its pieces aside."""
-    held = local(tensor)
-    facts: dict[str, Any] = {
-        "dtype": dtype_name(held.dtype),
-        "shape": list(tensor.shape),
-        "device": "cpu" if held.is_cpu else held.device.type,
-    }
-    # A DTensor's own strides are the same on all ranks; those of a thin shard are not.
-    if order := dim_order(tensor):
-        facts["order"] = list(order)
+def describe(tensor: Any) -> dict[str, Any]:
+    """Return what a manifest says of a tensor, its pieces aside. Like tensors share the dict."""
+    held, sharding = tensor, None
     if is_dtensor(tensor):
-        placements = tensor.placements  # type: ignore[attr-defined]
-        facts["sharding"] = [getattr(placement, "dim", None) for placement in placements]
-    return facts
+        held = local_shard(tensor)
+        sharding = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
+    device = "cpu" if held.is_cpu else held.device.type
+    # A DTensor's own strides are the same on all ranks; those of a thin shard are not.
+    return _facts(held.dtype, tensor.shape, device, dim_order(tensor), sharding)
+
+
+@functools.lru_cache(maxsize=1024)
+def _facts(
+    dtype: torch.dtype, shape: torch.Size, device: str, order: Any, sharding: Any
+) -> dict[str, Any]:
+    facts = {"dtype": dtype_name(dtype), "shape": list(shape), "device": device}
+    optional = {"order": order, "sharding": sharding}
+    return facts | {name: list(value) for name, value in optional.items() if value}

@@ -20,7 +20,7 @@ from tk_ckpt._format.tensor_info import BLOCK, Piece, Record, is_grid
 _CHECKSUM_BYTES = 8
 
 
-def file_fields(shards: Iterable[tuple[int, int, list[str]]]) -> dict[str, Any]:
+def file_fields(shards: Iterable[tuple[int, int, Sequence[str]]]) -> dict[str, Any]:
     """Describe a file's shards, given the item size, offset and checksums of each in turn."""
     offsets: dict[str, int] = {}
     checksums: list[str] = []
@@ -162,7 +162,7 @@ class Shards(Sequence[Piece]):
 
 def pieces_near(record: Record, box: Box) -> Sequence[Piece]:
     """Return a record's pieces, perhaps without some that lie outside `box`."""
-    if isinstance(shards := record.pieces, Shards):
+    if type(shards := record.pieces) is Shards:  # `isinstance` is slow for an abstract base.
         return [shards.of_rank(rank) for rank in shards.grid.overlapping(box)]
     return record.pieces
 

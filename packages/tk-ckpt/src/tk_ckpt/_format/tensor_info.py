@@ -85,7 +85,7 @@ def is_grid(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
     if 0 in shape:
         return not boxes
     if len(boxes) == 1:
-        return boxes[0] == Box.whole(shape)
+        return boxes[0] == Box.whole(tuple(shape))
     cells = 1
     for dim, size in enumerate(shape):
         cuts = sorted({(box.start[dim], box.shape[dim]) for box in boxes})

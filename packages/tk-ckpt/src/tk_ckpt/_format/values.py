@@ -53,6 +53,7 @@ class Encoder:
         self.tensors: dict[str, torch.Tensor] = {}
         self.shares: list[Any] = []  # The JSON of each `Share`, which is stored beside the value.
         self._names: dict[Hashable, str] = {}
+        self._versions: dict[int, Any] = {}
 
     def encode(self, value: Any, place: Place, *, key: bool = False) -> Any:
         """Return the JSON for `value`. A `key` is a dict's key or a set's member."""
@@ -73,6 +74,10 @@ class Encoder:
                 return {"sparse": {"tensor": self._add(packed, place)}, **fields}
             return {"tensor": self._add(value, place)}
         check_depth(place)
+        if kind is dict and (number := _version(value)) is not None:
+            if number not in self._versions:  # A state dict has one of these for each module.
+                self._versions[number] = self._mapping(value, place)
+            return self._versions[number]
         if kind in DICTS:
             return self._mapping(value, place)
         if kind in (list, tuple, deque, set, frozenset):
@@ -93,8 +98,9 @@ class Encoder:
         return self._rare(value, place, key)
 
     def _mapping(self, value: Any, place: Place) -> Any:
+        of_keys = (*place, "(key)")
         pairs = [
-            [self.encode(key, (*place, "(key)"), key=True), self.encode(item, (*place, key))]
+            [self.encode(key, of_keys, key=True), self.encode(item, (*place, key))]
             for key, item in value.items()
         ]
         node: dict[str, Any] = {type(value).__name__: pairs}
@@ -200,9 +206,17 @@ class Encoder:
         return name
 
 
+def _version(value: dict[Any, Any]) -> int | None:
+    """Return n for {"version": n}. The key's type counts, as an enum's member can equal it."""
+    if len(value) != 1:
+        return None
+    [(key, number)] = value.items()
+    return number if type(key) is str and key == "version" and type(number) is int else None
+
+
 def decode(node: Any, find: Find, join: Join | None = None, depth: int = 0) -> Any:
     """Undo `Encoder.encode`. What lies in the data files comes back as `Stored`, yet unread."""
-    if not isinstance(node, list | dict):
+    if type(node) is not dict and type(node) is not list:
         return node
     if depth > MAX_DEPTH:
         raise ValueError(f"a value is nested more than {MAX_DEPTH} levels deep")

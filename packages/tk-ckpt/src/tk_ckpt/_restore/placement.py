@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,38 +16,34 @@ from tk_ckpt._state.targets import DataTarget, Target
 Sharding = tuple[Any, tuple[Any, ...]]  # A device mesh and placements.
 
 
+@dataclass(eq=False, slots=True)
 class _Arrival:
     """A tensor that has been requested. Its `value` is there once the source has been read."""
 
-    def __init__(
-        self, data: torch.Tensor, stored: Stored, sharding: Sharding | None, device: torch.device
-    ) -> None:
-        self._stored, self._sharding, self._device = stored, sharding, device
-        self._data = data
+    data: Any
+    stored: Stored
+    sharding: Sharding | None
+    device: torch.device
+    is_generator: bool = False
+    finished: bool = False  # Whether `data` is the value by now. Tied tensors ask for it again.
 
-    @functools.cached_property
     def value(self) -> Any:
-        stored, data = self._stored, self._data
-        del self._data
+        if not self.finished:
+            self.data, self.finished = self._finish(self.data, self.stored), True
+        return self.data
+
+    def _finish(self, data: torch.Tensor, stored: Stored) -> Any:
+        if self.is_generator:  # It stays a tensor if this process lacks its device.
+            has_device = self.device.type == stored.generator
+            return torch.Generator(self.device).set_state(data) if has_device else data
         if stored.convert:
             value = stored.convert(data)
-            return value.to(self._device) if stored.sparse else value
-        tensor = with_order(data, stored.record.order).to(self._device)
-        if self._sharding is None:
+            return value.to(self.device) if stored.sparse else value
+        tensor = with_order(data, stored.record.order).to(self.device)
+        if self.sharding is None:
             return tensor
         whole = with_order(torch.empty(stored.shape, device="meta"), stored.record.order)
-        return _as_dtensor(tensor, whole, self._sharding)
-
-
-class _GeneratorArrival(_Arrival):
-    """A `torch.Generator`, which stays a state tensor if this process lacks its device."""
-
-    @functools.cached_property
-    def value(self) -> Any:
-        device = _saved_device(str(self._stored.generator))
-        if device.type != self._stored.generator:
-            return self._data
-        return torch.Generator(device).set_state(self._data)
+        return _as_dtensor(tensor, whole, self.sharding)
 
 
 def _as_dtensor(shard: torch.Tensor, whole: torch.Tensor, sharding: Sharding) -> torch.Tensor:
@@ -84,9 +81,8 @@ class Placer:
                 return leaf
             sharding = device = None
             if target is not None and leaf.generator:
-                return _GeneratorArrival(
-                    self._source.request(leaf), leaf, None, torch.device("cpu")
-                )
+                device = self._saved_device(leaf.generator)
+                return _Arrival(self._source.request(leaf), leaf, None, device, is_generator=True)
             if target is not None and leaf.convert is None:
                 sharding, device = self._sharding(target, at, leaf), target.device_for(at, leaf)
             elif target is not None and leaf.sparse:
@@ -119,7 +115,7 @@ class Placer:
 
 def arrived(requested: Any) -> Any:
     """Return a requested value, once its source has been read."""
-    return map_leaves(lambda _, leaf: leaf.value if isinstance(leaf, _Arrival) else leaf, requested)
+    return map_leaves(lambda _, leaf: leaf.value() if type(leaf) is _Arrival else leaf, requested)
 
 
 def shard_like(target: Target, value: Any) -> Any:

@@ -43,7 +43,7 @@ def _by_rank(held: Held, size: int) -> list[Any]:
 
 
 def _is_everywhere(held: Held, size: int) -> bool:
-    return sum([len(ranks) for _, ranks in held]) == size
+    return len(held[0][1]) == size or sum(len(ranks) for _, ranks in held) == size
 
 
 def _values(held: Held, size: int) -> list[Any]:
@@ -63,12 +63,12 @@ class _Tensors:
 
     def records(self, name: str, held: Held) -> list[Any]:
         first, everywhere = held[0][0], _is_everywhere(held, self._size)
+        if len(held) == 1 and everywhere and "grid" not in first:
+            return [self._record(name, first["facts"], first["claims"])]
         if any("grid" in tensor for tensor, _ in held):
             number = self._grid(name, held, everywhere)
             records = [(tensor["facts"] | {"grid": number}, ranks) for tensor, ranks in held]
             return _values(records, self._size)
-        if len(held) == 1 and everywhere:
-            return [self._record(name, first["facts"], first["claims"])]
         # A rank's DTensor consists of the shards of all ranks in its mesh.
         shards: dict[str, set[str]] = {}
         for tensor, _ in held:

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import itertools
 import json
 import logging
 import mmap
@@ -74,51 +76,37 @@ class Snapshot:
     def __init__(self) -> None:
         self._buffer: _Buffer | None = None
         self._copied: dict[torch.device, Any] = {}  # Events that pass when the copies are done.
-        self._header_size = self._size = 0
-        self._pieces: dict[str, dict[str, Any]] = {}
-        self._shards: list[tuple[int, int, list[str]]] = []  # See `shards.file_fields`.
-        self._spans: list[tuple[int, int, list[str]]] = []
+        # For each part in the file: its claim, key, start, shape, item size and `gridded`.
+        self._layout: list[tuple[str, str, Any, Any, int, bool]] = []
+        self._offsets = [0]  # Where each part begins, and where the last one ends.
 
     def take(self, parts: dict[str, Part]) -> None:
         """Copy the parts. A GPU's copies are only queued, ahead of the next training step."""
         self._wait_for_gpus()  # After a save that failed, copies may still be on their way.
-        ordered = sorted(parts.items(), key=lambda item: _position(item[1]))
-        header = _header([part for _, part in ordered])
-        self._header_size = offset = len(header)
-        self._size = offset + sum(part.data.nbytes for part in parts.values())
-        if self._buffer is None or len(self._buffer.map) < self._size:
+        claims = sorted(parts, key=lambda claim: _position(parts[claim]))
+        ordered = [parts[claim] for claim in claims]
+        self._layout = [
+            (claim, part.key, *part.box, part.data.itemsize, part.gridded)
+            for claim, part in zip(claims, ordered, strict=True)
+        ]
+        header, sizes = _header(ordered), (part.data.nbytes for part in ordered)
+        self._offsets = list(itertools.accumulate(sizes, initial=len(header)))
+        size = self._offsets[-1]
+        if self._buffer is None or len(self._buffer.map) < size:
             self.release()
-            self._buffer = _Buffer((self._size + self._size // 64 + BLOCK) // BLOCK * BLOCK)
-        self._buffer.map[:offset] = header
-        self._pieces, self._shards, self._spans, copies = {}, [], [], []
-        for claim, part in ordered:
-            nbytes = part.data.nbytes
-            checksums = [""] * -(-nbytes // BLOCK)
-            if part.gridded:
-                self._shards.append((part.data.itemsize, offset, checksums))
-            else:
-                self._pieces[claim] = {
-                    "file": None,
-                    "key": part.key,
-                    "offset": offset,
-                    "start": part.box.start,
-                    "shape": part.box.shape,
-                    "checksums": checksums,
-                }
-            self._spans.append((offset, offset + nbytes, checksums))
-            copies.append((offset, part.data))
-            offset += nbytes
-        self._copy(self._buffer, copies)
+            self._buffer = _Buffer((size + size // 64 + BLOCK) // BLOCK * BLOCK)
+        self._buffer.map[: len(header)] = header
+        self._copy(self._buffer, [part.data for part in ordered])
 
-    def _copy(self, buffer: _Buffer, copies: list[tuple[int, torch.Tensor]]) -> None:
-        gpus = {data.device for _, data in copies if data.is_cuda}
+    def _copy(self, buffer: _Buffer, tensors: list[torch.Tensor]) -> None:
+        gpus = {data.device for data in tensors if data.is_cuda}
         if gpus and not buffer.tried_pinning:
             buffer.pin(next(iter(gpus)))
         image = torch.frombuffer(buffer.map, dtype=torch.uint8)
         streams = {gpu: torch.cuda.current_stream(gpu) for gpu in gpus}
         moves = []
         try:
-            for offset, data in copies:
+            for offset, data in zip(self._offsets, tensors, strict=False):
                 size = data.nbytes
                 if not data.is_cpu or not data.is_contiguous():
                     target = image[offset : offset + size].view(data.dtype).view(data.shape)
@@ -143,23 +131,35 @@ class Snapshot:
         """Write the file durably. Return its name and description, and its pieces by claim."""
         assert self._buffer is not None
         self._wait_for_gpus()
-        image = memoryview(self._buffer.map)[: self._size]
+        layout, offsets = self._layout, self._offsets
+        image = memoryview(self._buffer.map)[: offsets[-1]]
+        checksums: list[tuple[str, ...]] = [()] * len(layout)
 
         def hash_all() -> None:
-            for begin, end, checksums in self._spans:
-                for index, at in enumerate(range(begin, end, BLOCK)):
-                    checksums[index] = checksum(image[at : min(at + BLOCK, end)])
+            for index, (begin, end) in enumerate(itertools.pairwise(offsets)):
+                blocks = (image[at : min(at + BLOCK, end)] for at in range(begin, end, BLOCK))
+                checksums[index] = tuple(map(checksum, blocks))
 
         name = store.write(draft, rank, image, hash_all, direct=self._buffer.private)
+        pieces, gridded = {}, []
+        for index, (claim, key, start, shape, itemsize, is_gridded) in enumerate(layout):
+            if is_gridded:
+                gridded.append((itemsize, offsets[index], checksums[index]))
+            else:
+                pieces[claim] = {
+                    "file": name,
+                    "key": key,
+                    "offset": offsets[index],
+                    "start": start,
+                    "shape": shape,
+                    "checksums": checksums[index],
+                }
         file = {
-            "size": self._size,
-            "header_size": self._header_size,
-            "header_checksum": checksum(image[: self._header_size]),
-            **shards.file_fields(self._shards),
+            "size": len(image),
+            "header_size": offsets[0],
+            "header_checksum": checksum(image[: offsets[0]]),
+            **shards.file_fields(gridded),
         }
-        pieces, self._pieces = self._pieces, {}
-        for piece in pieces.values():
-            piece["file"] = name
         return {"file": [name, file], "pieces": pieces}
 
     @property
@@ -188,15 +188,18 @@ def _position(part: Part) -> tuple[int, bool, str]:
 
 
 def _header(parts: list[Part]) -> bytes:
-    fields, end = {}, 0
+    """Return the safetensors header. Joining text is faster than a dict for each tensor."""
+    fields, end = [], 0
     for part in parts:
-        data, shape = part.data, part.box.shape
-        fields[part.key] = {
-            "dtype": _CODES.get(data.dtype, "U8"),
-            "shape": shape if data.dtype in _CODES else (*shape, data.itemsize),
-            "data_offsets": (end, end + data.nbytes),
-        }
-        end += data.nbytes
-    text = json.dumps(fields, separators=(",", ":"), check_circular=False).encode()
+        begin, end = end, end + part.data.nbytes
+        kind = _kind(part.data.dtype, part.box.shape)
+        fields.append(f'{json.dumps(part.key)}:{{{kind},"data_offsets":[{begin},{end}]}}')
+    text = ("{" + ",".join(fields) + "}").encode()
     text += b" " * (-(8 + len(text)) % 64)
     return len(text).to_bytes(8, "little") + text
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+    sizes = ",".join(map(str, shape if dtype in _CODES else (*shape, dtype.itemsize)))
+    return f'"dtype":"{_CODES.get(dtype, "U8")}","shape":[{sizes}]'

@@ -20,17 +20,16 @@ def is_real(value: Any) -> bool:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    sides = (
-        zip(tensor.stride(), tensor.shape, strict=True) if tensor.layout == torch.strided else ()
-    )
-    return any(stride == 0 and size > 1 for stride, size in sides)
+    if tensor.layout != torch.strided or 0 not in (strides := tensor.stride()):
+        return False
+    return any(stride == 0 and size > 1 for stride, size in zip(strides, tensor.shape, strict=True))
 
 
 def copy_into(live: torch.Tensor, saved: torch.Tensor) -> None:
     with torch.inference_mode(live.is_inference()):
         if live.layout == torch.strided:
-            if local(live).numel():
-                local(live).copy_(local(saved))
+            if (held := local(live)).numel():
+                held.copy_(local(saved))
             return
         with torch.no_grad():  # A detached sparse tensor would get indices of its own.
             if live.layout == torch.sparse_coo:
@@ -135,9 +134,9 @@ class Updater:
         fits = (live.shape, live.layout) == (saved.shape, saved.layout)
         if retype:
             fits = fits and live.dtype == saved.dtype and not is_expanded(live)
-        if not fits or self._taken.get(_key(live), saved) is not saved:
+        if not fits or self._taken.setdefault(_key(live), saved) is not saved:
             return saved.to(live.device)
-        self.copy(live, saved)
+        self._copies.append((live, saved))
         return live
 
     def _generator(self, live: Any, saved: Any) -> Any:

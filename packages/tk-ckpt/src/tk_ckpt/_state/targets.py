@@ -266,16 +266,16 @@ class DataTarget(Target):
 
     def _fits(self, at: Place, live: Any, saved: Any) -> bool:
         """Tell whether a live leaf changes in place. Raise if it should, but cannot."""
-        name, tensor = label(self.place + at), as_tensor(saved)
+        place, tensor = self.place + at, as_tensor(saved)
         if is_real(live) and (tensor is not None or not at):
             if modules.fits(live, saved):
                 return True
             if not live.numel() and not live.requires_grad:  # It is there to be grown.
                 return False
             raise ValueError(
-                f"The tensor '{name}' has shape {modules.describe_shape(live)} but was saved as "
-                f"{modules.describe_shape(saved)}. Give it that shape, or put None in its place "
-                "to accept whatever was saved."
+                f"The tensor '{label(place)}' has shape {modules.describe_shape(live)} but was "
+                f"saved as {modules.describe_shape(saved)}. Give it that shape, or put None in its "
+                "place to accept whatever was saved."
             )
         if is_generator(live) and (is_generator(saved) or not at):
             if same_kind_of_generator(live, saved) or (
@@ -284,8 +284,8 @@ class DataTarget(Target):
                 return True
             was = generator_kind(saved) if is_generator(saved) else "something else"
             raise ValueError(
-                f"'{name}' is a {generator_kind(live)} but was saved as {was}. Make the same kind "
-                "of generator."
+                f"'{label(place)}' is a {generator_kind(live)} but was saved as {was}. Make the "
+                "same kind of generator."
             )
         return False
 

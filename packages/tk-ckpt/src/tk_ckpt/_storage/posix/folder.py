@@ -4,12 +4,15 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import TypeVar
 
 from tk_ckpt._format.manifest import DATA_FILE, MANIFEST, MAX_BYTES, DamagedError
 from tk_ckpt._storage.posix.files import list_folder, refuse_dangling_link, retry, status
 from tk_ckpt._storage.protocol import File, Folder
+
+Result = TypeVar("Result")
 
 
 class PosixFolder(Folder):
@@ -27,13 +30,13 @@ class PosixFolder(Folder):
     def read_manifest(self, limit: int | None = None) -> bytes:
         def read() -> bytes:
             descriptor, found = _open(self.path, MANIFEST)
-            with os.fdopen(descriptor, "rb") as file, _damage(self.path, MANIFEST):
+            with os.fdopen(descriptor, "rb") as file:
                 if found.st_size > MAX_BYTES:
                     reason = f"{MANIFEST} is over the limit of {MAX_BYTES} bytes"
                     raise DamagedError(self.path, reason)
                 return file.read(limit)
 
-        return retry(self.path / MANIFEST, read)
+        return _reading(self.path / MANIFEST, read)
 
     def open(self, name: str, size: int) -> File:
         return _PosixFile(self.path, name, size)
@@ -45,7 +48,7 @@ class _PosixFile(File):
     def __init__(self, folder: Path, name: str, size: int) -> None:
         self._folder, self._name, self._size = folder, name, size
         self._path = folder / name
-        self._descriptor, self.stamp = retry(self._path, self._open)
+        self._descriptor, self.stamp = _reading(self._path, self._open)
 
     def _open(self) -> tuple[int, Hashable]:
         descriptor, found = _open(self._folder, self._name)
@@ -65,13 +68,12 @@ class _PosixFile(File):
                 os.dup2(fresh, self._descriptor, inheritable=False)
                 os.close(fresh)
             failed, done = True, 0
-            with _damage(self._folder, self._name):
-                while done < len(out):
-                    if not (count := os.preadv(self._descriptor, [out[done:]], offset + done)):
-                        raise OSError(errno.EIO, "It ends early")  # Opening it again shows why.
-                    done += count
+            while done < len(out):
+                if not (count := os.preadv(self._descriptor, [out[done:]], offset + done)):
+                    raise OSError(errno.EIO, "It ends early")  # Opening it again shows why.
+                done += count
 
-        retry(self._path, read)
+        _reading(self._path, read)
 
     def fileno(self) -> int:
         return self._descriptor
@@ -83,20 +85,18 @@ class _PosixFile(File):
                 os.close(descriptor)
 
 
-@contextlib.contextmanager
-def _damage(folder: Path, name: str) -> Iterator[None]:
-    """Count a link to itself as damage, and a failed checksum of the file system's own."""
+def _reading(path: Path, operation: Callable[[], Result]) -> Result:
+    """Like `retry`. A link to itself is damage, and so is a file system's own failed checksum."""
     try:
-        yield
+        return retry(path, operation)
     except OSError as error:
         if error.errno not in (errno.ELOOP, errno.EBADMSG):
             raise
-        raise DamagedError(folder, f"{name} cannot be read ({error.strerror})") from error
+        raise DamagedError(path.parent, f"{path.name} cannot be read ({error.strerror})") from error
 
 
 def _open(folder: Path, name: str) -> tuple[int, os.stat_result]:
-    with _damage(folder, name):
-        descriptor = _open_unless_missing(folder, name)
+    descriptor = _open_unless_missing(folder, name)
     try:
         found = os.fstat(descriptor)
         if not stat.S_ISREG(found.st_mode):
