@@ -14,9 +14,10 @@ from tk_ckpt import _arguments
 from tk_ckpt._base.url import Address
 from tk_ckpt._job.ranks import Tally, world_size
 from tk_ckpt._restore import advice
-from tk_ckpt._restore.search import Request, Restore, Restored
+from tk_ckpt._restore.restore import Restore
+from tk_ckpt._restore.search import Request, Restored
 from tk_ckpt._save.retention import Retention
-from tk_ckpt._save.session import Session
+from tk_ckpt._session import Session
 from tk_ckpt._state.baseline import Baseline
 from tk_ckpt._state.capture import Capture, capture, check_names
 from tk_ckpt._state.events import Observer, observers

@@ -3,20 +3,18 @@
 import contextlib
 import functools
 import json
-import math
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import xxhash
 
-from tk_ckpt._base.tensors import DTYPES, Box
 from tk_ckpt._base.tree import leaves
 from tk_ckpt._base.url import Address
 from tk_ckpt._format.checks import counts, require
 from tk_ckpt._format.shards import Shards, ShardTable
-from tk_ckpt._format.tensor_info import BLOCK, Piece, Record, Stored, is_grid
+from tk_ckpt._format.tensor_info import Record, Stored, parse_facts, parse_record
 from tk_ckpt._format.values import Join, decode
 
 MANIFEST = "manifest.json"
@@ -124,8 +122,7 @@ def read_head(start: bytes) -> Head | None:
 def _head(fields: dict[str, Any]) -> Head:
     require(fields["format"] == "tk-ckpt", "the format is not tk-ckpt")
     require(fields["format_version"] in _VERSIONS, "the format version is unknown")
-    no_tensors: dict[str, Stored] = {}
-    metrics = {name: decode(v, no_tensors.__getitem__) for name, v in fields["metrics"].items()}
+    metrics = {name: decode(value) for name, value in fields["metrics"].items()}
     if (origin := fields.get("forked_from")) is not None:
         counts([origin["step"]])
         require(type(origin["path"]) is type(origin["source"]) is str, "a path is not text")
@@ -217,7 +214,7 @@ class Manifest:
         """Describe the parameters of the optimizer at `place`, if one was saved there."""
         with self._parsing():
             saved = _of_rank(self.entries[entry]["values"], rank).get("parameters", {}).get(place)
-            return None if saved is None else [_description(item) for item in saved]
+            return None if saved is None else [parse_facts(item) for item in saved]
 
     def varies(self, entry: str) -> bool:
         """Tell whether `value` differs by rank. The notes do not count."""
@@ -256,8 +253,8 @@ class Manifest:
             first = next(filter(None, self._unparsed[name]))
             alike = all(item[key] == first[key] for key in ("grid", "dtype", "shape"))
             require(alike, "the records of a gridded tensor differ")
-            return _description(item, self._shards.shards[name])
-        record = _listed_record(item)
+            return parse_facts(item, self._shards.shards[name])
+        record = parse_record(item)
         for piece in record.pieces:
             if piece.offset + piece.nbytes > self.files[piece.file]["size"]:
                 raise ValueError(f"a piece ends beyond {piece.file}")
@@ -317,33 +314,3 @@ def _checked_note(note: dict[str, Any]) -> dict[str, Any]:
     for key, value in note.items():
         require(isinstance(value, _NOTE_TYPES.get(key, object)), f"the note {key} is malformed")
     return note
-
-
-def _description(item: Any, pieces: Sequence[Piece] = ()) -> Record:
-    shape, order, sharding = counts(item["shape"]), item.get("order"), item.get("sharding")
-    require(len(shape) <= 64 and math.prod(filter(None, shape)) < 2**56, "a shape is absurd")
-    require(isinstance(item["device"], str), "a device is not text")
-    if order is not None:
-        order = counts(order)
-        require(sorted(order) == list(range(len(shape))), "an order is not a permutation")
-    if sharding is not None:
-        sharding = tuple(sharding)
-        dims = counts([dim for dim in sharding if dim is not None])
-        require(all(dim < len(shape) for dim in dims), "a sharding names no dimension")
-    return Record(DTYPES[item["dtype"]], shape, item["device"], order, sharding, pieces)
-
-
-def _listed_record(item: Any) -> Record:
-    pieces = []
-    for piece in item["pieces"]:
-        box = Box(counts(piece["start"]), counts(piece["shape"]))
-        require(len(box.start) == len(box.shape) == len(item["shape"]) <= 64, "dimensions differ")
-        nbytes = math.prod(box.shape) * DTYPES[item["dtype"]].itemsize
-        checksums = tuple(piece["checksums"])
-        require(0 < len(checksums) == -(-nbytes // BLOCK), "a piece lacks checksums")
-        [offset] = counts([piece["offset"]])
-        pieces.append(Piece(piece["file"], offset, nbytes, box, checksums))
-    record = _description(item, tuple(pieces))
-    require(is_grid([piece.box for piece in pieces], record.shape), "pieces leave a tensor open")
-    require(len({piece[:2] for piece in pieces}) == len(pieces), "a piece is used twice")
-    return record

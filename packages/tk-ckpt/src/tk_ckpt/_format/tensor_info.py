@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tk_ckpt._base.tensors import Box
+from tk_ckpt._base.tensors import DTYPES, Box
+from tk_ckpt._format.checks import counts, require
 
 BLOCK = 1 << 20  # Bytes per checksum. A rank that needs part of a piece reads whole blocks.
 
@@ -94,3 +95,35 @@ def is_grid(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
             return False
         cells *= len(cuts)
     return cells == len(boxes) == len(set(boxes))
+
+
+def parse_facts(item: Any, pieces: Sequence[Piece] = ()) -> Record:
+    """Check and convert what a manifest says of a tensor, its pieces aside."""
+    shape, order, sharding = counts(item["shape"]), item.get("order"), item.get("sharding")
+    require(len(shape) <= 64 and math.prod(filter(None, shape)) < 2**56, "a shape is absurd")
+    require(isinstance(item["device"], str), "a device is not text")
+    if order is not None:
+        order = counts(order)
+        require(sorted(order) == list(range(len(shape))), "an order is not a permutation")
+    if sharding is not None:
+        sharding = tuple(sharding)
+        dims = counts([dim for dim in sharding if dim is not None])
+        require(all(dim < len(shape) for dim in dims), "a sharding names no dimension")
+    return Record(DTYPES[item["dtype"]], shape, item["device"], order, sharding, pieces)
+
+
+def parse_record(item: Any) -> Record:
+    """Check and convert the record of a tensor whose pieces are listed."""
+    pieces = []
+    for piece in item["pieces"]:
+        box = Box(counts(piece["start"]), counts(piece["shape"]))
+        require(len(box.start) == len(box.shape) == len(item["shape"]) <= 64, "dimensions differ")
+        nbytes = math.prod(box.shape) * DTYPES[item["dtype"]].itemsize
+        checksums = tuple(piece["checksums"])
+        require(0 < len(checksums) == -(-nbytes // BLOCK), "a piece lacks checksums")
+        [offset] = counts([piece["offset"]])
+        pieces.append(Piece(piece["file"], offset, nbytes, box, checksums))
+    record = parse_facts(item, tuple(pieces))
+    require(is_grid([piece.box for piece in pieces], record.shape), "pieces leave a tensor open")
+    require(len({piece[:2] for piece in pieces}) == len(pieces), "a piece is used twice")
+    return record

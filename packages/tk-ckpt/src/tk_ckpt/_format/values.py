@@ -214,7 +214,11 @@ def _version(value: dict[Any, Any]) -> int | None:
     return number if type(key) is str and key == "version" and type(number) is int else None
 
 
-def decode(node: Any, find: Find, join: Join | None = None, depth: int = 0) -> Any:
+def _no_tensors(name: str) -> Stored:
+    raise KeyError(name)
+
+
+def decode(node: Any, find: Find = _no_tensors, join: Join | None = None, depth: int = 0) -> Any:
     """Undo `Encoder.encode`. What lies in the data files comes back as `Stored`, yet unread."""
     if type(node) is not dict and type(node) is not list:
         return node

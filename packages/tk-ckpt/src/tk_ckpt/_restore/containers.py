@@ -55,8 +55,7 @@ def below(saved: Any, keys: Place) -> Any:
 
 def _as_saved(key: Any) -> Any:
     """Return a live dict's key as it is read back: an enum's member, say, as a `Member`."""
-    no_tensors: dict[str, Any] = {}
-    return decode(Encoder().encode(key, (), key=True), no_tensors.__getitem__)
+    return decode(Encoder().encode(key, (), key=True))
 
 
 def rebinder(container: Any, key: Any, outer: Rebind, holder: list[Any] | None = None) -> Rebind:

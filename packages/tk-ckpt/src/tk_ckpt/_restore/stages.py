@@ -33,7 +33,7 @@ def keys_of_all_stages(state: Mapping[str, Any], ranks: Ranks) -> Keys:
 
     def own_keys() -> Keys:
         names, found = first_names(state), {}
-        for place, leaf in (pair for n in state for pair in unmarked_leaves(state[n], (n,))):
+        for place, leaf in unmarked_leaves(dict(state), ()):
             if isinstance(leaf, Optimizer):
                 parameters = OptimizerTarget(place, leaf).parameters
                 found[label(place)] = [names[id(p)] for p in parameters if id(p) in names]

@@ -313,7 +313,8 @@ class AttributesTarget(Target):
             for path, owner in self.owners.items()
             for name, value in owner.values().items()
         }
-        return {k: v for k, v in found.items() if attributes.is_data(v, set(map(id, present)))}
+        ids = set(map(id, present))
+        return {path: value for path, value in found.items() if attributes.is_data(value, ids)}
 
     def device_for(self, at: Place, stored: Stored) -> torch.device | None:
         return self.tensors[at].device if at in self.tensors else None
