@@ -4,6 +4,8 @@ Parts: block, durable, restore, idle, scale, small. Files go to the temporary fo
 """
 
 import ctypes
+import gc
+import itertools
 import mmap
 import os
 import shutil
@@ -189,25 +191,29 @@ def scale(root):
 def small(root):
     """50,000 tensors of 1 kB: each in a module of its own, and as a dict."""
     model = many_layers(50_000, 256)
-    for name, value, export in [
-        ("modules", model, nn.Module.state_dict),
-        ("a dict", dict(model.state_dict()), dict),
-    ]:
-        times, path = {}, root / f"{name}.pt"
-        with Checkpointer(root / name, {"x": value}) as checkpoints:
-            for what, call in {
-                "torch.save": lambda: torch.save(export(value), path),  # noqa: B023
-                "save, blocked": lambda: checkpoints.save(1),
-                "save, the rest": checkpoints.wait,
-                "torch.load": lambda: torch.load(path),  # noqa: B023
-                "restore": checkpoints.restore,
-            }.items():
-                start = time.process_time()
-                call()
-                times[what] = time.process_time() - start
-        print(f"\n50,000 small tensors in {name}: CPU time")
-        for what, seconds in times.items():
-            print(f"  {what:16}{duration(seconds):>10}", flush=True)
+    compare_small("modules", root / "modules", model, model.state_dict)
+    tensors = dict(model.state_dict())
+    compare_small("a dict", root / "dict", tensors, tensors.copy)
+
+
+def compare_small(name, directory, value, export):
+    path, steps, blocked = directory.with_suffix(".pt"), itertools.count(), []
+
+    def save():
+        start = time.perf_counter()
+        checkpoints.save(next(steps))
+        blocked.append(time.perf_counter() - start)
+        checkpoints.wait()
+
+    with Checkpointer(directory, {"x": value}) as checkpoints:
+        contenders = {"torch.save": lambda: torch.save(export(), path), "tk": save}
+        # Or a contender would pay for collecting the garbage of the one before it.
+        seconds = measure(contenders, rounds=3, setup=gc.collect)
+        seconds["tk, the part that blocks"] = statistics.median(blocked[1:])
+        report(f"Save 50,000 small tensors in {name}", seconds, peer="torch.save", target=1)
+        contenders = {"torch.load": lambda: torch.load(path), "tk": checkpoints.restore}
+        seconds = measure(contenders, rounds=3, setup=gc.collect)
+        report(f"Restore 50,000 small tensors in {name}", seconds, peer="torch.load", target=1)
 
 
 def many_layers(count, numbers):

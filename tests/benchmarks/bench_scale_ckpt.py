@@ -1,11 +1,12 @@
-"""What a Checkpointer costs at 8, 64 and 1,024 simulated ranks, or at the sizes given.
+"""What a Checkpointer costs at 8, 64 and 1,024 simulated ranks, or at the sizes given, from 8 up.
 
 Each rank is a thread that runs tk's real save and restore on real files. Queues stand in for gloo.
-The state is that of FSDP2 with Adam: 291 sharded tensors with two moments and a step each, and a
-generator for each rank. The shards are tiny, so the figures show overhead and not bandwidth.
+The state is that of FSDP2 with Adam: 291 sharded tensors with two moments and a step each, and
+four generators for each rank. The shards are tiny, so the figures show overhead, not bandwidth.
 
-To fit in one process, the ranks share one model and one parsed manifest, and only rank 0 loads what
-it has read into that model. The garbage collector is off, as it would walk all ranks' objects.
+All ranks save, and to fit in one process they share one model. Rank 0 and a seeded sample of the
+others restore, each into a model of its own. The rest repeat a sampled rank's messages with their
+own host names, and read nothing. The garbage collector is off, as it would walk all ranks' objects.
 """
 
 import collections
@@ -14,11 +15,13 @@ import functools
 import gc
 import os
 import queue
+import random
 import resource
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -32,17 +35,14 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tk_ckpt import Checkpointer
-from tk_ckpt._base.tensors import Box
 from tk_ckpt._base.threads import Task
-from tk_ckpt._base.tree import leaves
-from tk_ckpt._format.manifest import Manifest
-from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._restore.plan import Plan
+from tk_ckpt._job.letters import Sections
 from tk_ckpt._state.capture import capture
-from tk_ckpt._storage.posix.folder import PosixFolder
 
 TENSORS = 291  # As in a Llama of 32 layers.
+GENERATORS = 4  # `RandomState` has a tensor each for Python, NumPy, torch and the GPU.
 NODE = 8
+SAMPLE = 7  # The ranks besides rank 0 that really restore.
 
 here = threading.local()  # Its `rank`, which a rank's helper threads inherit.
 counts = collections.defaultdict(collections.Counter)  # By what is counted, and then by rank.
@@ -106,20 +106,35 @@ class NobodyIsLate:
         self.wait = lambda *arguments, **options: lambda: None
 
 
-class ReadingPlan:
-    """Asks the source for what a `Plan` would, and loads nothing."""
+class Transcript:
+    """One rank's reports at the meetings of a restore, for other ranks to repeat."""
 
-    def __init__(self, state, source):
-        for name in state:
-            for leaf in stored_in(source.value, name, here.rank * (name == "generator")):
-                size, start = shard(leaf.shape) if leaf.record.sharding else (None, None)
-                source.request(leaf, size and Box(start, size))
-        self.load_what_can_fail = self.load_the_rest = self.devices = list
+    def __init__(self):
+        self._reports = [Future() for _ in range(20)]
+
+    @contextlib.contextmanager
+    def recording(self, ranks):
+        meet, reports = ranks.meet, iter(self._reports)
+
+        def meet_and_record(work=lambda: None, *arguments, **options):
+            next(reports).set_result(report := work())
+            return meet(lambda: report, *arguments, **options)
+
+        with mock.patch.object(ranks, "meet", meet_and_record):
+            yield
+        next(reports).cancel()
+
+    def repeat(self, ranks):
+        ranks.begin("restore", -1, 0)
+        with contextlib.suppress(CancelledError):
+            for future in self._reports:
+                if isinstance(report := future.result(), Sections):
+                    report = Sections(report, node=host_name())
+                ranks.meet(lambda report=report: report)
 
 
-@functools.cache
-def stored_in(value_of, name, rank):
-    return [leaf for _, leaf in leaves(value_of(name, rank)) if isinstance(leaf, Stored)]
+def host_name():
+    return f"node {here.rank // NODE}"
 
 
 def shard(shape, *mesh_and_placements):
@@ -127,22 +142,23 @@ def shard(shape, *mesh_and_placements):
     return (rows, shape[1]), (rows * here.rank, 0)
 
 
-def sharded_training(size):
-    mesh = DeviceMesh("cpu", range(size))
-    shards = (torch.ones(1 + index % 4, 4) for index in range(TENSORS))
+def generators(seed):
+    return [torch.Generator().manual_seed(seed) for _ in range(GENERATORS)]
+
+
+def sharded_training(mesh, value):
+    shards = (torch.full((1 + index % 4, 4), value) for index in range(TENSORS))
     model = nn.ParameterList(DTensor.from_local(one, mesh, [Shard(0)]) for one in shards)
     optimizer = torch.optim.Adam(model.parameters())
     for parameter in model:
-        moments = {name: torch.ones_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-        optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
+        moments = {name: parameter.detach().clone() for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[parameter] = {"step": torch.tensor(value), **moments}
     return {"model": model, "optimizer": optimizer}
 
 
 @contextlib.contextmanager
 def simulation(training):
     make_task, open_file, shared = Task.__init__, os.open, capture(training)
-    read_manifest, turn = functools.cache(PosixFolder.read_manifest), threading.Lock()
-    folder, parse = functools.cache(PosixFolder), functools.cache(Manifest)
 
     def task(self, function, *arguments, **options):
         make_task(self, counting_time(function, here.rank), *arguments, **options)
@@ -150,40 +166,19 @@ def simulation(training):
     def capturing(state, baseline):
         if here.rank == 0:
             return capture(state, baseline)
-        own = capture({"generator": state["generator"]})
+        own = capture({"generators": state["generators"]})
         return own._replace(
             entries=shared.entries | own.entries, tensors=shared.tensors | own.tensors
         )
-
-    def planning(state, skip, source, *arguments, **options):
-        if here.rank == 0:
-            return Plan(state, skip, source, *arguments, **options)
-        with turn:
-            return ReadingPlan(state, source)
 
     def opening(path, *arguments, **options):
         count("files")
         return open_file(path, *arguments, **options)
 
-    def open_folder(path):
-        def read():
-            count("files")
-            with turn:
-                return read_manifest(folder(path, None))
-
-        other = PosixFolder(path, None)
-        other.read_manifest = read
-        return other
-
-    def manifest(*arguments, **options):
-        with turn:
-            return parse(*arguments, **options)
-
-    planning.warn = Plan.warn
     patches = {
         "os.open": opening,
         "os.fsync": lambda descriptor: None,
-        "socket.gethostname": lambda: f"node {here.rank // NODE}",
+        "socket.gethostname": host_name,
         "torch.distributed.get_rank": lambda group=None: here.rank,
         "torch.distributed.PrefixStore": lambda *names: names,
         "torch.distributed.ProcessGroupGloo": Gloo,
@@ -193,9 +188,6 @@ def simulation(training):
         "tk_ckpt._job.ranks.RollCall": NobodyIsLate,
         "tk_ckpt._job.signals.Listener.open": lambda self: None,
         "tk_ckpt._job.watchdog.Watchdog.open": lambda self: None,
-        "tk_ckpt._restore.search.Manifest": manifest,
-        "tk_ckpt._restore.search.Plan": planning,
-        "tk_ckpt._restore.search.open_folder": open_folder,
     }
     with contextlib.ExitStack() as stack:
         for name, value in patches.items():
@@ -218,19 +210,29 @@ def on_all_ranks(size, function):
 
 
 def measure(size, directory):
-    training, ranks = sharded_training(size), {}
+    mesh = DeviceMesh("cpu", range(size))
+    training, ranks, states = sharded_training(mesh, 1.0), {}, {}
+    sample, transcript = random.Random(0).sample(range(1, size), SAMPLE), Transcript()
+    fresh = {rank: sharded_training(mesh, 0.0) for rank in [0, *sample]}
 
     def make(rank):
-        state = dict(training) if rank == 0 else dict.fromkeys(training)
-        state["generator"] = torch.Generator().manual_seed(rank)
-        ranks[rank] = Checkpointer(directory, state, timeout=None)
+        states[rank] = dict(training) if rank == 0 else dict.fromkeys(training)
+        states[rank]["generators"] = generators(rank)
+        ranks[rank] = Checkpointer(directory, states[rank], timeout=None)
 
     def save(rank):
         ranks[rank].save(1)
         ranks[rank].wait()
 
     def restore(rank):
-        assert ranks[rank].restore() == 1
+        own = ranks[rank]._session.ranks
+        if rank not in fresh:
+            transcript.repeat(own)
+            return
+        states[rank].update(fresh[rank], generators=generators(size))
+        with transcript.recording(own) if rank == sample[0] else contextlib.nullcontext():
+            assert ranks[rank].restore() == 1
+        assert [one.initial_seed() for one in states[rank]["generators"]] == [rank] * GENERATORS
 
     def vote(rank):
         ranks[rank].maybe_save(0)
@@ -244,8 +246,10 @@ def measure(size, directory):
         yield "The manifest (MB)", manifest.stat().st_size / 1e6
         restored = on_all_ranks(size, restore)
         yield "Rank 0's CPU time in a restore (s)", restored["seconds"][0]
+        yield "Another rank's, at most (s)", max(restored["seconds"][rank] for rank in sample)
         yield "Bytes that rank 0 sends in a restore (MB)", restored["bytes"][0] / 1e6
         yield "Files that a rank opens in a restore, at most", max(restored["files"].values())
+        assert all(p.to_local().eq(1).all() for one in fresh.values() for p in one["model"])
         on_all_ranks(size, lambda rank: ranks.pop(rank).__exit__(None))
 
 
