@@ -108,6 +108,21 @@ def checkpointers(grid, folder):
     with told():
         train(fully_shard(layer(), mesh=grid), None, None, None)
 
+    # A pipeline stage, or a split made by hand, shows only in the group of another entry.
+    grouped = (
+        tk.Loader(range(8), 4, group=group),
+        tk.Meters(group=group),
+        tk.RandomState(group=group),
+    )
+    for entry in grouped:
+        with (
+            told(f"The {type(entry).__name__} has a group", "Meters()"),
+            tk.Checkpointer(folder, {"entry": entry, "meters": tk.Meters()}) as checkpoints,
+        ):
+            checkpoints.maybe_save(1)
+    with told():
+        train(layer(), meters=dist.group.WORLD)
+
 
 def clipping(grid):
     def clip(model, max_norm):

@@ -50,7 +50,7 @@ def use_those_of_fsdp2():
     layer = fully_shard(nn.Linear(2, 3), mesh=init_device_mesh("cpu", (1,)))
     [unit] = _torch.fsdp_units(layer)
     weight, bias = unit.parameters
-    assert (unit.reduces, unit.waits_for_gradients, unit.shard_group.size()) == (True, True, 1)
+    assert (unit.reduces, unit.waits_for_gradients, unit.groups[0].size()) == (True, True, 1)
     assert (weight.padded_length, bias.shard_shape, bias.shard_dim) == (6, (3,), 0)
     assert weight.gathered is weight.held_gradient is None
     assert weight.as_dtensor(torch.ones(3, 2)).placements == layer.weight.placements

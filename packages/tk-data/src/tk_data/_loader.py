@@ -81,6 +81,8 @@ class Loader:
         ([tensor([2, 3]), tensor([4])], 1)
     """
 
+    _in_subgroup = False  # A Checkpointer then expects `group=` on its other entries too.
+
     def __init__(
         self,
         dataset: Any,
@@ -110,6 +112,7 @@ class Loader:
             micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
         named_ranks = rank, world_size, group
         rank, world_size = rank_and_world_size(*named_ranks)
+        self._in_subgroup = group is not None and world_size < dist.get_world_size()
         self._messages = Messages(rank)
         self._split = SplitCheck(self._messages, _PASS_GROUP, *named_ranks)
         workers = (

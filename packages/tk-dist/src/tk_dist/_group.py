@@ -147,6 +147,12 @@ def gather_rows(own: torch.Tensor, group: Group) -> torch.Tensor:
     return rows
 
 
+def all_reduce_in(group: Group, tensor: torch.Tensor, op: Any) -> None:
+    """torch's all-reduce, in place. Only for integers, whose order does not matter."""
+    if size_of(group) > 1:
+        wait_for_collective(dist.all_reduce(tensor, op, group, async_op=True), group)
+
+
 def _gather_bytes(data: bytes, length: int, group: Group) -> np.ndarray:
     return gather_rows(_from_bytes(data, length, group), group).cpu().numpy()
 

@@ -3,11 +3,12 @@
 # torch re-exports what this uses in a way that mypy does not follow.
 # mypy: disable-error-code="attr-defined, name-defined"
 
+import contextlib
 import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -26,15 +27,22 @@ from tk_dist._group import (
     size_of,
     wire_device,
 )
+from tk_dist._meshes.dtensors import is_sharded
 from tk_dist._sums.census import check_same_model, describe
-from tk_dist._sums.dtensors import is_sharded
 from tk_dist._sums.overlap import Lane, lane_for
-from tk_dist._torch import ExtensibleDDP, after_backward, inside_compiled, never_compiled
+from tk_dist._torch import (
+    ExtensibleDDP,
+    after_backward,
+    inside_compiled,
+    never_compiled,
+    never_syncing,
+)
 from tk_dist._waiting.blocking import Group, disconnect, wait_for_futures
 from tk_dist._waiting.monitor import logger
-from tk_dist._waiting.ranks import WaitOnGpu, waiting
+from tk_dist._waiting.ranks import BACKWARD, WaitOnGpu, waiting
 
-_BACKWARD = "the gradient sums of backward()"
+# Every live wrapper, since `accumulate` may be given the module inside one.
+_wrappers: "weakref.WeakSet[Replicated]" = weakref.WeakSet()
 
 
 class Replicated(ExtensibleDDP):
@@ -61,6 +69,7 @@ class Replicated(ExtensibleDDP):
         lane = lane_for(self.process_group, self.device) if self._ordered else None
         self.rebuilds_buckets_next = False
         self.set_bucket_hook(_Averager(self, lane), _Averager.on_bucket)
+        _wrappers.add(self)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and not self.runs_alone:
@@ -120,7 +129,7 @@ class _Averager:
         if self._model.device.type == "cpu":
             future = self._start_mean(bucket)
         else:
-            with waiting(_BACKWARD, self._group):  # gloo blocks here, and so may NCCL.
+            with waiting(BACKWARD, self._group):  # gloo blocks here, and so may NCCL.
                 future = self._start_mean(bucket)
         self._pending.append(future)
         if bucket.is_last():
@@ -143,7 +152,7 @@ class _Averager:
             self._warn_if_unrepeatable()
         # In these two cases DDP waits for the means, deaf to Ctrl-C, before any callback runs.
         if model.has_joined or (model.static_graph and self._steps == 1):
-            with waiting(_BACKWARD, self._group):
+            with waiting(BACKWARD, self._group):
                 self._wait_for_means()
         if not model.has_joined:  # Ranks that have run out of data mirror only DDP's collectives.
             after_backward(self._end_step)
@@ -151,7 +160,7 @@ class _Averager:
     @never_compiled
     def _end_step(self) -> None:
         model = self._model
-        with waiting(_BACKWARD, self._group):
+        with waiting(BACKWARD, self._group):
             self._wait_for_means()
             if model.will_sync_module_buffers():
                 model.copy_buffers_from_rank_0()
@@ -175,7 +184,7 @@ class _Averager:
             if self._gpu_wait is not None:
                 self._gpu_wait.__exit__(None, None, None)
             stream = torch.cuda.current_stream(device)
-            self._gpu_wait = WaitOnGpu(_BACKWARD, self._group, stream).__enter__()
+            self._gpu_wait = WaitOnGpu(BACKWARD, self._group, stream).__enter__()
 
     def _warn_if_unrepeatable(self) -> None:
         model = self._model
@@ -247,6 +256,24 @@ def _copy_from_first_rank(tensors: list[Tensor], group: Group) -> None:
         sent = tensor.to(wire_device(group, tensor.device)).contiguous()
         broadcast_bytes(sent, 0, group)
         tensor.copy_(sent)
+
+
+@contextlib.contextmanager
+def without_ddp(model: nn.Module) -> Iterator[None]:
+    """Keep the DDP wrappers in and around `model` from talking to other ranks."""
+    modules = set(model.modules())
+    inside = {module for module in modules if isinstance(module, DistributedDataParallel)}
+    around = {wrapper for wrapper in _wrappers if unwrap(wrapper) in modules}
+    with contextlib.ExitStack() as stack:
+        for wrapper in inside | around:
+            stack.enter_context(never_syncing(wrapper))
+            wrapper.require_forward_param_sync = False
+            if isinstance(wrapper, Replicated):
+                # Inside DDP's forward, torch.compile cuts the graph at the buckets. It would then
+                # fuse other operations than on one rank, and round differently.
+                wrapper.runs_alone = True
+                stack.callback(setattr, wrapper, "runs_alone", False)
+        yield
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -3,10 +3,11 @@
 # torch re-exports what this uses in a way that mypy does not follow.
 # mypy: disable-error-code="attr-defined, name-defined"
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -61,6 +62,39 @@ def timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta:
 
 def abort_all_groups() -> None:
     dist.distributed_c10d._abort_process_group()
+
+
+def pipeline_stage_classes() -> list[type]:
+    """Return none unless the script has imported them, which is slow."""
+    module = sys.modules.get("torch.distributed.pipelining.stage")
+    kinds = [module._PipelineStageBase] if module else []
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return kinds
+
+
+class _IdleReducer:
+    """Stands in for DDP's reducer, which averages only in passes that it was prepared for."""
+
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def never_syncing(wrapper: DistributedDataParallel) -> Iterator[None]:
+    """Like `no_sync`, which a pipeline schedule bypasses in its last backward pass."""
+    reducer, wrapper.reducer = wrapper.reducer, _IdleReducer(wrapper.reducer)
+    try:
+        with wrapper.no_sync():
+            yield
+    finally:
+        wrapper.reducer = reducer
 
 
 class ExtensibleDDP(DistributedDataParallel):
@@ -126,6 +160,20 @@ class FsdpParameter:
         self._inner.unsharded_accumulated_grad = gradient
 
     @property
+    def has_unreduced_gradient(self) -> bool:
+        return self.held_gradient is not None or getattr(self.gathered, "grad", None) is not None
+
+    def hold_gradient(self, factor: float) -> None:
+        """Move the gradient of `gathered`, if it has one, to `held_gradient`, times `factor`."""
+        gathered: Any = self.gathered
+        grad, gathered.grad = gathered.grad, None
+        if grad is not None:
+            grad = grad.to(self.reduce_dtype or grad.dtype)
+            grad = grad if factor == 1 else grad * factor
+            held = self.held_gradient
+            self.held_gradient = grad if held is None else held.add_(grad)
+
+    @property
     def reduce_dtype(self) -> torch.dtype | None:
         return cast(torch.dtype | None, self._inner.reduce_dtype)
 
@@ -137,6 +185,11 @@ class FsdpParameter:
         return cast(Tensor, self._inner.to_sharded_dtensor(shard))
 
 
+class FsdpGroups(NamedTuple):
+    shards: dist.ProcessGroup | None
+    replicas: dist.ProcessGroup | None
+
+
 class FsdpUnit:
     """The parameters that FSDP2 gathers together and reduces together."""
 
@@ -144,9 +197,9 @@ class FsdpUnit:
         self.key = id(inner)  # `fully_shard([a, b])` gives two modules one unit.
         self._state, self._inner, mesh = state, inner, inner.mesh_info
         self.device: torch.device = inner.device
-        self.shard_group: dist.ProcessGroup | None = getattr(mesh, "shard_process_group", None)
-        self.replica_group: dist.ProcessGroup | None = getattr(
-            mesh, "replicate_process_group", None
+        self.groups = FsdpGroups(
+            getattr(mesh, "shard_process_group", None),
+            getattr(mesh, "replicate_process_group", None),
         )
         self.parameters = [FsdpParameter(parameter) for parameter in inner.fsdp_params]
         # The last two came after torch 2.6.

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleInterleavedZeroBubble
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from ranks import run_ranks
@@ -116,21 +117,78 @@ def fsdp2_told_not_to_reduce():
         assert_close(step(net, None, weighted), result, rtol=0, atol=0)
 
 
+def fsdp2_with_unreduced_gradients_from_before_the_loop():
+    mesh, plain = init_device_mesh("cpu", (4,)), Net()
+    (sum(plain(index) for index in range(4)) / 4).backward()
+    earlier = [0 if grad is None else grad for grad in whole(plain)]
+    total = [None if a is None else a + b for a, b in zip(expected(True), earlier, strict=True)]
+    # FSDP2 keeps them in another place if it has cast them.
+    for dtype in None, torch.float64:
+        net = sharded(Net(), mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=dtype))
+        net.set_requires_gradient_sync(False)
+        net(dist.get_rank()).backward()
+        net.set_requires_gradient_sync(True)
+        with told("unreduced gradients"):
+            assert_close(step(net, None, weighted=True), total)
+
+
+def layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2), nn.Tanh())
+
+
+def stage_of(module, number, count, group, widths=(5, 2)):
+    ends = torch.zeros(1, widths[0], requires_grad=number > 0), torch.zeros(1, widths[1])
+    ends[1].requires_grad_()
+    return PipelineStage(module, number, count, torch.device("cpu"), *ends, group=group)
+
+
+def schedules_with_weights():
+    alone, mesh = dist.new_subgroups(1)[0], init_device_mesh("cpu", (4,))
+    data, plain = torch.randn(COUNT, 3, 5, generator=torch.Generator().manual_seed(0)), layers()
+    losses = (plain(data) - data[..., :2]).square().mean((1, 2))
+    (losses @ torch.tensor(ROWS).float() / sum(ROWS)).backward()
+
+    def check(model, schedule):
+        share = range(COUNT)[3 * dist.get_rank() :][:3]
+        for index, _ in accumulate(model, share, weight=ROWS.__getitem__):
+            schedule.step(data[index], target=data[index, :, :2])
+        assert_close(whole(model), whole(plain))
+
+    # A schedule makes DDP average in its last backward pass, even under no_sync.
+    for wrap in parallelize, DistributedDataParallel:
+        model = wrap(layers())
+        check(model, ScheduleGPipe(stage_of(model, 0, 1, alone), 3, nn.MSELoss()))
+
+    # This one computes the weights' gradients apart from the inputs'.
+    model = nn.ModuleList(fully_shard(layers()[i : i + 2], mesh=mesh) for i in (0, 2))
+    stages = [stage_of(model[i], i, 2, alone, (5, 7, 2)[i:]) for i in range(2)]
+    check(model, ScheduleInterleavedZeroBubble(stages, 3, nn.MSELoss()))
+
+    # A schedule that does not see FSDP2 divides gradients that have been reduced.
+    model = nn.Sequential(fully_shard(layers(), mesh=mesh))
+    with told("the very module", "number of ranks"):
+        check(model, ScheduleGPipe(stage_of(model, 0, 1, alone), 3, nn.MSELoss()))
+
+
+def ddp_around_the_model_stays_out_of_the_loop():
+    net = Net()
+    wrapper, rows = parallelize(net, find_unused_parameters=True), ROWS[3 * dist.get_rank() :][:3]
+    for index, count in accumulate(net, rows, weight=int):
+        wrapper(index, count or 1).backward()
+    assert_close(whole(net), expected(weighted=True))
+
+
 def pipeline_schedules_on_any_number_of_ranks():
     alone = dist.new_subgroups(1)[0]
     meshes = [DeviceMesh("cpu", ranks) for ranks in ([0, 1, 2, 3], [0], [0, 1, 2])]
     data = torch.randn(COUNT, 3, 5, generator=torch.Generator().manual_seed(0))
 
-    def layers():
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2), nn.Tanh())
-
     def run(mesh, scale_grads, runs):
         net, group = layers(), mesh.get_group()
         for module in net[0], net[2], net:  # The last layer has no rows for two of four ranks.
             fully_shard(module, mesh=mesh)
-        ends = torch.zeros(1, 5), torch.zeros(1, 2, requires_grad=True)
-        stage = PipelineStage(net, 0, 1, torch.device("cpu"), *ends, group=alone)
+        stage = stage_of(net, 0, 1, alone)
         schedule = ScheduleGPipe(stage, 3, nn.MSELoss(), scale_grads=scale_grads)
         for _, x in accumulate(net, data.chunk(group.size())[group.rank()], group=group):
             for _ in range(runs):
@@ -214,6 +272,18 @@ def tensor_parallelism():
         average_gradients(split())
     for make in lambda: sharded(split(), mesh["dp"]), lambda: split(init_device_mesh("cpu", (4,))):
         assert_told(make, "'first.weight' is split by tensor parallelism")
+    with told("'first.weight' is split over ranks with different data", "weight="):
+        list(
+            accumulate(
+                split(init_device_mesh("cpu", (4,))), [1], weight=int, group=dist.group.WORLD
+            )
+        )
+    net = split()
+    net.first.weight.data.to_local().add_(group.rank())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        average_gradients(net, group=group)
+    assert ["weights differ" in str(one.message) for one in caught] == [True] * (group.rank() == 0)
 
 
 def partial_gradients_of_sequence_parallelism():
@@ -255,6 +325,13 @@ def pipeline_stages_without_a_group():
     layer = [nn.Linear(3, 3), nn.Linear(3, 3)][stage]
     assert_told(lambda: copy.deepcopy(layer), "weights differ, such as rank 0 and rank 2")
     assert_told(lambda: fully_shard(copy.deepcopy(layer), mesh=mesh["dp"]), "as in a pipeline")
+    kept = []
+
+    def same_weights_in_each_stage():
+        kept.append(stage_of(layers()[:1], stage, 2, mesh["pp"].get_group(), (5, 7)))
+        return kept[-1].submod
+
+    assert_told(same_weights_in_each_stage, "different stages of a pipeline")
     with told("different names", "process_group=mesh"):
         parallelize(nn.ModuleDict({str(stage): layer}))
     with pytest.raises(ValueError, match=r"pipeline stages.*group=mesh"):
@@ -288,7 +365,12 @@ def test_fsdp2_gives_the_whole_batchs_gradient_with_the_same_bits_on_any_mesh():
     cases = [fsdp2_on_any_number_of_ranks, no_rank_holds_the_whole_gradient]
     cases += [fsdp2_told_not_to_reduce, experts_that_differ_by_rank]
     cases += [pipeline_schedules_on_any_number_of_ranks, sums_that_depend_on_the_ranks_are_told]
+    cases += [fsdp2_with_unreduced_gradients_from_before_the_loop]
     run_ranks(run_each, 4, [*cases, a_dropped_step_leaves_fsdp2_as_it_was])
+
+
+def test_weights_hold_under_any_pipeline_schedule_and_wrapper():
+    run_ranks(run_each, 4, [schedules_with_weights, ddp_around_the_model_stays_out_of_the_loop])
 
 
 def test_peers_count_once_with_a_group_and_its_absence_is_told():

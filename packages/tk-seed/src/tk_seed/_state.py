@@ -49,8 +49,12 @@ class RandomState:
             self._place = group.rank(), group.size()
 
     @property
+    def _in_subgroup(self) -> bool:
+        return self._place is not None
+
+    @property
     def _without_group(self) -> list[str]:
-        """A Checkpointer warns of these calls if its model is split by tensor parallelism."""
+        """A Checkpointer warns of these calls if its model is split over ranks."""
         calls = ["seed_everything(per_rank=True)"] if _seeding.without_group else []
         return calls if self._has_group else [*calls, "RandomState()"]
 

@@ -1,6 +1,7 @@
-"""Objects in `state` that take tensor-parallel peers for ranks with different data.
+"""Objects in `state` that take the ranks of one split model for ranks with different data.
 
-An object takes part by having an attribute `_without_group`: the calls that were given no `group=`.
+An object takes part by having an attribute `_without_group`, the calls that were given no `group=`,
+or `_in_subgroup`, whether it was given a group of only some ranks.
 """
 
 import sys
@@ -16,21 +17,26 @@ from tk_ckpt._state.objects import unmarked_leaves
 def missing_groups(state: Mapping[str, Any]) -> list[str]:
     """Return a warning if a model in `state` is split over ranks and some call lacked `group=`."""
     objects = [leaf for name in state for _, leaf in unmarked_leaves(state[name], (name,))]
-    calls = sorted({call for leaf in objects for call in _calls(leaf)})
+    calls = sorted({call for leaf in objects for call in _read(leaf, "_without_group") or ()})
     models = (leaf for leaf in objects if calls and isinstance(leaf, nn.Module))
     split = next((name for model in models for name in _split_weights(model, "", False)), None)
-    if split is None:
+    grouped = next((leaf for leaf in objects if _read(leaf, "_in_subgroup")), None)
+    if split is not None:
+        sign = f"The parameter {split!r} is split by tensor parallelism"
+    elif calls and grouped is not None:
+        sign = f"The {type(grouped).__name__} has a group of only some ranks"
+    else:
         return []
     return [
-        f"The parameter {split!r} is split by tensor parallelism, but there is no group= in "
-        f"{' and '.join(calls)}. Ranks that share a sample then draw different dropout masks, or "
-        "count it twice. Pass the ranks that hold different data, as in "
-        "group=mesh['dp'].get_group(), or group=dist.group.WORLD if all do."
+        f"{sign}, but there is no group= in {' and '.join(calls)}. Ranks that share a sample then "
+        "draw different dropout masks, or count it twice. Pass the ranks that hold different data, "
+        "as in group=mesh['dp'].get_group(), or group=dist.group.WORLD if all do."
     ]
 
 
-def _calls(obj: Any) -> list[str]:
-    return list(obj._without_group) if hasattr(type(obj), "_without_group") else []
+def _read(obj: Any, name: str) -> Any:
+    """Ask the class first, since a config object may make up any attribute."""
+    return getattr(obj, name) if hasattr(type(obj), name) else None
 
 
 def _split_weights(module: nn.Module, prefix: str, in_fsdp: bool) -> Iterator[str]:

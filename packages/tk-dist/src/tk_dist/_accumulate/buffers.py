@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tk_dist._accumulate.plan import Plan
 from tk_dist._group import all_same, gather_objects, rank_in
-from tk_dist._sums.dtensors import is_sharded
+from tk_dist._meshes.dtensors import is_sharded
 from tk_dist._sums.ordered import divide, reduce_dense, widen
 from tk_dist._torch import own_buffers
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tk_dist._accumulate.plan import make_plan
 from tk_dist._accumulate.step import Step
 from tk_dist._group import Group, check_group, rank_in
-from tk_dist._parallel import Replicated, unwrap
+from tk_dist._parallel import unwrap, without_ddp
 from tk_dist._waiting.monitor import name_ranks
 from tk_dist._waiting.ranks import waiting
 
@@ -94,13 +94,11 @@ def _run(
     weight: Callable[[T], float | Tensor] | None,
     group: Group,
 ) -> Generator[tuple[int, T], None, None]:
-    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-    model = unwrap(model)
-    group = _group_of(wrappers, group)
-    plan = make_plan(model, micro_batches, weight, group)
-    step = Step(model, plan)
+    group = _group_of(model, group)
+    plan = make_plan(unwrap(model), micro_batches, weight, group)
+    step = Step(unwrap(model), plan)
     try:
-        with _without_ddp(wrappers):
+        with without_ddp(model):
             for index, micro_batch in zip(plan.indices, micro_batches, strict=True):
                 # With cached casts, a rank's first micro-batch would round unlike its others.
                 torch.clear_autocast_cache()
@@ -125,7 +123,8 @@ def _run(
         raise
 
 
-def _group_of(wrappers: list[DistributedDataParallel], given: Group) -> Group:
+def _group_of(model: nn.Module, given: Group) -> Group:
+    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     if not wrappers:
         return given
     own: dist.ProcessGroup = wrappers[0].process_group
@@ -138,17 +137,3 @@ def _group_of(wrappers: list[DistributedDataParallel], given: Group) -> Group:
             "Pass the same group to parallelize, as process_group=."
         )
     return given
-
-
-@contextlib.contextmanager
-def _without_ddp(wrappers: list[DistributedDataParallel]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for wrapper in wrappers:
-            stack.enter_context(wrapper.no_sync())
-            wrapper.require_forward_param_sync = False
-            if isinstance(wrapper, Replicated):
-                # Inside DDP's forward, torch.compile cuts the graph at the buckets. It would then
-                # fuse other operations than on one rank, and round differently.
-                wrapper.runs_alone = True
-                stack.callback(setattr, wrapper, "runs_alone", False)
-        yield

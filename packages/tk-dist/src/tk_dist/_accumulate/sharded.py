@@ -7,9 +7,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tk_dist._accumulate.fsdp import FsdpSums
 from tk_dist._accumulate.plan import START, Plan
-from tk_dist._sums.dtensors import Layout, gradient_for, shard_of
+from tk_dist._meshes.dtensors import Layout, gradient_for, shard_of
+from tk_dist._meshes.replicas import check_once
 from tk_dist._sums.ordered import widen
-from tk_dist._sums.replicas import check_once
 from tk_dist._waiting.ranks import waiting
 
 _USERS_LINE = 6  # Frames from a warning in `check_once` to the script's loop.
@@ -24,11 +24,13 @@ class Sharded:
         layout = Layout(model, plan.group)
         if plan.size > 1:
             with waiting(START, plan.group):
-                check_once(model, layout.units, plan.group, START, _USERS_LINE)
+                check_once(
+                    model, layout, plan.group, START, weighted=plan.weighted, stacklevel=_USERS_LINE
+                )
         self._plan, self._first = plan, next(model.parameters(), None)
         self.summed = layout.replicated
         self._unique: dict[nn.Parameter, Tensor | None] = dict.fromkeys(layout.unique)
-        self._fsdp = FsdpSums(layout.units, plan.weighted)
+        self._fsdp = FsdpSums(model, layout.units, plan)
 
     def start(self, index: int) -> None:
         """Runs before each micro-batch."""
@@ -47,7 +49,7 @@ class Sharded:
     def finish(self) -> None:
         """Leave the step's mean in `.grad` of the parameters that are not in `summed`."""
         share = len(self._plan.indices)
-        self._fsdp.finish(share)
+        self._fsdp.finish()
         if self._fsdp.caveat and self._plan.indices[0] == 0 and self._first not in _told:
             _told[self._first] = True
             warnings.warn(

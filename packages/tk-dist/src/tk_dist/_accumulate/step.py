@@ -10,8 +10,8 @@ from tk_dist._accumulate.heap import HeapTop
 from tk_dist._accumulate.plan import Plan
 from tk_dist._accumulate.sharded import Sharded
 from tk_dist._group import plain_tensors
+from tk_dist._meshes.dtensors import gradient_for, shard_of
 from tk_dist._sums.census import excuse, take_census
-from tk_dist._sums.dtensors import gradient_for, shard_of
 from tk_dist._sums.gradients import Gradients, mean_gradients
 from tk_dist._sums.ordered import add_any, widen
 from tk_dist._sums.tree import Fold

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tk_dist._group import (
     Group,
+    all_reduce_in,
     gather_objects,
     plain_tensors,
     rank_in,
@@ -18,7 +19,6 @@ from tk_dist._group import (
     to_wire,
     wire_device,
 )
-from tk_dist._waiting.blocking import wait_for_collective
 
 # A gradient's code is its dtype's place here, and 0 if there is none. Half precision comes first,
 # so that the maximum over ranks is the wider dtype.
@@ -75,7 +75,7 @@ def take_census(
             numbers[_HEAD + 2 * key + grad.is_sparse] = _DTYPES.index(grad.dtype)
     if size > 1:
         sent = to_wire(torch.from_numpy(numbers), group)
-        wait_for_collective(dist.all_reduce(sent, dist.ReduceOp.MAX, group, async_op=True), group)
+        all_reduce_in(group, sent, dist.ReduceOp.MAX)
         numbers = sent.cpu().numpy()
 
     excused = np.flatnonzero(numbers[-size:]).tolist()

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from tk_dist._group import Group, all_same, check_group, gather_objects, plain_tensors, size_of
+from tk_dist._meshes.dtensors import Layout, gradient_for, shard_of
+from tk_dist._meshes.replicas import check_once
 from tk_dist._sums.census import Census, check_same_model, describe, take_census
-from tk_dist._sums.dtensors import Layout, gradient_for, shard_of
 from tk_dist._sums.ordered import divide, reduce_dense, sparse_mean
-from tk_dist._sums.replicas import check_once
 from tk_dist._waiting.ranks import waiting
 
 Gradients = dict[int, Tensor]  # By the parameter's position.
@@ -68,7 +68,7 @@ def average_gradients(model: nn.Module, *, group: Group = None) -> None:
     with waiting(call, group):
         if not all_same(description, group, call=call):
             check_same_model(gather_objects(description, group, call=call))
-        check_once(model, layout.units, group, call, stacklevel=4)
+        check_once(model, layout, group, call, weighted=False, stacklevel=4)
         means = mean_gradients(
             parameters, [own], take_census(parameters, [own], group), size, group
         )

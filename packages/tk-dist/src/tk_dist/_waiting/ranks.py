@@ -24,6 +24,8 @@ from tk_dist._waiting.monitor import Wait, name_ranks
 
 T = TypeVar("T")
 
+BACKWARD = "the gradient sums of backward()"
+
 _BITS = 62  # Ranks for each of the store's 64-bit counters.
 _STORE_SECONDS = 3.0
 # torch raises a plain RuntimeError for all of these.

@@ -21,6 +21,12 @@ def is_sharded(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def is_fsdp(module: nn.Module) -> bool:
+    """Return whether `fully_shard` was called on this very module."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
 def ranks_of(group: Group) -> set[int]:
     return set(dist.get_process_group_ranks(group or dist.group.WORLD))  # type: ignore[arg-type]
 
@@ -51,13 +57,11 @@ class Layout:
 
 
 def _resharded_units(model: nn.Module) -> list[FsdpUnit]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
     units: dict[int, FsdpUnit] = {}
-    if fsdp is not None:
-        for module in model.modules():
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()  # After an evaluation its parameters are still unsharded.
-                units |= {unit.key: unit for unit in fsdp_units(module)}
+    module: Any
+    for module in filter(is_fsdp, model.modules()):
+        module.reshard()  # After an evaluation its parameters are still unsharded.
+        units |= {unit.key: unit for unit in fsdp_units(module)}
     return list(units.values())
 
 

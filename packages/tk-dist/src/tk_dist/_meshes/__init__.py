@@ -1,0 +1,1 @@
+"""Models that are split over ranks: who holds what, and whether `group=` fits that."""
