@@ -103,7 +103,7 @@ def test_a_pax_size_overrides_the_headers(tmp_path):
 def test_members_that_no_sample_would_hold_whole_are_reported(tmp_path, caplog):
     link = tarfile.TarInfo("c.jpg")
     link.type, link.linkname = tarfile.LNKTYPE, "a.jpg"
-    members = [("a.jpg", b""), ("b.jpg", b""), ("a.cls", b"")]
+    members = [("a.jpg", b""), ("b.jpg", b""), ("a.cls", b""), ("README", b""), ("d/0001", b"")]
     (tmp_path / "a.tar").write_bytes(link.tobuf() + tar_bytes(members))
     (tmp_path / "b.tar").touch()
     for _ in "indexed", "cached":
@@ -111,7 +111,26 @@ def test_members_that_no_sample_would_hold_whole_are_reported(tmp_path, caplog):
         assert samples(tmp_path) == by_webdataset(tmp_path / "a.tar")
         assert re.search("a.tar has members of 'a' that are not next to each other", caplog.text)
         assert re.search("a.tar has links, such as 'c.jpg'", caplog.text)
+        assert "a.tar has members without an extension, such as 'd/0001'" in caplog.text
         assert "b.tar has 0 bytes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b"", "a.jsonl has 0 bytes"),
+        ("a.json", b'{"id":{"0":1,"1":2}}', "a.json is one JSON object"),  # pandas' default.
+        ("a.json", b'{"id":1}\n{"id":2}', ""),
+        ("a.jsonl", b'{"id":1}', ""),
+    ],
+)
+def test_json_that_has_fewer_samples_than_was_meant_is_reported(
+    tmp_path, caplog, name, data, message
+):
+    (tmp_path / name).write_bytes(data)
+    Files(tmp_path)
+    assert message in caplog.text
+    assert len(caplog.messages) == bool(message)
 
 
 ROWS = [{"id": n, "text": f"é\u2028{n}\n", "tags": ["x"] * (n + 1)} for n in range(5)]
@@ -198,6 +217,11 @@ def test_columns_and_transform(tmp_path, suffix):
         Files(tmp_path, columns="id")
 
 
+def test_the_key_of_a_tar_is_a_column_too(tmp_path):
+    write_shards(tmp_path, "tar", [1])
+    assert samples(tmp_path, columns=["__key__", "id"]) == [{"__key__": "000000", "id": b"0"}]
+
+
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_a_file_that_is_cut_anywhere_is_refused(tmp_path, suffix):
     data, path = shard_bytes(suffix, range(6)), tmp_path / f"cut.{suffix}"
@@ -239,7 +263,9 @@ def test_a_corrupt_file_is_named_with_the_place(tmp_path, suffix, at, message):
         ("a.json", b'[\n  {"a": 1}\n]', "one whole object on each line"),
         ("a.jsonl", b'{"a":' + b"[" * 10**6, "Line 1 .* nested too deeply"),
         ("a.tar", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("a.tar", b"\xfd7zXZ\0\0", "a.tar is a xz file"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.tar", b"<!DOCTYPE html><title>Log in</title>", "a.tar is an HTML or XML page"),
+        ("a.tar", b"\xfd7zXZ\0\0", "a.tar is compressed with xz"),
         ("a.tar", b"text" * 200, "a.tar is corrupt or is no tar file"),
         ("a.tar", tar_bytes([("a.x", b"")]) * 2, "end marker at byte 512, but goes on"),
         ("a.tar", tar_bytes([("a.x", b""), ("a.X", b"")]), "'a.X' twice in a row, at byte 512"),

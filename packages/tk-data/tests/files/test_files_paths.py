@@ -1,7 +1,9 @@
 """Globs, brace ranges, folders and lists, which mean the same in every store."""
 
+import bz2
 import functools
 import http.server
+import lzma
 import sys
 import threading
 from pathlib import Path
@@ -21,6 +23,7 @@ EXPANSIONS = [
     ("a/*.jsonl", [0, 1, 2]),
     ("a/s-0[8-9].json?", [0, 1]),
     ("a/**/*.gz", [3]),
+    ("a/**/*.jsonl", [0, 1, 2]),
     ("*/s-1*", [2]),
     ("a/s-{08..10}.jsonl", [0, 1, 2]),
     ("c/{8..12}.jsonl", [7, 8, 9, 5, 6]),
@@ -87,6 +90,7 @@ def test_bad_paths(tmp_path):
         ([], ValueError, "paths is empty"),
         ("", ValueError, "empty string"),
         (3, TypeError, "holds 3"),
+        ({"train": "a.tar"}, TypeError, "give one of its values"),
         ("nothing-*.tar", FileNotFoundError, "the working folder is"),
         (Path("s3://bucket/a.tar"), ValueError, "pass a str, not a Path"),
         ("a-{0..99999999999}.tar", ValueError, "the limit is 1,000,000"),
@@ -139,3 +143,68 @@ def test_an_http_server_that_ignores_ranges_and_sometimes_fails(tmp_path, monkey
                 Files(url + "/02.parquet")
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("names", "refused"),
+    [
+        (["data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"], True),
+        (["train/00.jsonl", "val/00.jsonl"], True),
+        (["pretrain_train.jsonl", "pretrain_dev.jsonl"], True),
+        (["train/medieval.jsonl", "train/unit_test.jsonl"], False),
+        (["test/a.jsonl", "test/b.jsonl"], False),
+    ],
+)
+def test_a_folder_with_held_out_data_is_not_trained_on_whole(tmp_path, names, refused):
+    for number, name in enumerate(names):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(shard_bytes("jsonl", [number]))
+    assert sorted(ids(Files(tmp_path / "**" / "*.jsonl"))) == [0, 1]
+    if refused:
+        with pytest.raises(ValueError, match=f"several splits.*{names[0]} and .*{names[1]}"):
+            Files(tmp_path)
+    else:
+        assert ids(Files(tmp_path)) == [0, 1]
+
+
+@pytest.mark.parametrize("copy", ["00.jsonl", "00 (1).jsonl.gz", "latest"])
+def test_a_copy_of_a_shard_is_reported(tmp_path, caplog, copy):
+    paths = write_shards(tmp_path / "v2", "jsonl.gz", [3, 0, 0, 3])
+    assert len(Files([tmp_path, paths[0]])) == 9
+    assert not caplog.text
+    if copy == "latest":
+        (tmp_path / copy).symlink_to("v2")
+    else:  # As unzstd and a second download leave them.
+        (tmp_path / "v2" / copy).write_bytes(shard_bytes(copy, range(3)))
+    Files(tmp_path)
+    [warning] = caplog.messages
+    assert copy in warning
+    assert f"{paths[0]} seem to hold the same samples" in warning
+
+
+@pytest.mark.parametrize(
+    ("suffix", "name", "compress"),
+    [("xz", "xz", lzma.compress), ("bz2", "bzip2", lambda data: bz2.compress(data, 1))],
+)
+def test_a_folders_shard_in_another_compression_is_not_passed_over(
+    tmp_path, suffix, name, compress
+):
+    write_shards(tmp_path, "jsonl", [2])
+    (tmp_path / f"01.jsonl.{suffix}").write_bytes(compress(shard_bytes("jsonl", [2])))
+    with pytest.raises(ValueError, match=f"01.jsonl.{suffix} is compressed with {name}"):
+        Files(tmp_path)
+
+
+def test_a_folders_shards_under_the_names_that_pandas_suggests(tmp_path):
+    _, second = write_shards(tmp_path, "parquet", [2, 2])
+    second.rename(f"{second}.gzip")
+    assert ids(Files(tmp_path)) == [0, 1, 2, 3]
+
+
+def test_the_lines_of_a_list_of_shards(tmp_path):
+    first, second = write_shards(tmp_path, "jsonl", [1, 1])
+    (tmp_path / "list.txt").write_bytes(f"\ufeff{second} \r\n\r\n{first}\r\n\r\n".encode())
+    with (tmp_path / "list.txt").open(encoding="utf-8") as lines:
+        assert ids(Files(lines)) == [1, 0]
+    with pytest.raises(FileNotFoundError, match=r"'\S+/ 01.jsonl' is neither"):
+        Files(f"{tmp_path}/{{00, 01}}.jsonl")

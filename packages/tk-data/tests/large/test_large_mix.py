@@ -121,6 +121,17 @@ def test_a_script_that_changes_its_weights_resumes_exactly():
         assert list(run(state)) == whole[step:]
 
 
+def test_a_source_goes_on_where_it_was_when_others_come_and_go():
+    loader, batches = loader_of(mix_of(a=(500, 1), b=(40, 1))), []
+    for others in {"b": (40, 1)}, {"b": (40, 1), "c": (30, 2)}, {"c": (30, 1)}:
+        loader.dataset = mix_of(a=(500, 1), **others)
+        batches += loader.steps(loader.step + 3)
+    for name in "abc":
+        assert len(set(drawn(batches, name))) == len(drawn(batches, name)) > 15
+    (resumed := loader_of(loader.dataset)).load_state_dict(loader.state_dict())
+    assert list(resumed.steps(20)) == list(loader.steps(20))
+
+
 def test_other_sources_are_refused_by_name():
     state = loader_of(mix_of(20, a=(9, 2), b=(5, 1))).state_dict()
     for other, message in [

@@ -136,10 +136,41 @@ def test_what_is_not_a_token_file_is_named(tmp_path):
         Tokens(path, 4, dtype="float32")
 
 
-def test_a_folder_with_training_and_validation_tokens_is_refused(tmp_path):
-    bare(tmp_path / "train.bin"), bare(tmp_path / "val.bin")
-    with pytest.raises(ValueError, match=r"several splits.*val\.bin"):
+@pytest.mark.parametrize("names", [("train.bin", "val.bin"), ("train/0.bin", "val/0.bin")])
+def test_a_folder_with_training_and_validation_tokens_is_refused(tmp_path, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        bare(tmp_path / name)
+    with pytest.raises(ValueError, match=f"several splits.*{names[1]}"):
         Tokens(tmp_path, 4, dtype="uint16")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("input.txt", "Où est la bibliothèque ?\r\n".encode() * 2000, "is text"),
+        ("ids.bin", b"15496 995 0 50256\n", "is text"),
+        ("meta.pkl", pickle.dumps({"vocab_size": 65}).ljust(64, b"\0"), "is a .pkl file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_a_glob_matches_beside_the_tokens_is_not_read_as_ids(tmp_path, name, data, message):
+    bare(tmp_path / "train.bin")
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match=f"{name} {message}"):
+        Tokens(tmp_path / "*", 4, dtype="uint16")
+    if message == "is text":
+        assert Tokens(tmp_path / name, 4, dtype="uint8")[0].tolist() == list(data[:5])
+
+
+def test_copies_and_empty_files_are_reported(tmp_path, caplog):
+    bare(tmp_path / "a.bin"), bare(tmp_path / "b.bin", IDS[::-1])
+    Tokens(tmp_path, 4, dtype="uint16")
+    assert not caplog.text
+    npy(tmp_path / "a.bin"), (tmp_path / "c.bin").touch()
+    Tokens(tmp_path, 4, dtype="uint16")
+    assert f"a.bin and {tmp_path}/a.npy seem to hold the same samples" in caplog.text
+    assert "c.bin has 0 bytes" in caplog.text
 
 
 def _loader(paths, length=8, **options):

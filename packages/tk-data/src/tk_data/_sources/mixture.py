@@ -45,23 +45,26 @@ class Mixture:
         """
         old, restored, self._restored = self._phase, self._restored, False
         new = self._first_phase(mix)
-        if old is None or _lengths(old.sources) != _lengths(new.sources):
-            self._phase = new if old is None else new._replace(epoch=epoch, place=place)
+        if old is None:
+            self._phase = new
             return True
-        weights = [source.weight for source in old.sources]
-        reweighted = weights != [source.weight for source in new.sources]
-        if not reweighted and (old.length, old.unit) == (new.length, new.unit):
+        before, after = ([(_identity(s), s.weight) for s in p.sources] for p in (old, new))
+        if before == after and (old.length, old.unit) == (new.length, new.unit):
             return False
         drawn, turn = old.drawn, old.turn_at(epoch, place)
-        if reweighted:
-            drawn, turn = tuple(map(sum, zip(drawn, Turns(weights).counts(turn), strict=True))), 0
+        if before != after:
+            counts = Turns([source.weight for source in old.sources]).counts(turn)
+            drawn, turn = tuple(map(sum, zip(drawn, counts, strict=True))), 0
             if restored:
                 self._messages.log(
                     f"The loader's state was saved with a Mix of {_weights(old.sources)}, and goes "
                     f"on with {_weights(new.sources)}. Each source continues where it was."
                 )
-        pairs = zip(old.sources, new.sources, strict=True)
-        sources = tuple(source._replace(weight=other.weight) for source, other in pairs)
+        # A source that both mixes have keeps its lanes and its count. Any other starts at 0.
+        known = {_identity(s): (s, count) for s, count in zip(old.sources, drawn, strict=True)}
+        kept = [(s.weight, *known.get(_identity(s), (s, 0))) for s in new.sources]
+        sources = tuple(source._replace(weight=weight) for weight, source, _ in kept)
+        drawn = tuple(count for _, _, count in kept)
         self._phase = _Phase(sources, drawn, new.length, new.unit, epoch, place, turn)
         return True
 
@@ -142,8 +145,8 @@ def _as_saved(source: Ingredient, saved: Mapping[str, Any]) -> Ingredient:
     return source._replace(weight=float(saved["weight"]), blocks=blocks)
 
 
-def _lengths(sources: tuple[Ingredient, ...]) -> list[tuple[str, int, bytes]]:
-    return [(s.name, s.length, s.blocks.counts.tobytes() if s.blocks else b"") for s in sources]
+def _identity(source: Ingredient) -> tuple[str, int, bytes]:
+    return source.name, source.length, source.blocks.counts.tobytes() if source.blocks else b""
 
 
 def _weights(sources: tuple[Ingredient, ...]) -> str:

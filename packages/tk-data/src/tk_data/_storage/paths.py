@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from tk_data._storage.reading import retried, store_of
@@ -23,10 +23,12 @@ def expand(paths: Paths, choose: Choose) -> list[File]:
 
     `choose(folder, files)` picks the data among all the files under a folder.
     """
+    if isinstance(paths, Mapping):  # As the `data_files` of Hugging Face. Its keys are no paths.
+        raise TypeError(f"paths is a mapping with the keys {list(paths)}; give one of its values.")
     if isinstance(paths, set | frozenset):
         paths = sorted(paths, key=str)
     items = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else list(paths)
-    if not items:
+    if not (items := [item for item in items if not (isinstance(item, str) and item.isspace())]):
         raise ValueError("paths is empty; give at least one file, folder or glob.")
     groups = [_names(item) for item in items]
     # Looked up together, since a store may answer for all of them in one request.
@@ -45,7 +47,8 @@ def expand(paths: Paths, choose: Choose) -> list[File]:
 def _names(item: object) -> list[str]:
     if not isinstance(item, str | os.PathLike):
         raise TypeError(f"paths must be a path, a URL or a list of these, but holds {item!r}.")
-    if not (text := os.fspath(item).removeprefix("file://")):
+    # The lines of a list of shards keep their ends, and a BOM if Windows has saved it.
+    if not (text := os.fspath(item).strip("\ufeff \t\r\n").removeprefix("file://")):
         raise ValueError("paths holds an empty string; give a file, a folder or a glob.")
     if "://" not in text:
         if lost := re.match(r"(s3|gs|hf|https?):/", text):
@@ -85,10 +88,11 @@ def _files(name: str, exact: File | None, choose: Choose) -> list[File]:
         return [exact]
     store, is_local = store_of(name), "://" not in name
     where = f" (the working folder is {Path.cwd()})" if is_local and name[0] != "/" else ""
+    shown = name if name.isprintable() and " " not in name else repr(name)  # Stray spaces show.
     if _is_glob(name) and not (is_local and Path(name).is_dir()):
         if not (files := retried(name, lambda: store.glob(name))):
-            raise FileNotFoundError(f"No file matches {name}{where}.")
+            raise FileNotFoundError(f"No file matches {shown}{where}.")
         return files
     if not (files := retried(name, lambda: store.walk(name))):
-        raise FileNotFoundError(f"{name} is neither a file nor a folder with files{where}.")
+        raise FileNotFoundError(f"{shown} is neither a file nor a folder with files{where}.")
     return choose(name, files)

@@ -1,5 +1,6 @@
 """Every other URL, through fsspec and its configuration."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,8 @@ class Urls:
     def glob(self, pattern: str) -> list[File]:
         system, path = _open(pattern)
         found = system.glob(path, detail=True)
-        return _files(system, {n: i for n, i in found.items() if not _is_dotted(n)})
+        fixed = re.split(r"[*?[]", path)[0].rfind("/")  # As in a shell, no wildcard matches a dot.
+        return _files(system, {n: i for n, i in found.items() if "/." not in n[fixed:]})
 
     def walk(self, folder: str) -> list[File]:
         system, path = _open(folder)
@@ -52,10 +54,6 @@ def _open(url: str) -> tuple[Any, str]:
     fsspec = require("fsspec", "fsspec", f"Reading {url}")
     system, path = fsspec.core.url_to_fs(url)
     return system, path
-
-
-def _is_dotted(name: str) -> bool:
-    return name.rpartition("/")[2].startswith(".")
 
 
 def _files(system: Any, listing: dict[str, Any]) -> list[File]:

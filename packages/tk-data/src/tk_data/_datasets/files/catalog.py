@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tk_data._datasets.choosing import describe_copies, describe_empty, refuse_splits
 from tk_data._datasets.files.format import Block, Format, Index
 from tk_data._datasets.files.limits import LimitError
 from tk_data._datasets.files.lines import Lines
@@ -22,9 +23,12 @@ from tk_data._storage.sharing import Tick, index_once
 from tk_data._storage.store import DataError, File
 
 # Part of every entry's name. Raise it when indexes or records change their form.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+# Also with a compression that is not read, so that such a file is refused and not passed over.
 _SUFFIX = re.compile(
-    r"\.(?:(tar|jsonl?|ndjson)(?:\.(?:gz|zstd?))?|(tgz|tzst|parquet|pq))(?:-\d+-of-\d+)?$", re.I
+    r"\.(tar|tgz|tzst|jsonl?|ndjson|parquet|pq)"
+    r"(\.(?:gz|gzip|zstd?|snappy|bz2|xz|lz4|zip))?(?:-\d+-of-\d+)?$",
+    re.I,
 )
 _FORMATS = {"tar": "tar", "tgz": "tar", "tzst": "tar", "parquet": "Parquet", "pq": "Parquet"}
 _KNOWN = "Files reads .parquet, .tar and .jsonl, and the last two with .gz or .zst"
@@ -42,13 +46,13 @@ class Catalog:
                 raise ValueError(f"The name {file.url} shows no known format: {_KNOWN}.")
         self._formats = {file: formats[_kind(file)] for file in self.files}
 
-        self.warnings: dict[str, str] = {}
+        found: dict[str, str] = {}
         unseen, tables = set(columns or ()), []
         names = [self._name(file, "index") for file in self.files]
         for text in index_once(self.files, names, caches.indexes, self._index):
             blocks, warnings, seen = json.loads(text)
             tables.append(np.array(blocks, "<i8").reshape(-1, len(Block._fields)))
-            self.warnings = warnings | self.warnings
+            found = warnings | found
             unseen.difference_update(seen)
         self._table = np.concatenate(tables)
         if unseen and len(self._table):
@@ -56,6 +60,11 @@ class Catalog:
         self.counts, self.sizes = self._table[:, 0].copy(), self._table[:, 2]
         self.checksums = "".join(f"{self._checksum(table):08x}" for table in tables)
         self._first_blocks = np.cumsum([0, *map(len, tables)])
+        filled = [(f.url, table) for f, table in zip(self.files, tables, strict=True) if len(table)]
+        copies = describe_copies((url, table[:, :3].tobytes()) for url, table in filled)
+        # An unpacked file has other blocks than its archive, so only the names tell.
+        copies += describe_copies((url, _without_compression(url)) for url, _ in filled)
+        self.warnings = [*found.values(), *copies[:1]]
 
     def locate(self, number: int) -> tuple[File, Format, Block, str]:
         """Return a block with its file, its format and its name in the cache."""
@@ -84,7 +93,7 @@ class Catalog:
                     writer = stack.enter_context(entry)
                 yield Packer(writer, in_place=is_plain and not file.is_remote)
 
-        index = Index()
+        index = Index(warnings={"empty": describe_empty(file)})
         if file.size:
             try:
                 index = self._formats[file].index(file, keep, tick)
@@ -93,10 +102,11 @@ class Catalog:
                     raise
                 # The bytes may have been damaged on their way.
                 index = self._formats[file].index(file, keep, tick)
-        elif _kind(file) != "JSON Lines" or file.url.endswith(("gz", "zst", "zstd")):
-            index.warnings["empty"] = (
-                f"{file.url} has 0 bytes and is read as having no samples. If it should have some, "
-                "its download or its writer failed."
+        is_json = _without_compression(file.url).lower().endswith(".json")
+        if is_json and sum(block.samples for block in index.blocks) == 1:
+            index.warnings["one object"] = (
+                f"{file.url} is one JSON object, and so one sample. If it holds many, write a line "
+                'for each, as pandas does with to_json(orient="records", lines=True).'
             )
         return json.dumps([index.blocks, index.warnings, sorted(index.columns)]).encode()
 
@@ -105,7 +115,11 @@ def _kind(file: File) -> str:
     name = file.url.partition("?")[0] if file.url.startswith("http") else file.url
     if not (match := _SUFFIX.search(name)):
         return ""
-    return _FORMATS.get((match[1] or match[2]).lower(), "JSON Lines")
+    return _FORMATS.get(match[1].lower(), "JSON Lines")
+
+
+def _without_compression(url: str) -> str:
+    return _SUFFIX.sub(lambda match: match[0].replace(match[2] or "", ""), url)
 
 
 def _choose(folder: str, files: list[File]) -> list[File]:
@@ -120,4 +134,5 @@ def _choose(folder: str, files: list[File]) -> list[File]:
             f"{folder} holds files of several formats, such as {' and '.join(examples.values())}. "
             "Choose with a glob."
         )
+    refuse_splits(folder, known)
     return known

@@ -1,14 +1,13 @@
 """The public dataset over shards."""
 
 import bisect
-import operator
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from tk_data._base.arguments import rank_and_world_size
+from tk_data._base.arguments import place_of, rank_and_world_size
 from tk_data._base.messages import Messages
 from tk_data._datasets.files.catalog import Catalog
 from tk_data._datasets.files.fetcher import Fetcher
@@ -70,7 +69,7 @@ class Files(FileDataset):
         self.transform = transform
         catalog = Catalog(paths, _column_names(columns), open_caches(cache))
         messages = Messages(rank_and_world_size(None, None)[0])
-        for warning in catalog.warnings.values():
+        for warning in catalog.warnings:
             messages.log(warning)
         self._urls, self._checksums = tuple(file.url for file in catalog.files), catalog.checksums
 
@@ -120,9 +119,7 @@ class _Rows:
         return _Rows, self._arguments
 
     def get(self, index: int) -> dict[str, Any]:
-        place = operator.index(index)
-        if not 0 <= place < self.length and not 0 <= (place := place + self.length) < self.length:
-            raise IndexError(f"Index {index} is out of range for {self.length} samples.")
+        place = place_of(index, self.length)
         number = bisect.bisect_right(self._edges_view, place) - 1
         return self._shelf.samples([number], [place - self._edges_view[number]], self._wait)[0]
 

@@ -4,6 +4,7 @@ A file is a row of blocks, the unit of fetching and shuffling. A block unpacks t
 which is the bytes of one sample.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -11,7 +12,18 @@ from typing import Any, NamedTuple, Protocol
 
 from tk_data._datasets.files.records import Packer
 from tk_data._storage.sharing import Tick
-from tk_data._storage.store import File
+from tk_data._storage.store import DataError, File
+
+_DECOMPRESS = "Decompress it, or use gzip or Zstandard"
+_OTHER_KINDS = {
+    rb"version https://git-lfs\.": "a Git LFS pointer; get the data with `git lfs pull`",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "an HTML or XML page; download the file from its direct link",
+    rb"ARROW1": "an Arrow or Feather file; write it as Parquet",
+    rb"BZh\d1AY": f"compressed with bzip2. {_DECOMPRESS}",
+    rb"\xfd7zXZ\0": f"compressed with xz. {_DECOMPRESS}",
+    rb"\x04\x22\x4d\x18": f"compressed with LZ4. {_DECOMPRESS}",
+    rb"PK\x03\x04": f"compressed with zip. {_DECOMPRESS}",
+}
 
 
 class Block(NamedTuple):
@@ -51,3 +63,10 @@ class Format(Protocol):
         """Name a block's place in its file."""
 
     def decode(self, record: bytes) -> dict[str, Any]: ...
+
+
+def refuse_other_kinds(file: File, head: bytes) -> None:
+    """Say what a file is, if its first bytes show that no format can read it."""
+    for magic, kind in _OTHER_KINDS.items():
+        if re.match(magic, head):
+            raise DataError(f"{file.url} is {kind}.")

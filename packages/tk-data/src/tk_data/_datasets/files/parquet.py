@@ -9,7 +9,7 @@ from typing import Any
 
 from tk_data._base.extras import require
 from tk_data._datasets.files import limits
-from tk_data._datasets.files.format import Block, Index, Keep
+from tk_data._datasets.files.format import Block, Index, Keep, refuse_other_kinds
 from tk_data._datasets.files.records import Packer
 from tk_data._storage.cache import Cache, entry_name
 from tk_data._storage.reading import chunks, read
@@ -218,6 +218,7 @@ def _footer_size(file: File) -> int:
     tail = read(file, max(0, file.size - _TAIL), file.size)
     size = int.from_bytes(tail[:4], "little") + _TAIL
     if not tail.endswith(_MAGIC) or size + len(_MAGIC) > file.size:
+        refuse_other_kinds(file, read(file, 0, min(file.size, 64)))
         raise DataError(
             f"{file.url} is truncated or is no Parquet file: it has no footer before its end at "
             f"byte {file.size}."

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tk_data._datasets.files import compression, limits
-from tk_data._datasets.files.format import Block, Index, Keep
+from tk_data._datasets.files.format import Block, Index, Keep, refuse_other_kinds
 from tk_data._datasets.files.records import Packer
 from tk_data._storage.reading import chunks
 from tk_data._storage.sharing import Tick
@@ -17,8 +17,6 @@ from tk_data._storage.store import DataError, File
 _BLOCK_BYTES, _BLOCK_SAMPLES = 2**23, 2**14
 # A small file has several blocks too, or ranks would have to share most of them.
 _FEWEST_BLOCKS, _SMALLEST_BLOCK_BYTES = 4, 2**16
-
-_UNSUPPORTED = {b"BZh91AY": "bzip2", b"\xfd7zXZ\0": "xz", b"PK\x03\x04": "zip"}
 
 
 class Sequential(abc.ABC):
@@ -77,11 +75,7 @@ def _contents(file: File, raw: Iterator[bytes], measure: bool) -> tuple[Iterable
     head = b""
     while len(head) < 64 and (chunk := next(raw, None)):
         head += chunk
-    if head.startswith(b"version https://git-lfs."):
-        raise DataError(f"{file.url} is a Git LFS pointer; get the data with `git lfs pull`.")
-    for magic, name in _UNSUPPORTED.items():
-        if head.startswith(magic):
-            raise DataError(f"{file.url} is a {name} file; only gzip and Zstandard are inflated.")
+    refuse_other_kinds(file, head)
     raw = itertools.chain([head], raw)
     if codec := compression.codec_of(file, head):
         return compression.inflated(file, codec, raw, measure), False

@@ -24,6 +24,7 @@ _LONG_NAME, _SPARSE, _PAX = ord("L"), ord("S"), frozenset(b"xX")
 # Headers that describe the next member.
 _PREFIXES = frozenset(b"LKxXg")
 _METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset reserves these names.
+_WITHOUT_EXTENSION = re.compile(r"(.*/)?(?!README|LICEN[CS]E|__)[^/.]+").fullmatch
 _PAX_OF_INTEREST = re.compile(rb" path=|size=").search
 _PAX_FIELD = re.compile(rb"(\d{1,10}) ([^=]+)=")
 # This many keys are remembered, to notice a sample whose members lie apart.
@@ -81,12 +82,14 @@ class Tar(Sequential):
                 if parts[1] in fields:
                     raise DataError(f"{url} has {name!r} twice in a row, at byte {offset + at}.")
                 fields.add(parts[1])
-                if self._columns and parts[1] in self._columns:
-                    notes.columns.add(parts[1])
+                if self._columns and len(notes.columns) < len(self._columns):
+                    notes.columns.update(fields.intersection(self._columns))
                 if (stop := end) - start > limits.SAMPLE_BYTES:
                     raise limits.sample_too_large(f"The sample {key!r} of {url}")
             elif kind in _LINKS:
                 notes.warnings.setdefault("link", _LINK.format(url=url, name=name))
+            elif kind in _REGULAR and _WITHOUT_EXTENSION(name):
+                notes.warnings.setdefault("bare", _BARE.format(url=url, name=name))
             at = end
         if key is not None:
             yield offset + start, buffer[start:stop]
@@ -108,6 +111,7 @@ _APART = (
     "{url} has members of {key!r} that are not next to each other, so they make separate samples. "
     "Create the archive with `tar --sort=name`."
 )
+_BARE = "{url} has members without an extension, such as {name!r}, and no sample includes them."
 _LINK = (
     "{url} has links, such as {name!r}, and no sample includes them. Create the archive with "
     "`tar --dereference --hard-dereference`."

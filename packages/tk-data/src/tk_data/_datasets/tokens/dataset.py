@@ -4,7 +4,6 @@ import bisect
 import functools
 import itertools
 import json
-import re
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from tk_data._base.arguments import integer, place_of, rank_and_world_size
 from tk_data._base.messages import Messages
+from tk_data._datasets.choosing import describe_copies, describe_empty, refuse_splits
 from tk_data._datasets.tokens.headers import Header, read_header
 from tk_data._datasets.tokens.ranges import Range, Ranges
 from tk_data._order.hashing import Indices
@@ -22,9 +22,8 @@ from tk_data._storage.reading import retried, store_of
 from tk_data._storage.sharing import Tick, index_once
 from tk_data._storage.store import File
 
-# Part of each cached header's name. Raise it when `Header` changes.
-_CACHE_VERSION = 1
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])")
+# Part of each cached header's name. Raise it when `Header` or its checks change.
+_CACHE_VERSION = 2
 
 
 class Tokens(FileDataset):
@@ -71,11 +70,7 @@ class Tokens(FileDataset):
                 f"A sample takes length + 1 = {self._length + 1} tokens, but the longest file, "
                 f"{url}, has {tokens}."
             )
-        messages = Messages(rank_and_world_size(None, None)[0])
-        for url, header in zip(self._urls, headers, strict=True):
-            name = np.dtype(header.dtype).name
-            if header.doubt:
-                messages.warn("dtype", f"Check dtype={name!r}: in {url}, {header.doubt}.")
+        _report(dict(zip(files, headers, strict=True)))
         self._ranges = Ranges(files, functools.partial(_is_same, headers))
 
     def __len__(self) -> int:
@@ -114,15 +109,21 @@ def _type_name(dtype: DTypeLike | torch.dtype | None) -> str | None:
 def _choose(folder: str, files: list[File]) -> list[File]:
     if not (chosen := [file for file in files if file.url.lower().endswith((".bin", ".npy"))]):
         raise FileNotFoundError(f"None of the {len(files)} files in {folder} is a .bin or a .npy.")
-    names = {file.url: file.url.rpartition("/")[2].lower() for file in chosen}
-    training = [url for url, name in names.items() if "train" in name]
-    held_out = [url for url, name in names.items() if _HELD_OUT.search(name)]
-    if training and held_out and training != held_out:
-        raise ValueError(
-            f"{folder} holds several splits, such as {training[0]} and {held_out[0]}. "
-            "Choose with a glob."
-        )
+    refuse_splits(folder, chosen)
     return chosen
+
+
+def _report(headers: dict[File, Header]) -> None:
+    messages = Messages(rank_and_world_size(None, None)[0])
+    for file, header in headers.items():
+        if header.doubt:
+            name = np.dtype(header.dtype).name
+            messages.warn("dtype", f"Check dtype={name!r}: in {file.url}, {header.doubt}.")
+    copies = describe_copies(
+        (f.url, (h.tokens, h.checksum)) for f, h in headers.items() if h.tokens
+    )
+    for warning in copies + [describe_empty(file) for file in headers if not file.size][:1]:
+        messages.log(warning)
 
 
 def _headers(files: list[File], dtype: str | None) -> list[Header]:

@@ -1,7 +1,9 @@
 """Where a file's tokens start, and their type: from NumPy's, llm.c's or Megatron's header."""
 
+import codecs
 import io
 import math
+import re
 import struct
 import tokenize
 import zlib
@@ -26,6 +28,11 @@ _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
     _MEGATRON_MAGIC: "a Megatron index; give the .bin file beside it",
 }
+# A glob such as `data/*` also matches what lies beside the tokens, and any bytes pass for ids.
+_OTHER_NAMES = re.compile(
+    r"\.(pkl|pickle|pth?|safetensors|parquet|arrow|h5|hdf5|model|tar|bz2|xz|lz4|idx)$", re.I
+)
+_TEXT = re.compile(r"[^\0-\x08\x0e-\x1f]{16,}")
 # A larger file's checksum covers only pieces, so that a run on terabytes starts at once.
 _WHOLE_UP_TO, _PIECES, _PIECE_BYTES = 2**25, 32, 2**15
 
@@ -45,7 +52,7 @@ def read_header(file: File, index: File | None, dtype: str | None) -> Header:
         if head.startswith(magic):
             raise DataError(f"{file.url} is {kind}.")
     stated = _numpy(file, head) or _llmc(file, head) or _megatron(file, index)
-    start, tokens, found = stated or _bare(file, dtype)
+    start, tokens, found = stated or _bare(file, head, dtype)
     item = np.dtype(found)
     if dtype and np.dtype(dtype).name != item.name:
         raise ValueError(
@@ -122,7 +129,15 @@ def _megatron(file: File, index: File | None) -> tuple[int, int, str] | None:
     return 0, last_offset // np.dtype(dtype).itemsize + last_length, dtype
 
 
-def _bare(file: File, dtype: str | None) -> tuple[int, int, str]:
+def _bare(file: File, head: bytes, dtype: str | None) -> tuple[int, int, str]:
+    if other := _OTHER_NAMES.search(file.url):
+        raise DataError(f"{file.url} is a {other[0]} file, and no flat array of token ids.")
+    # With one byte a token, text is what a model of bytes trains on.
+    if not (dtype and np.dtype(dtype).itemsize == 1) and _is_text(head):
+        raise DataError(
+            f"{file.url} is text, and no flat array of token ids. Leave it out, or tokenize it and "
+            "write the ids with numpy.save."
+        )
     if dtype is None:
         raise ValueError(
             f"{file.url} has no header and no Megatron .idx beside it, so pass the type of its "
@@ -135,6 +150,14 @@ def _bare(file: File, dtype: str | None) -> tuple[int, int, str]:
             f"tokens are not {np.dtype(dtype).name}."
         )
     return 0, tokens, dtype
+
+
+def _is_text(head: bytes) -> bool:
+    try:
+        # Incremental, since the head may end inside a character.
+        return bool(_TEXT.fullmatch(codecs.getincrementaldecoder("utf-8")().decode(head)))
+    except UnicodeDecodeError:
+        return False
 
 
 def _doubt(head: bytes, dtype: np.dtype[Any]) -> str:
