@@ -5,6 +5,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ranks import run_ranks
 from tk_optim import _torch
@@ -40,10 +41,12 @@ def test_the_multi_tensor_kernels():
 def test_the_names_for_optimizers():
     weight, calls = torch.zeros(1), []
     optimizer = torch.optim.SGD([weight], lr=1)
-    optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
+    optimizer.register_step_pre_hook(lambda *_: calls.append(weight.item()))
+    optimizer.register_step_post_hook(lambda *_: calls.append(weight.item()))
     weight.grad = torch.ones(1)
-    _torch.step_without_hooks(optimizer)
-    assert (weight.item(), calls) == (-1, [])
+    with register_optimizer_step_post_hook(lambda *_: calls.append("global")):
+        _torch.step_without_global_hooks(optimizer)
+    assert calls == [0, -1]
     for when in "state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post":
         getattr(optimizer, f"register_{when}_hook")(print)
         assert _torch.hooks(optimizer, when) == [print]

@@ -12,6 +12,7 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.optim import Optimizer
 
 BatchNorm, Conv, SpectralNorm = _BatchNorm, _ConvNd, _SpectralNorm
+Muon: Any = getattr(torch.optim, "Muon", Optimizer)  # From torch 2.9.
 SINGULAR_VECTORS = ("_u", "_v")  # The buffers of `SpectralNorm`.
 
 foreach_copy_ = torch._foreach_copy_
@@ -93,10 +94,31 @@ def hooks(optimizer: Optimizer, when: str) -> list[Callable[..., Any]]:
     return list(getattr(optimizer, f"_optimizer_{when}_hooks").values())
 
 
-def step_without_hooks(optimizer: Optimizer) -> None:
-    """Step past the wrapper by which torch runs step hooks, the global ones included."""
+def step_without_global_hooks(optimizer: Optimizer) -> None:
+    """Step past the wrapper by which torch runs step hooks, and run only the optimizer's own."""
     step: Any = type(optimizer).step
-    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+    if not getattr(step, "hooked", False):
+        step(optimizer)
+        return
+    for hook in hooks(optimizer, "step_pre"):
+        hook(optimizer, (), {})
+    step.__wrapped__(optimizer)
+    for hook in hooks(optimizer, "step_post"):
+        hook(optimizer, (), {})
+
+
+def orthogonalize(matrix: Tensor, **options: Any) -> Tensor:
+    """Run Muon's Newton-Schulz iteration. It may overwrite a bfloat16 matrix."""
+    from torch.optim._muon import _zeropower_via_newtonschulz
+
+    return _zeropower_via_newtonschulz(matrix, **options)
+
+
+def muon_lr(lr: float, rule: str | None, shape: torch.Size) -> float:
+    """Return the learning rate that Muon's `adjust_lr_fn` gives a matrix of this shape."""
+    from torch.optim._muon import _adjust_lr
+
+    return _adjust_lr(lr, rule, shape)
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:

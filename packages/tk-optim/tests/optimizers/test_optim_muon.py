@@ -6,10 +6,10 @@ import pickle
 import pytest
 import timm.optim
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -220,21 +220,37 @@ def test_a_torch_without_muon_says_so(monkeypatch, caplog):
         assert "Muon needs torch 2.9" in caplog.text
 
 
+def step_on_given_gradients(model, optimizers, steps):
+    """A backward pass under FSDP2 would round unlike one without it."""
+    for step in steps:
+        torch.manual_seed(step)
+        for p in model.parameters():
+            grad, mesh = torch.randn(p.shape), getattr(p, "device_mesh", None)
+            p.grad = distribute_tensor(grad, mesh, p.placements) if mesh else grad
+        for optimizer in optimizers:
+            optimizer.step()
+
+
 def train_sharded():
-    mesh, models = init_device_mesh("cpu", (dist.get_world_size(),)), [network(), network()]
-    for model in models:
+    results, meshes = [], init_device_mesh("cpu", (3, 1), mesh_dim_names=("three", "one"))
+    for mesh in meshes["three"], meshes["one"]:
+        model = network().append(nn.Linear(15, 33))  # Wide enough for the CPU's vector code.
         fully_shard(model[1], mesh=mesh)
         fully_shard(model, mesh=mesh)
-    train(models[0], plain_pair(models[0]), range(3))
-    killed, resumed = build_optimizer(models[1], CONFIG), build_optimizer(models[1], CONFIG)
-    train(models[1], [killed], range(2))
-    resumed.load_state_dict(killed.state_dict())
-    train(models[1], [resumed], range(2, 3))
-    return [[p.full_tensor().detach() for p in model.parameters()] for model in models]
+        killed, resumed = build_optimizer(model, CONFIG), build_optimizer(model, CONFIG)
+        step_on_given_gradients(model, [killed], range(4))
+        resumed.load_state_dict(killed.state_dict())
+        step_on_given_gradients(model, [resumed], range(4, 8))
+        results.append({name: p.full_tensor() for name, p in model.state_dict().items()})
+    return results
 
 
 @needs_muon
-def test_under_fsdp2_the_updates_are_the_plain_optimizers_too():
-    plain, ours = run_ranks(train_sharded, 3)[0]
-    torch.testing.assert_close(ours, plain, rtol=0, atol=0)
-    assert not any(map(torch.equal, ours, network().parameters()))
+def test_under_fsdp2_the_updates_are_the_plain_optimizers_on_any_number_of_ranks():
+    on_three, on_one = run_ranks(train_sharded, 3)[0]
+    torch.testing.assert_close(on_three, on_one, rtol=0, atol=0)
+    plain = network().append(nn.Linear(15, 33))
+    step_on_given_gradients(plain, plain_pair(plain), range(8))
+    # The plain AdamW rounds each tensor's last elements in another way.
+    torch.testing.assert_close(on_three, dict(plain.state_dict()), rtol=0, atol=1e-6)
+    assert torch.equal(on_three["1.weight"], plain[1].weight)

@@ -74,7 +74,7 @@ class CombinedOptimizer(Optimizer):
                     if "max_momentum" in group and "momentum" in group and "betas" in group:
                         # A cyclic scheduler sets "momentum", but this optimizer reads "betas".
                         group["betas"] = (group["momentum"], *group["betas"][1:])
-            _torch.step_without_hooks(part)
+            _torch.step_without_global_hooks(part)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,11 +11,13 @@ from tk_optim._build.frozen import watch_frozen
 from tk_optim._build.groups import parameter_groups, read_rules
 from tk_optim._build.kernels import guard_layouts, kernel_options
 from tk_optim._build.layer_decay import layer_scales
+from tk_optim._build.muon import ShardedMuon
 from tk_optim._build.names import Recipe, find_recipe
 from tk_optim._build.tails import guard_tails
 from tk_optim._build.timm_state import expose_state, unwrap_optimizer
 from tk_optim._config import check_keys, flag, number, option, read_config
 from tk_optim._modules import check_module, reshard
+from tk_optim._tensors import mesh_of
 
 _OWN_KEYS = ("name", "no_decay", "layer_decay", "groups")
 # A group's own optimizer inherits only these. `eps` or `momentum` mean something else to each.
@@ -90,7 +92,9 @@ def _build(recipe: Recipe, groups: list[dict[str, Any]], given: dict[str, Any]) 
     chosen = options | {key: value for group in groups for key, value in group.items()}
     parameters = [parameter for group in groups for parameter in group["params"]]
     options |= kernel_options(recipe.kind, recipe.defaults, chosen, parameters)
-    optimizer = recipe.kind(groups, **options)
+    is_sharded = any(mesh_of(parameter) is not None for parameter in parameters)
+    kind = ShardedMuon if recipe.takes_only_matrices and is_sharded else recipe.kind
+    optimizer = kind(groups, **options)
     guard_tails(optimizer)
     for group in optimizer.param_groups:
         if "layer_scale" in group:
