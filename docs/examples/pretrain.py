@@ -11,6 +11,7 @@ import argparse
 import itertools
 import math
 import random
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -50,16 +51,10 @@ if world.size % args.tensor_parallel:
 run = tk.Run(args.out, args, carry_rows=True)  # The rows travel in the checkpoints.
 tk.seed_everything(0, deterministic=True)  # One seed, as fully_shard broadcasts no weights.
 
-config = LlamaConfig(
-    vocab_size=PAD + 1,
-    hidden_size=args.width,
-    intermediate_size=3 * args.width,
-    num_hidden_layers=args.layers,
-    num_attention_heads=4,
-    max_position_embeddings=args.context,
-    bos_token_id=END,
-    eos_token_id=END,
-)
+tokenizer = {"vocab_size": PAD + 1, "bos_token_id": END, "eos_token_id": END}
+widths = {"hidden_size": args.width, "intermediate_size": 3 * args.width, "num_attention_heads": 4}
+lengths = {"num_hidden_layers": args.layers, "max_position_embeddings": args.context}
+config = LlamaConfig(**tokenizer, **widths, **lengths)
 model = LlamaForCausalLM(config).to(world.device)
 group = None  # The ranks that get different data. Tensor-parallel peers get the same.
 if world.size > 1:
@@ -78,34 +73,24 @@ if world.size > 1:
 muon = {"match": "model.layers.*", "name": "Muon", "adjust_lr_fn": "match_rms_adamw"}
 adamw = {"lr": args.lr, "betas": (0.9, 0.95), "weight_decay": 0.1, "no_decay": True}
 optimizer = tk.build_optimizer(model, {**adamw, "groups": [muon]})
-lengths = {"steps": args.steps, "warmup_steps": args.warmup_steps, "decay_steps": args.decay_steps}
-scheduler = tk.build_lr_scheduler(optimizer, {"policy": "WarmupStableDecay", **lengths})
+phases = {"steps": args.steps, "warmup_steps": args.warmup_steps, "decay_steps": args.decay_steps}
+scheduler = tk.build_lr_scheduler(optimizer, {"policy": "WarmupStableDecay", **phases})
 
 
-def encode(row, start=0):
-    """Return a document's tokens from `start`, cut or padded to the length of a sample."""
-    tokens = [END, *row["text"].encode(), END][start : start + args.context + 1]
-    return torch.tensor(tokens + [PAD] * (args.context + 1 - len(tokens)))
-
-
-def encode_any_part(row):
+def encode(row, anywhere=True):
+    """Return a sample of a document's tokens: any part of it or its start, padded if short."""
+    tokens, length = [END, *row["text"].encode(), END], args.context + 1
     # The loader seeds `random` for each sample, so a resumed run takes the same parts.
-    return encode(row, random.randint(0, max(0, len(row["text"].encode()) + 1 - args.context)))
+    start = random.randint(0, max(0, len(tokens) - length)) if anywhere else 0
+    return torch.tensor((tokens + [PAD] * length)[start : start + length])
 
 
-prose = tk.Files(f"{args.data}/prose/*.jsonl", transform=encode_any_part)
+prose = tk.Files(f"{args.data}/prose/*.jsonl", transform=encode)
 code = tk.Tokens(f"{args.data}/code/*.bin", args.context, dtype="uint16")
-held_out = tk.Files(f"{args.data}/held-out.jsonl", transform=encode)
-loader = tk.Loader(
-    tk.Mix({"prose": (prose, 0.7), "code": (code, 0.3)}),
-    args.batch_size,
-    micro_batch_size=args.micro_batch,
-    shuffle=True,
-    seed=0,
-    num_workers=args.workers,
-    device=world.device,
-    group=group,
-)
+held_out = tk.Files(f"{args.data}/held-out.jsonl", transform=partial(encode, anywhere=False))
+mixture = tk.Mix({"prose": (prose, 0.7), "code": (code, 0.3)})
+reading = {"micro_batch_size": args.micro_batch, "num_workers": args.workers, "group": group}
+loader = tk.Loader(mixture, args.batch_size, shuffle=True, seed=0, device=world.device, **reading)
 
 
 def count_targets(tokens):
@@ -136,12 +121,8 @@ def evaluate():
 meters = tk.Meters(group=group)
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
 state |= {"rng": tk.RandomState(group=group), "meters": meters, "run": run}
-checkpoints = tk.Checkpointer(
-    args.checkpoints or run.dir / "checkpoints",
-    state,
-    every_steps=args.save_every,
-    keep_every=args.eval_every,
-)
+place = args.checkpoints or run.dir / "checkpoints"
+checkpoints = tk.Checkpointer(place, state, every_steps=args.save_every, keep_every=args.eval_every)
 with run, checkpoints:
     step = checkpoints.fork(args.fork) if args.fork else checkpoints.restore()
     for micro_batches in tk.progress(loader.steps(args.steps), meters):
