@@ -81,7 +81,6 @@ def life_of_a_run(bucket, folder):
     loss = cooldown.rows[-1]["held_out_loss"]
     assert loss_in_transformers(model, samples) == pytest.approx(loss, rel=1e-5)
     assert loss < unigram_loss(samples) - 0.3
-    print("FIG", loss, unigram_loss(samples), on_two.output, cooldown.output, cooldown.rows)
 
 
 def test_run_survives_lost_machines_moves_to_two_ranks_cools_down_and_exports(bucket, tmp_path):
@@ -96,7 +95,6 @@ def on_a_mesh(bucket, folder):
     alone = job.attempt(bucket, "alone", folder, "--steps", MIDDLE)
     assert_close_rows(on_four.rows, alone.rows, 5e-3)  # Muon computes in bfloat16.
     assert on_four.rows[-1]["held_out_tokens"] == alone.rows[-1]["held_out_tokens"]
-    print("FIG", on_four.rows, alone.rows)
 
 
 def test_two_by_two_mesh_survives_lost_machines_and_learns_as_one_process_does(bucket, tmp_path):

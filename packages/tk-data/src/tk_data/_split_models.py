@@ -58,9 +58,9 @@ def _find_split() -> str | None:
     replicas = {id(one.sharded_param): one.mesh_info.mesh.size() for one in sharded}
     for weight in of(dtensor, "placements"):
         if (
-            isinstance(weight, nn.Parameter)
-            and not all(placement.is_replicate() for placement in weight.placements)
+            not all(placement.is_replicate() for placement in weight.placements)
             and weight.device_mesh.size() > replicas.get(id(weight), 1)
+            and isinstance(weight, nn.Parameter)
         ):
             return "a model that is split by tensor parallelism"
     sizes = [*replicas.values(), *(one.process_group.size() for one in of(ddp, "process_group"))]
@@ -70,4 +70,5 @@ def _find_split() -> str | None:
 
 
 def _family(base: type) -> list[type]:
-    return [base, *(kind for child in base.__subclasses__() for kind in _family(child))]
+    children: list[type] = base.__subclasses__()
+    return [base, *(kind for child in children for kind in _family(child))]

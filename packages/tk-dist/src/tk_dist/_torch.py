@@ -89,7 +89,7 @@ class _IdleReducer:
 @contextlib.contextmanager
 def never_syncing(wrapper: DistributedDataParallel) -> Iterator[None]:
     """Like `no_sync`, which a pipeline schedule bypasses in its last backward pass."""
-    reducer, wrapper.reducer = wrapper.reducer, _IdleReducer(wrapper.reducer)
+    reducer, wrapper.reducer = wrapper.reducer, cast(Any, _IdleReducer(wrapper.reducer))
     try:
         with wrapper.no_sync():
             yield

@@ -114,7 +114,7 @@ def orthogonalize(matrix: Tensor, **options: Any) -> Tensor:
     return _zeropower_via_newtonschulz(matrix, **options)
 
 
-def muon_lr(lr: float, rule: str | None, shape: torch.Size) -> float:
+def muon_lr(lr: Any, rule: str | None, shape: torch.Size) -> float:
     """Return the learning rate that Muon's `adjust_lr_fn` gives a matrix of this shape."""
     from torch.optim._muon import _adjust_lr
 

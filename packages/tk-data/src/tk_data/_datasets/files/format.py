@@ -17,7 +17,7 @@ from tk_data._storage.store import DataError, File
 _DECOMPRESS = "Decompress it, or use gzip or Zstandard"
 _OTHER_KINDS = {
     rb"version https://git-lfs\.": "a Git LFS pointer; get the data with `git lfs pull`",
-    rb"(?i)\s*<(!doctype|html|\?xml)": "an HTML or XML page; download the file from its direct link",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "an HTML or XML page; download the file by its direct link",
     rb"ARROW1": "an Arrow or Feather file; write it as Parquet",
     rb"BZh\d1AY": f"compressed with bzip2. {_DECOMPRESS}",
     rb"\xfd7zXZ\0": f"compressed with xz. {_DECOMPRESS}",
