@@ -16,6 +16,7 @@ from log_support import attempt, history, python, steps, warned
 
 import tk_log
 from tk_log import Meters, Run, Table, create_logger, progress, read_metrics
+from tk_log._base import waiting
 from tk_log._cli import main
 
 OPENERS = [Run, lambda path: Table(Path(path, "a.tsv"), ["a"]), read_metrics]
@@ -219,6 +220,7 @@ def test_ctrl_c_at_any_line_ends_the_job_and_leaves_a_folder_that_resumes(
     for index, line in enumerate(chosen):
         folder = shutil.copytree(start[0], tmp_path / str(index))
         assert line not in (interrupted(folder, line) or ())  # A cache may spare it the line.
+        assert not waiting._blocking, line  # It would be reported as a long wait, for ever.
         logging.root.setLevel(logging.WARNING)  # Ctrl-C may strike just as that is being done.
         job(folder, start[1])
         assert_whole(folder)

@@ -14,7 +14,7 @@ from typing import Any
 
 from tk_log import _torch
 from tk_log._base.ranks import distributed, rank_and_size
-from tk_log._base.waiting import Wait
+from tk_log._base.waiting import Wait, blocking
 
 _SLOW_SECONDS = 5.0  # A rank that has waited this long tells the others that it is there.
 _ALONE_SECONDS = 30.0  # How long rank 0 waits for a second rank to log a DTensor.
@@ -126,7 +126,7 @@ def whole_tensor(dtensor: Any, key: str, caller: str) -> Any:
         if (name := f"{caller}/{key!a}") not in (checked := _calls_of(group).dtensors):
             _meet(name, dtensor.device_mesh.mesh.flatten().tolist(), key, caller)
             checked.add(name)
-        with Wait(lambda: f"the other ranks to give the DTensor {key!r} to {caller}."):
+        with blocking(lambda: f"the other ranks to give the DTensor {key!r} to {caller}."):
             return dtensor.full_tensor()
     return dtensor.full_tensor()
 

@@ -5,18 +5,21 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 logger = logging.getLogger("tk.log")
 
 _PATIENCE = 60.0  # Seconds.
 
-_blocking: set["Wait"] = set()  # No lock guards these: a fork or Ctrl-C could leave it held.
+# No lock guards these: a fork or Ctrl-C could leave it held.
+_blocking: dict["weakref.ref[threading.Lock]", "Wait"] = {}
 _watcher: threading.Thread | None = None
 
 
 class Wait:
-    """One wait. Use `until` for what can be polled, and a `with` block for a call that blocks.
+    """One wait, for something that can be polled.
 
     Args:
         describe: Returns what is waited for, or None if another rank will say it.
@@ -37,20 +40,6 @@ class Wait:
             time.sleep(min(elapsed / 20, 0.1))  # So polling adds a twentieth to a wait, at most.
         return True
 
-    def __enter__(self) -> None:
-        global _watcher
-        try:
-            _blocking.add(self)
-            if (watcher := _watcher) is None or not watcher.is_alive():
-                watcher = _watcher = threading.Thread(target=_watch, name="tk-log", daemon=True)
-                watcher.start()
-        except BaseException:
-            _blocking.discard(self)
-            raise
-
-    def __exit__(self, *exception: object) -> None:
-        _blocking.discard(self)
-
     def _speak_if_due(self) -> float:
         elapsed = time.monotonic() - self._start
         if elapsed >= self._due and self._process == os.getpid():
@@ -60,13 +49,30 @@ class Wait:
         return elapsed
 
 
+def blocking(describe: Callable[[], str | None]) -> AbstractContextManager[object]:
+    """Return a context for a call that blocks, during which a thread speaks for the wait."""
+    global _watcher
+    # A lock is left in C code. Ctrl-C could skip an `__exit__` in Python, and the wait would stay.
+    inside = threading.Lock()
+    _blocking[weakref.ref(inside, _blocking.pop)] = Wait(describe)
+    if (watcher := _watcher) is None or not watcher.is_alive():
+        watcher = _watcher = threading.Thread(target=_watch, name="tk-log", daemon=True)
+        watcher.start()
+    return inside
+
+
+def _is_held(lock: "threading.Lock | None") -> bool:
+    return lock is not None and lock.locked()
+
+
 def _watch() -> None:
     """Speak for the calls that block, and end when there are none."""
     global _watcher
     while True:
         time.sleep(_PATIENCE / 60)
-        for wait in list(_blocking):
-            wait._speak_if_due()
+        for inside, wait in _blocking.copy().items():
+            if _is_held(inside()):
+                wait._speak_if_due()
         if not _blocking:
             _watcher = None
             if not _blocking:  # Or one began just now, and counts on this thread.

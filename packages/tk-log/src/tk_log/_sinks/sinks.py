@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from tk_log._base.waiting import Wait
+from tk_log._base.waiting import blocking
 from tk_log._format.rows import Row
 from tk_log._sinks.generators import OwnGenerators
 from tk_log._sinks.sink import Sink
@@ -71,7 +71,7 @@ class Sinks:
     def add(self, spec: SinkSpec, directory: Path, run_id: str, config: dict[str, Any]) -> None:
         name = getattr(spec, "__name__", spec)
         try:
-            with Wait(lambda: f"the sink {name!r} to start."), self._generators.in_use():
+            with blocking(lambda: f"the sink {name!r} to start."), self._generators.in_use():
                 self._sinks.append((name, _open(spec, directory, run_id, config)))
         except Exception:
             logger.warning("The sink %r did not start, and is left out.", name, exc_info=True)
@@ -85,7 +85,7 @@ class Sinks:
         name, sink = self._sinks[index]
         guard = self._generators.in_use if sink.runs_foreign_code else contextlib.nullcontext
         try:
-            with Wait(lambda: f"the sink {name!r} to {task}."), guard():
+            with blocking(lambda: f"the sink {name!r} to {task}."), guard():
                 action(sink)
         except Exception as error:
             self._failures[index] += 1
