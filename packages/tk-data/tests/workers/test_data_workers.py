@@ -79,6 +79,11 @@ def test_a_batch_that_cannot_be_collated_or_sent_is_an_error():
         list(Loader(range(2), 2, num_workers=1, collate_fn=lambda _: threading.Lock()))
 
 
+def _hang_up():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the tests inherit SIG_IGN.
+    os.kill(os.getpid(), signal.SIGHUP)
+
+
 def _die_and_leave_a_child():
     if not os.fork():
         time.sleep(3)
@@ -89,7 +94,7 @@ def _die_and_leave_a_child():
     ("fault", "message"),
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
-        (lambda: os.kill(os.getpid(), signal.SIGHUP), "SIGHUP"),
+        (_hang_up, "SIGHUP"),
         (lambda: sys.exit(3), "code 3"),
         (_die_and_leave_a_child, "code 5"),
     ],
