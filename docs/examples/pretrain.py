@@ -131,7 +131,7 @@ with run, checkpoints:
                 loss = next_token_loss(tokens)
                 loss.backward()
             meters.update(loss=loss, n=count_targets(tokens))
-        meters.update(grad_norm=tk.clip_grads(model, 1.0))
+        meters.update(grad_norm=tk.clip_grads(model, 1.0), n=len(micro_batches))
         lr = scheduler.get_last_lr()[0]
         optimizer.step()
         optimizer.zero_grad()
