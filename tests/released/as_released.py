@@ -39,6 +39,8 @@ CHANGED = {
     "other_types_fail_at_save.*(Path|Colour|Namespace|Pair|Tensor0)": "these are saved now",
     "a_prefix_that_matches_no_key": "the report's sentence was false",
     "a_second_job_may_read_but_not_write": "a held lock is waited for, for two minutes",
+    "sound_script_passes|outlives_a_drill_under": "the drill makes more attempts",
+    "only_calls_save|forgotten_state_is_named": "the drill chooses other steps for its kills",
 }
 
 
