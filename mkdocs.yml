@@ -34,8 +34,10 @@ nav:
   - clusters.md
   - object-storage.md
   - gpus.md
+  - pretraining.md
   - fine-tuning.md
   - migration.md
+  - comparison.md
   - troubleshooting.md
   - Packages:
       - randomness.md

@@ -240,7 +240,7 @@ def left_out(session):
     """Say what a plain `nox` does not run."""
     session.warn(
         "Left out: `launchers` (needs root, Slurm and Open MPI), `hub` (downloads models), "
-        "`gpu`, `sweep`, `soak`, `released`, `oldest`, `torch211`, `demo` and `bench`. "
+        "`gpu`, `sweep`, `soak`, `released`, `oldest`, `torch211`, `demo`, `peers` and `bench`. "
         "Run one with `nox -s NAME`."
     )
 
@@ -343,3 +343,13 @@ def bench(session):
         session.error(f"There is no tests/benchmarks/bench_{name}.py.")
     for script in scripts:
         session.run("python", str(script), *parts, env={"PYTHONPATH": str(ROOT / "tests/support")})
+
+
+@nox.session(default=False)
+def peers(session):
+    """Show what other libraries give after a restart, as docs/comparison.md reports."""
+    install_together(session)
+    install(session, *requirements("tests/benchmarks"))
+    install(session, "--no-deps", *requirements("tests/peers"))
+    for script in sorted((ROOT / "tests/peers").glob("compare_*.py")):
+        session.run("python", str(script), env={"PYTHONPATH": str(ROOT / "tests/support")})

@@ -31,7 +31,9 @@ def test_links_of_readmes_lead_somewhere(page):
 
 
 def test_no_page_asks_an_index_for_a_tk_name():
-    by_name = re.compile(r"(pip install|uv add)(?![^`\n]*--no-index)[^`\n]*\s[\"']?tk-\w+(?!\w|\S* @)")
+    by_name = re.compile(
+        r"(pip install|uv add)(?![^`\n]*--no-index)[^`\n]*\s[\"']?tk-\w+(?!\w|\S* @)"
+    )
     assert by_name.search("pip install -U tk-log[plot]")
     assert [name(page) for page in PAGES if by_name.search(page.read_text("utf-8"))] == []
 
