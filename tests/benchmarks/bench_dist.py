@@ -48,9 +48,9 @@ def measure_slowest(contenders, rounds):
     return elapsed, tk_dist.all_reduce(medians, "mean")
 
 
-def report_both(title, function, size, *, peer, target):
+def report_both(title, function, size, *args, peer, target=None):
     """Other work on the machine disturbs the CPU time much less than the elapsed time."""
-    elapsed, cpu = launch(function, size)[0]
+    elapsed, cpu = launch(function, size, *args)[0]
     report(title, elapsed, peer=peer, target=target)
     report("The same, in CPU time", cpu, peer=peer)
 

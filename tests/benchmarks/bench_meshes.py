@@ -7,8 +7,8 @@ import functools
 import sys
 
 import torch
-from bench_dist import device, launch, measure_slowest, transformer
-from harness import describe_machine, report
+from bench_dist import device, measure_slowest, report_both, transformer
+from harness import describe_machine
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -51,14 +51,14 @@ def time_clipping():
 
 
 def step():
-    for tokens in 128, 512:
+    for tokens in 128, 512, 2048:
         title = f"10 million parameters, {RANKS} ranks, {SHARE} micro-batches of {tokens} tokens"
-        report(title, launch(time_steps, RANKS, tokens)[0], peer="stock FSDP2", target=1.15)
+        report_both(title, time_steps, RANKS, tokens, peer="stock FSDP2", target=1.15)
 
 
 def clip():
-    seconds = launch(time_clipping, RANKS)[0]
-    report(f"Clipping 10 million gradients on {RANKS} ranks", seconds, peer="clip_grad_norm_")
+    title = f"Clipping 10 million gradients on {RANKS} ranks"
+    report_both(title, time_clipping, RANKS, peer="clip_grad_norm_")
 
 
 if __name__ == "__main__":

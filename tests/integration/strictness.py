@@ -12,7 +12,8 @@ def _is_a_dependencys_own_business(category, filename):
     parts = Path(filename).parts
     installed = parts[parts.index("site-packages") + 1] if "site-packages" in parts else "tk_"
     outdated = issubclass(category, DeprecationWarning | PendingDeprecationWarning | FutureWarning)
-    return outdated and not installed.startswith("tk_")
+    # timm imports wandb if it can, and a new pydantic warns of an old wandb.
+    return installed == "pydantic" or (outdated and not installed.startswith("tk_"))
 
 
 @contextlib.contextmanager

@@ -115,7 +115,9 @@ def test_a_llama_from_the_meta_device_is_told_of_its_rotary_buffer(tmp_path, cap
     caplog.clear()
     model = emptied()
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
-    tk.load_weights(model, tmp_path, strict=True)
+    # Older transformers registers plain tensors, which look just like those of to_empty().
+    unmarked = [name for name, b in model.named_buffers() if not isinstance(b, torch.nn.Buffer)]
+    tk.load_weights(model, tmp_path, strict=True, ignore=unmarked)
     assert warnings_in(caplog) == ""
     assert torch.equal(logits(model), logits(trained))
 

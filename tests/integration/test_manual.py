@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from pages import PAGES, RECIPES, run_page, snippets
 
 from ranks import run_alone
@@ -20,6 +21,10 @@ def name(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p) and p != RECIPES], ids=name)
 def test_code_on_the_page_runs(page, tmp_path):
+    if page.name == "optimizers.md" and not hasattr(torch.optim, "Muon"):
+        pytest.skip("needs torch 2.9")
+    if page.name == "meshes.md" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("no FSDP2 on the CPU")
     run_alone(run, page, tmp_path)
 
 

@@ -65,6 +65,8 @@ if os.environ.get("TK_FULL_SWEEP") == "1":
 @pytest.mark.parametrize("combined", [False, True])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_bfloat16_model_resumes_with_any_optimizer(tmp_path, name, combined):
+    if name in ("kron", "nmuon") and "nmuon" not in timm.optim.list_optimizers():
+        pytest.skip("this timm has no Muon, and its Kron takes no bfloat16")
     config = {"name": name, "lr": 0.01, "groups": [MUON] if combined else []}
 
     def run(folder, stop):

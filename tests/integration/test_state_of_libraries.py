@@ -1,5 +1,6 @@
 """The state of tk's other packages, torchmetrics, timm and transformers: resumed, and forked."""
 
+import logging
 import os
 import random
 import signal
@@ -110,6 +111,8 @@ def measure_and_save(directory, values, state):
 
 
 def test_torchmetrics_resume_exactly(tmp_path, caplog):
+    caplog.set_level(logging.ERROR, "matplotlib")  # An old one complains as torchmetrics imports it.
+    caplog.set_level(logging.WARNING)
     measure_and_save(tmp_path, [0, 1], metrics())
     assert results(measure_and_save(tmp_path, [2, 3], metrics()))["mean"] == 1.5
     expected = results(measure(metrics(), range(9)))
