@@ -85,7 +85,9 @@ def encode(row, anywhere=True):
     return torch.tensor((tokens + [PAD] * length)[start : start + length])
 
 
-prose = tk.Files(f"{args.data}/prose/*.jsonl", transform=encode)
+# With its indexes in the bucket, a new machine need not read every shard before its first step.
+indexes = f"{args.data}/indexes" if args.data.startswith("s3://") else None
+prose = tk.Files(f"{args.data}/prose/*.jsonl", transform=encode, indexes=indexes)
 code = tk.Tokens(f"{args.data}/code/*.bin", args.context, dtype="uint16")
 held_out = tk.Files(f"{args.data}/held-out.jsonl", transform=partial(encode, anywhere=False))
 mixture = tk.Mix({"prose": (prose, 0.7), "code": (code, 0.3)})

@@ -55,7 +55,8 @@ def with_tk():
     tk.seed_everything(0)
     model = mlp()
     optimizer = tk.build_optimizer(model, {"lr": 1e-3})
-    data = tk.Files(f"s3://{BUCKET}/shards", transform=decode, cache="cache")
+    places = {"cache": "cache", "indexes": f"s3://{BUCKET}/indexes"}
+    data = tk.Files(f"s3://{BUCKET}/shards", transform=decode, **places)
     loader = tk.Loader(data, BATCH, shuffle=True, seed=0, num_workers=1)
     state = {"model": model, "optimizer": optimizer, "loader": loader}
     state |= {"rng": tk.RandomState(), "meters": meters, "run": run}

@@ -111,7 +111,7 @@ def measure_and_save(directory, values, state):
 
 
 def test_torchmetrics_resume_exactly(tmp_path, caplog):
-    caplog.set_level(logging.ERROR, "matplotlib")  # An old one complains as torchmetrics imports it.
+    caplog.set_level(logging.ERROR, "matplotlib")  # An old one warns when it is imported.
     caplog.set_level(logging.WARNING)
     measure_and_save(tmp_path, [0, 1], metrics())
     assert results(measure_and_save(tmp_path, [2, 3], metrics()))["mean"] == 1.5

@@ -123,8 +123,8 @@ def test_a_reply_that_stalls_is_retried(tmp_path, bucket, proxy, monkeypatch):
     ("fault", "error", "message", "tries"),
     [
         (503, OSError, r"read bytes 0 to \d+ of s3://.*00.jsonl in 10 tries.*InjectedFault", 10),
-        (403, PermissionError, "Cannot read s3://.*00.jsonl", 1),
-        (404, FileNotFoundError, "Cannot read s3://.*00.jsonl", 1),
+        (403, PermissionError, "Cannot access s3://.*00.jsonl", 1),
+        (404, FileNotFoundError, "Cannot access s3://.*00.jsonl", 1),
         ("flip reply", ValueError, r"00.jsonl has changed or become corrupt .* bytes 0 to", 3),
     ],
 )

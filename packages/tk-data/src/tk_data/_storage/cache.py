@@ -47,10 +47,9 @@ class Cache:
     def get(self, name: str) -> bytes | None:
         """Return what `put` has stored, if it is still there and whole."""
         with contextlib.suppress(OSError):
-            data = (self.folder / name).read_bytes()
-            if data[-4:] == _checksum(name, data[:-4]):
+            if (value := unsealed(name, (self.folder / name).read_bytes())) is not None:
                 self.touch(name)
-                return data[:-4]
+                return value
         return None
 
     def put(self, name: str, value: bytes) -> None:
@@ -207,7 +206,7 @@ class Writer:
 
     def put(self, value: bytes) -> None:
         """Write and publish a whole entry for `Cache.get`."""
-        self.write(value + _checksum(self._name, value))
+        self.write(sealed(self._name, value))
         self.commit()
 
     def _claim(self) -> None:
@@ -259,5 +258,10 @@ class Writer:
                 os.close(descriptor)
 
 
-def _checksum(name: str, value: bytes) -> bytes:
-    return zlib.crc32(value, zlib.crc32(name.encode())).to_bytes(4, "little")
+def sealed(name: str, value: bytes) -> bytes:
+    """Append a checksum of an entry's name and value."""
+    return value + zlib.crc32(value, zlib.crc32(name.encode())).to_bytes(4, "little")
+
+
+def unsealed(name: str, data: bytes) -> bytes | None:
+    return data[:-4] if data == sealed(name, data[:-4]) else None

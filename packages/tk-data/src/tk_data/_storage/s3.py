@@ -6,12 +6,14 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from tk_data._base.extras import require
 from tk_data._storage.retries import retry
 from tk_data._storage.store import CHUNK, DataError, File, changed, is_hidden
+
+T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 20.0
 # For more names than this, one listing is cheaper than a request for each.
@@ -65,6 +67,21 @@ class S3:
         )
 
 
+def get(url: str) -> bytes:
+    """Return a small object whole."""
+    bucket, key = _split(url)
+    return bytes(_request(url, lambda: _client().get_object(Bucket=bucket, Key=key)["Body"].read()))
+
+
+def put(url: str, data: bytes) -> None:
+    bucket, key = _split(url)
+    _request(url, lambda: _client().put_object(Bucket=bucket, Key=key, Body=data))
+
+
+def delete(url: str) -> None:
+    _look_up(url, "delete_object", Key=_split(url)[1])
+
+
 def _import(module: str) -> Any:
     return require(module, "s3", "Reading from s3://")
 
@@ -113,21 +130,21 @@ def _translated(file: File) -> Iterator[None]:
     try:
         yield
     except errors.NoCredentialsError as error:
-        raise PermissionError(f"Cannot read {file.url}: boto3 finds no credentials.") from error
+        raise PermissionError(f"Cannot access {file.url}: boto3 finds no credentials.") from error
     except errors.ClientError as error:
         if (status := _status(error)) in (412, 416):
             raise changed(file) from error
         if kind := {403: PermissionError, 404: FileNotFoundError}.get(status):
-            raise kind(f"Cannot read {file.url}: {error}") from error
+            raise kind(f"Cannot access {file.url}: {error}") from error
         raise
 
 
-def _look_up(url: str, method: str, **arguments: str) -> Any:
-    def request() -> Any:
-        with _translated(File(url, 0, "")):
-            return getattr(_client(), method)(Bucket=_split(url)[0], **arguments)
+def _request(url: str, call: Callable[[], T]) -> T:
+    return retry(S3(), url, _translated(File(url, 0, ""))(call))
 
-    return retry(S3(), url, request)
+
+def _look_up(url: str, method: str, **arguments: str) -> Any:
+    return _request(url, lambda: getattr(_client(), method)(Bucket=_split(url)[0], **arguments))
 
 
 def _head(url: str) -> File | None:

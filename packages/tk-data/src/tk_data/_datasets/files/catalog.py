@@ -18,6 +18,7 @@ from tk_data._datasets.files.records import Packer
 from tk_data._datasets.files.tar import Tar
 from tk_data._order.hashing import Indices
 from tk_data._storage.cache import BusyError, Caches, Writer, entry_name
+from tk_data._storage.kept import KeptIndexes
 from tk_data._storage.paths import Paths, expand
 from tk_data._storage.sharing import Tick, index_once
 from tk_data._storage.store import DataError, File
@@ -37,7 +38,10 @@ _KNOWN = "Files reads .parquet, .tar and .jsonl, and the last two with .gz or .z
 class Catalog:
     """Indexes the files. Blocks are numbered through all of them."""
 
-    def __init__(self, paths: Paths, columns: list[str] | None, caches: Caches) -> None:
+    def __init__(
+        self, paths: Paths, columns: list[str] | None, caches: Caches, kept: KeptIndexes
+    ) -> None:
+        self._kept = kept
         self.files, self._columns, self.caches = expand(paths, _choose), columns, caches
         formats: dict[str, Format] = {"tar": Tar(columns), "JSON Lines": Lines(columns)}
         formats["Parquet"] = Parquet(columns, caches.blocks)
@@ -48,8 +52,8 @@ class Catalog:
 
         found: dict[str, str] = {}
         unseen, tables = set(columns or ()), []
-        names = [self._name(file, "index") for file in self.files]
-        for text in index_once(self.files, names, caches.indexes, self._index):
+        names = [self._index_name(file) for file in self.files]
+        for text in index_once(self.files, names, caches.indexes, self._fetch_or_index):
             blocks, warnings, seen = json.loads(text)
             tables.append(np.array(blocks, "<i8").reshape(-1, len(Block._fields)))
             found = warnings | found
@@ -74,7 +78,12 @@ class Catalog:
         return file, self._formats[file], Block(*self._table[number].tolist()), name
 
     def forget_index(self, file: File) -> None:
-        self.caches.indexes.remove(self._name(file, "index"))
+        self.caches.indexes.remove(self._index_name(file))
+        self._kept.remove(self._name(file, "index"))
+
+    def _index_name(self, file: File) -> str:
+        # An index that was cached before `indexes=` was given would never reach the bucket.
+        return self._name(file, f"index{self._kept.prefix or ''}")
 
     def _name(self, file: File, part: int | str) -> str:
         return entry_name(_CACHE_VERSION, marshal.version, *file, self._columns, part)
@@ -82,6 +91,13 @@ class Catalog:
     def _checksum(self, table: Indices) -> int:
         columns = json.dumps(self._columns and sorted(self._columns)).encode()
         return zlib.crc32(table[:, :2].tobytes(), zlib.crc32(columns))
+
+    def _fetch_or_index(self, file: File, tick: Tick) -> bytes:
+        if not file.version:  # Nothing would show that a kept index is out of date.
+            return self._index(file, tick)
+        if (text := self._kept.get(name := self._name(file, "index"))) is None:
+            self._kept.put(name, text := self._index(file, tick))
+        return text
 
     def _index(self, file: File, tick: Tick) -> bytes:
         @contextlib.contextmanager

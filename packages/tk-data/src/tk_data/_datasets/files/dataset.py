@@ -17,6 +17,7 @@ from tk_data._order.hashing import Indices
 from tk_data._reading.stored import FileDataset
 from tk_data._reading.wrappers import inherits
 from tk_data._storage.cache import open_caches
+from tk_data._storage.kept import KeptIndexes
 from tk_data._storage.paths import Paths
 
 _MOST_LANES, _LONGEST_WINDOW = 64, 8
@@ -42,6 +43,8 @@ class Files(FileDataset):
         columns: The columns, JSON keys or tar extensions to keep. Parquet reads no others.
         cache: The folder for indexes and blocks; `~/.cache/tk/data` by default. It holds at most
             32 GB, or as many as the variable `TK_DATA_CACHE_GB` says, and may be deleted.
+        indexes: An `s3://` prefix where the indexes are kept too, so that a job that has lost its
+            machine does not read all files again before its first step.
 
     Raises:
         FileNotFoundError: If one of `paths` matches nothing.
@@ -63,11 +66,12 @@ class Files(FileDataset):
         transform: Callable[[dict[str, Any]], Any] | None = None,
         columns: Iterable[str] | None = None,
         cache: str | os.PathLike[str] | None = None,
+        indexes: str | None = None,
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a sample, not {transform!r}.")
         self.transform = transform
-        catalog = Catalog(paths, _column_names(columns), open_caches(cache))
+        catalog = Catalog(paths, _column_names(columns), open_caches(cache), KeptIndexes(indexes))
         messages = Messages(rank_and_world_size(None, None)[0])
         for warning in catalog.warnings:
             messages.log(warning)
