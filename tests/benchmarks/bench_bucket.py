@@ -5,6 +5,7 @@ Parts: durable, restore, memory, rows; slow_durable and slow_restore add 100 ms 
 
 import contextlib
 import io
+import logging
 import os
 import shutil
 import socket
@@ -192,6 +193,7 @@ def rows(root):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.distributed")
+    logging.disable(logging.WARNING)  # The watchdog would report that no steps come.
     fsspec.register_implementation("s3", ArrowS3, clobber=True)
     describe_machine()
     parts = {part.__name__: part for part in (durable, restore, memory, rows)}
