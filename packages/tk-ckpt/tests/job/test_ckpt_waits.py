@@ -117,6 +117,12 @@ class _StuckOnRank1:
         pass
 
 
+def _await_ctrl_c():
+    """One long sleep would miss a signal that a timer's thread sends just as the sleep begins."""
+    for _ in range(1200):
+        time.sleep(0.05)
+
+
 def _interrupted_while_waiting(root):
     ranks._GRACE_SECONDS, ends = 0.1, []
     for place in ("vote", "meeting"):
@@ -131,7 +137,8 @@ def _interrupted_while_waiting(root):
                 try:
                     checkpoints.save(1)
                 except ConnectionError:  # Another rank's Ctrl-C came first.
-                    time.sleep(0 if rank() == 1 else 60)
+                    if rank() != 1:
+                        _await_ctrl_c()
                     raise
         except (KeyboardInterrupt, ConnectionError) as error:
             ends.append(type(error))
@@ -162,7 +169,7 @@ def _interrupted_at_random(directory):
                 for step in itertools.count(start + 1):
                     state["x"].fill_(step)
                     checkpoints.maybe_save(step)
-            time.sleep(60)
+            _await_ctrl_c()
         checkpoints.__exit__(KeyboardInterrupt)  # In case Ctrl-C struck as the block was left.
         state["x"].zero_()
         dist.barrier()
