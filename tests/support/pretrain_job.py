@@ -17,8 +17,7 @@ import psutil
 
 import forked
 from object_store import Proxy, client
-from scripts import EXAMPLES, history, torchrun
-from tk_ckpt._cli import main as tk_ckpt
+from scripts import EXAMPLES, history, same_bits, torchrun
 
 BATCH, CONTEXT, SAVE_EVERY = 12, 48, 3
 TINY = ["--width", 32, "--layers", 1, "--context", CONTEXT, "--warmup-steps", 4]
@@ -53,13 +52,6 @@ def command(data, out, *options, ranks=1):
     launcher = torchrun(ranks) if ranks > 1 else [sys.executable]
     words = [*launcher, EXAMPLES / "pretrain.py", "--data", data, "--out", out, *TINY, *options]
     return [str(word) for word in words]
-
-
-def same_bits(first, second, *entries):
-    """Compare the newest checkpoints of two folders or URLs."""
-    code = tk_ckpt(["diff", str(first), str(second), *(["--only", *entries] if entries else [])])
-    assert code in (0, 1)
-    return code == 0
 
 
 @dataclass

@@ -112,11 +112,16 @@ def history(run):
     return rows
 
 
-def same_checkpoint(first, second, *entries):
+def same_bits(first, second, *entries):
+    """Compare the newest checkpoints of two folders or URLs."""
     only = ["--only", *entries] if entries else []
-    code = tk_ckpt(["diff", str(first / "checkpoints"), str(second / "checkpoints"), *only])
+    code = tk_ckpt(["diff", str(first), str(second), *only])
     assert code in (0, 1)
     return code == 0
+
+
+def same_checkpoint(first, second, *entries):
+    return same_bits(first / "checkpoints", second / "checkpoints", *entries)
 
 
 def weight_bytes(run):

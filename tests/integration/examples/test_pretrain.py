@@ -19,7 +19,7 @@ import pretrain_job as job
 import tk_all as tk
 from object_store import bucket, minio
 from ranks import run_alone
-from scripts import history
+from scripts import history, same_bits
 from tk_ckpt._cli import main as tk_ckpt
 
 __all__ = ["bucket", "minio"]
@@ -64,9 +64,9 @@ def life_of_a_run(bucket, folder):
     # Two ranks take over in the middle. Only the means in the rows are added in another order.
     trunk, moved = f"s3://{bucket}/unbroken", f"s3://{bucket}/killed"
     assert tk_ckpt(["rollback", moved, str(MIDDLE)]) == 0
-    assert not job.same_bits(trunk, moved, "model")
+    assert not same_bits(trunk, moved, "model")
     on_two = job.attempt(bucket, "killed", folder, "--steps", STEPS, ranks=2)
-    assert job.same_bits(trunk, moved, "model", "optimizer", "scheduler", "loader")
+    assert same_bits(trunk, moved, "model", "optimizer", "scheduler", "loader")
     assert_close_rows(on_two.rows, unbroken.rows, 1e-5)
 
     options = ["--fork", f"{trunk}/step-{MIDDLE:09d}", "--steps", 89, "--decay-steps", 80]
