@@ -39,17 +39,19 @@ class Meters(ResumableMeter):
 
     # A Checkpointer warns of these calls if its model is split over ranks.
     _without_group: tuple[str, ...] = ("Meters()",)
-    _in_subgroup = False
 
     def __init__(self, *, group: ProcessGroup | None = None) -> None:
         if group is not None:
             self._without_group = ()
         self._place = place_in(group)
         self._group = group if self._place else None
-        self._in_subgroup = bool(self._place)
         # A sum moves to a device with the first value that lives there.
         self._sums: dict[str, tuple[float | Tensor, float | Tensor]] = {}
         self._flushed: Sums = {}  # For progress to show until the next update.
+
+    @property
+    def _in_subgroup(self) -> bool:
+        return self._place is not None
 
     def update(
         self, mapping: Mapping[str, Any] | None = None, /, *, n: Any = 1, **values: Any
