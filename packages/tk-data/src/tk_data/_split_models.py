@@ -56,12 +56,10 @@ def _find_split() -> str | None:
         return "a stage of a pipeline"
     sharded = of(fsdp, "sharded_param")
     replicas = {id(one.sharded_param): one.mesh_info.mesh.size() for one in sharded}
-    for weight in of(dtensor, "placements"):
-        if (
-            not all(placement.is_replicate() for placement in weight.placements)
-            and weight.device_mesh.size() > replicas.get(id(weight), 1)
-            and isinstance(weight, nn.Parameter)
-        ):
+    weights: list[Any] = [one for one in of(dtensor, "placements") if isinstance(one, nn.Parameter)]
+    for weight in weights:
+        is_split = not all(placement.is_replicate() for placement in weight.placements)
+        if is_split and weight.device_mesh.size() > replicas.get(id(weight), 1):
             return "a model that is split by tensor parallelism"
     sizes = [*replicas.values(), *(one.process_group.size() for one in of(ddp, "process_group"))]
     if sizes and max(sizes) < dist.get_world_size():
