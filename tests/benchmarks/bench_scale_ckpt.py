@@ -184,7 +184,7 @@ def simulation(training):
         "torch.distributed.ProcessGroupGloo": Gloo,
         "tk_ckpt._base.tensors.shard_shape_and_offset": shard,
         "tk_ckpt._base.threads.Task.__init__": task,
-        "tk_ckpt._checkpointer.capture": capturing,
+        "tk_ckpt._checkpointer.checkpointer.capture": capturing,
         "tk_ckpt._job.ranks.RollCall": NobodyIsLate,
         "tk_ckpt._job.signals.Listener.open": lambda self: None,
         "tk_ckpt._job.watchdog.Watchdog.open": lambda self: None,

@@ -8,9 +8,9 @@ from torch import nn
 import forked
 from ranks import run_alone
 from scripts import REPOSITORY
-from tk_ckpt._probe.script import Variable
-from tk_ckpt._probe.survey import survey
-from tk_ckpt._probe.trace import Record
+from tk_ckpt._drill.probe.script import Variable
+from tk_ckpt._drill.probe.survey import survey
+from tk_ckpt._drill.probe.trace import Record
 
 pytestmark = pytest.mark.gpus(1)
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from ranks import run_ranks
 from tk_ckpt import Checkpointer, load_weights, read_checkpoint
-from tk_ckpt._foreign import mapped
 from tk_ckpt._weights import undo
+from tk_ckpt._weights.formats import mapped
 
 
 def network(seed):

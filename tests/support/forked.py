@@ -33,7 +33,7 @@ from ranks import run_alone
 _READ_AT_START = ["PYTHONHASHSEED", "PYTHONWARNINGS", "PYTHONPATH", "LD_PRELOAD"]
 _kept = set()
 # For `keep`, where tk is installed whole: all that an attempt of the drill imports.
-DRILL = ["tk_all", "tk_ckpt._cli", "tk_ckpt._probe.calls"]
+DRILL = ["tk_all", "tk_ckpt._cli", "tk_ckpt._drill.probe.calls"]
 
 
 def run(command, *, timeout=560, keep=(), **options):

@@ -31,12 +31,12 @@ from ranks import run_ranks
 from tk_ckpt import (
     Checkpoint,
     PerRank,
-    _checkpoint,
-    _reader,
     list_checkpoints,
     load_weights,
     read_checkpoint,
 )
+from tk_ckpt._read import checkpoint as reading
+from tk_ckpt._read import reader
 from tk_ckpt._storage.posix import files
 
 FORMAT_1 = Path(__file__).parent / "format" / "format-1"
@@ -183,16 +183,16 @@ def test_reading_works_while_a_job_saves_and_prunes(tmp_path):
 
 
 def test_a_reader_that_the_job_always_outruns_gives_up_with_the_cause(tmp_path, monkeypatch):
-    def slow(reader):
-        reader.close()  # As on NFS, where an open file does not outlive its name.
-        save_counts(tmp_path, reader.manifest.step + 1, keep=1)
-        if reader.manifest.step == 3:
-            monkeypatch.setattr(_reader, "_PATIENCE", 0)
-        reader.verify_rest()
+    def slow(opened):
+        opened.close()  # As on NFS, where an open file does not outlive its name.
+        save_counts(tmp_path, opened.manifest.step + 1, keep=1)
+        if opened.manifest.step == 3:
+            monkeypatch.setattr(reader, "_PATIENCE", 0)
+        opened.verify_rest()
 
     save_counts(tmp_path, 1)
     with pytest.raises(TimeoutError, match="Raise the job's `keep`"):
-        _reader.with_newest(tmp_path, slow)
+        reader.with_newest(tmp_path, slow)
     assert read_checkpoint(tmp_path).step == 4
 
 
@@ -209,7 +209,7 @@ def test_many_checkpoints_keep_few_files_open_and_give_them_back(tmp_path, monke
     def open_files():
         return len(list(Path("/dev/fd").iterdir()))
 
-    monkeypatch.setattr(_checkpoint, "_MAX_OPEN_FILES", 5)
+    monkeypatch.setattr(reading, "_MAX_OPEN_FILES", 5)
     save_counts(tmp_path, 1)
     gc.collect()
     before = open_files()

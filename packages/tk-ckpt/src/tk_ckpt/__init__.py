@@ -1,9 +1,10 @@
 """Atomic, checksummed PyTorch checkpoints, written in the background."""
 
-from tk_ckpt._checkpoint import Checkpoint, list_checkpoints, read_checkpoint
-from tk_ckpt._checkpointer import Checkpointer
+from tk_ckpt._checkpointer.checkpointer import Checkpointer
+from tk_ckpt._read.checkpoint import Checkpoint, list_checkpoints, read_checkpoint
 from tk_ckpt._state.per_rank import PerRank
-from tk_ckpt._weights import LoadReport, load_weights
+from tk_ckpt._weights.load import load_weights
+from tk_ckpt._weights.report import LoadReport
 
 __all__ = [
     "Checkpoint",

@@ -1,6 +1,6 @@
 """Seeds, derived streams and resumable generator state for PyTorch."""
 
-from tk_seed._derive import derive_seed
+from tk_seed._common.seeds import derive_seed
 from tk_seed._deterministic import set_deterministic
 from tk_seed._seeding import seed_everything, seed_worker, seeded
 from tk_seed._state import RandomState

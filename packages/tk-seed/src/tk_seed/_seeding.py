@@ -15,10 +15,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from tk_seed import _generators, _torch
-from tk_seed._derive import derive_seed
+from tk_seed._common.groups import check_group, default_store
+from tk_seed._common.random_state import accelerator
+from tk_seed._common.seeds import STOCK_LIMIT, derive_seed, seed_torch_cpu
 from tk_seed._deterministic import set_deterministic
-from tk_seed._group import check_group
 
 logger = logging.getLogger("tk.seed")
 
@@ -90,7 +90,7 @@ def seed_everything(
             stacklevel=2,
         )
     if seed < 0:
-        seed = secrets.randbelow(_generators.STOCK_LIMIT)
+        seed = secrets.randbelow(STOCK_LIMIT)
         if grouped:
             seed = _first_proposal(seed)
 
@@ -99,7 +99,7 @@ def seed_everything(
     own = derive_seed(seed, "rank", rank) if rank else seed
     torch.manual_seed(own)  # It seeds every kind of accelerator, without starting one.
     _seed_host(own)
-    os.environ["PYTHONHASHSEED"] = str(seed % _generators.STOCK_LIMIT)
+    os.environ["PYTHONHASHSEED"] = str(seed % STOCK_LIMIT)
     logger.info("Seed %d%s", seed, ", with a stream for each rank" if per_rank else "")
     return seed
 
@@ -119,9 +119,9 @@ def seeded(seed: int, *keys: int | str) -> Iterator[None]:
         True
     """
     key = derive_seed(seed, *keys)
-    module = _generators.accelerator()
+    module = accelerator()
     devices = list(map(module.get_rng_state, range(module.device_count()))) if module else []
-    python, numpy, cpu = random.getstate(), _generators.numpy_state(), torch.get_rng_state()
+    python, numpy, cpu = random.getstate(), np.random.get_state(False), torch.get_rng_state()
     try:
         _seed_host(key)
         if module:
@@ -144,7 +144,7 @@ def seed_worker(worker_id: int) -> None:
     """
     seed = derive_seed(torch.initial_seed(), "worker", worker_id)
     random.seed(seed)
-    np.random.seed(_generators.numpy_seed(seed))
+    np.random.seed(_numpy_seed(seed))
 
 
 def _first_proposal(seed: int) -> int:
@@ -154,10 +154,18 @@ def _first_proposal(seed: int) -> int:
     that has not called `set_device` yet.
     """
     number = _fresh_seeds[dist.group.WORLD] = _fresh_seeds.get(dist.group.WORLD, 0) + 1
-    return int(_torch.default_store().compare_set(f"tk/seed/{number}", "", str(seed)))
+    return int(default_store().compare_set(f"tk/seed/{number}", "", str(seed)))
 
 
 def _seed_host(seed: int) -> None:
     random.seed(seed)
-    np.random.seed(_generators.numpy_seed(seed))
-    _generators.seed_torch_cpu(torch.default_generator, seed)
+    np.random.seed(_numpy_seed(seed))
+    seed_torch_cpu(torch.default_generator, seed)
+
+
+def _numpy_seed(seed: int) -> int | list[int]:
+    """Return what to pass to `numpy.random.seed`."""
+    if seed < STOCK_LIMIT:
+        return seed
+    # Without the third word, NumPy's stream would be that of Python's `random.seed(seed)`.
+    return [seed % STOCK_LIMIT, seed // STOCK_LIMIT, 1]

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from tk_ckpt._base.text import printable
 from tk_ckpt._base.tree import ATOMS, Place, children, label, leaves, listing
 from tk_ckpt._cli import export
 from tk_ckpt._cli.diff import diff
-from tk_ckpt._cli.drill import command as drill
 from tk_ckpt._cli.rollback import rollback
+from tk_ckpt._common.text import printable
+from tk_ckpt._drill import command as drill
 from tk_ckpt._format.manifest import DamagedError, Manifest, NewerFormatError
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._reader import Reader, joined_entry, with_newest
+from tk_ckpt._read.reader import Reader, joined_entry, with_newest
 from tk_ckpt._state.compare import summary
 from tk_ckpt._storage import LockedError, exists, find_checkpoints, is_file
 

@@ -2,7 +2,7 @@
 
 from tk_ckpt._base.tree import listing
 from tk_ckpt._base.url import Address
-from tk_ckpt._reader import Reader, with_newest
+from tk_ckpt._read.reader import Reader, with_newest
 from tk_ckpt._storage import Location, Store, find_checkpoints, open_store
 
 

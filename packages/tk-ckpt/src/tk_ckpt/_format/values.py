@@ -16,9 +16,10 @@ import numpy as np
 import torch
 
 from tk_ckpt import _torch
-from tk_ckpt._base import generators, records
+from tk_ckpt._base import records
 from tk_ckpt._base.tensors import DTYPES, dtype_name, identity, local, memory
 from tk_ckpt._base.tree import DICTS, MAX_DEPTH, Place, check_depth, label
+from tk_ckpt._common import generators
 from tk_ckpt._format import sparse
 from tk_ckpt._format.stand_ins import Member, stand_in
 from tk_ckpt._format.tensor_info import Stored

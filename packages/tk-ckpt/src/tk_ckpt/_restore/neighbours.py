@@ -11,7 +11,7 @@ from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._job.letters import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.tree import Group
-from tk_ckpt._reader import Reader
+from tk_ckpt._read.reader import Reader
 
 _LARGEST_TEAM = 32  # Its ranks are a full mesh of sockets, for as long as the restore takes.
 _WORTH_SHARING = 256 << 10  # Fewer bytes than this, each rank reads for itself.

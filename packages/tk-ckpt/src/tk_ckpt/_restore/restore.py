@@ -9,7 +9,7 @@ from tk_ckpt._format.manifest import DamagedError
 from tk_ckpt._job.letters import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.setting import changes, current_setting
-from tk_ckpt._reader import Reader
+from tk_ckpt._read.reader import Reader
 from tk_ckpt._restore.neighbours import SharedReading, form_teams
 from tk_ckpt._restore.plan import Plan, Purpose
 from tk_ckpt._restore.search import Request, Restored, Search, chosen_manifest

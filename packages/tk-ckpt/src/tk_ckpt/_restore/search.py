@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from tk_ckpt._base.tree import listing
 from tk_ckpt._base.url import Address
 from tk_ckpt._base.waiting import Wait
-from tk_ckpt._foreign.file_kind import refuse_dcp
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
-from tk_ckpt._reader import Reader
+from tk_ckpt._read.reader import Reader
 from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file, resolve
+from tk_ckpt._weights.formats.file_kind import refuse_dcp
 
 logger = logging.getLogger("tk.ckpt")
 

@@ -10,13 +10,13 @@ import torch
 from tk_ckpt._base.tensors import Box, dim_order, identity
 from tk_ckpt._base.tree import Place, label, map_leaves
 from tk_ckpt._base.url import Address
-from tk_ckpt._foreign import Placeholder, read_torch_file
 from tk_ckpt._format.manifest import ABSENT, Manifest
 from tk_ckpt._format.tensor_info import Record, Stored
 from tk_ckpt._restore.containers import below
 from tk_ckpt._restore.neighbours import SharedReading
 from tk_ckpt._state import fixes
-from tk_ckpt._storage import local_copy
+from tk_ckpt._weights.download import local_copy
+from tk_ckpt._weights.formats import Placeholder, read_torch_file
 
 
 class CheckpointSource:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
-from tk_ckpt._reader import Reader
+from tk_ckpt._read.reader import Reader
 from tk_ckpt._storage import Folder, Store
 
 logger = logging.getLogger("tk.ckpt")

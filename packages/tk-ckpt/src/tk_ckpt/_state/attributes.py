@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tk_ckpt import _torch
-from tk_ckpt._base.generators import is_generator
 from tk_ckpt._base.tree import ATOMS, children, leaves
+from tk_ckpt._common.generators import is_generator
 from tk_ckpt._format.values import Encoder
 from tk_ckpt._state import metrics, modules, optimizers, zero
 from tk_ckpt._state.objects import is_from_torch_or_tk, is_stateful

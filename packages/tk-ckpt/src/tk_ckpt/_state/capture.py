@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from tk_ckpt._base.generators import is_generator
 from tk_ckpt._base.tensors import describe
 from tk_ckpt._base.tree import Place, blaming, label, listing, map_leaves
+from tk_ckpt._common.generators import is_generator
 from tk_ckpt._format.values import Encoder, Share
 from tk_ckpt._state import attributes, metrics, optimizers, zero
 from tk_ckpt._state.baseline import Baseline, walk

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tk_ckpt._base import generators, records
+from tk_ckpt._base import records
 from tk_ckpt._base.tensors import dtype_name
 from tk_ckpt._base.tree import DICTS, SEQUENCES, Place
+from tk_ckpt._common import generators
 from tk_ckpt._format.manifest import ABSENT
 from tk_ckpt._format.tensor_info import Stored
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from tk_ckpt import _torch
-from tk_ckpt._base import generators, records
+from tk_ckpt._base import records
 from tk_ckpt._base.tensors import identity, local
 from tk_ckpt._base.tree import ATOMS, DICTS, children
+from tk_ckpt._common import generators
 
 
 def is_real(value: Any) -> bool:

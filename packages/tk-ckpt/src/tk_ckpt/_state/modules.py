@@ -9,7 +9,7 @@ from torch import nn
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tree import Place, label, listing
-from tk_ckpt._base.wrappers import strip_wrappers
+from tk_ckpt._common.wrappers import strip_wrappers
 from tk_ckpt._format.tensor_info import as_tensor
 from tk_ckpt._state import fixes
 

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from tk_ckpt._base.tree import Place, label, listing
-from tk_ckpt._base.wrappers import strip_wrappers
+from tk_ckpt._common.wrappers import strip_wrappers
 from tk_ckpt._format.tensor_info import Record, is_tensor
 from tk_ckpt._state import fixes, optimizers
 from tk_ckpt._state.objects import unmarked_leaves

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tk_ckpt._base.generators import generator_kind, is_generator
 from tk_ckpt._base.tensors import is_dtensor
 from tk_ckpt._base.tree import Place, children, label, leaves, listing, map_leaves
+from tk_ckpt._common.generators import generator_kind, is_generator
 from tk_ckpt._format.manifest import ABSENT
 from tk_ckpt._format.tensor_info import Record, Stored, as_tensor
 from tk_ckpt._state import attributes, modules, optimizers, parameters, zero

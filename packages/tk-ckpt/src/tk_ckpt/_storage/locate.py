@@ -1,6 +1,5 @@
 """From what a user names to a store or its checkpoints. A new back end is chosen here."""
 
-import contextlib
 import os
 import re
 from pathlib import Path
@@ -14,7 +13,6 @@ from tk_ckpt._storage.posix.folder import PosixFolder
 from tk_ckpt._storage.posix.store import PosixStore
 from tk_ckpt._storage.protocol import Folder, Location, Store
 from tk_ckpt._storage.s3 import locate as s3
-from tk_ckpt._storage.s3.download import downloaded
 from tk_ckpt._storage.s3.index import usual_name
 from tk_ckpt._storage.s3.store import S3Store
 
@@ -40,11 +38,6 @@ def local_path(location: Location) -> Path:
     if isinstance(path := locate(location), Url):
         raise ValueError(f"{path} is a URL. Give a local path here, and upload the result.")
     return path
-
-
-def local_copy(path: Address) -> contextlib.AbstractContextManager[Path]:
-    """Return a path to another program's weights, which are downloaded if need be."""
-    return downloaded(path) if isinstance(path, Url) else contextlib.nullcontext(path)
 
 
 def open_store(location: Location) -> Store:

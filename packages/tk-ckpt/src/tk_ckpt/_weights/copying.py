@@ -10,8 +10,8 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.tensors import Box, is_dtensor, local, local_box
-from tk_ckpt._foreign.mapped import MappedFiles, is_plain
 from tk_ckpt._weights.find_entry import describe
+from tk_ckpt._weights.formats.mapped import MappedFiles, is_plain
 from tk_ckpt._weights.from_checkpoint import Unread, read
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from tk_ckpt._base.text import some
-from tk_ckpt._foreign.rebuild import Placeholder
 from tk_ckpt._format.tensor_info import Stored
+from tk_ckpt._weights.formats.rebuild import Placeholder
 
 _PREFERRED = ("state_dict", "model")
 # The names under which training scripts save their weights.

@@ -10,10 +10,10 @@ import torch
 
 from tk_ckpt._base.tensors import Box
 from tk_ckpt._base.url import Address, Url
-from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._format.tensor_info import Stored, is_tensor
-from tk_ckpt._reader import Reader
+from tk_ckpt._read.reader import Reader
 from tk_ckpt._storage import find_checkpoints
+from tk_ckpt._weights.formats.mapped import MappedFiles
 
 _IN_MEMORY = 1 << 30  # Bytes of weights up to which a bucket's are read once, and held.
 

@@ -15,14 +15,15 @@ from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.text import some
 from tk_ckpt._base.url import Address, Url
-from tk_ckpt._checkpoint import Checkpoint
-from tk_ckpt._foreign.mapped import MappedFiles
-from tk_ckpt._foreign.paths import read_path, weight_file
-from tk_ckpt._reader import Reader, saved_value, with_newest
-from tk_ckpt._storage import is_checkpoint, local_copy, locate
+from tk_ckpt._read.checkpoint import Checkpoint
+from tk_ckpt._read.reader import Reader, saved_value, with_newest
+from tk_ckpt._storage import is_checkpoint, locate
 from tk_ckpt._weights import names
 from tk_ckpt._weights.adapting import Adapt, apply_adapt, parse_adapt
+from tk_ckpt._weights.download import local_copy
 from tk_ckpt._weights.find_entry import find_weights
+from tk_ckpt._weights.formats.mapped import MappedFiles
+from tk_ckpt._weights.formats.paths import read_path, weight_file
 from tk_ckpt._weights.from_checkpoint import holds_checkpoints, open_weights
 from tk_ckpt._weights.model import ModelIndex, index_model
 from tk_ckpt._weights.peft_adapter import find_adapter, other_scaling

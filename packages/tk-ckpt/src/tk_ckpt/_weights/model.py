@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tk_ckpt import _torch
-from tk_ckpt._base.wrappers import WRAPPER_NAMES
+from tk_ckpt._common.wrappers import WRAPPER_NAMES
 
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 

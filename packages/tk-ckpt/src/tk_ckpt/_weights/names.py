@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tk_ckpt._base.text import shortened, some
-from tk_ckpt._base.wrappers import WRAPPER_NAMES
+from tk_ckpt._base.text import some
+from tk_ckpt._common.text import shortened
+from tk_ckpt._common.wrappers import WRAPPER_NAMES
 
 # A key split at its dots.
 Parts = tuple[str, ...]

@@ -16,8 +16,8 @@ from torch.nn.parameter import is_lazy
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import is_dtensor
-from tk_ckpt._foreign.mapped import MappedFiles
 from tk_ckpt._weights import copying
+from tk_ckpt._weights.formats.mapped import MappedFiles
 from tk_ckpt._weights.from_checkpoint import read
 from tk_ckpt._weights.model import (
     ModelIndex,

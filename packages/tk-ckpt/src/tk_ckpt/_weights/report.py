@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tk_ckpt._base.text import shortened, some
+from tk_ckpt._base.text import some
+from tk_ckpt._common.text import shortened
 
 _SHOWN = 4
 _MAX_PREFIX_PARTS = 4

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import is_dtensor, local, memory
-from tk_ckpt._foreign.mapped import is_plain
+from tk_ckpt._weights.formats.mapped import is_plain
 from tk_ckpt._weights.model import own_tensors
 
 # Old values beyond this go to a temporary file, or they could add up to a second model.

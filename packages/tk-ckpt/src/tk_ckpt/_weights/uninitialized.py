@@ -16,8 +16,8 @@ from torch.nn.parameter import is_lazy
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import is_dtensor, local
 from tk_ckpt._base.text import some
-from tk_ckpt._foreign.mapped import is_plain
 from tk_ckpt._weights.copying import tie
+from tk_ckpt._weights.formats.mapped import is_plain
 from tk_ckpt._weights.model import ModelIndex
 
 _STANDARD_LAYERS = (

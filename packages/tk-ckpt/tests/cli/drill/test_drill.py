@@ -16,7 +16,7 @@ import pytest
 import forked
 from ranks import outcomes, run_alone
 from tk_ckpt._cli import main
-from tk_ckpt._cli.drill import attempt, command
+from tk_ckpt._drill import attempt, command
 
 SUBJECT = str(Path(__file__).with_name("drill_subject.py"))
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
@@ -24,7 +24,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
 
 def command_with_output_in(path, arguments, prepare):
     launcher = ["torch.distributed.launcher"] if TORCHRUN[1] in arguments else []
-    forked.enable(["tk_ckpt._probe.calls", *launcher])
+    forked.enable(["tk_ckpt._drill.probe.calls", *launcher])
     tempfile.tempdir = None
     with path.open("w") as sys.stdout:
         sys.stderr = sys.stdout
@@ -203,7 +203,7 @@ def wait_until(condition):
 
 def signal_the_drill(folder, number, script):
     """Send the signal once the script has written its processes' ids."""
-    forked.enable(["tk_ckpt._probe.calls"])
+    forked.enable(["tk_ckpt._drill.probe.calls"])
     tempfile.tempdir = None
     pids = folder / "pids"
     environment = {**os.environ, "TMPDIR": str(folder), "PID_FILE": str(pids)}

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tk_ckpt._cli.drill.clocks import is_named_as_a_time
-from tk_ckpt._cli.drill.comparison import Difference
-from tk_ckpt._cli.drill.outputs import read_outputs
+from tk_ckpt._drill.clocks import is_named_as_a_time
+from tk_ckpt._drill.comparison import Difference
+from tk_ckpt._drill.outputs import read_outputs
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import torch
 
-from tk_ckpt._base.text import printable, some
+from tk_ckpt._base.text import some
 from tk_ckpt._base.tree import label, leaves
-from tk_ckpt._checkpoint import Checkpoint
 from tk_ckpt._cli.export.layout import check_folder, publish, staging_folder, write_layout
 from tk_ckpt._cli.export.writing import write_safetensors
+from tk_ckpt._common.text import printable
 from tk_ckpt._format.manifest import DATA_FILE, DamagedError
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._reader import Reader, joined_entry, with_newest
+from tk_ckpt._read.checkpoint import Checkpoint
+from tk_ckpt._read.reader import Reader, joined_entry, with_newest
 from tk_ckpt._storage import Folder, find_checkpoints, local_path
 
 _DTYPES = {

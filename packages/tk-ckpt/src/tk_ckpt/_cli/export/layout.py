@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from tk_ckpt._base.text import some
 from tk_ckpt._cli.export.writing import durable_file, exported_size, write_safetensors
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._reader import Reader
+from tk_ckpt._read.reader import Reader
 from tk_ckpt._storage.posix.files import make_folder, sync_folder
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

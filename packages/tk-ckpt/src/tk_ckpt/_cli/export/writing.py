@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from tk_ckpt._base.tensors import Box, dtype_name, memory
-from tk_ckpt._foreign.safetensors_file import DTYPE_NAMES
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._reader import Reader
+from tk_ckpt._read.reader import Reader
+from tk_ckpt._weights.formats.safetensors_file import DTYPE_NAMES
 
 _CHUNK_BYTES = 8 << 20
 _CONVERTED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

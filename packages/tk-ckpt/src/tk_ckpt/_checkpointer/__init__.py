@@ -1,0 +1,1 @@
+"""The Checkpointer, which decides when to save and to stop."""

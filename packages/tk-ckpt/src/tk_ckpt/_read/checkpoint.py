@@ -1,0 +1,203 @@
+"""Checkpoints as read-only mappings, for notebooks and evaluation scripts."""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from tk_ckpt._base.url import Address, Url
+from tk_ckpt._format.manifest import DamagedError, Manifest, checksum, read_head
+from tk_ckpt._read.reader import Reader, deleted_error, joined_entry, with_newest
+from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file, resolve
+
+logger = logging.getLogger("tk.ckpt")
+
+Result = TypeVar("Result")
+
+_MAX_OPEN_FILES = 256  # Over all checkpoints. A process may have only 1,024 by default.
+_HEAD_BYTES = 8192
+_NEWEST = 32
+_open_readers: "weakref.WeakSet[Reader]" = weakref.WeakSet()
+
+
+class Checkpoint(Mapping[str, Any]):
+    """A saved checkpoint, as a read-only mapping from the names in `state` to what was saved.
+
+    `read_checkpoint` and `list_checkpoints` make these. Each look-up reads and verifies that one
+    entry, and returns new CPU tensors with their shards joined. An object's entry is its state
+    dict. Pipeline stages are joined; of other state that differs by rank, it is the first rank's.
+
+    A look-up raises `ValueError` if the entry is corrupt, and `FileNotFoundError` if a running
+    job has deleted or replaced the checkpoint and its files were not open.
+
+    Examples:
+        >>> import tempfile, torch
+        >>> from tk_ckpt import Checkpointer
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> with Checkpointer(folder.name, {"counts": torch.arange(3), "epoch": 1}) as checkpoints:
+        ...     checkpoints.save(50, {"loss": 0.25})
+        >>> checkpoint = read_checkpoint(folder.name)
+        >>> checkpoint.step, checkpoint.metrics, dict(checkpoint)
+        (50, {'loss': 0.25}, {'counts': tensor([0, 1, 2]), 'epoch': 1})
+        >>> folder.cleanup()
+    """
+
+    def __init__(self, _folder: Folder) -> None:
+        self._folder = _folder
+        self._name = resolve(_folder.path) if isinstance(_folder.path, Url) else _folder.path
+        self._reader: Reader | None = None
+        self._step = _folder.listed_step
+        self._metrics: dict[str, Any] | None = None
+        self._names: list[str] | None = None
+        self._version: str | None = None  # The manifest's checksum, once the entries were seen.
+
+    @property
+    def path(self) -> Address:
+        """The checkpoint's own folder. In a bucket it is a URL, as a `str`."""
+        return self._folder.real_path()
+
+    @property
+    def step(self) -> int:
+        """The step at which it was saved."""
+        return self._read_head()[0] if self._step is None else self._step
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The metrics that were passed to `save`."""
+        return dict(self._read_head()[1] if self._metrics is None else self._metrics)
+
+    def __getitem__(self, name: str) -> Any:
+        def read(reader: Reader) -> Any:
+            try:
+                joined = joined_entry(reader.manifest, name)
+            except ValueError as error:
+                if name in reader.manifest.entries:
+                    raise
+                raise KeyError(str(error)) from None
+            if joined.complaint:
+                logger.warning("%s", joined.complaint)
+            return reader.load(joined.value)
+
+        return self._read(read)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entry_names())
+
+    def __len__(self) -> int:
+        return len(self._entry_names())
+
+    # Mapping's own versions of these two would read tensors.
+    def __contains__(self, name: object) -> bool:
+        return name in self._entry_names()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Checkpoint) and other._name == self._name
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __repr__(self) -> str:
+        entries = "" if self._names is None else f" with {self._names}"
+        return f"<Checkpoint {self.path}{entries}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader": None}  # Open files belong to this object and process.
+
+    def _read_head(self) -> tuple[int, dict[str, Any]]:
+        try:
+            if not self._look_at_head():
+                manifest = self._folder.manifest(lazy=True)
+                self._step, self._metrics = manifest.step, manifest.metrics
+        except DamagedError:
+            if self._folder.exists():
+                raise
+            raise deleted_error(self._folder) from None
+        assert self._step is not None
+        assert self._metrics is not None
+        return self._step, self._metrics
+
+    def _look_at_head(self) -> bool:
+        """Take the metrics from the manifest's first lines, if they have their own checksum."""
+        head = read_head(self._folder.read_manifest(_HEAD_BYTES))
+        if head is None or self._step not in (None, head.step):
+            return False
+        self._step, self._metrics = head.step, head.metrics
+        return True
+
+    def _entry_names(self) -> list[str]:
+        if self._names is None:
+            self._names = self._read(lambda reader: list(reader.manifest.entries))
+        return self._names
+
+    def _read(self, use: Callable[[Reader], Result]) -> Result:
+        if self._reader is not None:
+            # On NFS an open file does not outlive its checkpoint. Opening it again tells why.
+            with contextlib.suppress(DamagedError):
+                return use(self._reader.share())
+
+        def use_same(reader: Reader) -> Result:
+            self._remember(reader.manifest)
+            return use(reader)
+
+        return with_newest(self._folder, use_same, lazy=True)
+
+    def _remember(self, manifest: Manifest) -> None:
+        version = checksum(manifest.raw)
+        if self._version not in (None, version):
+            raise FileNotFoundError(
+                f"{self.path} has been saved again since it was first read, and its entries must "
+                "not be mixed. Open it again with read_checkpoint."
+            )
+        self._version, self._step, self._metrics = version, manifest.step, manifest.metrics
+        self._names = list(manifest.entries)
+
+
+def read_checkpoint(path: Location) -> Checkpoint:
+    """Open a checkpoint for reading, with no live state, process group or write permission.
+
+    Its files stay open as long as the result lives. So on a local disk it stays readable when a
+    running job deletes it, and its disk space is freed only then.
+
+    Args:
+        path: A checkpoint, or a folder of checkpoints or a run's folder for the newest. It may
+            be an `s3://` URL.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint at `path`.
+        ValueError: Its manifest is corrupt or of a later format, or a data file is missing.
+    """
+
+    def hold(reader: Reader) -> Checkpoint:
+        checkpoint = Checkpoint(reader.folder)
+        checkpoint._remember(reader.manifest)
+        if sum(other.open_files for other in [reader, *_open_readers]) <= _MAX_OPEN_FILES:
+            checkpoint._reader = held = reader.take_over()
+            _open_readers.add(held)
+            weakref.finalize(checkpoint, held.close)
+        return checkpoint
+
+    return with_newest(path, hold, lazy=True)
+
+
+def list_checkpoints(directory: Location) -> list[Checkpoint]:
+    """Return the checkpoints of a folder or a run's folder, oldest first. It reads no tensor.
+
+    Their files are not kept open. To read one that a running job may soon delete, pass its
+    `path` to `read_checkpoint`.
+
+    Raises:
+        FileNotFoundError: `directory` does not exist or is a file. An empty one gives `[]`.
+    """
+    try:
+        folders = find_checkpoints(directory)
+    except FileNotFoundError:
+        if not exists(directory) or is_file(directory):
+            raise
+        return []
+    checkpoints = [Checkpoint(folder) for folder in folders]
+    # A running job soon deletes some of the newest, so their metrics are read while they exist.
+    for checkpoint in checkpoints[-_NEWEST:]:
+        with contextlib.suppress(DamagedError):  # Asking for them raises it again.
+            checkpoint._look_at_head()
+    return checkpoints

@@ -1,0 +1,57 @@
+"""A safetensors file as mapped tensors."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tk_ckpt._weights.formats.mapped import MappedFiles
+from tk_ckpt._weights.formats.rebuild import Placeholder
+
+DTYPE_NAMES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def read_safetensors(path: Path, mapped: MappedFiles) -> dict[str, Any]:
+    """Return the file's tensors, also under the tied names that `save_model` left out."""
+    try:
+        # The library checks the header. Its own tensors' pages could not be released.
+        with safe_open(path, "numpy") as checked:
+            metadata = checked.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(
+            f"Cannot read {path}: it is cut short or damaged ({error!s:.200}); "
+            "download or copy it again."
+        ) from error
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    fetch = mapped.map(path)
+    tensors: dict[str, Any] = {}
+    for name, entry in header.items():
+        match entry:
+            case {"dtype": str(kind), "shape": shape, "data_offsets": [begin, end]}:
+                dtype = getattr(torch, DTYPE_NAMES.get(kind, ""), None)
+            case _:
+                raise ValueError(f"Cannot read {path}: its entry {name!r:.80} is damaged.")
+        if dtype is None or (begin == end and max(shape) >= 2**31):
+            tensors[name] = Placeholder(f"{kind} tensor of shape {shape}")
+        else:
+            flat = fetch(start + begin, end - begin, dtype)
+            tensors[name] = flat if len(shape) == 1 else flat.view(shape)
+    tied = {name: tensors[kept] for name, kept in sorted(metadata.items()) if kept in tensors}
+    return tied | tensors
