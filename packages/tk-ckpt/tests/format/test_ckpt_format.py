@@ -197,8 +197,8 @@ def read_by_the_specification(checkpoint, entry, rank, notes=False):
     raw = (checkpoint / "manifest.json").read_bytes()
     manifest = json.loads(raw)
     assert manifest["checksum"] == xxhash.xxh3_64_hexdigest(raw.split(b"\n", 1)[1])
-    assert (manifest["format"], manifest["format_version"]) in [("tk-ckpt", 1), ("tk-ckpt", 2)]
-    if manifest["format_version"] == 2:
+    assert (manifest["format"], manifest["format_version"]) in [("tk-ckpt", n) for n in (1, 2, 3)]
+    if manifest["format_version"] > 1:
         head = raw[33 : raw.index(b'"head_checksum"')]
         assert manifest["head_checksum"] == xxhash.xxh3_64_hexdigest(head)
     files = {}

@@ -1,4 +1,4 @@
-"""`manifest.json`: sealing it, and reading it as foreign input. See docs/checkpoint-format.md."""
+"""`manifest.json`: sealing it, and reading it as foreign input. See docs/formats.md."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from tk_ckpt._format.tensor_info import Record, Stored, parse_facts, parse_recor
 from tk_ckpt._format.values import Join, decode
 
 MANIFEST = "manifest.json"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 512 << 20
 DATA_FILE = re.compile(r"rank-[0-9]{5,9}-([0-9]{1,9})\.safetensors")
 ABSENT = object()  # The value of an entry on a rank whose state lacked it.

@@ -2,9 +2,7 @@
 
 import contextlib
 import ctypes
-import functools
 import itertools
-import json
 import logging
 import mmap
 import sys
@@ -13,7 +11,7 @@ from typing import Any
 import torch
 
 from tk_ckpt._base.threads import cores, run_all
-from tk_ckpt._format import shards
+from tk_ckpt._format import safetensors, shards
 from tk_ckpt._format.manifest import checksum
 from tk_ckpt._format.tensor_info import BLOCK
 from tk_ckpt._save.sharing import Part
@@ -22,11 +20,10 @@ from tk_ckpt._storage import Draft, Store
 logger = logging.getLogger("tk.ckpt")
 
 # The dtypes that every supported safetensors reads. Others are stored as their bytes.
-_CODES = {
-    **{torch.bool: "BOOL", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
-    **{torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float64: "F64"},
-    **{torch.int8: "I8", torch.int16: "I16", torch.int32: "I32", torch.int64: "I64"},
-    **{torch.uint8: "U8", torch.uint16: "U16", torch.uint32: "U32", torch.uint64: "U64"},
+_PORTABLE = {
+    dtype
+    for dtype, code in safetensors.CODES.items()
+    if code not in ("C64", "F4", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0")
 }
 _MADV_WIPEONFORK = 18  # Linux 4.14 and later; Python has no name for it.
 _COPY = 32 << 20
@@ -89,7 +86,8 @@ class Snapshot:
             (claim, part.key, *part.box, part.data.itemsize, part.gridded)
             for claim, part in zip(claims, ordered, strict=True)
         ]
-        header, sizes = _header(ordered), (part.data.nbytes for part in ordered)
+        header = safetensors.header(map(_as_stored, ordered))
+        sizes = (part.data.nbytes for part in ordered)
         self._offsets = list(itertools.accumulate(sizes, initial=len(header)))
         size = self._offsets[-1]
         if self._buffer is None or len(self._buffer.map) < size:
@@ -187,19 +185,8 @@ def _position(part: Part) -> tuple[int, bool, str]:
     return -part.data.itemsize, part.gridded, part.name if part.gridded else ""
 
 
-def _header(parts: list[Part]) -> bytes:
-    """Return the safetensors header. Joining text is faster than a dict for each tensor."""
-    fields, end = [], 0
-    for part in parts:
-        begin, end = end, end + part.data.nbytes
-        kind = _kind(part.data.dtype, part.box.shape)
-        fields.append(f'{json.dumps(part.key)}:{{{kind},"data_offsets":[{begin},{end}]}}')
-    text = ("{" + ",".join(fields) + "}").encode()
-    text += b" " * (-(8 + len(text)) % 64)
-    return len(text).to_bytes(8, "little") + text
-
-
-@functools.lru_cache(maxsize=1024)
-def _kind(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
-    sizes = ",".join(map(str, shape if dtype in _CODES else (*shape, dtype.itemsize)))
-    return f'"dtype":"{_CODES.get(dtype, "U8")}","shape":[{sizes}]'
+def _as_stored(part: Part) -> tuple[str, torch.dtype, tuple[int, ...]]:
+    dtype, shape = part.data.dtype, part.box.shape
+    if dtype in _PORTABLE:
+        return part.key, dtype, shape
+    return part.key, torch.uint8, (*shape, dtype.itemsize)
