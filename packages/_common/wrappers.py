@@ -1,6 +1,7 @@
-"""Looking through the wrappers of DDP, `torch.compile` and activation checkpointing."""
+"""Looking through the wrappers of DDP, FSDP, `torch.compile` and activation checkpointing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -14,6 +15,20 @@ _CHILDREN = {
 }
 # No model has attributes of these names, so a key alone shows that they are a wrapper's.
 WRAPPER_NAMES = frozenset(_CHILDREN.values()) - {"module"}
+
+
+class Slot(NamedTuple):
+    """A place in a module that holds a parameter, a buffer or `None`."""
+
+    owner: nn.Module
+    key: str
+    registry: dict[str, Any]
+    is_buffer: bool
+    is_saved: bool  # Whether it is in the state dict.
+
+    @property
+    def tensor(self) -> Any:
+        return self.registry[self.key]
 
 
 def wrapped_name(module: object) -> str | None:
@@ -41,6 +56,36 @@ def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]
     yield prefix, module
     for name, child in children(module).items():
         yield from walk(child, f"{prefix}{name}.")
+
+
+def own_slots(module: nn.Module) -> Iterator[Slot]:
+    # A ScriptModule's parameters and buffers have `items`, but cannot be iterated.
+    for key, _ in module._parameters.items():
+        yield Slot(module, key, module._parameters, False, True)
+    for key, _ in module._buffers.items():
+        is_saved = key not in module._non_persistent_buffers_set
+        yield Slot(module, key, module._buffers, True, is_saved)
+
+
+def slots(model: nn.Module) -> dict[str, Slot]:
+    """Return all slots by unwrapped name, in the order of `state_dict()`."""
+    return {prefix + slot.key: slot for prefix, module in walk(model) for slot in own_slots(module)}
+
+
+def is_fsdp(module: object) -> bool:
+    """Tell whether `fully_shard` was called on this very module."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def original_class(module: nn.Module) -> Any:
+    """Return the class that a module had before `fully_shard` gave it another."""
+    return next(base for base in type(module).__mro__ if not hasattr(base, "_get_fsdp_state"))
+
+
+def reshard(modules: Iterable[Any]) -> None:
+    """Shard FSDP2's parameters again. A forward pass with no backward leaves some gathered."""
+    for module in filter(is_fsdp, modules):
+        module.reshard()
 
 
 def strip_wrappers(key: str) -> str:
