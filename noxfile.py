@@ -240,7 +240,7 @@ def left_out(session):
     """Say what a plain `nox` does not run."""
     session.warn(
         "Left out: `launchers` (needs root, Slurm and Open MPI), `hub` (downloads models), "
-        "`gpu`, `sweep`, `soak`, `released`, `oldest`, `torch211`, `demo`, `peers` and `bench`. "
+        "`gpu`, `sweep`, `soak`, `oldest`, `torch211`, `demo`, `peers` and `bench`. "
         "Run one with `nox -s NAME`."
     )
 
@@ -293,18 +293,6 @@ def soak(session):
     unshare = ["unshare", "--map-root-user", "--mount", f"{session.bin}/python"]
     support = {"PYTHONPATH": str(ROOT / "tests/support")}
     session.run(*unshare, "tests/soak/soak.py", *session.posargs, env=support, external=True)
-
-
-@nox.session(default=False)
-def released(session):
-    """Run the tests of release 0.1.0 against today's code. It needs git's history."""
-    install_together(session)
-    session.env["PYTHONPATH"] = str(ROOT / "tests/released")
-    with tempfile.TemporaryDirectory() as folder:
-        session.run("python", "tests/released/as_released.py", folder)
-        with session.chdir(folder):
-            for name in SIX:
-                pytest(session, f"packages/{name}/tests", "-p", "as_released")
 
 
 def test_everything(session, pins, others):

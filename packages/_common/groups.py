@@ -14,6 +14,13 @@ T = TypeVar("T")
 # tk_dist.init sets this key in the store, which it has made anew for this attempt.
 FRESH_STORE = "tk/fresh"
 _STORE_SECONDS = 3.0
+# In this order, because torchrun and mpirun inside a Slurm job leave Slurm's variables set.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
 
 
 def distributed() -> Any:
@@ -21,6 +28,17 @@ def distributed() -> Any:
     module = sys.modules.get("torch.distributed")
     # The module lacks the function while it is being imported, and in builds without it.
     return module if getattr(module, "is_initialized", bool)() else None
+
+
+def rank_and_size() -> tuple[int, int]:
+    """Return the process group's rank and world size, else the launcher's, else 0 and 1."""
+    if dist := distributed():
+        return dist.get_rank(), dist.get_world_size()
+    for names in _LAUNCHERS:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal():
+            return int(rank), int(size)
+    return 0, 1
 
 
 def check_group(group: object) -> None:

@@ -28,10 +28,11 @@ class Wait:
 
     Args:
         describe: Completes "Still waiting for ...", or returns None if another rank will say it.
-            It is called only when a notice is due, so it may be slow.
+            It is called only when a notice is due, so it may be slow. A subclass may override the
+            method of that name instead.
     """
 
-    def __init__(self, describe: Callable[[], str | None]) -> None:
+    def __init__(self, describe: Callable[[], str | None] = lambda: None) -> None:
         self._describe, self._due, self._pid = describe, FIRST_NOTICE, os.getpid()
         self._last_tick = time.monotonic(), 0.0  # When it was, and how long the wait had lasted.
 
@@ -50,8 +51,11 @@ class Wait:
         self.report()
         return True
 
+    def describe(self) -> str | None:
+        return self._describe()
+
     def report(self) -> None:
-        if what := self._describe():
+        if what := self.describe():
             logger.warning("Still waiting after %.0f s for %s.", self.seconds, what)
 
     def until(self, is_done: Callable[[], object], limit: float = math.inf) -> bool:

@@ -63,7 +63,7 @@ def measure_rank():
     model.register_buffer("mean", torch.zeros(8))
 
     def ordered_sum():
-        reduce_flat([bucket], size, divisor=size)
+        reduce_flat([bucket], range(size + 1), divisor=size)
 
     def step():
         model.zero_grad()

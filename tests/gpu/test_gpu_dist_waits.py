@@ -12,8 +12,8 @@ from torch import nn
 import tk_dist
 from gpu_costs import contexts
 from ranks import CONTEXT, run_ranks
+from tk_dist._common import logger, waiting
 from tk_dist._launch.closing import close
-from tk_dist._waiting import monitor
 
 pytestmark = pytest.mark.gpus(3)
 
@@ -79,11 +79,11 @@ def be_late(rank, folder):
     for _ in range(2):
         model(x).sum().backward()
     tk_dist.barrier()
-    monitor.logger.addHandler(logging.FileHandler(log))
-    monitor._FIRST_REPORT, monitor._TICK = 0.1, 0.01
+    logger.addHandler(logging.FileHandler(log))
+    waiting.FIRST_NOTICE = 0.1
 
     def is_reported(call):
-        return lambda: f" s in {call}. Missing: ranks [1], " in log.read_text()
+        return lambda: f" in {call}. Missing: rank 1, " in log.read_text()
 
     if rank == 1:
         wait_until(is_reported("all_reduce(op='sum')"))
@@ -91,12 +91,12 @@ def be_late(rank, folder):
     if rank == 1:
         wait_until(is_reported("the gradient sums of backward()"))
     model(x).sum().backward()
-    wait_until(lambda: not monitor._waits)  # The GPU's wait ends by itself.
+    wait_until(lambda: not waiting._watched)  # The GPU's wait ends by itself.
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if rank == 0:
-        monitor.logger.addFilter(lambda record: os.kill(os.getpid(), signal.SIGINT))
-        monitor._FIRST_REPORT = 1
+        logger.addFilter(lambda record: os.kill(os.getpid(), signal.SIGINT))
+        waiting.FIRST_NOTICE = 1
         with pytest.raises(KeyboardInterrupt):
             tk_dist.barrier()
         (folder / "interrupted").touch()

@@ -16,12 +16,11 @@ from tk_dist import _torch
 def use_each():
     group, layer, calls = dist.group.WORLD, nn.BatchNorm1d(1), []
     assert _torch.never_compiled(lambda: 7)() == 7
-    assert _torch.inside_compiled(torch.compile(layer, backend="eager")) is layer
     assert _torch.own_buffers(layer)["running_mean"] is layer.running_mean
     _torch.add_each(totals := [torch.ones(1)], [torch.ones(1)])
     _torch.scale_each(totals, 3.0)
     assert totals[0] == 6
-    assert _torch.store_of(group).add("count", 3) == 3
+    assert _torch.write_count(totals[0]) == 2
     assert _torch.timeout_of(group, "cpu") > timedelta(0)
     assert callable(dist.distributed_c10d._abort_process_group)
 

@@ -12,7 +12,7 @@ from seed_helpers import all_differ, uniforms
 from torch.utils.data import DataLoader
 
 from ranks import run_alone, run_ranks
-from tk_seed import seed_everything, seed_worker, set_deterministic
+from tk_seed import derive_seed, seed_everything, seed_worker, set_deterministic
 
 
 @pytest.mark.parametrize("seed", [0, 7, np.int64(7), 2**32 - 1])
@@ -103,10 +103,21 @@ def test_a_fresh_seed_waits_for_no_rank_and_is_new_at_each_call():
     assert first != second
 
 
-def test_per_rank_before_the_group_has_started_warns(monkeypatch):
+@pytest.mark.parametrize("names", [("RANK", "WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")])
+def test_per_rank_before_the_group_has_started_goes_by_the_launchers_rank(monkeypatch, names):
+    seed_everything(derive_seed(0, "rank", 2))
+    expected = uniforms()
+    for name, value in zip(names, "24", strict=True):
+        monkeypatch.setenv(name, value)
+    seed_everything(0, per_rank=True)
+    assert uniforms() == expected
+
+
+def test_a_fresh_seed_before_the_group_has_started_says_that_ranks_differ(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "4")
-    with pytest.warns(UserWarning, match="WORLD_SIZE=4"):
-        seed_everything(0, per_rank=True)
+    with pytest.warns(UserWarning, match="4 ranks but no process group"):
+        seed_everything()
 
 
 def _switches():

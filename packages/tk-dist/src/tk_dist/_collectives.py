@@ -14,22 +14,21 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from tk_dist._common.groups import check_group
 from tk_dist._group import (
     Group,
     as_bytes,
     broadcast_bytes,
     broadcast_object,
-    check_group,
     gather_objects,
     gather_rows,
     get_rank,
     get_world_size,
     plain_tensors,
     rank_in,
-    size_of,
     wire_device,
 )
-from tk_dist._sums.ordered import reduce_flat
+from tk_dist._sums.ordered import one_each, reduce_flat
 from tk_dist._waiting.blocking import disconnect
 from tk_dist._waiting.ranks import waiting
 
@@ -109,10 +108,10 @@ class _Gathered(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        group, size = ctx.group, size_of(ctx.group)
+        group = ctx.group
         with waiting("the backward pass of all_gather(grad=True)", group), plain_tensors():
             total = grad.new_empty(grad.shape, device=wire_device(group, grad.device)).copy_(grad)
-            reduce_flat([total.view(-1)], size, group)
+            reduce_flat([total.view(-1)], one_each(group), group)
         own = total[ctx.start : ctx.start + ctx.shape[0]].to(grad.device, copy=True)
         return own.view(ctx.shape), None, None, None
 

@@ -17,6 +17,7 @@ from tk_dist._waiting.ranks import waiting
 
 _SLOT = 512  # Bytes. Smaller pickles are gathered in one collective, and larger ones in two.
 _LENGTH_BYTES = 8
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def has_group() -> bool:
@@ -57,18 +58,6 @@ def barrier_in(group: Group) -> None:
     wait_for_collective(dist.barrier(group, async_op=True, device_ids=device_ids), group)
 
 
-def check_group(group: object) -> None:
-    """Refuse a `group=` that is not a process group with this rank in it."""
-    if group is None or isinstance(group, dist.ProcessGroup):
-        return
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError(f"Rank {get_rank()} is not in group=. Pass each rank its own group.")
-    raise TypeError(
-        f"group= is a {type(group).__name__}, but it must be a process group, such as "
-        'mesh["dp"].get_group().'
-    )
-
-
 def rank_in(group: Group) -> int:
     return dist.get_rank(group) if has_group() else 0
 
@@ -90,6 +79,12 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
     # One element counts as contiguous with any stride, but `view` insists on 1.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """View as integers, for which a NaN equals itself."""
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.itemsize])
 
 
 @contextlib.contextmanager
@@ -161,20 +156,26 @@ def _gather_slots(data: bytes, group: Group) -> np.ndarray:
     return _gather_bytes(len(data).to_bytes(_LENGTH_BYTES) + data[:_SLOT], _SLOT, group)
 
 
-@plain_tensors()
 def all_same(value: object, group: Group, *, call: str = "another call") -> bool:
-    """Tell whether `value` has one `repr` on all ranks. If so, nothing is unpickled.
+    """Tell whether `value` has one `repr` on all ranks. `call` is as in `gather_objects`."""
+    return gather_counts(0, value, group, call=call) is not None
 
-    `call` is as in `gather_objects`.
+
+@plain_tensors()
+def gather_counts(count: int, value: object, group: Group, *, call: str) -> list[int] | None:
+    """Return every rank's `count`, or None unless `value` has one `repr` on all ranks.
+
+    It takes one collective, and unpickles nothing if the values agree.
     """
     if size_of(group) == 1:
-        return True
+        return [count]
     data = dumps((call, hashlib.sha256(repr(value).encode()).digest()))
-    slots = _gather_slots(data, group)
+    slots = _gather_slots(data.ljust(_SLOT - _LENGTH_BYTES - 8) + np.int64(count).tobytes(), group)
     words = slots.view(np.int64)
-    if (words == words[0]).all():
-        return True
-    return len(set(_unpickle(data, slots, group))) == 1
+    if (words[:, :-1] == words[0, :-1]).all():
+        return list(words[:, -1].tolist())
+    _unpickle(data, slots, group)  # Raises if the ranks are in different calls.
+    return None
 
 
 @plain_tensors()

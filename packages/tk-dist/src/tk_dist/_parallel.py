@@ -6,7 +6,6 @@
 import contextlib
 import functools
 import inspect
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -17,13 +16,14 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from tk_dist._common import logger
+from tk_dist._common.wrappers import wrapped_name
 from tk_dist._group import (
     all_same,
     barrier_in,
     broadcast_bytes,
     gather_objects,
     plain_tensors,
-    rank_in,
     size_of,
     wire_device,
 )
@@ -33,12 +33,10 @@ from tk_dist._sums.overlap import Lane, lane_for
 from tk_dist._torch import (
     ExtensibleDDP,
     after_backward,
-    inside_compiled,
     never_compiled,
     never_syncing,
 )
 from tk_dist._waiting.blocking import Group, disconnect, wait_for_futures
-from tk_dist._waiting.monitor import logger
 from tk_dist._waiting.ranks import BACKWARD, WaitOnGpu, waiting
 
 # Every live wrapper, since `accumulate` may be given the module inside one.
@@ -182,9 +180,9 @@ class _Averager:
         elif device.type == "cuda" and futures and not torch.cuda.is_current_stream_capturing():
             futures[-1].wait()  # Only the stream waits. DDP is about to make it do so anyway.
             if self._gpu_wait is not None:
-                self._gpu_wait.__exit__(None, None, None)
+                self._gpu_wait.end()
             stream = torch.cuda.current_stream(device)
-            self._gpu_wait = WaitOnGpu(BACKWARD, self._group, stream).__enter__()
+            self._gpu_wait = WaitOnGpu(BACKWARD, self._group, stream)
 
     def _warn_if_unrepeatable(self) -> None:
         model = self._model
@@ -230,22 +228,21 @@ def parallelize(model: nn.Module, *, ordered: bool = True, **ddp_options: Any) -
         )
     with waiting("parallelize()", group):
         # This also waits for late ranks before DDP's constructor, which blocks in C++.
-        _warn_of_stages(model, group)
+        _refuse_stages(model, group)
         if any(parameter.requires_grad for parameter in model.parameters()):
             return Replicated(model, ordered, **ddp_options)
         _copy_from_first_rank([*model.parameters(), *model.buffers()], group)
         return model
 
 
-def _warn_of_stages(model: nn.Module, group: Group) -> None:
+def _refuse_stages(model: nn.Module, group: Group) -> None:
     """DDP compares only shapes, and would overwrite each pipeline stage with the first."""
     names = [name for name, _ in model.named_parameters()]
-    if not all_same(names, group, call="parallelize()") and rank_in(group) == 0:
-        warnings.warn(
-            "The ranks' parameters have different names, yet parallelize gives all of them rank "
-            "0's weights. If these are pipeline stages, pass the ranks that hold the same stage, "
-            "as in process_group=mesh['dp'].get_group().",
-            stacklevel=3,
+    if not all_same(names, group, call="parallelize()"):
+        raise ValueError(
+            "The ranks' parameters have different names, so they are not replicas of one model. "
+            "If these are pipeline stages, pass the ranks that hold the same stage, as in "
+            "process_group=mesh['dp'].get_group()."
         )
 
 
@@ -286,10 +283,7 @@ def unwrap(model: nn.Module) -> nn.Module:
         >>> unwrap(parallelize(model)) is model
         True
     """
-    while True:
-        if isinstance(model, DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif (inner := inside_compiled(model)) is not None:
-            model = inner
-        else:
-            return model
+    # Activation checkpointing stays, since it is a part of how the model computes.
+    while (name := wrapped_name(model)) in ("module", "_orig_mod"):
+        model = getattr(model, name)
+    return model

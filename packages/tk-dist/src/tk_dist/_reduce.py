@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tk_dist._collectives import Header, header_or_value
-from tk_dist._group import Group, check_group, gather_objects, plain_tensors, size_of
-from tk_dist._sums.ordered import Combine, reduce_dense
+from tk_dist._common.groups import check_group
+from tk_dist._group import Group, gather_objects, plain_tensors, size_of
+from tk_dist._sums.ordered import Combine, one_each, reduce_dense
 from tk_dist._waiting.ranks import waiting
 
 Op = Literal["sum", "mean", "max", "min"]
@@ -79,9 +80,8 @@ def _reduce_leaves(own: Mapping[Path, Any], op: Op, group: Group, call: str) -> 
             tensors[path] = _operand(own[path], leaves, op, path)
         else:
             results[path] = _reduce_numbers(leaves, op)
-    size = size_of(group)
-    divisor = size if op == "mean" else 1
-    reduce_dense(tensors, [tensors], size, group, divisor=divisor, combine=_COMBINE[op])
+    divisor = size_of(group) if op == "mean" else 1
+    reduce_dense(tensors, [tensors], one_each(group), group, divisor=divisor, combine=_COMBINE[op])
     for path, total in tensors.items():
         results[path] = _like(own[path], [theirs[path] for theirs in ranks], total, op)
     return results

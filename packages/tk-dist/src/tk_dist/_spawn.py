@@ -18,10 +18,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from tk_dist._common.attendance import name_ranks
+from tk_dist._common.waiting import Wait
 from tk_dist._group import dumps, has_group
 from tk_dist._launch.closing import close
 from tk_dist._launch.launchers import Launch
-from tk_dist._waiting.monitor import Wait, name_ranks
 from tk_dist._world import start
 
 T = TypeVar("T")
@@ -63,28 +64,19 @@ def spawn(fn: Callable[..., T], nprocs: int, *args: Any) -> list[T]:
                 ranks.append(context.Process(target=_main, args=(folder, rank, nprocs)))
                 ranks[-1].start()
             _watch(ranks, folder, until=any)
-            with _WaitForTheRest(ranks):
+            # Logged only from the first rank's end. Until then they may simply have much to do.
+            with Wait(lambda: _still_running(ranks)).watched():
                 _watch(ranks, folder, until=all)
         finally:
             _stop([process for process in ranks if process.pid is not None])
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(nprocs)]
 
 
-class _WaitForTheRest(Wait):
-    """From the first rank's end. Until then the ranks may simply have much to do."""
-
-    def __init__(self, ranks: Sequence[BaseProcess]) -> None:
-        super().__init__()
-        self._sentinels = [process.sentinel for process in ranks]
-
-    def message(self) -> str:
-        # Not `is_alive`, with which two threads could race to collect an exit code.
-        ended = multiprocessing.connection.wait(self._sentinels, timeout=0)
-        running = [rank for rank, sentinel in enumerate(self._sentinels) if sentinel not in ended]
-        return (
-            f"spawn() has waited {self.seconds:.0f} s for {name_ranks(running)} to end. The other "
-            "ranks have ended."
-        )
+def _still_running(ranks: Sequence[BaseProcess]) -> str:
+    # Not `is_alive`, with which two threads could race to collect an exit code.
+    ended = multiprocessing.connection.wait([process.sentinel for process in ranks], timeout=0)
+    running = [rank for rank, process in enumerate(ranks) if process.sentinel not in ended]
+    return f"{name_ranks(running)} of spawn() to end. The other ranks have ended"
 
 
 def _watch(

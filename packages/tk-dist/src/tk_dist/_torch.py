@@ -4,7 +4,6 @@
 # mypy: disable-error-code="attr-defined, name-defined"
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar, cast
@@ -20,15 +19,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 def never_compiled(function: F) -> F:
     """Like `torch.compiler.disable`, which would import the compiler at once."""
     return cast(F, torch._disable_dynamo(function))
-
-
-def inside_compiled(model: nn.Module) -> nn.Module | None:
-    """Return the module that `torch.compile` wrapped, or None if `model` is no such wrapper."""
-    # The compiler is slow to import, and no module is compiled until someone has imported it.
-    compiler = sys.modules.get("torch._dynamo.eval_frame")
-    if compiler is not None and isinstance(model, compiler.OptimizedModule):
-        return cast(nn.Module, model._orig_mod)
-    return None
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -49,10 +39,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def store_of(group: dist.ProcessGroup) -> dist.Store:
-    return dist.distributed_c10d._get_process_group_store(group)
-
-
 def timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta:
     """Return the timeout of a gloo or NCCL group's collectives on that kind of device."""
     backend: Any = group._get_backend(torch.device(device_type))
@@ -64,13 +50,9 @@ def abort_all_groups() -> None:
     dist.distributed_c10d._abort_process_group()
 
 
-def pipeline_stage_classes() -> list[type]:
-    """Return none unless the script has imported them, which is slow."""
-    module = sys.modules.get("torch.distributed.pipelining.stage")
-    kinds = [module._PipelineStageBase] if module else []
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return kinds
+def write_count(tensor: Tensor) -> int:
+    """Return how often a tensor has been written in place."""
+    return tensor._version
 
 
 class _IdleReducer:

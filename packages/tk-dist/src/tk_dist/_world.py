@@ -14,13 +14,14 @@ from urllib.parse import parse_qsl, urlsplit
 import torch
 import torch.distributed as dist
 
+from tk_dist._common import logger
+from tk_dist._common.groups import FRESH_STORE, default_store
 from tk_dist._group import barrier_in, has_group
 from tk_dist._launch.closing import close_at_exit
 from tk_dist._launch.devices import check_one_rank_per_gpu, claim_device, gpu_identity
 from tk_dist._launch.launchers import Launch, Launcher, find_launch, variable, warn_of_idle_tasks
 from tk_dist._launch.rendezvous import Rendezvous
 from tk_dist._waiting.blocking import on_this_gpu
-from tk_dist._waiting.monitor import logger
 
 _MEETING_TIMEOUT = timedelta(minutes=10)
 
@@ -126,9 +127,11 @@ def start(
             world_size=launch.size,
             timeout=timeout,
         )
+        default_store().set(FRESH_STORE, "")
         barrier_in(None)  # NCCL connects on first use, and the store's host must stay until then.
 
-    with Rendezvous(launch, timeout or _MEETING_TIMEOUT) as rendezvous:
+    rendezvous = Rendezvous(launch, timeout or _MEETING_TIMEOUT)
+    with rendezvous.watched():
         rendezvous.meet(url)
         launch, device = _take_place(launch, backend, rendezvous)
         rendezvous.call(

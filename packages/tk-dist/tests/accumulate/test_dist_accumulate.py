@@ -24,8 +24,8 @@ WRAPPERS = {
 
 
 def share():
-    each = COUNT // tk_dist.get_world_size()
-    return range(tk_dist.get_rank() * each, (tk_dist.get_rank() + 1) * each)
+    rank, size = tk_dist.get_rank(), tk_dist.get_world_size()
+    return range(COUNT * rank // size, COUNT * (rank + 1) // size)
 
 
 def train(wrap, *, autocast=False, scale=False, dtype=torch.float32):
@@ -67,7 +67,7 @@ def on_one_rank(function):
     return run_ranks(function, 1)[0]
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 6])
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 7])
 def test_weights_buffers_and_optimizer_have_the_bits_of_one_rank(size):
     assert set(run_ranks(train_every_way, size)) == {on_one_rank(train_every_way)}
 
@@ -138,6 +138,8 @@ def shard_and_compare():
         torch.testing.assert_close(ours, gradients(plain))
     with pytest.raises(ValueError, match="sharded"):
         tk_dist.parallelize(net)
+    with pytest.raises(ValueError, match=r"\[3, 3, 2\]\. 8 micro-batches .* sizes: 1, 2, 4, 8\."):
+        list(tk_dist.accumulate(net, range((3, 3, 2)[tk_dist.get_rank()])))
     return bits(*net.buffers())
 
 
@@ -184,8 +186,9 @@ def accumulate_odd_gradients():
     return bits(*gradients(model))
 
 
-def test_sparse_strided_shared_complex_and_half_gradients():
-    assert set(run_ranks(accumulate_odd_gradients, 3)) == {on_one_rank(accumulate_odd_gradients)}
+@pytest.mark.parametrize("size", [3, 5])
+def test_sparse_strided_shared_complex_and_half_gradients(size):
+    assert set(run_ranks(accumulate_odd_gradients, size)) == {on_one_rank(accumulate_odd_gradients)}
 
 
 def two_models_and_two_backward_passes():

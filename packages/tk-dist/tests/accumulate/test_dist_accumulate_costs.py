@@ -1,18 +1,15 @@
 """What a step of `accumulate` costs besides its sums, counted."""
 
 import pickle
-import platform
-import resource
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tk_dist
-from ranks import run_alone, run_ranks
+from ranks import run_ranks
 
 
 class Collectives(TorchDispatchMode):
@@ -39,20 +36,3 @@ def count_collectives():
 
 def test_a_step_makes_a_few_tensor_collectives_and_unpickles_nothing():
     assert run_ranks(count_collectives, 3) == [[2, 4]] * 3
-
-
-def page_faults_of_a_step():
-    model, faults = nn.Sequential(*(nn.Linear(512, 512) for _ in range(16))), []
-    for _ in range(8):
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        model.zero_grad()
-        for _, x in tk_dist.accumulate(model, torch.ones(4, 1, 512)):
-            model(x).sum().backward()
-        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-    return sorted(faults)[3]
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc's heap")
-def test_a_step_reuses_the_memory_of_the_last():
-    pages_of_one_gradient = 16 * 512 * 512 * 4 // resource.getpagesize()
-    assert run_alone(page_faults_of_a_step) < pages_of_one_gradient / 4

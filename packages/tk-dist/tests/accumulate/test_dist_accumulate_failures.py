@@ -20,17 +20,29 @@ def run_loop(model, count=2, *, leave_at=None, error=None):
 
 
 def give_bad_counts():
-    for counts, message in [
-        ((3, 3, 2), r"\[3, 3, 2\]\. 8 micro-batches .* world sizes: 1, 2, 4, 8\."),
-        ((1, 1, 0), r"world sizes: 1, 2\."),
-        ((0, 0, 0), "no micro-batches"),
-    ]:
-        with pytest.raises(ValueError, match=message):
+    for counts, message in ((1, 1, 0), "on rank 2.* 3 ranks, and this has 2"), ((0, 0, 0), "has 0"):
+        with pytest.raises(ValueError, match=f"no micro-batches.*{message}"):
             run_loop(Net(), counts[tk_dist.get_rank()])
 
 
-def test_a_count_that_the_ranks_do_not_divide_lists_the_world_sizes_that_would():
+def test_a_rank_without_micro_batches_is_refused():
     run_ranks(give_bad_counts, 3)
+
+
+def start_apart():
+    """As after `resize_token_embeddings`, only the last row comes from each rank's own seed."""
+    for average in run_loop, tk_dist.average_gradients:
+        model = Net()
+        model.head.weight.data[-1, -1] += tk_dist.get_rank() == 2
+        for _ in range(2):
+            with pytest.raises(ValueError, match="'head.weight' differ between rank 0 and rank 2"):
+                average(model)
+        model.head.weight.requires_grad_(False)
+        average(model)
+
+
+def test_bare_replicas_that_began_with_different_weights_are_refused():
+    run_ranks(start_apart, 3)
 
 
 def test_one_batch_in_place_of_a_list_is_refused():

@@ -167,7 +167,7 @@ def schedules_with_weights():
 
     # A schedule that does not see FSDP2 divides gradients that have been reduced.
     model = nn.Sequential(fully_shard(layers(), mesh=mesh))
-    with told("the very module", "number of ranks"):
+    with pytest.raises(RuntimeError, match="the very module"):
         check(model, ScheduleGPipe(stage_of(model, 0, 1, alone), 3, nn.MSELoss()))
 
 
@@ -271,19 +271,14 @@ def tensor_parallelism():
     with pytest.raises(ValueError, match=r"tensor parallelism.*group=mesh"):
         average_gradients(split())
     for make in lambda: sharded(split(), mesh["dp"]), lambda: split(init_device_mesh("cpu", (4,))):
-        assert_told(make, "'first.weight' is split by tensor parallelism")
-    with told("'first.weight' is split over ranks with different data", "weight="):
-        list(
-            accumulate(
-                split(init_device_mesh("cpu", (4,))), [1], weight=int, group=dist.group.WORLD
-            )
-        )
+        assert_refused(make, "'first.weight' is split by tensor parallelism")
+    net = split(init_device_mesh("cpu", (4,)))
+    with pytest.raises(ValueError, match="'first.weight' is split over ranks with different data"):
+        list(accumulate(net, [1], weight=int, group=dist.group.WORLD))
     net = split()
     net.first.weight.data.to_local().add_(group.rank())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.raises(ValueError, match="'first.weight' differ"):
         average_gradients(net, group=group)
-    assert ["weights differ" in str(one.message) for one in caught] == [True] * (group.rank() == 0)
 
 
 def partial_gradients_of_sequence_parallelism():
@@ -310,12 +305,10 @@ def told(*texts):
         assert warning.filename == __file__
 
 
-def assert_told(make, text):
+def assert_refused(make, text):
     for average in lambda net: list(accumulate(net, [None])), average_gradients:
-        net = make()
-        with told(text, "group=mesh"):
-            average(net)
-            average(net)
+        with pytest.raises(ValueError, match=f"{text}.*group=mesh"):
+            average(make())
 
 
 def pipeline_stages_without_a_group():
@@ -323,16 +316,9 @@ def pipeline_stages_without_a_group():
     stage = mesh["pp"].get_local_rank()
     torch.manual_seed(0)
     layer = [nn.Linear(3, 3), nn.Linear(3, 3)][stage]
-    assert_told(lambda: copy.deepcopy(layer), "weights differ, such as rank 0 and rank 2")
-    assert_told(lambda: fully_shard(copy.deepcopy(layer), mesh=mesh["dp"]), "as in a pipeline")
-    kept = []
-
-    def same_weights_in_each_stage():
-        kept.append(stage_of(layers()[:1], stage, 2, mesh["pp"].get_group(), (5, 7)))
-        return kept[-1].submod
-
-    assert_told(same_weights_in_each_stage, "different stages of a pipeline")
-    with told("different names", "process_group=mesh"):
+    assert_refused(lambda: copy.deepcopy(layer), "differ between rank 0 and rank 2")
+    assert_refused(lambda: fully_shard(copy.deepcopy(layer), mesh=mesh["dp"]), "as in a pipeline")
+    with pytest.raises(ValueError, match="different names.*process_group=mesh"):
         parallelize(nn.ModuleDict({str(stage): layer}))
     with pytest.raises(ValueError, match=r"pipeline stages.*group=mesh"):
         list(accumulate(nn.Linear(3, 3 + stage), [None]))
@@ -373,6 +359,6 @@ def test_weights_hold_under_any_pipeline_schedule_and_wrapper():
     run_ranks(run_each, 4, [schedules_with_weights, ddp_around_the_model_stays_out_of_the_loop])
 
 
-def test_peers_count_once_with_a_group_and_its_absence_is_told():
+def test_peers_count_once_with_a_group_and_its_absence_is_refused():
     cases = [tensor_parallelism, partial_gradients_of_sequence_parallelism]
     run_ranks(run_each, 4, [*cases, pipeline_stages_without_a_group])

@@ -37,8 +37,7 @@ def own(items, group=None):
     size, rank = (
         (dist.get_world_size(group), dist.get_rank(group)) if dist.is_initialized() else (1, 0)
     )
-    each = len(items) // size
-    return items[rank * each : (rank + 1) * each]
+    return items[len(items) * rank // size : len(items) * (rank + 1) // size]
 
 
 def weighted_gradients(weight, group=None):
@@ -69,6 +68,9 @@ def in_groups_of_each_size():
     for size in 2, 3, 6:
         group, _ = dist.new_subgroups(size)
         digests.append(bits(*weighted_gradients(targets, group), *norm_after_padding(group)))
+    five = dist.new_group(range(5))  # Their shares are unequal.
+    if dist.get_rank() < 5:
+        assert bits(*weighted_gradients(targets, five), *norm_after_padding(five)) == digests[0]
     return digests
 
 
@@ -131,7 +133,7 @@ def misuse_on_rank_1():
         run_loop(nn.Linear(1 + (rank == 1), 1))
     with pytest.raises(ValueError, match="but rank 1's has 4 weights"):
         run_loop(nn.LazyLinear(1 + (rank == 1)))
-    with pytest.raises(ValueError, match=r"wrapper has ranks \[0, 1, 2\]"):
+    with pytest.raises(ValueError, match="wrapper has ranks 0, 1, 2"):
         run_loop(tk_dist.parallelize(model), group=dist.new_subgroups(1)[0])
 
 

@@ -364,7 +364,7 @@ def test_a_peer_that_never_comes_is_a_timeout_that_names_address_and_world_size(
     (message,) = launch([variables(rank, 3, free_port())], wait_in_vain)
     assert f"at {HERE}:" in message
     assert "world size of 3" in message
-    assert ("ranks [1, 2] never came" in message) == (rank == 0)
+    assert ("ranks 1, 2 never came" in message) == (rank == 0)
 
 
 def test_a_taken_master_port_is_named():

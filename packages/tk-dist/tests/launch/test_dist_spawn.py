@@ -12,7 +12,7 @@ from dist_models import wait_until
 
 import tk_dist
 from ranks import CONTEXT
-from tk_dist._waiting import monitor
+from tk_dist._common import logger, waiting
 
 
 @pytest.fixture
@@ -79,15 +79,15 @@ def test_a_rank_that_outlasts_the_others_is_named_and_ctrl_c_stops_it(
 ):
     ctrl_c = logging.Handler()
     ctrl_c.emit = lambda record: len(caplog.records) or os.kill(os.getpid(), signal.SIGINT)
-    monkeypatch.setattr(monitor, "_FIRST_REPORT", 0.1)
-    monkeypatch.setattr(monitor.logger, "handlers", [ctrl_c, caplog.handler])
+    monkeypatch.setattr(waiting, "FIRST_NOTICE", 0.1)
+    monkeypatch.setattr(logger, "handlers", [ctrl_c, caplog.handler])
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             tk_dist.spawn(linger_on_rank_1, 2, tmp_path)
     finally:
         signal.signal(signal.SIGINT, previous)
-    wait_until(lambda: "for ranks [1] to end" in caplog.text, "the report")
+    wait_until(lambda: "for rank 1 of spawn() to end" in caplog.text, "the report")
     assert not any(psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir())
 
 

@@ -1,5 +1,6 @@
 """Recursive halving adds along the released tree, with few messages, on any number of ranks."""
 
+import functools
 import math
 import os
 import random
@@ -42,9 +43,15 @@ def join(left, right):
     return hash((left, right))
 
 
+@functools.cache
+def bounds(count, size):
+    return tuple(count * rank // size for rank in range(size + 1))
+
+
 def own_parts(count, size):
     """Return each rank's largest whole subtrees, as sums by `join`."""
-    share, parts = count // size, [[] for _ in range(size)]
+    owners = [r for r in range(size) for _ in range(*bounds(count, size)[r : r + 2])]
+    parts = [[] for _ in range(size)]
 
     def add(left, right):
         if left[0] is not None and left[0] == right[0]:
@@ -54,7 +61,7 @@ def own_parts(count, size):
                 parts[rank].append((first, value))
         return None, None, None
 
-    released_sum([(index // share, index, index) for index in range(count)], add)
+    released_sum([(owners[index], index, index) for index in range(count)], add)
     return [[value for _, value in sorted(own)] for own in parts]
 
 
@@ -87,7 +94,8 @@ def play(count, size, length):
     """Run all ranks in turn. Return the result, element by element."""
     parts, wires = [[[value] * length for value in own] for own in own_parts(count, size)], {}
     running = [
-        rank_program(r, rounds(count, size, r, length), parts[r], wires) for r in range(size)
+        rank_program(r, rounds(bounds(count, size), r, length), parts[r], wires)
+        for r in range(size)
     ]
     while running:
         moves = [next(program, None) for program in running]
@@ -105,7 +113,8 @@ def check(count, size, length):
 
 
 @pytest.mark.parametrize(
-    ("count", "size"), [(64, 64), (96, 96), (1024, 1024), (1536, 512), (3000, 200), (257, 257)]
+    ("count", "size"),
+    [(64, 64), (96, 96), (1024, 1024), (1536, 512), (3000, 200), (257, 257), (512, 56)],
 )
 def test_large_jobs_add_in_the_released_order(count, size):
     check(count, size, 700)
@@ -114,14 +123,15 @@ def test_large_jobs_add_in_the_released_order(count, size):
 @pytest.mark.sweep
 def test_any_size_share_and_length_adds_in_the_released_order():
     cases = [(s * n, n, k) for n in range(2, 50) for s in range(1, 13) for k in (1, 5, 64, 101)]
-    for case in cases if FULL else random.Random(0).sample(cases, 100):
+    cases += [(m, n, k) for n in range(2, 20) for m in range(n, 70) for k in (1, 64, 101)]
+    for case in cases if FULL else random.Random(0).sample(cases, 200):
         check(*case)
 
 
 def sent(count, size, rank, length=2**20):
     """Return `(peer, elements)` for each message that a rank sends, up the tree and down again."""
-    up = [t for sends, _ in rounds(count, size, rank, length) for t in sends]
-    down = [t for _, pairs in rounds(size, size, rank, length) for pair in pairs for t in pair]
+    up = [t for sends, _ in rounds(bounds(count, size), rank, length) for t in sends]
+    down = [t for _, pairs in rounds(range(size + 1), rank, length) for pair in pairs for t in pair]
     return [(t.peer, (t.stop - t.start) / length) for t in up + down if t.peer != rank]
 
 

@@ -47,7 +47,7 @@ def formula(count, size):
         own = Fold(count, "({}+{})".format)
         for index in range(rank * count // size, (rank + 1) * count // size):
             own.push((index, index + 1), str(index))
-        assert own.spans == subtrees_by_rank(count, size)[rank]
+        assert own.spans == subtrees_by_rank(range(0, count + 1, count // size))[rank]
         for span, value in zip(own.spans, own.values, strict=True):
             total.push(span, value)
     (whole,) = total.values
@@ -78,7 +78,8 @@ def test_the_tree_is_pinned_since_saved_runs_depend_on_it(count):
 def test_the_order_of_cuts_is_pinned():
     # 2520 is cut into 2, 3, 2, 5, 7, 2 and 3 blocks, so these world sizes get one subtree a rank.
     sizes = [n for n in range(1, 2521) if 2520 % n == 0]
-    whole = [n for n in sizes if all(len(own) == 1 for own in subtrees_by_rank(2520, n))]
+    shares = {n: subtrees_by_rank(range(0, 2521, 2520 // n)) for n in sizes}
+    whole = [n for n in sizes if all(len(own) == 1 for own in shares[n])]
     assert whole == [1, 2, 6, 12, 60, 420, 840, 2520]
 
 

@@ -19,7 +19,7 @@ from torch import nn
 
 import tk_dist
 from ranks import outcomes, run_alone, run_ranks
-from tk_dist._waiting import monitor, ranks
+from tk_dist._common import attendance, groups, logger, waiting
 
 SOON = 0.1
 
@@ -36,12 +36,12 @@ def report_soon(log, then=lambda: None):
 
     log.touch()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
-    monitor._FIRST_REPORT, monitor._TICK = SOON, 0.01
-    monitor.logger.handlers = [Handler()]
+    waiting.FIRST_NOTICE = SOON
+    logger.handlers = [Handler()]
 
 
 def press_ctrl_c():
-    monitor.logger.handlers = [logging.NullHandler()]
+    logger.handlers = [logging.NullHandler()]
     os.kill(os.getpid(), signal.SIGINT)
 
 
@@ -113,7 +113,7 @@ def be_late_for_each(folder):
     for name, (call, body) in WAITS.items():
         report_soon(log := folder / name)
 
-        def pause(line=f" s in {call}. Missing: ranks [1], ", log=log):
+        def pause(line=f" in {call}. Missing: rank 1, ", log=log):
             if tk_dist.get_rank() == 1:
                 wait_until(lambda: line in log.read_text(), line)
 
@@ -190,7 +190,7 @@ def wait_in_a_subgroup(log):
     group = dist.new_group([1, 2, 3])
     report_soon(log)
     if tk_dist.get_rank() == 3:
-        wait_until(lambda: "parallelize(). Missing: ranks [3]," in log.read_text(), "the report")
+        wait_until(lambda: "parallelize(). Missing: rank 3," in log.read_text(), "the report")
     if tk_dist.get_rank():
         tk_dist.parallelize(nn.Linear(1, 1), process_group=group)
 
@@ -201,17 +201,13 @@ def test_a_subgroups_late_ranks_go_by_their_global_numbers(tmp_path):
 
 def test_ranks_beyond_one_counter_of_the_store_are_told_apart():
     store, late = dist.HashStore(), {0, 61, 62, 149}
-    with (
-        mock.patch.object(ranks, "store_of", return_value=store),
-        mock.patch.object(dist, "get_process_group_ranks", return_value=list(range(150))),
-    ):
-        sheets = [ranks._Attendance("call", mock.Mock(rank=lambda r=r: r)) for r in range(150)]
+    sheets = [attendance.Attendance(lambda: store, range(150), rank) for rank in range(150)]
     for sheet in sheets:
         sheet.enter()
     for rank in late:
         sheets[rank].leave()
     assert sheets[1].absent() == sorted(late)
-    assert monitor.name_ranks(range(1000)).endswith("18, 19] and 980 more")
+    assert attendance.name_ranks(range(1000)).endswith("14, 15 and 984 more")
 
 
 def give_up(name, folder):
@@ -235,7 +231,7 @@ def give_up(name, folder):
 def test_a_timeout_names_the_late_rank_on_every_rank_and_does_not_call_it_dead(tmp_path):
     first, _, last = run_ranks(give_up, 3, "all_reduce", tmp_path)
     for message in first, last:
-        assert "in all_reduce(op='sum'). Missing: ranks [1], " in message
+        assert "in all_reduce(op='sum'). Missing: rank 1, " in message
         assert "died" not in message
 
 
@@ -270,12 +266,12 @@ def test_ranks_in_different_calls_all_raise():
 
 
 def never_be_late():
-    monitor._FIRST_REPORT = 3600
-    with mock.patch.object(ranks, "store_of") as store_of:
+    waiting.FIRST_NOTICE = 3600
+    with mock.patch.object(groups, "default_store") as store:
         for _, body in WAITS.values():
             body(lambda: None)
-    assert not store_of.called
-    assert not monitor._waits
+    assert not store.called
+    assert not waiting._watched
 
 
 def test_healthy_ranks_never_use_the_store_and_leave_no_wait_behind():
@@ -294,7 +290,7 @@ def stop_the_stores_host(port, folder):
     dist.destroy_process_group()
     tk_dist.init(init_method=address(port, rank, 2), timeout=90)
     if rank == 1:
-        ranks._STORE_SECONDS = 0.2
+        groups._STORE_SECONDS = 0.2
         os.kill(pids[0], signal.SIGSTOP)
         report_soon(folder / "log", lambda: os.kill(pids[0], signal.SIGCONT))
     else:
@@ -309,17 +305,16 @@ def test_a_wait_is_reported_although_the_stores_host_is_stopped(tmp_path):
 
 def interrupt_init(port, rank, log, line):
     report_soon(log, lambda: line in log.read_text() and press_ctrl_c())
-    ranks._STORE_SECONDS = 0.5
+    groups._STORE_SECONDS = 0.5
     with pytest.raises(KeyboardInterrupt):
         tk_dist.init(init_method=address(port, rank, 3), timeout=90)
-    assert f"Rank {rank} has waited" in log.read_text()
-    assert f" s in init(), at 127.0.0.1:{port}: {line}" in log.read_text()
+    assert f" s for the other ranks in init(), at 127.0.0.1:{port}: {line}" in log.read_text()
 
 
 @pytest.mark.parametrize(
     ("rank", "stranger", "line"),
     [
-        (0, False, "ranks [1, 2] never came"),
+        (0, False, "ranks 1, 2 never came"),
         (1, False, "nothing answered there"),
         (1, True, "the store there does not answer"),
     ],

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from tk_seed._common.groups import check_group, default_store
+from tk_seed._common.groups import check_group, default_store, distributed, rank_and_size
 from tk_seed._common.random_state import accelerator
 from tk_seed._common.seeds import STOCK_LIMIT, derive_seed, seed_torch_cpu
 from tk_seed._deterministic import set_deterministic
@@ -49,7 +49,8 @@ def seed_everything(
         deterministic: The mode for `set_deterministic`.
         benchmark: Turns cuDNN autotuning on or off.
         per_rank: Give each rank but rank 0 an unrelated stream, so that dropout differs between
-            ranks. The process group must have been started. All ranks return the same seed.
+            ranks. Until the process group starts, the launcher's rank counts. All ranks
+            return the same seed.
         group: With `per_rank`, the ranks that hold different data, such as
             `mesh["dp"].get_group()`. Tensor- and pipeline-parallel peers then share a stream.
 
@@ -72,31 +73,28 @@ def seed_everything(
         set_deterministic(deterministic)
     if benchmark is not None:
         torch.backends.cudnn.benchmark = bool(benchmark)
-    grouped = dist.is_available() and dist.is_initialized()
-    # All ranks would give the same warnings.
-    is_first = dist.get_rank() == 0 if grouped else os.environ.get("RANK", "0") == "0"
-    if deterministic and benchmark and is_first:
+    rank, size = rank_and_size()
+    if deterministic and benchmark and rank == 0:
         warnings.warn(
             "benchmark=True lets cuDNN pick other kernels on each run, which defeats "
             f"deterministic={deterministic!r}; leave benchmark out.",
             stacklevel=2,
         )
 
-    is_too_early = not grouped and os.environ.get("WORLD_SIZE", "1") != "1"
-    if (seed < 0 or per_rank) and is_too_early and is_first:
-        warnings.warn(
-            f"WORLD_SIZE={os.environ['WORLD_SIZE']}, but there is no process group yet, so each "
-            "process is seeded as if it were alone; start the group before seed_everything.",
-            stacklevel=2,
-        )
     if seed < 0:
         seed = secrets.randbelow(STOCK_LIMIT)
-        if grouped:
+        if distributed():
             seed = _first_proposal(seed)
+        elif size > 1 and rank == 0:
+            warnings.warn(
+                f"The job has {size} ranks but no process group yet, so each draws a seed of its "
+                "own. To share one, start the group before seed_everything.",
+                stacklevel=2,
+            )
 
     without_group = per_rank and group is None
-    rank = dist.get_rank(group) if grouped and per_rank else 0
-    own = derive_seed(seed, "rank", rank) if rank else seed
+    place = rank if group is None else group.rank()
+    own = derive_seed(seed, "rank", place) if per_rank and place else seed
     torch.manual_seed(own)  # It seeds every kind of accelerator, without starting one.
     _seed_host(own)
     os.environ["PYTHONHASHSEED"] = str(seed % STOCK_LIMIT)

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from tk_dist._accumulate.plan import Plan
-from tk_dist._group import all_same, gather_objects, rank_in
+from tk_dist._group import all_same, as_integers, gather_objects, rank_in
 from tk_dist._meshes.dtensors import is_sharded
 from tk_dist._sums.ordered import divide, reduce_dense, widen
 from tk_dist._torch import own_buffers
 
 Values = dict[str, Tensor]  # By the buffer's name.
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Slot(NamedTuple):
@@ -30,19 +28,14 @@ def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    """View as integers, for which a NaN equals itself."""
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return real.view(_INTEGERS[real.itemsize])
-
-
 def _differ(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
     """Tell which pairs differ in any bit. This waits for the GPU once, not once for each pair."""
-    on_gpu = [(_bits(a) != _bits(b)).any() for a, b in pairs if not a.is_cpu]
+    pairs = [(as_integers(a), as_integers(b)) for a, b in pairs]
+    on_gpu = [(a != b).any() for a, b in pairs if not a.is_cpu]
     flags = iter(
         torch.stack([flag.to(on_gpu[0].device) for flag in on_gpu]).tolist() if on_gpu else ()
     )
-    return [not torch.equal(_bits(a), _bits(b)) if a.is_cpu else next(flags) for a, b in pairs]
+    return [not torch.equal(a, b) if a.is_cpu else next(flags) for a, b in pairs]
 
 
 class StepBuffers:
@@ -93,7 +86,7 @@ class StepBuffers:
         # Only the owner adds an integer buffer to the sum, so every rank gets the owner's value.
         owned = {n: self._firsts[n] for n, owner in owners.items() if owner == rank_in(group)}
         totals = {name: torch.empty_like(widen(self._slots[name].start)) for name in names}
-        reduce_dense(totals, [parts[0] | owned, *parts[1:]], plan.count, group)
+        reduce_dense(totals, [parts[0] | owned, *parts[1:]], plan.bounds, group)
         for name, total in totals.items():
             if name in changes:
                 if unchanged := plan.counted - changes[name]:
@@ -104,12 +97,12 @@ class StepBuffers:
     def _all_changes(self, plan: Plan) -> tuple[Counter[str], dict[str, int]]:
         """Count the changes to each float. Find the first rank that changed each other buffer."""
         shapes = {name: tuple(slot.start.shape) for name, slot in self._slots.items()}
-        own = [
-            (n, self._changes[n], shapes.get(n)) for n in sorted([*self._changes, *self._firsts])
-        ]
+        share = len(plan.indices)
+        skips = {name: share - times for name, times in self._changes.items()}
+        own = [(n, skips.get(n), shapes.get(n)) for n in sorted([*self._changes, *self._firsts])]
         # Usually every micro-batch changes the same buffers, and a digest shows that.
         if all_same(own, plan.group) and all(shape is not None for _, _, shape in own):
-            totals = Counter({name: times * plan.size for name, times in self._changes.items()})
+            totals = Counter({name: plan.count - each * plan.size for name, each in skips.items()})
             return totals, dict.fromkeys(self._firsts, 0)
 
         ranks = gather_objects((self._changes, list(self._firsts), shapes), plan.group)

@@ -5,26 +5,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from tk_dist._accumulate.fsdp_units import ExactUnit, Shared, StockUnit, UnitSums
 from tk_dist._accumulate.plan import Plan
 from tk_dist._group import all_reduce_in
-from tk_dist._meshes.dtensors import is_fsdp
-from tk_dist._meshes.stages import stages_of
 from tk_dist._torch import FsdpUnit
 
 
 class FsdpSums:
     """The gradient sums of all of a model's units."""
 
-    def __init__(self, model: nn.Module, units: list[FsdpUnit], plan: Plan) -> None:
+    def __init__(self, units: list[FsdpUnit], plan: Plan) -> None:
         self._shared = shared = Shared(len(plan.indices), plan.weighted)
         self._units: list[UnitSums] = []
         self._alike: dict[Any, list[UnitSums]] = defaultdict(list)  # By their process groups.
-        hidden = bool(units) and not all(is_fsdp(stage.submod) for stage in stages_of(model))
         for number, unit in enumerate(units):
-            if reason := _why_stock(unit, hidden):
+            if reason := _why_stock(unit):
                 shared.caveat = f"FSDP2 adds this model's gradients itself, as {reason}"
             self._units.append((StockUnit if reason else ExactUnit)(shared, unit, number))
             self._alike[unit.groups].append(self._units[-1])
@@ -75,7 +71,7 @@ class FsdpSums:
         self._shared.wait_for_exchange()
 
 
-def _why_stock(unit: FsdpUnit, is_hidden_from_a_stage: bool) -> str | None:
+def _why_stock(unit: FsdpUnit) -> str | None:
     """Return why a unit's sums must be left to FSDP2, if they must."""
     if unit.has_all_reduce_hook:
         return "it has an all-reduce hook"
@@ -83,7 +79,4 @@ def _why_stock(unit: FsdpUnit, is_hidden_from_a_stage: bool) -> str | None:
         return "it has complex weights"
     if any(one.has_unreduced_gradient for one in unit.parameters):
         return "it has unreduced gradients from before the loop"
-    if is_hidden_from_a_stage:
-        # The schedule then leaves gradient sync on, and later divides what has been reduced.
-        return "fully_shard was not called on the very module that its PipelineStage was given"
     return None

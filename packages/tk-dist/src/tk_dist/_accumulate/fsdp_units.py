@@ -9,6 +9,7 @@ rank would hold one partial sum of its shard for each rank: as much as the whole
 
 import abc
 import math
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from tk_dist._group import all_reduce_in, as_bytes, plain_tensors
 from tk_dist._meshes.dtensors import shard_of
 from tk_dist._sums.exact import ExactSum
 from tk_dist._sums.ordered import widen
-from tk_dist._torch import FsdpUnit, chunk_cat
+from tk_dist._torch import FsdpUnit, chunk_cat, write_count
 from tk_dist._waiting.blocking import wait_for_collective
 from tk_dist._waiting.ranks import BACKWARD, waiting
 
@@ -115,6 +116,7 @@ class ExactUnit(UnitSums):
     def collect(self) -> None:
         """Give each rank its shard of the gradients that are held, if there are any."""
         if not self._passes:
+            self._check_mark()
             return
         factor, shared, size = None, self._shared, self._shards
         if (marked := self._marked) is not None and marked.grad is not None:
@@ -138,11 +140,13 @@ class ExactUnit(UnitSums):
         super().drop()
 
     def _take(self, gathered: list[nn.Parameter]) -> None:
-        if self._marked is not None and not self.unit.reduces:
-            self.collect()  # A second run of a pipeline schedule has begun.
+        if self._marked is not None and not (self._passes and self.unit.reduces):
+            self.collect()  # Another backward pass, or run of a pipeline schedule, has begun.
         self._hold(gathered)
         if self.unit.reduces and len(self._passes) == 1:
             self.collect()
+            if "torch.distributed.pipelining" in sys.modules:
+                self._mark()
         elif self.unit.reduces and self._marked is None:
             self._mark()
 
@@ -171,6 +175,18 @@ class ExactUnit(UnitSums):
         one = min(self._parameters, key=lambda one: one.shard_shape.numel() or math.inf)
         self._marked = one.sharded
         one.sharded.grad = one.as_dtensor(torch.ones_like(shard_of(one.sharded, one.sharded)))
+
+    def _check_mark(self) -> None:
+        """Refuse a schedule that divides `.grad` after the gradients have been sent."""
+        marked, self._marked = self._marked, None
+        if marked is not None and (grad := marked.grad) is not None:
+            marked.grad = None
+            if write_count(grad):
+                raise RuntimeError(
+                    "FSDP2's gradients were scaled inside the accumulate loop, after they had been "
+                    "added up. Call fully_shard on the very module that its PipelineStage is "
+                    "given, and clip or unscale after the loop."
+                )
 
     def _exchange(self, rows: Tensor, factor: Tensor | None) -> None:
         group, backend = self.unit.groups.shards, torch.get_device_module(rows.device)

@@ -13,9 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tk_dist._accumulate.plan import make_plan
 from tk_dist._accumulate.step import Step
-from tk_dist._group import Group, check_group, rank_in
+from tk_dist._common.attendance import name_ranks
+from tk_dist._common.groups import check_group
+from tk_dist._group import Group, rank_in
 from tk_dist._parallel import unwrap, without_ddp
-from tk_dist._waiting.monitor import name_ranks
 from tk_dist._waiting.ranks import waiting
 
 T = TypeVar("T")
@@ -34,11 +35,11 @@ def accumulate(
 ) -> Iterator[tuple[int, T]]:
     """Yield `(index, micro_batch)`, then average the gradients. Call this on every rank.
 
-    `micro_batches` is this rank's consecutive share of a step, equally long on all ranks, and
-    `index` counts over all ranks. Run forward and backward in the loop, on the micro-batch's mean
-    loss. After the loop each gradient is the mean over all micro-batches, added along one fixed
-    tree, so every world size that divides their number gives the same bits. As with `backward`,
-    it is added to a gradient from before the loop, and stays `None` if nothing used the parameter.
+    `micro_batches` is this rank's consecutive share of a step, and `index` counts over all ranks.
+    Shares may differ in length, but not under FSDP2. Run forward and backward in the loop, on the
+    micro-batch's mean loss. After the loop each gradient is the mean over all micro-batches, added
+    along one fixed tree, so every world size gives the same bits. As with `backward`, it is added
+    to a gradient from before the loop, and stays `None` if nothing used the parameter.
 
     `weight(micro_batch)` is a number, such as its count of target tokens. The loss stays the
     micro-batch's own mean, and the gradient becomes the weighted mean. A micro-batch of weight 0
@@ -105,15 +106,16 @@ def _run(
                 step.start(index)
                 yield index, micro_batch
                 step.collect(index)
-    except BaseException:
+    except BaseException as error:
         step.drop()
         with contextlib.suppress(RuntimeError):
             step.tell_of_leaving()
-        warnings.warn(
-            f"Rank {rank_in(group)} left the accumulate loop early, by a break or an exception. "
-            "The gradients of this step are dropped.",
-            stacklevel=2,
-        )
+        if isinstance(error, GeneratorExit):
+            warnings.warn(
+                f"Rank {rank_in(group)} left the accumulate loop early, by a break or an "
+                "exception. The gradients of this step are dropped.",
+                stacklevel=2,
+            )
         raise
     try:
         with waiting(_END, group):

@@ -1,11 +1,13 @@
 """What the ranks agree on before a step: their shares, and each micro-batch's weight."""
 
+import bisect
+import itertools
 import math
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -13,15 +15,15 @@ from torch import Tensor, nn
 
 from tk_dist._group import (
     Group,
-    all_same,
+    gather_counts,
     gather_objects,
     gather_rows,
     plain_tensors,
     rank_in,
-    size_of,
     to_wire,
 )
 from tk_dist._sums.census import check_same_model, describe
+from tk_dist._sums.tree import Bounds
 from tk_dist._waiting.ranks import waiting
 
 T = TypeVar("T")
@@ -35,62 +37,78 @@ class Plan:
     """A step's gradient is the sum over all micro-batches of factor * gradient, over `count`."""
 
     group: Group
-    size: int  # Of the group.
-    count: int  # Micro-batches on all ranks.
+    bounds: Bounds
     counted: int  # Those whose weight is not 0.
     weighted: bool
     indices: range  # This rank's.
     factors: dict[int, float]  # By index: the weight over the mean weight, so 1 if all are equal.
 
+    @property
+    def size(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def count(self) -> int:
+        """The micro-batches on all ranks."""
+        return self.bounds[-1]
+
+    def require_equal_shares(self) -> None:
+        shares = np.diff(self.bounds)
+        if shares.min() < shares.max():
+            sizes = [str(size) for size in range(1, self.count + 1) if self.count % size == 0]
+            raise ValueError(
+                "Each forward pass of this sharded model is a collective, so every rank needs the "
+                f"same number of micro-batches, but the {self.size} ranks have {shares.tolist()}. "
+                f"{self.count} micro-batches split evenly over these world sizes: "
+                f"{', '.join(sizes)}."
+            )
+
 
 def make_plan(
     model: nn.Module, micro_batches: Sequence[T], weight: Callable[[T], Weight] | None, group: Group
 ) -> Plan:
-    share, size = len(micro_batches), size_of(group)
-    count, first = share * size, share * rank_in(group)
-    indices = range(first, first + share)
     own = None if weight is None else [_one_number(weight(batch)) for batch in micro_batches]
     with waiting(START, group):
-        settings = share, own is not None, describe(model.parameters())
-        if not all_same(settings, group, call=START):
+        settings = own is not None, describe(model.parameters())
+        shares = gather_counts(len(micro_batches), settings, group, call=START)
+        if shares is None:
             _explain(*zip(*gather_objects(settings, group, call=START), strict=True))
-        if count == 0:
-            raise ValueError("accumulate was given no micro-batches.")
+        if 0 in shares:
+            raise ValueError(
+                f"accumulate was given no micro-batches on rank {shares.index(0)}. A step needs at "
+                f"least one for each of its {len(shares)} ranks, and this has {sum(shares)}."
+            )
+        bounds = (0, *itertools.accumulate(shares))
+        count, indices = bounds[-1], range(*bounds[rank_in(group) :][:2])
         if own is None:
-            return Plan(group, size, count, count, False, indices, dict.fromkeys(indices, 1.0))
-        weights = _gather_weights(own, group)
+            return Plan(group, bounds, count, False, indices, dict.fromkeys(indices, 1.0))
+        weights = _gather_weights(own, shares, group)
 
     if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        rank = bisect.bisect(bounds, bad[0]) - 1
         raise ValueError(
-            f"weight= gave {weights[bad[0]]} for micro-batch {bad[0]}, on rank {bad[0] // share}. "
+            f"weight= gave {weights[bad[0]]} for micro-batch {bad[0]}, on rank {rank}. "
             "A weight must be a finite number, 0 or more, such as a count of target tokens."
         )
     total = math.fsum(weights.tolist())
-    if total == 0 and first == 0:
+    if total == 0 and indices[0] == 0:
         warnings.warn(
             "Every micro-batch of a step has weight 0, so that step has no gradients. "
             "If the batch does have targets, check weight=.",
             stacklevel=3,
         )
     factors = {i: float(weights[i]) * count / total if total else 0.0 for i in indices}
-    return Plan(group, size, count, int(np.count_nonzero(weights)), True, indices, factors)
+    return Plan(group, bounds, int(np.count_nonzero(weights)), True, indices, factors)
 
 
-def _explain(shares: Sequence[int], weighted: Sequence[bool], models: Sequence[str]) -> None:
-    if len(set(shares)) > 1:
-        count = sum(shares)
-        sizes = [str(size) for size in range(1, count + 1) if count % size == 0]
-        raise ValueError(
-            f"accumulate needs the same number of micro-batches on every rank, but the "
-            f"{len(shares)} ranks have {list(shares)}. {count} micro-batches split evenly over "
-            f"these world sizes: {', '.join(sizes)}."
-        )
+def _explain(weighted: Sequence[bool], models: Sequence[str]) -> NoReturn:
     if len(set(weighted)) > 1:
         raise ValueError(
             f"Rank {weighted.index(True)} passed weight= to accumulate, but rank "
             f"{weighted.index(False)} did not. Pass it on every rank."
         )
     check_same_model(models)
+    raise AssertionError("The settings differ in neither.")
 
 
 def _one_number(weight: object) -> Weight:
@@ -106,7 +124,7 @@ def _one_number(weight: object) -> Weight:
 
 
 @plain_tensors()
-def _gather_weights(own: Sequence[Weight], group: Group) -> np.ndarray:
+def _gather_weights(own: Sequence[Weight], shares: Sequence[int], group: Group) -> np.ndarray:
     # Weights that were counted on a GPU are read together, since each read waits for it.
     tensors = [weight for weight in own if isinstance(weight, Tensor) and not weight.is_cpu]
     device = tensors[0].device if tensors else torch.device("cpu")
@@ -115,7 +133,8 @@ def _gather_weights(own: Sequence[Weight], group: Group) -> np.ndarray:
             weight.to(device)
             if isinstance(weight, Tensor)
             else torch.full((), weight, dtype=torch.float64, device=device)
-            for weight in own
+            for weight in [*own, *[0.0] * (max(shares) - len(own))]
         ]
     )
-    return gather_rows(to_wire(values, group), group).cpu().numpy().ravel()
+    rows = gather_rows(to_wire(values, group), group).cpu().numpy()
+    return rows[np.arange(max(shares)) < np.array(shares)[:, None]]

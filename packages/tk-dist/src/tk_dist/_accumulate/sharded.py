@@ -8,11 +8,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tk_dist._accumulate.fsdp import FsdpSums
 from tk_dist._accumulate.plan import START, Plan
 from tk_dist._meshes.dtensors import Layout, gradient_for, shard_of
-from tk_dist._meshes.replicas import check_once
+from tk_dist._meshes.replicas import check_replicas
 from tk_dist._sums.ordered import widen
 from tk_dist._waiting.ranks import waiting
 
-_USERS_LINE = 6  # Frames from a warning in `check_once` to the script's loop.
+_USERS_LINE = 5  # Frames from the warning in `finish` to the script's loop.
 
 _told = WeakIdKeyDictionary()  # The first parameter of each model that has had its caveat.
 
@@ -24,13 +24,13 @@ class Sharded:
         layout = Layout(model, plan.group)
         if plan.size > 1:
             with waiting(START, plan.group):
-                check_once(
-                    model, layout, plan.group, START, weighted=plan.weighted, stacklevel=_USERS_LINE
-                )
+                check_replicas(model, layout, plan.group, START, weighted=plan.weighted)
+        if layout.units or layout.unique:
+            plan.require_equal_shares()
         self._plan, self._first = plan, next(model.parameters(), None)
         self.summed = layout.replicated
         self._unique: dict[nn.Parameter, Tensor | None] = dict.fromkeys(layout.unique)
-        self._fsdp = FsdpSums(model, layout.units, plan)
+        self._fsdp = FsdpSums(layout.units, plan)
 
     def start(self, index: int) -> None:
         """Runs before each micro-batch."""
@@ -55,7 +55,7 @@ class Sharded:
             warnings.warn(
                 f"The bits of this run depend on its number of ranks: {self._fsdp.caveat}. Change "
                 "that, or always resume on the same mesh.",
-                stacklevel=_USERS_LINE - 1,
+                stacklevel=_USERS_LINE,
             )
         for parameter, total in self._unique.items():
             if total is not None:

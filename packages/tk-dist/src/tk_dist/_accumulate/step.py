@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from tk_dist._accumulate.buffers import StepBuffers, Values
-from tk_dist._accumulate.heap import HeapTop
 from tk_dist._accumulate.plan import Plan
 from tk_dist._accumulate.sharded import Sharded
 from tk_dist._group import plain_tensors
@@ -26,7 +25,7 @@ class Step:
 
     @plain_tensors()
     def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self._plan, self._heap_top = plan, HeapTop(model)
+        self._plan = plan
         self._sharded = Sharded(model, plan)
         self._fold = Fold(plan.count, _add_sums)
         self._buffers = StepBuffers(model)
@@ -55,14 +54,12 @@ class Step:
             else:
                 addresses.add(grad.data_ptr())
             gradients[key] = widen(grad)
-        self._heap_top.see(gradients.values())
         if factor != 1:
             _scale(gradients, factor)
         self._fold.push((index, index + 1), (gradients, self._buffers.take(keep=factor != 0)))
 
     @plain_tensors()
     def finish(self) -> None:
-        self._heap_top.keep()
         plan, sharded = self._plan, self._sharded
         gradients, buffers = zip(*self._fold.values, strict=True)
         parameters = [shard_of(parameter, parameter) for parameter in sharded.summed]
@@ -72,7 +69,7 @@ class Step:
                 f"Ranks {census.excused} left the accumulate loop early, by a break or an "
                 "exception, so this step has no gradients. Every rank must run the loop to its end."
             )
-        means = mean_gradients(parameters, gradients, census, plan.count, plan.group)
+        means = mean_gradients(parameters, gradients, census, plan.bounds, plan.group)
         if census.flag:
             self._buffers.finish(buffers, plan)
         sharded.finish()

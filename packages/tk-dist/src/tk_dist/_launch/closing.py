@@ -13,10 +13,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from tk_dist._common import logger
+from tk_dist._common.waiting import in_thread
 from tk_dist._sums.overlap import thread_lanes
 from tk_dist._torch import abort_all_groups
-from tk_dist._waiting.blocking import in_thread, on_this_gpu
-from tk_dist._waiting.monitor import logger
+from tk_dist._waiting.blocking import on_this_gpu
 
 _GRACE = 5.0  # Seconds for the peers to finish a collective that this rank has finished.
 _CLOSE_SECONDS = 20.0

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from tk_dist._common import logger
 from tk_dist._launch.hostlist import first_host, tasks_per_node
-from tk_dist._waiting.monitor import logger
 
 T = TypeVar("T")
 Launcher = Literal["python", "torchrun", "srun", "mpirun"]

@@ -12,11 +12,11 @@ from urllib.parse import unquote, urlsplit
 
 import torch.distributed as dist
 
+from tk_dist._common.attendance import RollCall, name_ranks
+from tk_dist._common.groups import ask_store
+from tk_dist._common.waiting import Wait, in_thread
 from tk_dist._launch.beacon import Beacon, listens
 from tk_dist._launch.launchers import Launch, integer, variable
-from tk_dist._waiting.blocking import in_thread
-from tk_dist._waiting.monitor import Wait, name_ranks
-from tk_dist._waiting.ranks import ask_store
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _servers: dict[int, dist.Store] = {}
 
 
 class Rendezvous(Wait):
-    """One rank's attempt to meet the others before a deadline. Use it in a `with` block."""
+    """One rank's attempt to meet the others before a deadline."""
 
     store: dist.Store  # After `meet`, a part of the job's store that was never used before.
 
@@ -37,7 +37,7 @@ class Rendezvous(Wait):
         self._launch, self._timeout = launch, timeout
         self.address = "this process"
         self._obstacle: Callable[[], str] = lambda: _SILENT_STORE
-        self._logs = True
+        self._roll: RollCall | None = None
         self._abandoned = threading.Event()
 
     def meet(self, url: str | None) -> None:
@@ -46,18 +46,23 @@ class Rendezvous(Wait):
 
     def exchange(self, topic: str, text: str) -> list[str]:
         """Return every rank's `text`, in rank order."""
+        keys = [f"{topic}/{rank}" for rank in range(self._launch.size)]
+
+        def absent() -> str:
+            ranks = [r for r, key in enumerate(keys) if not self.store.check([key])]
+            return f"{name_ranks(ranks)} never came"
 
         def exchange() -> list[str]:
-            self.store.set(f"{topic}/text/{self._launch.rank}", text)
-            self._wait_for_all(self.store, topic)
-            keys = [f"{topic}/text/{rank}" for rank in range(self._launch.size)]
+            self.store.set(keys[self._launch.rank], text)
+            self.store.add(topic, 1)
+            self._poll(lambda: self.store.add(topic, 0) == len(keys) or None, absent)
             return [value.decode() for value in self.store.multi_get(keys)]
 
         return self.call(exchange)
 
     def call(self, function: Callable[[], T], obstacle: str = _SILENT_STORE) -> T:
         """Call `function`, which may block in C++, so that Ctrl-C and the deadline still work."""
-        self._obstacle, self._logs = lambda: obstacle, True
+        self._obstacle = lambda: obstacle
         future = in_thread(function)
         try:
             future.exception(self._timeout.total_seconds() - self.seconds + _LAST_ANSWER_SECONDS)
@@ -70,14 +75,13 @@ class Rendezvous(Wait):
             raise
         return future.result()
 
-    def message(self) -> str | None:
+    def describe(self) -> str | None:
         obstacle = ask_store(self._obstacle)
-        if obstacle is not None and not self._logs:
+        if obstacle is not None and self._roll and not self._roll.speaks:
             return None
         return (
-            f"Rank {self._launch.rank} has waited {self.seconds:.0f} s in init(), at "
-            f"{self.address}: {obstacle or _SILENT_STORE}. The timeout is "
-            f"{self._timeout.total_seconds():g} s."
+            f"the other ranks in init(), at {self.address}: {obstacle or _SILENT_STORE}. The "
+            f"timeout is {self._timeout.total_seconds():g} s"
         )
 
     def _failure(self, obstacle: str) -> TimeoutError:
@@ -98,55 +102,17 @@ class Rendezvous(Wait):
         self._obstacle = lambda: _SILENT_STORE
         return result
 
-    def _wait_for_all(
-        self, store: dist.Store, topic: str, meanwhile: Callable[[], None] = lambda: None
-    ) -> None:
-        rank, size = self._launch.rank, self._launch.size
-
-        def all_have_come() -> bool | None:
-            meanwhile()
-            return store.add(topic, 0) >= size or None
-
-        def absent() -> str:
-            ranks = [other for other in range(size) if not store.add(f"{topic}/{other}", 0)]
-            return f"{name_ranks(ranks)} never came"
-
-        if store.add(f"{topic}/{rank}", 1) > 1:
-            raise ValueError(
-                f"Two processes came to {self.address} as rank {rank}. Give each its own rank, "
-                "and each job its own MASTER_PORT."
-            )
-        self._logs = store.add(topic, 1) == 1  # The first rank to come speaks for all.
-        self._poll(all_have_come, absent)
-
     def _roll_call(self, store: dist.Store) -> dist.Store:
-        """Wait for all ranks, and return a part of the store that was never used before.
-
-        torchrun keeps its store when it restarts the workers, with the dead workers' addresses in
-        it, and its nodes may disagree on the number of restarts. So each rank draws a ticket,
-        and rank 0 announces a new prefix along with the highest ticket so far. An announcement with
-        a lower ticket than a rank's own is left over from an earlier attempt.
-        """
-        rank = self._launch.rank
-
-        def listen() -> int | None:
-            if not store.check(["tk/announcement"]):
-                return None
-            name, tickets = map(int, store.get("tk/announcement").split())
-            return name if tickets >= ticket else None
-
-        def announce() -> None:
-            if rank == 0:
-                store.set("tk/announcement", f"{ticket} {store.add('tk/tickets', 0)}")
-
+        """Wait for all ranks, and return a part of the store that was never used before."""
         try:
-            ticket = store.add("tk/tickets", 1)
-            name = ticket if rank == 0 else self._poll(listen, lambda: "rank 0 never came")
-            fresh = dist.PrefixStore(f"tk/{name}", store)
-            self._wait_for_all(fresh, "present", announce)
+            roll = self._roll = RollCall(store, self._launch.rank, self._launch.size)
+            self._poll(
+                lambda: roll.is_complete() or None,
+                lambda: f"{name_ranks(roll.absent())} never came",
+            )
         except RuntimeError as error:
             raise self._failure("the process that listened there gave up or died") from error
-        return fresh
+        return roll.store
 
     def _connect(self, url: str | None) -> dist.Store:
         launch = self._launch

@@ -2,9 +2,7 @@
 
 import itertools
 import math
-import warnings
-import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tk_dist._group import Group, as_bytes, gather_objects, rank_in
+from tk_dist._group import Group, all_same, as_integers, gather_objects
 from tk_dist._meshes.dtensors import PASS_GROUP, Layout, is_sharded, ranks_of, shard_of
-from tk_dist._meshes.stages import stages_of
-
-_SAMPLE = 64  # The elements of each parameter that are compared.
 
 # Each model's first parameter, once checked. A `ModuleList` may be made anew for each step.
 _checked = WeakIdKeyDictionary()
@@ -25,33 +20,28 @@ _checked = WeakIdKeyDictionary()
 class _View(NamedTuple):
     """What one rank sees of its model and the group."""
 
-    holds_other_stages: bool
     split_parameter: str  # The name of one that ranks of the group share, other than by FSDP2.
     fsdp_is_narrower: bool
-    checksum: int
 
 
-def check_once(
-    model: nn.Module, layout: Layout, group: Group, call: str, *, weighted: bool, stacklevel: int
+def check_replicas(
+    model: nn.Module, layout: Layout, group: Group, call: str, *, weighted: bool
 ) -> None:
-    """On a model's first step, warn if it is split over ranks of `group`. All ranks must call."""
+    """On a model's first step, refuse ranks that hold different models. All ranks must call."""
     first = next(model.parameters(), None)
     if first is None or first in _checked:
         return
     ranks = ranks_of(group)
-    own = _View(
-        any(len(ranks & ranks_of(stage.group)) > 1 for stage in stages_of(model)),
-        _split_parameter(model, layout, ranks),
-        _fsdp_is_narrower(layout, len(ranks)),
-        _checksum(layout.replicated),
-    )
-    views = gather_objects(own, group, call=call)
-    _checked[first] = True
-    if rank_in(group) == 0 and (problem := _problem(views, group is not None, weighted)):
-        warnings.warn(problem, stacklevel=stacklevel)
+    own = _View(_split_parameter(model, layout, ranks), _fsdp_is_narrower(layout, len(ranks)))
+    _check_group(gather_objects(own, group, call=call), group is not None, weighted)
+    checksums = _checksums(model, layout)
+    if not all_same(checksums, group, call=call):
+        _refuse_other_weights(gather_objects(checksums, group, call=call))
+    if not any(map(nn.parameter.is_lazy, layout.replicated)):
+        _checked[first] = True
 
 
-def _problem(views: Sequence[_View], has_group: bool, weighted: bool) -> str | None:
+def _check_group(views: Sequence[_View], has_group: bool, weighted: bool) -> None:
     name = next((view.split_parameter for view in views if view.split_parameter), None)
     # A group that the script names is trusted: under expert parallelism, peers do differ in data.
     if not has_group and (name or any(view.fsdp_is_narrower for view in views)):
@@ -60,28 +50,28 @@ def _problem(views: Sequence[_View], has_group: bool, weighted: bool) -> str | N
             if name
             else "FSDP2 shards this model over only some ranks, as in a pipeline"
         )
-        return (
-            f"{split}, but there is no group=, so all {len(views)} ranks are taken for "
-            f"replicas with different data, and the gradients will be wrong. {PASS_GROUP}"
-        )
-    if any(view.holds_other_stages for view in views):
-        return (
-            f"Gradients are averaged over {len(views)} ranks that hold different stages of a "
-            f"pipeline, so they will be wrong. {PASS_GROUP}"
+        raise ValueError(
+            f"{split}, but there is no group=, so all {len(views)} ranks would be taken for "
+            f"replicas with different data. {PASS_GROUP} If all do, pass group=dist.group.WORLD."
         )
     if name and weighted:
-        return (
+        raise ValueError(
             f"The parameter {name!r} is split over ranks with different data, as an expert is. Its "
-            "gradient mixes their micro-batches before weight= can act, so it will be wrong. Leave "
-            "weight= out, and multiply each loss by its weight over the mean weight of all ranks."
+            "gradient mixes their micro-batches before weight= can act. Leave weight= out, and "
+            "multiply each loss by its weight over the mean weight of all ranks."
         )
-    if other := next((r for r, one in enumerate(views) if one.checksum != views[0].checksum), None):
-        return (
-            f"Gradients are averaged over ranks whose weights differ, such as rank 0 and "
-            f"rank {other} of the group. If they are replicas, build the model from one seed or "
-            f"use parallelize. Pipeline stages must not be averaged. {PASS_GROUP}"
-        )
-    return None
+
+
+def _refuse_other_weights(ranks: Sequence[dict[str, int]]) -> None:
+    other = next(rank for rank, theirs in enumerate(ranks) if repr(theirs) != repr(ranks[0]))
+    pairs = itertools.zip_longest(ranks[0].items(), ranks[other].items())
+    name = next((ours or theirs)[0] for ours, theirs in pairs if ours != theirs)
+    raise ValueError(
+        f"The weights {name!r} differ between rank 0 and rank {other} of the group, so averaging "
+        "their gradients would train different models. If they are replicas, build the model "
+        "before seeding per rank, or use parallelize. If they are pipeline stages, pass the ranks "
+        "that hold the same stage, as in group=mesh['dp'].get_group()."
+    )
 
 
 def _split_parameter(model: nn.Module, layout: Layout, ranks: set[int]) -> str:
@@ -109,13 +99,14 @@ def _fsdp_is_narrower(layout: Layout, size: int) -> bool:
     )
 
 
-def _checksum(parameters: Iterable[nn.Parameter]) -> int:
-    """Sample the weights. Frozen ones are not averaged, and may differ on purpose."""
-    samples = [
-        as_bytes(shard_of(parameter, parameter).flatten()[:_SAMPLE]).cpu()
-        for parameter in parameters
-        if (type(parameter) is nn.Parameter or is_sharded(parameter))
+def _checksums(model: nn.Module, layout: Layout) -> dict[str, int]:
+    """Add up each parameter's bits. Frozen ones are not averaged, and may differ on purpose."""
+    replicated = set(layout.replicated)
+    return {
+        name: int(as_integers(shard_of(parameter, parameter)).sum(dtype=torch.int64))
+        for name, parameter in model.named_parameters()
+        if parameter in replicated
+        and (type(parameter) is nn.Parameter or is_sharded(parameter))
         and parameter.requires_grad
         and parameter.layout == torch.strided
-    ]
-    return zlib.crc32(torch.cat(samples).numpy().tobytes()) if samples else 0
+    }

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tk_dist._group import Group, all_same, check_group, gather_objects, plain_tensors, size_of
+from tk_dist._common.groups import check_group
+from tk_dist._group import Group, all_same, gather_objects, plain_tensors, size_of
 from tk_dist._meshes.dtensors import Layout, gradient_for, shard_of
-from tk_dist._meshes.replicas import check_once
+from tk_dist._meshes.replicas import check_replicas
 from tk_dist._sums.census import Census, check_same_model, describe, take_census
-from tk_dist._sums.ordered import divide, reduce_dense, sparse_mean
+from tk_dist._sums.ordered import divide, one_each, reduce_dense, sparse_mean
+from tk_dist._sums.tree import Bounds
 from tk_dist._waiting.ranks import waiting
 
 Gradients = dict[int, Tensor]  # By the parameter's position.
@@ -19,14 +21,14 @@ def mean_gradients(
     parameters: Sequence[Tensor],
     parts: Sequence[Gradients],
     census: Census,
-    count: int,
+    bounds: Bounds,
     group: Group,
 ) -> Gradients:
-    """Return the mean over all `count` leaves of each gradient that any of them has.
+    """Return the mean over all leaves of each gradient that any of them has.
 
     `parts` has the sums of this rank's subtrees. The result reuses their memory.
     """
-    dense, sparse = census.dense, census.sparse
+    dense, sparse, count = census.dense, census.sparse, bounds[-1]
     means: Gradients = {}
     for key in sorted(dense):
         for part in parts:
@@ -36,12 +38,12 @@ def mean_gradients(
         if key not in means:
             means[key] = torch.empty_like(parameters[key], dtype=dense[key])
     if size_of(group) > 1:
-        reduce_dense(means, parts, count, group, divisor=count)
+        reduce_dense(means, parts, bounds, group, divisor=count)
     else:
         for total in means.values():
             divide(total, count, out=total)
     for key in sorted(sparse):
-        means[key] = sparse_mean([part.get(key) for part in parts], count, group).to(sparse[key])
+        means[key] = sparse_mean([part.get(key) for part in parts], bounds, group).to(sparse[key])
     return means
 
 
@@ -57,8 +59,7 @@ def average_gradients(model: nn.Module, *, group: Group = None) -> None:
     shard is averaged with the same shard on the others.
     """
     check_group(group)
-    size = size_of(group)
-    if size == 1:
+    if size_of(group) == 1:
         return
     layout = Layout(model, group)
     replicated = layout.replicated
@@ -68,9 +69,8 @@ def average_gradients(model: nn.Module, *, group: Group = None) -> None:
     with waiting(call, group):
         if not all_same(description, group, call=call):
             check_same_model(gather_objects(description, group, call=call))
-        check_once(model, layout, group, call, weighted=False, stacklevel=4)
-        means = mean_gradients(
-            parameters, [own], take_census(parameters, [own], group), size, group
-        )
+        check_replicas(model, layout, group, call, weighted=False)
+        census = take_census(parameters, [own], group)
+        means = mean_gradients(parameters, [own], census, one_each(group), group)
     for key, mean in means.items():
         replicated[key].grad = gradient_for(replicated[key], mean)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tk_dist._group import Group, as_bytes, gather_objects, rank_in, size_of, wire_device
 from tk_dist._sums.schedule import Term, owned, rounds
-from tk_dist._sums.tree import Fold, subtrees_by_rank
+from tk_dist._sums.tree import Bounds, Fold, subtrees_by_rank
 from tk_dist._waiting.blocking import disconnect, wait_for_messages
 
 Key = TypeVar("Key", bound=Hashable)
@@ -28,6 +28,11 @@ _PIECE_BYTES = 2**25  # Exchanged at once. Bounds the scratch memory, and fits o
 
 class Combine(Protocol):
     def __call__(self, left: Tensor, right: Tensor, /, *, out: Tensor) -> Tensor: ...
+
+
+def one_each(group: Group) -> Bounds:
+    """Return the bounds of a sum in which each rank has one leaf."""
+    return range(size_of(group) + 1)
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -84,14 +89,14 @@ def _exchange(gives: Messages, gets: Messages, group: Group, tag: int) -> None:
 
 def reduce_flat(
     parts: Sequence[Tensor],
-    count: int,
+    bounds: Bounds,
     group: Group = None,
     *,
     divisor: int = 1,
     combine: Combine = torch.add,
     channel: int = 0,
 ) -> Tensor:
-    """Reduce the `count` leaves of all ranks into `parts[0]`, and return that.
+    """Reduce the leaves of all ranks into `parts[0]`, and return that.
 
     `parts` has one flat tensor for each of this rank's subtrees, on a device from which the group
     can send. All of them are overwritten. Under gloo, sums on different channels may run at once.
@@ -102,13 +107,13 @@ def reduce_flat(
     piece, tag = _PIECE_BYTES // result.itemsize, _TAG + channel
     for start in range(0, len(result), piece):
         pieces = [part[start : start + piece] for part in parts]
-        _reduce_scatter(pieces, count, group, divisor, combine, tag)
+        _reduce_scatter(pieces, bounds, group, divisor, combine, tag)
         _all_gather(pieces[0], group, tag)
     return result
 
 
 def _reduce_scatter(
-    parts: Sequence[Tensor], count: int, group: Group, divisor: int, combine: Combine, tag: int
+    parts: Sequence[Tensor], bounds: Bounds, group: Group, divisor: int, combine: Combine, tag: int
 ) -> None:
     """Leave in `parts[0]` the result for the elements that this rank owns."""
     rank, size, length = rank_in(group), size_of(group), len(parts[0])
@@ -119,7 +124,7 @@ def _reduce_scatter(
     def place(term: Term) -> Tensor:
         return (parts if term.untouched else sums)[term.part][term.start : term.stop]
 
-    for sends, additions in rounds(count, size, rank, length):
+    for sends, additions in rounds(bounds, rank, length):
         received = {
             term: (parts if term.untouched else sums)[0].new_empty(term.stop - term.start)
             for pair in additions
@@ -139,8 +144,8 @@ def _reduce_scatter(
 
 def _all_gather(flat: Tensor, group: Group, tag: int) -> None:
     """Give every rank the elements that each owns, by the messages of a sum in reverse."""
-    rank, size = rank_in(group), size_of(group)
-    for sends, additions in reversed(rounds(size, size, rank, len(flat))):
+    rank = rank_in(group)
+    for sends, additions in reversed(rounds(one_each(group), rank, len(flat))):
         terms = [term for pair in additions for term in pair if term.peer != rank]
         gives, gets = ([(t.peer, flat[t.start : t.stop]) for t in side] for side in (terms, sends))
         _exchange(gives, gets, group, tag)
@@ -163,7 +168,7 @@ def _buckets(tensors: Mapping[Key, Tensor]) -> Iterator[list[Key]]:
 def reduce_dense(
     results: Mapping[Key, Tensor],
     parts: Sequence[Mapping[Key, Tensor]],
-    count: int,
+    bounds: Bounds,
     group: Group = None,
     *,
     divisor: int = 1,
@@ -184,22 +189,22 @@ def reduce_dense(
                     place.view(part[key].shape).copy_(part[key])
                 else:
                     place.fill_(-0.0)  # Adding +0.0 would turn a sum of -0.0 into +0.0.
-        total = reduce_flat(flats, count, group, divisor=divisor, combine=combine)
+        total = reduce_flat(flats, bounds, group, divisor=divisor, combine=combine)
         for target, place in zip(targets, total.split(lengths), strict=True):
             target.copy_(place.view(target.shape))
 
 
-def sparse_mean(parts: Sequence[Tensor | None], count: int, group: Group = None) -> Tensor:
+def sparse_mean(parts: Sequence[Tensor | None], bounds: Bounds, group: Group = None) -> Tensor:
     """Return the mean of sparse leaves. Every rank receives every part, as in stock DDP."""
     own = [None if part is None else part.coalesce() for part in parts]
-    fold = Fold(count, _add_optional)
-    subtrees = subtrees_by_rank(count, size_of(group))
+    fold = Fold(bounds[-1], _add_optional)
+    subtrees = subtrees_by_rank(bounds)
     for spans, values in zip(subtrees, gather_objects(own, group), strict=True):
         for span, value in zip(spans, values, strict=True):
             fold.push(span, None if value is None else widen(value))
     total = fold.values[0]
     assert total is not None
-    return (total / count).coalesce()
+    return (total / bounds[-1]).coalesce()
 
 
 def _add_optional(left: Tensor | None, right: Tensor | None) -> Tensor | None:

@@ -16,19 +16,20 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from tk_dist._sums.ordered import reduce_flat, sparse_mean
+from tk_dist._common.waiting import in_thread
+from tk_dist._sums.ordered import one_each, reduce_flat, sparse_mean
 from tk_dist._torch import timeout_of
-from tk_dist._waiting.blocking import in_thread, on_this_gpu
+from tk_dist._waiting.blocking import on_this_gpu
 
 _THREADS = 2  # One bucket travels while another is added, or waits for a partner.
 
 
 def _mean(gradients: Tensor, group: dist.ProcessGroup, channel: int = 0) -> Tensor:
-    size = group.size()
+    bounds = one_each(group)
     with torch.no_grad():
         if gradients.is_sparse:
-            return sparse_mean([gradients], size, group).to(gradients.dtype)
-        return reduce_flat([gradients], size, group, divisor=size, channel=channel)
+            return sparse_mean([gradients], bounds, group).to(gradients.dtype)
+        return reduce_flat([gradients], bounds, group, divisor=group.size(), channel=channel)
 
 
 class StreamLane:

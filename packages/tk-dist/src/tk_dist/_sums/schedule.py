@@ -8,12 +8,13 @@ two terms, and receives only the other.
 Nearest ranks meet first. With 8 ranks on a node, only an eighth of the bytes leave the node.
 """
 
+import bisect
 import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tk_dist._sums.tree import Span, halves
+from tk_dist._sums.tree import Bounds, Span, halves
 
 
 class Term(NamedTuple):
@@ -57,16 +58,16 @@ def owned(rank: int, ranks: range, length: int) -> Span:
 
 
 @functools.lru_cache(maxsize=1024)  # A model has a length for each bucket.
-def rounds(count: int, size: int, rank: int, length: int) -> list[Round]:
-    """Return one rank's rounds in the sum of `count` leaves of `length` elements over `size` ranks.
+def rounds(bounds: Bounds, rank: int, length: int) -> list[Round]:
+    """Return one rank's rounds in the sum of all ranks' leaves, each of `length` elements.
 
     A round is one depth of the tree, so all ranks take their messages in the same order.
     """
-    share, whole, parts = count // size, (0, length), 0
+    count, whole, parts = bounds[-1], (0, length), 0
     by_depth: dict[int, Round] = {}
 
     def holders(span: Span) -> range:
-        return range(span[0] // share, (span[1] - 1) // share + 1)
+        return range(bisect.bisect(bounds, span[0]) - 1, bisect.bisect(bounds, span[1] - 1))
 
     def visit(span: Span, depth: int) -> int:
         """Plan this rank's work for a subtree. Return the part in which its sum ends up."""

@@ -10,12 +10,14 @@ would not do: a third of it takes one more subtree each time the count is quadru
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 Span = tuple[int, int]  # The indices of a subtree, as the arguments of `range`.
+Bounds = range | tuple[int, ...]  # Where each rank's consecutive indices start, and then the count.
 
 
 @functools.lru_cache(maxsize=16)
@@ -68,9 +70,12 @@ class Fold(Generic[T]):
 
 
 @functools.lru_cache(maxsize=16)
-def subtrees_by_rank(count: int, world_size: int) -> list[list[Span]]:
-    """Return the largest subtrees within each rank's consecutive share of the indices."""
-    folds = [Fold[None](count, lambda left, right: None) for _ in range(world_size)]
-    for index in range(count):
-        folds[index * world_size // count].push((index, index + 1), None)
-    return [fold.spans for fold in folds]
+def subtrees_by_rank(bounds: Bounds) -> list[list[Span]]:
+    """Return the largest subtrees within each rank's share of the indices."""
+    subtrees = []
+    for start, stop in itertools.pairwise(bounds):
+        fold = Fold[None](bounds[-1], lambda left, right: None)
+        for index in range(start, stop):
+            fold.push((index, index + 1), None)
+        subtrees.append(fold.spans)
+    return subtrees

@@ -5,13 +5,13 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from tk_dist._common.waiting import in_thread
 from tk_dist._torch import timeout_of
 
 T = TypeVar("T")
@@ -19,25 +19,6 @@ Group = dist.ProcessGroup | None  # None is the default group.
 
 _SLICE = timedelta(seconds=0.1)
 _UNUSED_TAG = 0x746C
-
-
-def in_thread(function: Callable[[], T]) -> Future[T]:
-    """Start `function` on a thread that Python does not wait for at exit."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    try:
-        threading.Thread(target=run, name="tk-dist-call", daemon=True).start()
-    except RuntimeError as error:
-        if "interpreter shutdown" not in str(error):
-            raise
-        run()  # Some releases of Python 3.12 start no thread in an exit handler.
-    return future
 
 
 def on_this_gpu(function: Callable[[], T]) -> Callable[[], T]:

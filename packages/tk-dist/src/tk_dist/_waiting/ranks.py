@@ -1,33 +1,21 @@
-"""A wait for the other ranks, which names those that have not come.
-
-A rank that has waited for a few seconds sets its bit in the group's key-value store, and clears it
-when the wait ends. The ranks whose bit is not set are late. A healthy step never uses the store.
-"""
-
-# torch re-exports what this uses in a way that mypy does not follow.
-# mypy: disable-error-code="attr-defined, name-defined"
+"""A wait for the other ranks, which names those that have not come."""
 
 import contextlib
 import functools
 import re
 import threading
-import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
-from tk_dist._torch import store_of
-from tk_dist._waiting.blocking import Group, disconnect, in_thread, last_moment, timeout_seconds
-from tk_dist._waiting.monitor import Wait, name_ranks
-
-T = TypeVar("T")
+from tk_dist._common import waiting as waits
+from tk_dist._common.attendance import Attendance, name_ranks
+from tk_dist._common.groups import attempt_store, distributed
+from tk_dist._waiting.blocking import Group, disconnect, last_moment, timeout_seconds
 
 BACKWARD = "the gradient sums of backward()"
 
-_BITS = 62  # Ranks for each of the store's 64-bit counters.
-_STORE_SECONDS = 3.0
 # torch raises a plain RuntimeError for all of these.
 _TIMED_OUT = "Timed out waiting"
 _CONNECTION_LOST = re.compile("by (remote )?peer|Broken pipe|pair closure|Connection closed")
@@ -37,102 +25,71 @@ class RankTimeoutError(TimeoutError, RuntimeError):
     """Also a RuntimeError, which is what torch raises for a collective's timeout."""
 
 
-def ask_store(question: Callable[[], T]) -> T | None:
-    """Return None if the store does not answer soon: its host may be the rank that is stuck."""
-    with contextlib.suppress(RuntimeError, TimeoutError):
-        return in_thread(question).result(_STORE_SECONDS)
-    return None
-
-
-class _Attendance:
-    """Which ranks of a group are waiting in one call."""
-
-    def __init__(self, call: str, group: dist.ProcessGroup) -> None:
-        self._store = dist.PrefixStore(f"tk/waiting/{call}", store_of(group))
-        self._ranks, self._index = dist.get_process_group_ranks(group), group.rank()
-        self._last_report = b""
-
-    def enter(self) -> None:
-        self._store.add(str(self._index // _BITS), 1 << self._index % _BITS)
-        self._last_report = self._store.compare_set("report", "", "none")
-
-    def leave(self) -> None:
-        self._store.add(str(self._index // _BITS), -(1 << self._index % _BITS))
-
-    def absent(self) -> list[int]:
-        words = [self._store.add(str(n), 0) for n in range(-(-len(self._ranks) // _BITS))]
-        return [r for n, r in enumerate(self._ranks) if not words[n // _BITS] >> n % _BITS & 1]
-
-    def is_my_turn(self) -> bool:
-        """Claim the next report, unless another rank has reported since this one last asked."""
-        claim = f"{self._index} {time.monotonic()}"
-        self._last_report = self._store.compare_set("report", self._last_report.decode(), claim)
-        return self._last_report.decode() == claim
-
-
-class WaitForRanks(Wait):
+@contextlib.contextmanager
+def waiting(call: str, group: Group = None) -> Iterator[None]:
     """Put this around the collectives of `call`, a phrase such as "barrier()"."""
+    if not distributed() or dist.get_world_size(group) == 1:
+        yield
+        return
+    wait = _WaitForRanks(call, group)
+    try:
+        with wait.watched():
+            yield
+    except (KeyboardInterrupt, SystemExit):
+        # The ranks are now out of step, and the next collective would get this one's data. A
+        # pending one would also keep the process from exiting.
+        disconnect(group)
+        raise
+    except BaseException as error:
+        if isinstance(error, RuntimeError) and _is_transport_error(error):
+            wait.explain(error)  # This rank still counts as present, for the other ranks' errors.
+        else:
+            wait.end()
+        raise
+    wait.end()
 
-    def __init__(self, call: str, group: dist.ProcessGroup) -> None:
+
+class _WaitForRanks(waits.Wait):
+    def __init__(self, call: str, group: Group) -> None:
         super().__init__()
         self._call, self._group, self._rank = call, group, dist.get_rank()
-        self._lock = threading.Lock()
-        self._ended = False
-        self._attendance: _Attendance | None = None
+        self._lock, self._ended = threading.Lock(), False
+        self._attendance: Attendance | None = None  # Made once the wait is slow.
         self._absent: list[int] | None = None  # As last seen.
 
     @functools.cached_property
     def _timeout(self) -> float:
         return timeout_seconds(self._group)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        super().__exit__(kind, error, traceback)
-        with self._lock:
-            if self._ended:
-                return
-            self._ended = True
-        if error is not None and not isinstance(error, Exception):
-            # After Ctrl-C the ranks are out of step, and the next collective would get this one's
-            # data. A pending one would also keep the process from exiting.
-            disconnect(self._group)
-        elif isinstance(error, RuntimeError) and self._is_transport_error(error):
-            self._explain(error)  # The bit stays set, for the other ranks' errors.
-        elif self._attendance is not None:
-            ask_store(self._attendance.leave)
+    def is_slow(self) -> bool:
+        return self.seconds > min(waits.FIRST_NOTICE / 20, self._timeout / 4)
 
-    def tick(self) -> None:
+    def tick(self) -> bool:
         with contextlib.suppress(ValueError):  # Another thread has just destroyed the group.
-            if self._attendance is None and (self.is_slow() or self.seconds > self._timeout / 4):
-                with self._lock:
-                    if self._ended:
-                        return
-                    attendance = self._attendance = _Attendance(self._call, self._group)
-                ask_store(attendance.enter)
-            super().tick()
+            with self._lock:
+                if self._attendance is None and not self._ended and self.is_slow():
+                    store = functools.partial(attempt_store, f"waiting/{self._call}", self._group)
+                    ranks = dist.get_process_group_ranks(self._group or dist.group.WORLD)  # type: ignore[arg-type]
+                    self._attendance = Attendance(store, ranks, self._rank)
+                    self._attendance.enter()
+            return super().tick()
+        return False
 
-    def message(self) -> str | None:
-        if self._attendance is None:
+    def end(self) -> None:
+        with self._lock:
+            self._ended = True
+            if self._attendance is not None:
+                self._attendance.leave()
+
+    def describe(self) -> str | None:
+        if self._attendance is None or not self._attendance.is_my_turn():
             return None
-        my_turn = ask_store(self._attendance.is_my_turn)
-        absent = None if my_turn is None else self._look()
-        if my_turn is False:
-            return None
-        return (
-            f"Rank {self._rank} has waited {self.seconds:.0f} s in {self._call}. {_cause(absent)} "
-            f"The timeout is {self._timeout:g} s."
-        )
+        cause = _cause(self._look())
+        text = f"the other ranks in {self._call}. {cause} The timeout is {self._timeout:g} s"
+        return None if self._ended else text
 
-    def _look(self) -> list[int] | None:
-        absent = ask_store(self._attendance.absent) if self._attendance else None
-        if absent is not None:
-            self._absent = absent
-        return absent
-
-    @staticmethod
-    def _is_transport_error(error: RuntimeError) -> bool:
-        return _TIMED_OUT in str(error) or bool(_CONNECTION_LOST.search(str(error)))
-
-    def _explain(self, error: RuntimeError) -> None:
+    def explain(self, error: RuntimeError) -> None:
+        """Raise a timeout that names the late ranks, or add a note to a lost connection."""
         seconds = self.seconds
         self._look()
         # When one rank's time is up it closes its connections, often a moment before ours is.
@@ -148,6 +105,16 @@ class WaitForRanks(Wait):
             "Another rank has died, ended or given up: the cause is in that rank's output."
         )
 
+    def _look(self) -> list[int] | None:
+        absent = self._attendance.absent() if self._attendance else None
+        if absent is not None:
+            self._absent = absent
+        return absent
+
+
+def _is_transport_error(error: RuntimeError) -> bool:
+    return _TIMED_OUT in str(error) or bool(_CONNECTION_LOST.search(str(error)))
+
 
 def _cause(absent: list[int] | None) -> str:
     if absent is None:
@@ -160,33 +127,33 @@ def _cause(absent: list[int] | None) -> str:
     return f"Missing: {name_ranks(absent)}, which may be slow, stuck or in another call."
 
 
-class WaitOnGpu(WaitForRanks):
+class WaitOnGpu(_WaitForRanks):
     """A CUDA stream's wait for other ranks, while the host runs ahead.
 
     It ends by itself once the stream has done what was queued on it so far.
     """
 
-    def __init__(self, call: str, group: dist.ProcessGroup, stream: torch.cuda.Stream) -> None:
+    def __init__(self, call: str, group: Group, stream: torch.cuda.Stream) -> None:
         super().__init__(call, group)
         self._device, self._event = stream.device, stream.record_event()
-        self._said_last_word = False
+        self._reported_timeout = False
+        self._watch: threading.Lock | None = self.watched()
+        self._watch.acquire()
 
-    def tick(self) -> None:
-        if not self.is_slow():
-            return  # A healthy step makes no CUDA call from this thread.
-        torch.cuda.set_device(self._device)  # Or the query would make a context on GPU 0.
+    def end(self) -> None:
+        self._watch = None
+        super().end()
+
+    def tick(self) -> bool:
         with contextlib.suppress(RuntimeError, ValueError):  # The group or the GPU has failed.
+            if not self.is_slow():
+                return False  # A healthy step makes no CUDA call from this thread.
+            torch.cuda.set_device(self._device)  # Or the query would make a context on GPU 0.
             if self._event.query():
-                self.__exit__(None, None, None)
-                return
-            super().tick()
-            if not self._said_last_word and self.seconds > last_moment(self._group):
-                self._said_last_word = True
+                self.end()
+            elif not self._reported_timeout and self.seconds > last_moment(self._group):
+                self._reported_timeout = True  # NCCL is about to abort the process.
                 self.report()
-
-
-def waiting(call: str, group: Group = None) -> contextlib.AbstractContextManager[object]:
-    """Return a `WaitForRanks`, or a block that does nothing if there is no other rank."""
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
-        return WaitForRanks(call, group or dist.group.WORLD)  # type: ignore[arg-type]
-    return contextlib.nullcontext()
+            else:
+                return super().tick()
+        return False
