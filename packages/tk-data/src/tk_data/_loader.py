@@ -20,12 +20,12 @@ from tk_data._order.layout import Layout
 from tk_data._skips import Skips
 from tk_data._sources.indexed import IndexedSource
 from tk_data._sources.planner import Batches, Planner
-from tk_data._sources.source import NO_BATCH, Position, Source
+from tk_data._sources.source import NO_BATCH, Identify, Position, Source
 from tk_data._sources.streamed import ENDLESS, StreamSource, reshard_state
 from tk_data._split_models import SplitCheck
 from tk_data._workers.pool import Workers
 
-_VERSION = 2
+_VERSION = 3
 _KEYS_OF_VERSION_1 = ("seed", "epoch", "batch", "step", "dataset_length", "global_batch_size")
 _PASS_GROUP = (
     "Give the Loader the ranks that hold different data, as in group=mesh['dp'].get_group(), or "
@@ -150,6 +150,7 @@ class Loader:
         # The position after the last batch that the caller got, which is what a save records.
         self._delivered = Position(0 if seed is None else integer("seed", seed))
         self._start = self._delivered  # Where the next iteration starts.
+        self._identify: Identify = None
         self._restores = 0  # Counts those that moved the position.
         self._skips = Skips()
         self._checks = LoopChecks(self._messages, random_order)
@@ -179,6 +180,21 @@ class Loader:
         """The number of global batches delivered to the caller, over all epochs."""
         wait_for_caller()
         return self._delivered.step
+
+    @property
+    def batch(self) -> int:
+        """The batches delivered in this epoch, so `enumerate(loader, loader.batch)` resumes."""
+        return self.step - self._delivered.first_step
+
+    @property
+    def indices(self) -> list[Any] | None:
+        """The dataset indices of the batch that the loop holds, on this rank, in one list.
+
+        For a `Mix`, they are pairs of a source's name and its index. They are `None` for a
+        `Stream`, and before the first batch.
+        """
+        wait_for_caller()
+        return self._identify() if self._identify else None
 
     def __len__(self) -> int:
         """Return the number of batches that this rank gets in the whole of the current epoch."""
@@ -269,6 +285,7 @@ class Loader:
             "epoch": position.epoch,
             "batch": position.batch,
             "step": position.step,
+            "first_step": position.first_step,
             "skipped_at": position.skipped_at,
             "skips": [list(skip) for skip in self._skips.pending(position)],
             **self._source.save(position),
@@ -294,6 +311,8 @@ class Loader:
             )
         self._skips.restore(skips)
         self._checks.restored(position)
+        if position != self._delivered:
+            self._identify = None
         self._restores += position != self._delivered
         self._delivered = self._start = position
 
@@ -339,12 +358,14 @@ class Loader:
                         self._checks.first_batch()
                         self._split.look()
                     while version == (self._restores, self._skips.changes):
-                        batch, after = next(batches)
+                        batch, (after, identify) = next(batches)
                         if batch is NO_BATCH:
                             break
                         here = after
                         again = here if keep_position else start
-                        on_delivery(functools.partial(self._deliver, here, again, version))
+                        on_delivery(
+                            functools.partial(self._deliver, here, again, version, identify)
+                        )
                         yield batch
                         del batch  # Frees its shared memory for the batch that is ordered next.
                 except GeneratorExit:
@@ -373,7 +394,9 @@ class Loader:
                 return step, count
         return 0, 0
 
-    def _deliver(self, position: Position, start: Position, version: tuple[int, int]) -> None:
+    def _deliver(
+        self, position: Position, start: Position, version: tuple[int, int], identify: Identify
+    ) -> None:
         """Adopt the position of a batch that the caller gets. `prefetch` may have read it early."""
         restores, skip_changes = version
         if restores != self._restores:
@@ -387,12 +410,12 @@ class Loader:
                 "prefetch had already read the batches that the loader is to skip; "
                 "call prefetch again."
             )
-        self._delivered, self._start = position, start
+        self._delivered, self._start, self._identify = position, start, identify
 
 
 def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:
     """Return the position in a state, less the source's part, and the skips still to come."""
-    if state.get("version", _VERSION) not in (1, _VERSION):
+    if state.get("version", _VERSION) not in (1, 2, _VERSION):
         raise ValueError(
             f"This Loader state has version {state['version']}, but this release of tk-data "
             f"reads versions 1 to {_VERSION}; use the release that saved it."
@@ -405,4 +428,5 @@ def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:
         (integer("A skip's step", at_step, 0), integer("A skip's count", count, 0))
         for at_step, count in state.get("skips", [])
     ]
-    return Position(integer("seed", state["seed"]), epoch, batch, step, skipped_at), skips
+    first = min(step, integer("first_step", state.get("first_step", max(0, step - batch)), 0))
+    return Position(integer("seed", state["seed"]), epoch, batch, step, skipped_at, first), skips

@@ -51,8 +51,18 @@ class Mix(MixedDataset):
         return self._length
 
     def __getitem__(self, index: int) -> Any:
+        source, index = self._locate(index)
+        return self._joined.datasets[source][index]
+
+    def _locate(self, index: int) -> tuple[int, int]:
         [source], [draw] = self._turns.at(np.array([place_of(index, self._length)]))
-        return self._joined.datasets[source][int(draw) % self._ingredients[source].length]
+        return source, int(draw) % self._ingredients[source].length
+
+    def _identify(self, index: int) -> Any:
+        if not self._is_plain:
+            return index
+        source, index = self._locate(index)
+        return self._ingredients[source].name, index
 
     @property
     def _is_plain(self) -> bool:
@@ -71,10 +81,10 @@ class _Joined(ConcatDataset[Any], StoredDataset):
         horizons = (m._horizon / max(s.weight, 0.01) for m, s in stored if s.weight)
         self._horizon = math.ceil(min(filter(None, horizons), default=0))
 
-    def _name(self, index: int) -> str:
+    def _identify(self, index: int) -> tuple[str, int]:
         number = bisect.bisect_right(self.cumulative_sizes, index)
         source = self._ingredients[number]
-        return f"{source.name}[{index - self.cumulative_sizes[number] + source.length}]"
+        return source.name, index - self.cumulative_sizes[number] + source.length
 
     def _check(self) -> None:
         for dataset, source in zip(self.datasets, self._ingredients, strict=True):

@@ -102,7 +102,8 @@ class Reader:
         return samples
 
     def _name(self, index: int) -> str:
-        return self.dataset._name(index) if isinstance(self.dataset, StoredDataset) else str(index)
+        found = self.dataset._identify(index) if isinstance(self.dataset, StoredDataset) else index
+        return "{}[{}]".format(*found) if isinstance(found, tuple) else str(found)
 
     def _name_samples(self, indices: Indices) -> str:
         names = ", ".join(map(self._name, indices[:256].tolist()))

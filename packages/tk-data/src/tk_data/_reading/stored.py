@@ -23,12 +23,14 @@ class StoredDataset(Dataset[Any]):
     _blocks: Blocks | None = None  # With these, `shuffle=True` shuffles by blocks.
     _horizon = 0  # How many samples of the order, over all ranks, it is worth looking ahead.
     _prefetches = False  # Has a use for `_prefetch`.
+    _gives_rows = False  # Its samples are a table's rows, which no code of the user's has touched.
 
     def _prefetch(self, indices: Indices) -> None:
         """Start to fetch samples that this very process is about to read."""
 
-    def _name(self, index: int) -> str:
-        return str(index)
+    def _identify(self, index: int) -> Any:
+        """Return what `Loader.indices` shows for a sample."""
+        return index
 
     def _check(self) -> None:
         """Raise if an iteration cannot start."""
@@ -50,6 +52,9 @@ class FileDataset(StoredDataset):
     _urls: Sequence[str]
     _checksums: str  # Of the contents of each of `_urls`, in 8 hex digits.
     _arguments = ""  # Those that decide how the files are cut into samples.
+
+    def _check_unchanged(self) -> None:
+        """Raise if a file has changed since it was opened. This is called before each save."""
 
 
 class MixedDataset(StoredDataset):

@@ -18,6 +18,8 @@ class Contents:
         self._members: list[FileDataset] = [found.value for found in search.found]
 
     def save(self) -> dict[str, Any]:
+        for member in self._members:
+            member._check_unchanged()
         checksums = "".join(member._checksums for member in self._members)
         arguments = "; ".join(member._arguments for member in self._members if member._arguments)
         entries = {"files": checksums, "file_arguments": arguments}

@@ -1,6 +1,7 @@
 """The source for map-style datasets, whose samples are read by index."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -11,6 +12,7 @@ from tk_data._base.messages import Messages
 from tk_data._base.search import LONGEST
 from tk_data._order.plan import Plan
 from tk_data._reading.reader import Reader
+from tk_data._reading.stored import StoredDataset
 from tk_data._sources.contents import Contents
 from tk_data._sources.planner import Planner
 from tk_data._sources.source import NO_BATCH, Items, Position
@@ -58,16 +60,17 @@ class IndexedSource:
 
         def before(batch: int, iterating: bool = True) -> Position:
             step, detail = start.step + batch - start.batch, _detail(plan, batch, iterating)
-            return Position(start.seed, start.epoch, batch, step, start.skipped_at, detail)
+            return start._replace(batch=batch, step=step, detail=detail)
 
         def items(shares: Iterator[Any]) -> Items:
             for number in filter(plan.has_share, numbers):
-                yield next(shares), before(number + 1)
+                identify = functools.partial(_identify, dataset, plan, number)
+                yield next(shares), (before(number + 1), identify)
             if stop >= plan.count:
-                yield NO_BATCH, before(stop).next_epoch()
+                yield NO_BATCH, (before(stop).next_epoch(), None)
             else:
                 past = last_step is not None and start.step > last_step
-                yield NO_BATCH, start if past else before(stop, iterating=False)
+                yield NO_BATCH, (start if past else before(stop, iterating=False), None)
 
         with self._shares(dataset, plan, numbers) as shares:
             yield items(shares)
@@ -259,6 +262,11 @@ class IndexedSource:
             )
         batches = filter(plan.has_share, numbers)
         return self._workers.read(reader, batches) if self._workers else reader.read_here(batches)
+
+
+def _identify(dataset: Any, plan: Plan, batch: int) -> list[Any]:
+    indices = [index for piece in plan.share(batch) for index in piece.indices.tolist()]
+    return list(map(dataset._identify, indices)) if isinstance(dataset, StoredDataset) else indices
 
 
 def _detail(plan: Plan, batch: int, iterating: bool) -> _Detail | None:

@@ -1,6 +1,6 @@
 """What a `Loader` needs from a source of batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -15,13 +15,16 @@ class Position(NamedTuple):
     batch: int = 0  # Delivered or skipped in this epoch.
     step: int = 0  # Delivered over all epochs.
     skipped_at: int = -1  # The last step at which batches were skipped.
+    first_step: int = 0  # The step at which this epoch began.
     detail: Any = None  # Whatever else the source needs to go on from here.
 
     def next_epoch(self) -> "Position":
-        return self._replace(epoch=self.epoch + 1, batch=0, detail=None)
+        return self._replace(epoch=self.epoch + 1, batch=0, first_step=self.step, detail=None)
 
 
-Items = Iterator[tuple[Any, Position]]
+# Lists a batch's indices. It is seldom called, so the work is put off until then.
+Identify = Callable[[], list[Any]] | None
+Items = Iterator[tuple[Any, tuple[Position, Identify]]]
 
 
 class Source(Protocol):
@@ -35,8 +38,8 @@ class Source(Protocol):
     def read(self, start: Position, last_step: int | None) -> AbstractContextManager[Items]:
         """Start reading, up to the epoch's end or `last_step`, whichever comes first.
 
-        Each item is a batch for this rank, and the position after it. The last item is `NO_BATCH`
-        and the position where reading ended, which is in the next epoch if this one is used up.
+        Each item is a batch for this rank, with the position after it and its indices. The last is
+        `NO_BATCH`, with the position where reading ended: in the next epoch if this one is used up.
         """
 
     def skip(self, position: Position, count: int) -> Position:

@@ -73,7 +73,7 @@ class StreamSource:
         parts, _ = start.detail or self._first
         stop = math.inf if last_step is None else start.batch + last_step - start.step
         if stop <= start.batch:
-            yield iter([(NO_BATCH, start)])
+            yield iter([(NO_BATCH, (start, None))])
             return
 
         is_sound = True  # No read was cut short, which would leave the lanes at unknown places.
@@ -88,8 +88,8 @@ class StreamSource:
                 self._report(flow)
                 step, detail = position.step + 1, _Detail(parts, flow.marks)
                 position = position._replace(batch=batch + 1, step=step, detail=detail)
-                yield shares.pop(), position
-            yield NO_BATCH, position
+                yield shares.pop(), (position, None)
+            yield NO_BATCH, (position, None)
 
         flow, keep = self._flow(start), False
         try:
