@@ -14,7 +14,7 @@ from tk_data._order.blocks import Blocks, Laned, permuted
 
 
 def order(counts, lanes, window, period, seed=0, epoch=0):
-    laned = Laned(Blocks(np.array(counts), lanes, window), period, seed, epoch)
+    laned = Laned(Blocks(np.array(counts), None, lanes, window, 1), period, seed, epoch)
     return laned.at(0, sum(counts))[0]
 
 
@@ -26,7 +26,9 @@ def test_any_layout_gives_each_sample_once_and_any_part_alone():
         whole = order(counts, lanes, window, period, seed)
         assert sorted(whole) == list(range(sum(counts)))
         first, last = sorted(rng.randint(0, sum(counts)) for _ in range(2))
-        alone = Laned(Blocks(np.array(counts), lanes, window), period, seed, 0).at(first, last)[0]
+        alone = Laned(Blocks(np.array(counts), None, lanes, window, 1), period, seed, 0).at(
+            first, last
+        )[0]
         assert alone.tolist() == whole[first:last].tolist()
 
 

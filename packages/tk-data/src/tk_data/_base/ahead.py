@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tk_data._base.waiting import POLL_SECONDS, Wait
+from tk_data._common.waiting import POLL, Wait
 
 Action = Callable[[], None]
 
@@ -58,7 +58,7 @@ class Channel:
         wait = Wait(describe_wait)
         while True:
             try:
-                message = self._to_caller.get(timeout=POLL_SECONDS)
+                message = self._to_caller.get(timeout=POLL)
             except queue.Empty:
                 stop_if_abandoned()
                 wait.tick()
@@ -114,6 +114,12 @@ def stop_if_abandoned() -> None:
     """Under a `prefetch` that has been closed, raise `Abandoned`."""
     if (channel := _channel()) and channel._closed:
         raise Abandoned
+
+
+def join(thread: threading.Thread, seconds: float) -> None:
+    # The garbage collector may call this in any thread, and Ctrl-C before the thread has started.
+    if thread.is_alive() and thread is not threading.current_thread():
+        thread.join(seconds)
 
 
 def on_delivery(action: Action) -> None:

@@ -1,9 +1,11 @@
-"""What `default_collate` does, but into given memory, such as a worker's slot."""
+"""Makes batches: of a table's rows by its types, and of all else as `default_collate` does."""
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
@@ -14,6 +16,45 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 _KIND = operator.attrgetter("dtype", "requires_grad")
 # From this size on, copying a tensor while it is in the cache saves more than the call costs.
 _EAGER_BYTES = 64 * 1024
+# For a column whose file states no type, as in JSON.
+_INFERRED = {
+    frozenset([bool]): "bool",
+    frozenset([int]): "int64",
+    frozenset([float]): "float64",
+    frozenset([int, float]): "float64",
+}
+
+
+def merge_types(tables: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Return a NumPy type that holds each column's numbers in all tables, or else ""."""
+    merged: dict[str, str] = {}
+    for name, dtype in itertools.chain.from_iterable(table.items() for table in tables):
+        if (other := merged.setdefault(name, dtype)) != dtype:
+            # "int" and "uint" differ here too, since only floats hold both int64 and uint64.
+            merged[name] = np.promote_types(dtype, other).name if dtype[:1] == other[:1] else ""
+    return merged
+
+
+def collate_rows(rows: Sequence[Mapping[str, Any]], types: Mapping[str, str]) -> dict[str, Any]:
+    """Return each column of any row, with an item for each row: a tensor, or else a list."""
+    names = dict.fromkeys(itertools.chain.from_iterable(rows))
+    return {name: _column([row.get(name) for row in rows], types.get(name)) for name in names}
+
+
+def _column(values: list[Any], dtype: str | None) -> Any:
+    shape, flat = [len(values)], values
+    while (kinds := frozenset(map(type, flat))) == {list} and _alike(len, flat):
+        shape.append(len(flat[0]))
+        flat = list(itertools.chain.from_iterable(flat))
+    # NumPy would turn None into NaN, and "1" into 1. Older pyarrows give NumPy's float16.
+    if not (kinds in _INFERRED or (dtype and kinds <= {np.float16})):
+        return values
+    if len(kinds) > 1 and any(type(value) is int and abs(value) > 2**53 for value in flat):
+        return values  # A float would round it.
+    try:
+        return torch.from_numpy(np.array(flat, dtype or _INFERRED[kinds]).reshape(shape))
+    except (OverflowError, ValueError):  # Too large for int64, or nested too deeply.
+        return values
 
 
 def allocate_private(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -36,7 +77,7 @@ def stock_stacking() -> bool:
 
 
 class Collator:
-    """Collates one list of `count` samples.
+    """Collates one list of `count` samples into given memory, such as a worker's slot.
 
     Tensors come out contiguous, with and without workers. A bare `torch.stack` may choose
     channels-last, and a convolution's bits depend on that.
@@ -69,7 +110,7 @@ class Collator:
     def collate(self, samples: Any) -> Any:
         if not stock_stacking():
             return default_collate(samples)
-        functions = {**default_collate_fn_map, torch.Tensor: self._stack}
+        functions = {**default_collate_fn_map, torch.Tensor: self._stack, np.ndarray: _stack_arrays}
         return collate(samples, collate_fn_map=functions)
 
     def _stack(self, batch: Sequence[torch.Tensor], **_: Any) -> Any:
@@ -81,6 +122,13 @@ class Collator:
             out = self._allocate((len(batch), *first.shape), first.dtype)
             return torch.stack(tuple(batch), out=out)
         return collate_tensor_fn(batch)
+
+
+def _stack_arrays(batch: Sequence[Any], **options: Any) -> Any:
+    """torch refuses arrays in the other byte order, such as those of FITS and of MNIST's files."""
+    if not batch[0].dtype.isnative:
+        batch = [array.astype(array.dtype.newbyteorder("=")) for array in batch]
+    return default_collate_fn_map[np.ndarray](batch, **options)
 
 
 def _fields_of(sample: Any) -> dict[Any, Any]:

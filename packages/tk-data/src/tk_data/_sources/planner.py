@@ -110,7 +110,7 @@ class Planner:
             order = Listed(*weighted(self._cumulative, seed, epoch))
         elif self.mix is not None:
             order = self.mixture.order(seed if self.shuffle else None, epoch)
-        elif (blocks := self.lanes.blocks) and blocks.counts.sum() == length:
+        elif (blocks := self.lanes.blocks) and blocks.lanes and blocks.counts.sum() == length:
             order = Laned(blocks, self.lanes.period(seed, epoch), seed, epoch)
         else:
             order = Shuffled(length, seed, epoch) if self.shuffle else Sequential()
@@ -127,8 +127,7 @@ class Planner:
             again = _checksum(*_call(batches, seed, epoch, length))
         if again != checksum:
             paths = ", ".join(f"`{path.decode()}`" for path, _ in generators.members.values())
-            self._messages.warn(
-                "batches",
+            self._messages.log(
                 f"`batches` returned other lists when it was called again for epoch {epoch}, so "
                 f"a resumed run would get other batches. It holds a random generator: {paths}. "
                 "Seed that from the function's seed and epoch, or use the global generators.",

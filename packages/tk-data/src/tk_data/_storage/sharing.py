@@ -15,10 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from tk_data._base.waiting import Wait
+from tk_data._common.groups import attempt_store
+from tk_data._common.waiting import Wait
 from tk_data._storage.cache import BusyError, Cache, Writer, entry_name
 from tk_data._storage.store import File
-from tk_data._torch import default_store
 
 Tick = Callable[[int], None]  # Takes the bytes of the file that have been read.
 
@@ -119,7 +119,8 @@ class _Board:
         if dist.is_available() and dist.is_initialized() and not is_worker:
             self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
             if self.world_size > 1:
-                self._store = dist.PrefixStore("tk-data/index", default_store())  # type: ignore[attr-defined]
+                with contextlib.suppress(dist.DistError):
+                    self._store = attempt_store("index")
 
     def offer(self, cached: dict[str, bytes]) -> None:
         """Post what this rank had in its cache, unless another with the same does."""

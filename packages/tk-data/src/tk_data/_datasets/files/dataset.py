@@ -82,7 +82,7 @@ class Files(FileDataset):
         size = sum(size * size for size in sizes) // max(sum(sizes), 1) + 1
         lanes = min(_MOST_LANES, 2 ** max(0, (_LANES_BYTES // size).bit_length() - 1))
         window = min(_LONGEST_WINDOW, max(1, _WINDOWS_BYTES // (lanes * size)))
-        self._blocks = Blocks(catalog.counts, lanes, window)
+        self._blocks = Blocks(catalog.counts, catalog.sizes).as_released()
         working_set = lanes * window * int(catalog.counts.sum()) // max(len(sizes), 1)
         self._horizon = working_set // 4 + 1
         threads = _LOCAL_THREADS

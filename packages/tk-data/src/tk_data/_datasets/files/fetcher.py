@@ -6,7 +6,8 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
-from tk_data._base.waiting import POLL_SECONDS, join
+from tk_data._base.ahead import join
+from tk_data._common.waiting import POLL
 from tk_data._datasets.files.shelf import Shelf
 from tk_data._storage.cache import BusyError
 
@@ -48,7 +49,7 @@ class Fetcher:
         self._queued.pop(number, None)
         self._errors.pop(number, None)  # An old error may have passed.
         if held := self._active.get(number):
-            while self._active.get(number) is held and not held.acquire(timeout=POLL_SECONDS):
+            while self._active.get(number) is held and not held.acquire(timeout=POLL):
                 pass
             if error := self._errors.pop(number, None):
                 raise error

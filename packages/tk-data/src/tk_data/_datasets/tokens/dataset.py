@@ -118,7 +118,7 @@ def _report(headers: dict[File, Header]) -> None:
     for file, header in headers.items():
         if header.doubt:
             name = np.dtype(header.dtype).name
-            messages.warn("dtype", f"Check dtype={name!r}: in {file.url}, {header.doubt}.")
+            messages.log(f"Check dtype={name!r}: in {file.url}, {header.doubt}.")
     copies = describe_copies(
         (f.url, (h.tokens, h.checksum)) for f, h in headers.items() if h.tokens
     )
