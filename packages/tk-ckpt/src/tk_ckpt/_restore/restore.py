@@ -16,9 +16,16 @@ from tk_ckpt._restore.search import Request, Restored, Search, chosen_manifest
 from tk_ckpt._restore.sources import CheckpointSource, Source, TorchFileSource
 from tk_ckpt._restore.stages import keys_of_all_stages
 from tk_ckpt._state.baseline import Baseline
+from tk_ckpt._state.capture import _BASELINE
 from tk_ckpt._storage import open_folder
 
 logger = logging.getLogger("tk.ckpt")
+
+
+def restore(state: Mapping[str, Any], request: Request, ranks: Ranks) -> Restored | None:
+    """Load the newest sound source into `state`. All ranks must call it."""
+    _BASELINE.record(state)
+    return Restore(state, request, ranks, _BASELINE).run()
 
 
 class Restore:
@@ -50,7 +57,6 @@ class Restore:
             raise
         with deferring_ctrl_c():  # All of the state changes, or none.
             self._plan.load_the_rest()
-        logger.info("Restored step %d from %s.", source.step, source.path)
         if self._reader is None:
             return Restored(source.step, source.path, None, None)
         manifest = self._reader.manifest

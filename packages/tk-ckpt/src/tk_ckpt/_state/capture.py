@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from tk_ckpt._base.tensors import describe
 from tk_ckpt._base.tree import Place, blaming, label, listing, map_leaves
 from tk_ckpt._common.generators import is_generator
+from tk_ckpt._format.precision import precision_note
 from tk_ckpt._format.values import Encoder, Share
 from tk_ckpt._state import attributes, metrics, optimizers, zero
 from tk_ckpt._state.baseline import Baseline, walk
@@ -35,13 +36,24 @@ def check_names(state: Mapping[str, Any]) -> None:
             raise TypeError(f"The names in state must be strings, and {name!r} is not.")
 
 
-def capture(state: Mapping[str, Any], baseline: Baseline | None = None) -> Capture:
+_BASELINE = Baseline({})
+
+
+def track(state: Mapping[str, Any]) -> None:
+    """Check the names in `state`, and note its objects as the script has set them up."""
+    check_names(state)
+    _BASELINE.record(state, before_training=False)
+
+
+def capture(
+    state: Mapping[str, Any], baseline: Baseline | None = None, *, leaving: bool = False
+) -> Capture:
     """Describe each entry of `state`. Raises TypeError, by name, for what cannot be saved.
 
     `baseline` is the run's. Without it, all of an object's attributes that may be state count.
     """
     check_names(state)
-    capturing = _Capturing(state, baseline := baseline or Baseline({}))
+    capturing = _Capturing(state, baseline := baseline or _BASELINE)
     entries = {name: capturing.entry(name, value) for name, value in state.items()}
     warnings = [text for place, text in capturing.left_out.items() if place not in baseline.told]
     baseline.told.update(capturing.left_out)
@@ -114,6 +126,8 @@ class _Capturing:
 
     def _note(self, place: Place, obj: Any, state: Any) -> dict[str, Any]:
         note = {"class": zero.class_name(obj), **self._baseline.changes(obj)}
+        if isinstance(obj, torch.nn.Module):
+            note |= precision_note(obj)
         if isinstance(obj, Optimizer):
             note["names"] = [self._names.get(id(p)) for p in optimizers.parameters(obj)]
         if hidden := self.hidden_state(place, obj, state):

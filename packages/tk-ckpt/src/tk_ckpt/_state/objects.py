@@ -30,6 +30,11 @@ def state_of(obj: Any) -> Any:
     return zero.state_dict(obj) if zero.is_zero(obj) else obj.state_dict()
 
 
+def stateful_objects(state: Any) -> list[tuple[Place, Any]]:
+    """Return the objects in `state` that have a state dict, with their places."""
+    return [pair for pair in unmarked_leaves(dict(state), ()) if is_stateful(pair[1])]
+
+
 def unmarked_leaves(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
     """Yield the `leaves` of a value, and those inside each `PerRank`."""
     for at, leaf in leaves(value, place):
