@@ -21,6 +21,7 @@ MANIFEST = "manifest.json"
 VERSION = 3
 MAX_BYTES = 512 << 20
 DATA_FILE = re.compile(r"rank-[0-9]{5,9}-([0-9]{1,9})\.safetensors")
+IMPLICIT = "__implicit__"  # The entry for what is saved without being listed.
 ABSENT = object()  # The value of an entry on a rank whose state lacked it.
 
 _SEAL = b'{"checksum": "%s",\n'
@@ -31,6 +32,7 @@ _VERSIONS = range(1, VERSION + 1)
 _NOTE_TYPES = {
     **{"class": str, "attributes": dict, "in_place": bool, "first_rates": list},
     **{"names": list, "added_groups": int, "requires_grad": dict},
+    **{"late": bool, "options": list, "settings": dict},
 }
 # What Python raises on JSON of the wrong form. RuntimeError covers RecursionError.
 _MALFORMED = (
@@ -154,12 +156,18 @@ class Manifest:
                 require(DATA_FILE.fullmatch(name), f"{name!r:.80} is not a data file's name")
                 counts([file["size"], file["header_size"]])
                 require(isinstance(file["header_checksum"], str), "a checksum is not text")
-            self.entries: dict[str, Any] = fields["entries"]
-            for entry in self.entries.values():
+            self._entries: dict[str, Any] = fields["entries"]
+            for entry in self._entries.values():
                 require(isinstance(entry["per_rank"], bool), "per_rank is not a boolean")
                 self._check_ranks(entry["values"])
+            self.entries = {name: one for name, one in self._entries.items() if name != IMPLICIT}
             self._unparsed: dict[str, Any] = dict(fields["tensors"].items())
             self._grids = fields.get("grids")
+            # Both are None before version 3.
+            self.non_finite: list[str] | None = fields.get("non_finite")
+            require(all(type(name) is str for name in self.non_finite or ()), "a name is not text")
+            self.kept: dict[str, list[int]] | None = fields.get("kept")
+            counts([step for steps in (self.kept or {}).values() for step in steps])
         self._records: dict[str, list[Any]] = {}  # An item is JSON until it is first needed.
         if not lazy:
             self.tensors  # noqa: B018 (It checks them.)
@@ -186,11 +194,11 @@ class Manifest:
         return len(self._records[name]) > 1
 
     def has(self, entry: str, rank: int) -> bool:
-        return _of_rank(self.entries[entry]["values"], rank) is not None
+        return self._saved(entry, rank) is not None
 
     def value(self, entry: str, rank: int) -> Any:
         """Return a fresh copy of what `rank` saved for an entry, with its tensors unread."""
-        values = self.entries[entry]["values"]
+        values = self._entries[entry]["values"]
 
         def join(number: int, ranks: list[int] | None) -> dict[Any, Any]:
             whole = {}
@@ -206,27 +214,29 @@ class Manifest:
     def notes(self, entry: str, rank: int) -> dict[str, dict[str, Any]]:
         """Return what `rank` saved beside the state dicts in an entry, by the objects' places."""
         with self._parsing():
-            saved = _of_rank(self.entries[entry]["values"], rank) or {}
-            notes = saved.get("notes", {}).items()
+            notes = (self._saved(entry, rank) or {}).get("notes", {}).items()
             return {place: _checked_note(self._decode(note, rank)) for place, note in notes}
 
     def parameters(self, entry: str, rank: int, place: str) -> list[Record] | None:
         """Describe the parameters of the optimizer at `place`, if one was saved there."""
         with self._parsing():
-            saved = _of_rank(self.entries[entry]["values"], rank).get("parameters", {}).get(place)
+            saved = self._saved(entry, rank).get("parameters", {}).get(place)
             return None if saved is None else [parse_facts(item) for item in saved]
 
     def varies(self, entry: str) -> bool:
         """Tell whether `value` differs by rank. The notes do not count."""
         if self.world_size == 1:
             return False
-        values = self.entries[entry]["values"]
+        values = self._entries[entry]["values"]
         with self._parsing():
             if len(values) > 1 and len({v and json.dumps(v["data"]) for v in values}) > 1:
                 return True
             unshared = self._decode(values[0]["data"], 0, lambda number, ranks: {})
         found = (leaf for _, leaf in leaves(unshared) if isinstance(leaf, Stored))
         return any(self.tensor_varies(leaf.name) for leaf in found)
+
+    def _saved(self, entry: str, rank: int) -> Any:
+        return _of_rank(self._entries[entry]["values"], rank) if entry in self._entries else None
 
     def _decode(self, node: Any, rank: int, join: Join | None = None) -> Any:
         def find(name: str) -> Stored:
