@@ -57,7 +57,9 @@ def checkpoint():
         return {name: entry.state_dict() for name, entry in state.items()}
 
     def save_with_dcp():
-        started = dcp.async_save(plain(), checkpoint_id=root / "dcp", async_stager=stager)
+        if torch.__version__ < "2.14":  # In 2.11 a stager serves only one save.
+            stagers.append(DefaultStager(StagingOptions()))
+        started = dcp.async_save(plain(), checkpoint_id=root / "dcp", async_stager=stagers[-1])
         staging.append(started.staging_completion)
         writing.append(started.upload_completion)
 
@@ -70,7 +72,7 @@ def checkpoint():
     moments = [tensor for entry in optimizer.state.values() for tensor in entry.values()]
     sources = [*model.state_dict().values(), *moments]
     pinned = [torch.empty_like(source, device="cpu", pin_memory=True) for source in sources]
-    stager, steps = DefaultStager(StagingOptions()), iter(range(1, 99))
+    stagers, steps = [DefaultStager(StagingOptions())], iter(range(1, 99))
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         with tk.Checkpointer(root / "tk", state, keep=1) as checkpoints:
@@ -84,7 +86,8 @@ def checkpoint():
             runs = {name: lambda save=save: train(save) for name, save in saves.items()}
             seconds = measure(runs, rounds=min(ROUNDS, 3), setup=finish_writing)
             finish_writing()
-    stager.close()
+    for stager in stagers:
+        stager.close()
     base = seconds.pop("no checkpoint")
     lost = {name: value - base for name, value in seconds.items()}
     peer = min("torch.save", "DCP async_save with its stager", key=lost.get)
