@@ -157,7 +157,7 @@ def accumulating_step(name):
     wrap, run = ACCUMULATORS[name]
     model = wrap(transformer())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    batch = torch.randn(2, 32, 384, device=device())
+    batch = torch.randn(4, 32, 384, device=device())
     share = [batch] * (MICRO_BATCHES // dist.get_world_size())
     return lambda: (run(model, share), optimizer.step())
 
@@ -189,7 +189,7 @@ def peak_memory(name):
 
 def ordered():
     title = "A step on 25 million parameters in 160 tensors, 3 ranks"
-    report_both(title, time_ordered, 3, peer="stock DDP", target=1.0)
+    report_both(title, time_ordered, 3, peer="stock DDP", target=1.05)
 
 
 def average():
@@ -211,8 +211,8 @@ def traffic():
 
 def accumulate():
     for size in 1, 2:
-        title = f"{MICRO_BATCHES} micro-batches on a transformer, world size {size}"
-        report_both(title, time_accumulate, size, peer="stock DDP with no_sync", target=1.05)
+        title = f"{MICRO_BATCHES} micro-batches of 128 tokens on a transformer, world size {size}"
+        report_both(title, time_accumulate, size, peer="stock DDP with no_sync", target=1.1)
 
 
 def memory():

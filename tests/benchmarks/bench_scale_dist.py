@@ -18,7 +18,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tk_dist
-from tk_dist._sums.ordered import reduce_flat
+from tk_dist._sums.workspace import Workspace
 
 TENSORS = 291  # As in a Llama of 32 layers.
 BUCKET = 2**15  # Elements: enough for each rank to own some.
@@ -59,11 +59,15 @@ def cpu_ms(function, calls):
 
 def measure_rank():
     size, bucket = dist.get_world_size(), torch.zeros(BUCKET)
+    workspace = Workspace(None)
     model = nn.ParameterList(torch.zeros(BUCKET // TENSORS) for _ in range(TENSORS))
     model.register_buffer("mean", torch.zeros(8))
 
     def ordered_sum():
-        reduce_flat([bucket], range(size + 1), divisor=size)
+        workspace.reduce([bucket], range(size + 1), divisor=size)
+
+    def planned_sum():
+        Workspace(None).reduce([bucket], range(size + 1), divisor=size)
 
     def step():
         model.zero_grad()
@@ -79,6 +83,8 @@ def measure_rank():
     traffic = counted(ordered_sum)
     return {
         "Ordered sum of a bucket, ms": cpu_ms(ordered_sum, 200),
+        "  planned anew each time": cpu_ms(planned_sum, 200),
+        "  torch's all_reduce": cpu_ms(lambda: dist.all_reduce(bucket), 200),
         "  messages sent": traffic.calls["send"],
         "  bytes sent, in buckets": traffic.sent / bucket.nbytes,
         "  of those, to other nodes of 8 ranks": traffic.off_node / bucket.nbytes,

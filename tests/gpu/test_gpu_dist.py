@@ -227,3 +227,23 @@ def report_place():
 @gpus(2)
 def test_spawn_gives_each_rank_its_own_gpu():
     assert tk_dist.spawn(report_place, 2) == [("nccl", 0, 2), ("nccl", 1, 2)]
+
+
+def memory_of_each_kind_of_step():
+    """Return what stays allocated, in multiples of the weights."""
+    net = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(8))).cuda()
+    weights = torch.cuda.memory_allocated()
+    model, x = tk_dist.parallelize(net, bucket_cap_mb=0.25), torch.ones(1, 256, device="cuda")
+    held = [torch.cuda.memory_allocated()]
+    list(tk_dist.accumulate(model, [None]))
+    held.append(torch.cuda.memory_allocated())
+    for _ in range(4):
+        model(x).sum().backward()
+        model.zero_grad()
+    torch.cuda.synchronize()
+    return [round(each / weights) for each in (*held, torch.cuda.memory_allocated())]
+
+
+@gpus(3)
+def test_accumulate_frees_the_buckets_of_ddp_and_plans_keep_no_old_ones():
+    assert run_ranks(memory_of_each_kind_of_step, 3, backend="nccl") == [[2, 1, 2]] * 3

@@ -28,7 +28,7 @@ from tk_dist._group import (
     rank_in,
     wire_device,
 )
-from tk_dist._sums.ordered import one_each, reduce_flat
+from tk_dist._sums.workspace import Workspace, one_each
 from tk_dist._waiting.blocking import disconnect
 from tk_dist._waiting.ranks import waiting
 
@@ -111,7 +111,7 @@ class _Gathered(torch.autograd.Function):
         group = ctx.group
         with waiting("the backward pass of all_gather(grad=True)", group), plain_tensors():
             total = grad.new_empty(grad.shape, device=wire_device(group, grad.device)).copy_(grad)
-            reduce_flat([total.view(-1)], one_each(group), group)
+            Workspace(group).reduce([total.view(-1)], one_each(group))
         own = total[ctx.start : ctx.start + ctx.shape[0]].to(grad.device, copy=True)
         return own.view(ctx.shape), None, None, None
 

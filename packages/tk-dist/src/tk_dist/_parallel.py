@@ -30,6 +30,7 @@ from tk_dist._group import (
 from tk_dist._meshes.dtensors import is_sharded
 from tk_dist._sums.census import check_same_model, describe
 from tk_dist._sums.overlap import Lane, lane_for
+from tk_dist._sums.workspace import Workspace
 from tk_dist._torch import (
     ExtensibleDDP,
     after_backward,
@@ -51,6 +52,7 @@ class Replicated(ExtensibleDDP):
 
     runs_alone = False  # While true, a forward pass involves no other rank.
     rebuilds_buckets_next = False
+    has_synced = False  # Whether any forward pass has gone through DDP.
     _own_hook: Callable[[dist.GradBucket], Future[Tensor]] | None = None
 
     def __init__(self, module: nn.Module, ordered: bool, **options: Any) -> None:
@@ -71,10 +73,17 @@ class Replicated(ExtensibleDDP):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and not self.runs_alone:
+            self._need_buckets()
             return super().forward(*inputs, **kwargs)
         if self.device_ids:
             (inputs,), (kwargs,) = self.to_kwargs(inputs, kwargs, self.device_ids[0])
         return self.module(*inputs, **kwargs)
+
+    def _need_buckets(self) -> None:
+        self.has_synced = True
+        if self.reducer is None:
+            self.make_buckets()
+            self._attach()
 
     def before_forward(self) -> None:
         # DDP broadcasts in two kinds of forward pass: the one that rebuilds its buckets, and a
@@ -106,6 +115,7 @@ class Replicated(ExtensibleDDP):
                 "divide_by_initial_world_size=False, or give every rank the same number of "
                 "batches, as tk's Loader does."
             )
+        self._need_buckets()
         return super().join_hook(**kwargs)
 
 
@@ -117,6 +127,7 @@ class _Averager:
         self._model = cast(Replicated, weakref.proxy(model))
         self._lane, self._group = lane, model.process_group
         self._steps = 0
+        self._workspaces: list[Workspace] = []
         self._pending: list[Future[Tensor]] = []
         self._gpu_wait: WaitOnGpu | None = None
 
@@ -138,14 +149,24 @@ class _Averager:
         if self._model._own_hook is not None:
             return self._model._own_hook(bucket)
         if self._lane is not None:
-            return self._lane.mean(bucket.buffer())
+            return self._lane.mean(bucket.buffer(), self._workspace(self._lane, bucket))
         gradients = bucket.buffer().mul_(1 / self._group.size())
         work = dist.all_reduce(gradients, group=self._group, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
 
+    def _workspace(self, lane: Lane, bucket: dist.GradBucket) -> Workspace:
+        if not self._workspaces:
+            # A bucket is closed by the parameter that takes it past the cap.
+            most = 2 * self._model.bucket_bytes_cap
+            self._workspaces = [Workspace(lane.group, n, most) for n in range(lane.channels)]
+        # A sparse mean uses collectives, which only one thread may issue.
+        return self._workspaces[0 if bucket.buffer().is_sparse else bucket.index() % lane.channels]
+
     def _after_last_bucket(self) -> None:
         model = self._model
         self._steps += 1
+        if self._steps <= 2:  # DDP is about to replace these buckets, which the plans would keep.
+            self._workspaces = []
         if self._steps == 1 and self._lane is None:
             self._warn_if_unrepeatable()
         # In these two cases DDP waits for the means, deaf to Ctrl-C, before any callback runs.
@@ -263,6 +284,8 @@ def without_ddp(model: nn.Module) -> Iterator[None]:
     around = {wrapper for wrapper in _wrappers if unwrap(wrapper) in modules}
     with contextlib.ExitStack() as stack:
         for wrapper in inside | around:
+            if isinstance(wrapper, Replicated) and not wrapper.has_synced:
+                wrapper.free_buckets()
             stack.enter_context(never_syncing(wrapper))
             wrapper.require_forward_param_sync = False
             if isinstance(wrapper, Replicated):

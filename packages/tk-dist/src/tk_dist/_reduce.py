@@ -13,7 +13,8 @@ from torch import Tensor
 from tk_dist._collectives import Header, header_or_value
 from tk_dist._common.groups import check_group
 from tk_dist._group import Group, gather_objects, plain_tensors, size_of
-from tk_dist._sums.ordered import Combine, one_each, reduce_dense
+from tk_dist._sums.ordered import reduce_dense
+from tk_dist._sums.workspace import Combine, one_each
 from tk_dist._waiting.ranks import waiting
 
 Op = Literal["sum", "mean", "max", "min"]

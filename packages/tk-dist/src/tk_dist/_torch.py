@@ -21,6 +21,11 @@ def never_compiled(function: F) -> F:
     return cast(F, torch._disable_dynamo(function))
 
 
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Have `torch.compile` take this dimension's length as a variable."""
+    torch._dynamo.mark_dynamic(tensor, dim)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """Return the module's own dict of buffers. Unlike `named_buffers`, it can be written to."""
     return module._buffers
@@ -30,6 +35,11 @@ def add_each(targets: list[Tensor], addends: list[Tensor]) -> None:
     torch._foreach_add_(targets, addends)
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
 def scale_each(targets: list[Tensor], factor: float) -> None:
     torch._foreach_mul_(targets, factor)
 
@@ -37,6 +47,21 @@ def scale_each(targets: list[Tensor], factor: float) -> None:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the backward pass that is running now ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def exchange_on_gpu(
+    gives: list[tuple[int, Tensor]], gets: list[tuple[int, Tensor]], group: Any, device: Any
+) -> None:
+    """Like `batch_isend_irecv`, whose checks take several times as long as the launch.
+
+    As one batch, these run on NCCL's own stream, in line with all other collectives.
+    """
+    group._start_coalescing(device)
+    for peer, tensor in gives:
+        group.send([tensor], peer, 0)
+    for peer, tensor in gets:
+        group.recv([tensor], peer, 0)
+    group._end_coalescing(device).wait()
 
 
 def timeout_of(group: dist.ProcessGroup, device_type: str) -> timedelta:
@@ -89,6 +114,18 @@ class ExtensibleDDP(DistributedDataParallel):
 
     def before_forward(self) -> None:
         """Runs before DDP's own preparation for a forward pass."""
+
+    def free_buckets(self) -> None:
+        """Free DDP's reducer, whose buckets are as large as the gradients."""
+        self.reducer = self.logger = None  # type: ignore[assignment]
+
+    def make_buckets(self) -> None:
+        """Undo `free_buckets`. It involves no other rank."""
+        parameters, sparse = self._build_params_for_reducer()
+        names = self._build_debug_param_to_name_mapping(parameters)
+        self._ddp_init_helper(parameters, sparse, names, self.static_graph)
+        if self.static_graph:
+            self.reducer._set_static_graph()
 
     def set_bucket_hook(self, state: object, hook: Callable[..., Any]) -> None:
         dist._register_comm_hook(self.reducer, state, hook)

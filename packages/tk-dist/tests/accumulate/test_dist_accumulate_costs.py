@@ -5,11 +5,13 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from dist_models import Net, batch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tk_dist
 from ranks import run_ranks
+from tk_dist._sums import workspace
 
 
 class Collectives(TorchDispatchMode):
@@ -36,3 +38,19 @@ def count_collectives():
 
 def test_a_step_makes_a_few_tensor_collectives_and_unpickles_nothing():
     assert run_ranks(count_collectives, 3) == [[2, 4]] * 3
+
+
+def plans_made_by_each_step():
+    model, counts = tk_dist.parallelize(Net(), bucket_cap_mb=0.0001), []
+    for accumulating in [True] * 3 + [False] * 5:
+        with mock.patch.object(workspace, "rounds", wraps=workspace.rounds) as rounds:
+            for _ in tk_dist.accumulate(model, range(2)) if accumulating else [None]:
+                model(batch(0)).sum().backward()
+        counts.append(rounds.call_count)
+    return counts
+
+
+def test_the_sums_of_gradients_are_planned_once():
+    for counts in run_ranks(plans_made_by_each_step, 3):
+        assert counts[0] > counts[2]  # That of the buffers is planned at each step.
+        assert counts[3] > counts[-1] == 0

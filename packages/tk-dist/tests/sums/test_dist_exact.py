@@ -1,5 +1,6 @@
 """The sum whose bits do not depend on the order of its terms."""
 
+import shutil
 from fractions import Fraction
 
 import pytest
@@ -66,3 +67,34 @@ def test_a_term_that_is_not_finite_marks_its_element_alone(dtype):
     for groups in [values], values.split(1), values.flip(0).split(1):
         assert total(groups)[0] == 3
         assert total(groups).isnan().tolist() == [False, True, True, True]
+
+
+@pytest.fixture
+def always_fused(monkeypatch):
+    monkeypatch.setattr(exact, "_FUSED_FROM", 2**13)
+    exact._fused.cache_clear()
+    yield
+    exact._fused.cache_clear()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_the_fused_kernel_gives_the_plain_bits_at_any_length(always_fused, caplog):
+    values = terms(12, 5003, torch.float32, seed=3)
+    expected = total(values.split(1))  # Too small to be fused.
+    assert torch.equal(total(values.split(3)), expected)
+    assert torch.equal(total(values[:, :4001].contiguous().split(3)), expected[:4001])
+    assert exact._fused.cache_info().currsize == 1
+    assert "cannot use a fused kernel" not in caplog.text
+
+
+@pytest.mark.parametrize("reason", ["its bits differ", "ZeroDivisionError"])
+def test_a_faulty_compiler_changes_no_bit(always_fused, monkeypatch, caplog, reason):
+    def compile_badly(add, **options):
+        if reason == "ZeroDivisionError":
+            return lambda *tensors: 1 / 0
+        return lambda rows, *state: add(rows.where(rows.abs() > 1e-38, 0), *state)  # Subnormals.
+
+    monkeypatch.setattr(torch, "compile", compile_badly)
+    values = terms(12, 5003, torch.float32, seed=3)
+    assert torch.equal(total(values.split(3)), total(values.split(1)))
+    assert caplog.text.count(f"({reason})") == 1

@@ -100,7 +100,7 @@ def traffic_and_memory():
     """Return what a step sends and the most that it allocates at once, in gradients."""
     model = tk_dist.parallelize(nn.Linear(1000, 1000, bias=False))
     new_empty, allocated = torch.Tensor.new_empty, []
-    torch.Tensor.new_empty = lambda *a: allocated.append(new_empty(*a)) or allocated[-1]
+    torch.Tensor.new_empty = lambda *a, **k: allocated.append(new_empty(*a, **k)) or allocated[-1]
     before = bytes_sent()
     model(torch.ones(1, 1000)).sum().backward()
     tk_dist.barrier()

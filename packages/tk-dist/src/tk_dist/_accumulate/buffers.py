@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from tk_dist._accumulate.plan import Plan
 from tk_dist._group import all_same, as_integers, gather_objects, rank_in
 from tk_dist._meshes.dtensors import is_sharded
-from tk_dist._sums.ordered import divide, reduce_dense, widen
+from tk_dist._sums.arithmetic import divide, widen
+from tk_dist._sums.ordered import reduce_dense
 from tk_dist._torch import own_buffers
 
 Values = dict[str, Tensor]  # By the buffer's name.

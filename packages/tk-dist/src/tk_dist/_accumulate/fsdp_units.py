@@ -21,8 +21,8 @@ from torch import Tensor, nn
 
 from tk_dist._group import all_reduce_in, as_bytes, plain_tensors
 from tk_dist._meshes.dtensors import shard_of
+from tk_dist._sums.arithmetic import widen
 from tk_dist._sums.exact import ExactSum
-from tk_dist._sums.ordered import widen
 from tk_dist._torch import FsdpUnit, chunk_cat, write_count
 from tk_dist._waiting.blocking import wait_for_collective
 from tk_dist._waiting.ranks import BACKWARD, waiting

@@ -9,7 +9,7 @@ from tk_dist._accumulate.fsdp import FsdpSums
 from tk_dist._accumulate.plan import START, Plan
 from tk_dist._meshes.dtensors import Layout, gradient_for, shard_of
 from tk_dist._meshes.replicas import check_replicas
-from tk_dist._sums.ordered import widen
+from tk_dist._sums.arithmetic import widen
 from tk_dist._waiting.ranks import waiting
 
 _USERS_LINE = 5  # Frames from the warning in `finish` to the script's loop.

@@ -10,9 +10,9 @@ from tk_dist._accumulate.plan import Plan
 from tk_dist._accumulate.sharded import Sharded
 from tk_dist._group import plain_tensors
 from tk_dist._meshes.dtensors import gradient_for, shard_of
+from tk_dist._sums.arithmetic import add_any, widen
 from tk_dist._sums.census import excuse, take_census
 from tk_dist._sums.gradients import Gradients, mean_gradients
-from tk_dist._sums.ordered import add_any, widen
 from tk_dist._sums.tree import Fold
 from tk_dist._torch import add_each, scale_each
 
@@ -69,7 +69,7 @@ class Step:
                 f"Ranks {census.excused} left the accumulate loop early, by a break or an "
                 "exception, so this step has no gradients. Every rank must run the loop to its end."
             )
-        means = mean_gradients(parameters, gradients, census, plan.bounds, plan.group)
+        means = mean_gradients(sharded.summed, gradients, census, plan.bounds, plan.group)
         if census.flag:
             self._buffers.finish(buffers, plan)
         sharded.finish()

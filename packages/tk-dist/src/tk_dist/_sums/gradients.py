@@ -3,22 +3,28 @@
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tk_dist._common.groups import check_group
 from tk_dist._group import Group, all_same, gather_objects, plain_tensors, size_of
 from tk_dist._meshes.dtensors import Layout, gradient_for, shard_of
 from tk_dist._meshes.replicas import check_replicas
+from tk_dist._sums.arithmetic import divide
 from tk_dist._sums.census import Census, check_same_model, describe, take_census
-from tk_dist._sums.ordered import divide, one_each, reduce_dense, sparse_mean
+from tk_dist._sums.ordered import reduce_dense, sparse_mean
 from tk_dist._sums.tree import Bounds
+from tk_dist._sums.workspace import Workspace, one_each
 from tk_dist._waiting.ranks import waiting
 
 Gradients = dict[int, Tensor]  # By the parameter's position.
 
+_workspaces = WeakIdKeyDictionary()  # By a model's first parameter.
+
 
 def mean_gradients(
-    parameters: Sequence[Tensor],
+    parameters: Sequence[nn.Parameter],
     parts: Sequence[Gradients],
     census: Census,
     bounds: Bounds,
@@ -36,12 +42,16 @@ def mean_gradients(
                 part[key] = part[key].to_dense()
                 means.setdefault(key, part[key])
         if key not in means:
-            means[key] = torch.empty_like(parameters[key], dtype=dense[key])
-    if size_of(group) > 1:
-        reduce_dense(means, parts, bounds, group, divisor=count)
-    else:
+            shard = shard_of(parameters[key], parameters[key])
+            means[key] = torch.empty_like(shard, dtype=dense[key])
+    if size_of(group) == 1:
         for total in means.values():
             divide(total, count, out=total)
+    elif means:
+        workspace = _workspaces.get(parameters[0])
+        if workspace is None or workspace.group is not (group or dist.group.WORLD):
+            workspace = _workspaces[parameters[0]] = Workspace(group or dist.group.WORLD)
+        reduce_dense(means, parts, bounds, group, divisor=count, workspace=workspace)
     for key in sorted(sparse):
         means[key] = sparse_mean([part.get(key) for part in parts], bounds, group).to(sparse[key])
     return means
@@ -71,6 +81,6 @@ def average_gradients(model: nn.Module, *, group: Group = None) -> None:
             check_same_model(gather_objects(description, group, call=call))
         check_replicas(model, layout, group, call, weighted=False)
         census = take_census(parameters, [own], group)
-        means = mean_gradients(parameters, [own], census, one_each(group), group)
+        means = mean_gradients(replicated, [own], census, one_each(group), group)
     for key, mean in means.items():
         replicated[key].grad = gradient_for(replicated[key], mean)

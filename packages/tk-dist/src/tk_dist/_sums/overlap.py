@@ -6,7 +6,6 @@ the buckets queue up in a "lane", threads or a CUDA stream, which averages them 
 """
 
 import functools
-import itertools
 import queue
 import threading
 import weakref
@@ -17,28 +16,29 @@ from torch import Tensor
 from torch.futures import Future
 
 from tk_dist._common.waiting import in_thread
-from tk_dist._sums.ordered import one_each, reduce_flat, sparse_mean
+from tk_dist._sums.ordered import sparse_mean
+from tk_dist._sums.workspace import Workspace, one_each
 from tk_dist._torch import timeout_of
 from tk_dist._waiting.blocking import on_this_gpu
 
-_THREADS = 2  # One bucket travels while another is added, or waits for a partner.
 
-
-def _mean(gradients: Tensor, group: dist.ProcessGroup, channel: int = 0) -> Tensor:
-    bounds = one_each(group)
+def _mean(gradients: Tensor, workspace: Workspace) -> Tensor:
+    bounds = one_each(workspace.group)
     with torch.no_grad():
         if gradients.is_sparse:
-            return sparse_mean([gradients], bounds, group).to(gradients.dtype)
-        return reduce_flat([gradients], bounds, group, divisor=group.size(), channel=channel)
+            return sparse_mean([gradients], bounds, workspace.group).to(gradients.dtype)
+        return workspace.reduce([gradients], bounds, divisor=bounds[-1])
 
 
 class StreamLane:
     """A CUDA stream. The caller's thread issues the collectives, just where stock DDP would."""
 
+    channels = 1
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
 
-    def mean(self, gradients: Tensor) -> Future[Tensor]:
+    def mean(self, gradients: Tensor, workspace: Workspace) -> Future[Tensor]:
         device = gradients.device
         stream = _side_stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))
@@ -48,7 +48,7 @@ class StreamLane:
         future: Future[Tensor] = Future(devices=[device])
         with torch.cuda.stream(stream):
             # This records an event on the stream, for which DDP's stream later waits.
-            future.set_result(_mean(gradients, self.group))
+            future.set_result(_mean(gradients, workspace))
         return future
 
 
@@ -60,6 +60,8 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 class ThreadLane:
     """Threads with their own process group, so that the caller can run collectives meanwhile."""
 
+    channels = 2  # One bucket travels while another is added, or waits for a partner.
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         connect = functools.partial(
             dist.new_group,
@@ -70,35 +72,30 @@ class ThreadLane:
             use_local_synchronization=group.size() < dist.get_world_size(),
         )
         self.group: dist.ProcessGroup = in_thread(on_this_gpu(connect)).result()  # type: ignore[assignment]
-        self._queues: list[_Jobs] = [queue.SimpleQueue() for _ in range(_THREADS)]
-        self._turns = itertools.cycle(self._queues)
-        for channel, jobs in enumerate(self._queues):
+        self._queues: list[_Jobs] = [queue.SimpleQueue() for _ in range(self.channels)]
+        for jobs in self._queues:
             # Not an executor, which Python waits for at exit even if a peer will never answer.
-            threading.Thread(
-                target=_serve, args=(jobs, channel), name="tk-dist", daemon=True
-            ).start()
+            threading.Thread(target=_serve, args=(jobs,), name="tk-dist", daemon=True).start()
             weakref.finalize(self, jobs.put, None).atexit = False
 
-    def mean(self, gradients: Tensor) -> Future[Tensor]:
+    def mean(self, gradients: Tensor, workspace: Workspace) -> Future[Tensor]:
         future: Future[Tensor] = Future()
-        # A sparse mean uses collectives, which only one thread may issue.
-        jobs = self._queues[0] if gradients.is_sparse else next(self._turns)
-        jobs.put((gradients, self.group, future))
+        self._queues[workspace.channel].put((gradients, workspace, future))
         # DDP sees an error only if a callback raised it.
         return future.then(lambda done: done.wait())
 
 
-_Jobs = queue.SimpleQueue[tuple[Tensor, dist.ProcessGroup, Future[Tensor]] | None]
+_Jobs = queue.SimpleQueue[tuple[Tensor, Workspace, Future[Tensor]] | None]
 
 
-def _serve(jobs: _Jobs, channel: int) -> None:
+def _serve(jobs: _Jobs) -> None:
     while job := jobs.get():
-        gradients, group, future = job
+        gradients, workspace, future = job
         try:
-            future.set_result(_mean(gradients, group, channel))
+            future.set_result(_mean(gradients, workspace))
         except Exception as error:
             future.set_exception(error)  # type: ignore[arg-type]
-        del job, gradients, group, future  # Hold no bucket while idle.
+        del job, gradients, workspace, future  # Hold no bucket while idle.
 
 
 Lane = StreamLane | ThreadLane
