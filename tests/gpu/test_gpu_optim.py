@@ -146,7 +146,7 @@ def with_gradients_in_a_bucket(offset, dtype=torch.float32):
 @pytest.mark.gpus(1)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_clipping_does_not_depend_on_where_the_gradients_lie(dtype, monkeypatch):
-    monkeypatch.setattr("tk_optim._clip.clip._COPY_ELEMENTS", 2000)
+    monkeypatch.setattr("tk_optim._clip.norms._GPU_ELEMENTS", 2000)
     results = []
     for offset in range(4):
         parameters = with_gradients_in_a_bucket(offset, dtype)

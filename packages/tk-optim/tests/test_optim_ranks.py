@@ -1,9 +1,11 @@
 """DDP, FSDP2 and other DTensors, on real ranks."""
 
 import copy
+import hashlib
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -254,6 +256,92 @@ def norms_on_each_mesh():
 def test_a_sharded_norm_has_the_same_bits_on_any_number_of_ranks():
     for norms, expected in run_ranks(norms_on_each_mesh, 3)[0]:
         assert list(norms) == [pytest.approx(expected, rel=1e-12, abs=0)]
+
+
+def pinned_norms():
+    mesh, found = init_device_mesh("cpu", (3,)), []
+    cases = itertools.product((torch.float32, torch.bfloat16), (1e-25, 1e-3, 1, 1e17), range(6))
+    for dtype, size, seed in cases:
+        draw = np.random.RandomState(seed).randint  # Integers are the same on every machine.
+        shapes = [(700, 601) if seed == 0 else (seed, 31), (2,), (5, 3, 2)]
+        grads = [(torch.tensor(draw(-(2**23), 2**23, s)) * (size / 2**23)) for s in shapes]
+        shards = [distribute_tensor(grad.to(dtype), mesh, [Shard(0)]) for grad in grads]
+        for shard in shards:
+            shard.grad = shard.clone()
+        found += [clip_grads(shards, math.inf, 1).item(), clip_grads(shards, size).item()]
+        found.append(shards[1].grad.full_tensor().tolist())
+    return hashlib.sha256(repr(found).encode()).hexdigest()[:16]
+
+
+def test_sharded_norms_keep_the_bits_of_release_0_2_0():
+    assert run_ranks(pinned_norms, 3) == ["30521062852bad02"] * 3
+
+
+def norm_halfway_between_two_floats():
+    """1 + 2**-24 rounds to 1. The square of the tiny element is lost as an integer."""
+    values = torch.tensor([1, 2.0**-12, 2.0**-12, 2.0**-24, 2.0**-22, 2.0**-40])
+    found = []
+    for grad in values, values * torch.tensor([1, 1, 1, 1, 0, 1]):
+        shard = distribute_tensor(grad, init_device_mesh("cpu", (3,)), [Shard(0)])
+        shard.grad = shard.clone()
+        found.append(clip_grads(shard, math.inf).item())
+    return found
+
+
+def test_a_sharded_norm_near_a_rounding_boundary_is_rounded_from_the_exact_sum():
+    assert run_ranks(norm_halfway_between_two_floats, 3) == [[1 + 2**-23, 1]] * 3
+
+
+def clip_a_stage():
+    for names in ("pp", "dp"), ("replicas", "tp"):
+        mesh = init_device_mesh("cpu", (3, 1), mesh_dim_names=names)[names[1]]
+        shard = distribute_tensor(torch.tensor([3.0, 4.0]), mesh, [Shard(0)])
+        shard.grad = shard.clone()
+        assert clip_grads(shard, math.inf) == 5
+        if "pp" in names:
+            with pytest.raises(ValueError, match="one stage of the pipeline.*all_gather"):
+                clip_grads(shard, 1)
+        else:
+            assert clip_grads(shard, 1) == 5
+
+
+def test_a_pipeline_stage_may_be_measured_but_not_clipped_by_its_own_norm():
+    run_ranks(clip_a_stage, 3)
+
+
+def average_made_before_the_weights_arrive():
+    results = []
+    for wrap, early in itertools.product((nn.parallel.DistributedDataParallel, shard), (1, 0)):
+        model = network() if wrap is not shard else shard(network())
+        ema = EMA(model, 0.5) if early else None
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(2 + dist.get_rank() * (wrap is not shard))
+        wrapped = model if wrap is shard else wrap(model)  # DDP sends rank 0's weights.
+        results.append(train(wrapped, ema or EMA(wrapped, 0.5)))
+    torch.testing.assert_close(results[::2], results[1::2], rtol=0, atol=0)
+
+
+@needs_fsdp
+def test_an_average_that_was_made_early_starts_from_the_trained_weights_on_all_ranks():
+    run_ranks(average_made_before_the_weights_arrive, 3)
+
+
+def unfreeze_a_sharded_layer():
+    model = network()
+    model[4].requires_grad_(False)
+    optimizer = build_optimizer(shard(model), {})
+    model[4].requires_grad_(True)
+    model(batch(0)).sum().backward()
+    optimizer.step()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="'4.weight'.*does not learn"):
+        optimizer.step()
+
+
+@needs_fsdp
+def test_all_ranks_refuse_a_layer_that_no_optimizer_has_even_with_empty_shards():
+    run_ranks(unfreeze_a_sharded_layer, 3)
 
 
 def adam_on_each_mesh():

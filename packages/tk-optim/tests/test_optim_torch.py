@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ranks import run_ranks
 from tk_optim import _torch
-from tk_optim._modules import unwrap
+from tk_optim._common.wrappers import is_fsdp, original_class, slots, unwrap
 
 
 def test_the_names_for_modules():
@@ -18,12 +18,13 @@ def test_the_names_for_modules():
     layer.register_forward_pre_hook(print)
     assert isinstance(layer, _torch.Conv)
     assert isinstance(nn.SyncBatchNorm(1), _torch.BatchNorm)
-    assert list(_torch.own_parameters(layer)) == ["bias"]
-    assert set(_torch.own_buffers(layer)) == _torch.non_persistent_buffers(layer) == {"cache"}
+    parameters, buffers, children = _torch.registries(layer)
+    assert (list(parameters), list(buffers)) == (["bias"], ["cache"])
+    assert [name for name, slot in slots(layer).items() if not slot.is_saved] == ["cache"]
     assert _torch.forward_pre_hooks(layer) == [print]
-    norm = _torch.own_modules(layer)["parametrizations"].weight[0]
+    norm = children["parametrizations"].weight[0]
     assert isinstance(norm, _torch.SpectralNorm)
-    assert tuple(_torch.own_buffers(norm)) == _torch.SINGULAR_VECTORS
+    assert tuple(dict(norm.named_buffers())) == _torch.SINGULAR_VECTORS
     _torch.map_tensors(layer, torch.Tensor.double)
     assert layer.cache.dtype == layer.bias.dtype == torch.float64
     assert _torch.is_compiled(torch.compile(layer.forward, backend="eager"))
@@ -60,10 +61,10 @@ def _wrappers():
     first, second, policy = nn.Linear(1, 1), nn.Linear(1, 1), MixedPrecisionPolicy(torch.bfloat16)
     before = set(vars(first))
     fully_shard([first, second], mesh=init_device_mesh("cpu", (1,)), mp_policy=policy)
-    assert _torch.is_fsdp_class(type(first))
-    assert not _torch.is_fsdp_class(nn.Linear)
-    assert _torch.fsdp_state(first) is _torch.fsdp_state(second)
-    assert _torch.mixed_precision_policy(first) == policy
+    assert (is_fsdp(first), is_fsdp(layer), original_class(first)) == (True, False, nn.Linear)
+    assert _torch.fsdp_call(first) == _torch.fsdp_call(second)
+    assert _torch.fsdp_call(first)[1] == policy
+    assert type(_torch.local(first.weight)) is not type(first.weight)
     return [key for key in set(vars(first)) - before if not key.startswith(_torch.FSDP_ATTRIBUTES)]
 
 

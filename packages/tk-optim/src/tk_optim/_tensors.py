@@ -1,10 +1,13 @@
 """Shards, dtypes and alignment of tensors."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from tk_optim._torch import local
 
 
 def mesh_of(tensor: Tensor) -> Any:
@@ -12,10 +15,19 @@ def mesh_of(tensor: Tensor) -> Any:
     return getattr(tensor, "device_mesh", None)
 
 
-def local(tensor: Any) -> Tensor:
-    """Return this rank's shard of a tensor, sharing its memory. Call it under `no_grad`."""
-    shard: Tensor = tensor if mesh_of(tensor) is None else tensor.to_local()
-    return shard
+def fingerprint(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return the sum and some elements of this rank's shards, without waiting for the device."""
+    found = []
+    for shard in (local(tensor).detach() for tensor in tensors):
+        if shard.layout == torch.strided and not shard.is_meta:
+            sample = shard.flatten()[:: shard.numel() // 64 + 1]
+            found += [shard.sum(dtype=widened(shard.dtype)), sample.clone()]
+    return found
+
+
+def are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    """Compare two fingerprints. As text, NaN equals itself."""
+    return repr([part.tolist() for part in first]) == repr([part.tolist() for part in second])
 
 
 def is_misaligned(tensor: Tensor) -> bool:

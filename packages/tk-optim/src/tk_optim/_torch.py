@@ -12,42 +12,31 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.optim import Optimizer
 
 BatchNorm, Conv, SpectralNorm = _BatchNorm, _ConvNd, _SpectralNorm
-Muon: Any = getattr(torch.optim, "Muon", Optimizer)  # From torch 2.9.
 SINGULAR_VECTORS = ("_u", "_v")  # The buffers of `SpectralNorm`.
+# The prefixes of the attributes that `fully_shard` adds to a module.
+FSDP_ATTRIBUTES = ("__composable_api_state_key", "_is_fsdp_", "_fsdp_")
 
+muon: Any = sys.modules.get("torch.optim._muon")  # From torch 2.9.
+never_compiled: Any = torch._disable_dynamo  # `torch.compiler.disable` imports for seconds.
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 
-# Wrapper classes, with the attribute that holds the model. By name: importing them takes seconds.
-WRAPPERS = {
-    "DataParallel": "module",
-    "DistributedDataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
 
-# The prefixes of the attributes that `fully_shard` adds to a module.
-FSDP_ATTRIBUTES = ("__composable_api_state_key", "_is_fsdp_", "_fsdp_")
+def local(tensor: Any) -> Tensor:
+    """Return this rank's shard of a tensor, sharing its memory. Write to it under `no_grad`."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """Return the module's live dict of parameters. As in the next two, values may be `None`."""
-    return module._parameters
+def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Return the module's live dicts of parameters, buffers and children. Values may be None."""
+    return module._parameters, module._buffers, module._modules
 
 
-def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def own_modules(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def non_persistent_buffers(module: nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
 
 
 def map_tensors(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
@@ -59,18 +48,10 @@ def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
-def is_fsdp_class(kind: type) -> bool:
-    """Return whether this is the class that `fully_shard` gives a module."""
-    return hasattr(kind, "_get_fsdp_state")
-
-
-def fsdp_state(module: Any) -> Any:
-    """Return the state that all modules of one `fully_shard` call share."""
-    return module._get_fsdp_state()
-
-
-def mixed_precision_policy(module: Any) -> Any:
-    return fsdp_state(module)._mp_policy
+def fsdp_call(module: Any) -> tuple[int, Any]:
+    """Identify the `fully_shard` call that took a module, and give its mixed-precision policy."""
+    state = module._get_fsdp_state()
+    return id(state), state._mp_policy
 
 
 def root_mesh(mesh: Any) -> Any:
@@ -78,15 +59,6 @@ def root_mesh(mesh: Any) -> Any:
     if hasattr(mesh, "_get_root_mesh"):
         return mesh._get_root_mesh()
     return sys.modules[type(mesh).__module__]._mesh_resources.get_root_mesh(mesh)  # Older torch.
-
-
-def pipeline_stage_classes() -> list[type]:
-    """Return none unless the script has imported them, which is slow."""
-    module = sys.modules.get("torch.distributed.pipelining.stage")
-    kinds = [module._PipelineStageBase] if module else []
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return kinds
 
 
 def hooks(optimizer: Optimizer, when: str) -> list[Callable[..., Any]]:
@@ -107,19 +79,11 @@ def step_without_global_hooks(optimizer: Optimizer) -> None:
         hook(optimizer, (), {})
 
 
-def orthogonalize(matrix: Tensor, **options: Any) -> Tensor:
+def orthogonalize(matrix: Tensor, **options: Any) -> Any:
     """Run Muon's Newton-Schulz iteration. It may overwrite a bfloat16 matrix."""
-    from torch.optim._muon import _zeropower_via_newtonschulz
-
-    return _zeropower_via_newtonschulz(matrix, **options)
+    return muon._zeropower_via_newtonschulz(matrix, **options)
 
 
-def muon_lr(lr: Any, rule: str | None, shape: torch.Size) -> float:
+def muon_lr(lr: Any, rule: str | None, shape: torch.Size) -> Any:
     """Return the learning rate that Muon's `adjust_lr_fn` gives a matrix of this shape."""
-    from torch.optim._muon import _adjust_lr
-
-    return _adjust_lr(lr, rule, shape)
-
-
-def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return list(module._forward_pre_hooks.values())
+    return muon._adjust_lr(lr, rule, shape)

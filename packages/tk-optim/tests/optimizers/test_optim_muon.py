@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -218,6 +218,70 @@ def test_a_torch_without_muon_says_so(monkeypatch, caplog):
     if "muon" in timm.optim.list_optimizers():
         assert type(build_optimizer(network(), {"name": "Muon"})) is timm.optim.Muon
         assert "Muon needs torch 2.9" in caplog.text
+
+
+def with_experts():
+    torch.manual_seed(0)
+    block = nn.ModuleDict({"router": nn.Linear(6, 4), "conv": nn.Conv1d(2, 2, 2)})
+    block["experts"] = nn.ParameterDict({"up": torch.randn(4, 9, 6), "down": torch.randn(4, 6, 9)})
+    block.token = nn.Parameter(torch.zeros(1, 1, 6))
+    return nn.ModuleList([block])
+
+
+def optimizers_by_name(model, groups):
+    optimizer = build_optimizer(model, {"groups": groups})
+    kinds = {p: group["optimizer"] for group in optimizer.param_groups for p in group["params"]}
+    return {name: kinds[p] for name, p in model.named_parameters()}
+
+
+@needs_muon
+def test_a_wide_glob_leaves_stacked_experts_to_adamw_as_stored_runs_need_and_says_so(caplog):
+    kinds = optimizers_by_name(with_experts(), [{"match": "0.*", "name": "Muon"}])
+    assert [name for name, kind in kinds.items() if kind == "Muon"] == ["0.router.weight"]
+    [notice] = caplog.messages
+    assert "['*.experts.down', '*.experts.up']" in notice
+    caplog.clear()
+    groups = [{"match": "0.*", "name": "Muon"}, {"match": "*.experts.*"}]
+    assert optimizers_by_name(with_experts(), groups) == kinds
+    assert not caplog.messages
+
+
+def train_experts(dim=None):
+    model, plain = with_experts(), with_experts()
+    matrices = [nn.Parameter(m.clone()) for stack in plain[0].experts.values() for m in stack.data]
+    if dim is not None:
+        mesh = init_device_mesh("cpu", (3,))  # Four experts leave the last rank none.
+        fully_shard(model[0].experts, mesh=mesh, shard_placement_fn=lambda _: Shard(dim))
+    groups = [{"match": ["0.*", "*.experts.*"], "name": "Muon", "lr": 0.1}]
+    ours, theirs = build_optimizer(model, {"groups": groups}), torch.optim.Muon(matrices, lr=0.1)
+    stacks = list(model[0].experts.values())
+    for _ in range(3):
+        grads = [torch.randn(stack.shape) for stack in stacks]
+        for stack, grad in zip(stacks, grads, strict=True):
+            stack.grad = grad if dim is None else distribute_tensor(grad, mesh, stack.placements)
+        for matrix, grad in zip(matrices, [*grads[0], *grads[1]], strict=True):
+            matrix.grad = grad
+        ours.step()
+        ours.load_state_dict(ours.state_dict())
+        theirs.step()
+    found = [m for stack in stacks for m in (stack if dim is None else stack.full_tensor())]
+    torch.testing.assert_close(found, matrices, rtol=0, atol=0)
+
+
+@needs_muon
+def test_a_glob_for_the_experts_gives_each_the_update_of_torchs_muon(caplog):
+    train_experts()
+    assert not caplog.messages
+
+
+def train_sharded_experts():
+    train_experts(0)
+    train_experts(1)
+
+
+@needs_muon
+def test_sharded_experts_get_the_same_updates():
+    run_ranks(train_sharded_experts, 3)
 
 
 def step_on_given_gradients(model, optimizers, steps):

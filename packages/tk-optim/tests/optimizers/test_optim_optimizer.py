@@ -193,23 +193,3 @@ print("timm" in sys.modules)
 """
     result = forked.run([sys.executable, "-c", script], timeout=200)
     assert result.stdout == "False\n", result.stderr
-
-
-@pytest.mark.parametrize("adopt", [None, "a group", "a second optimizer"])
-def test_a_layer_unfrozen_after_the_build_is_told_once_unless_it_has_an_optimizer(adopt, caplog):
-    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 1))
-    model[:2].requires_grad_(False)
-    optimizers = [build_optimizer(model, {})]
-    for step in range(5):
-        if step == 2:
-            assert not caplog.messages
-            model[1].requires_grad_(True)
-            if adopt == "a group":
-                optimizers[0].add_param_group({"params": model[1].parameters()})
-            elif adopt:
-                optimizers.append(torch.optim.SGD(model[1].parameters()))
-        model(torch.ones(2)).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-    told = [message[:34] for message in caplog.messages]
-    assert told == ([] if adopt else ["'1.weight' (and 1 more) was frozen"])

@@ -10,8 +10,6 @@ from torch.optim import Optimizer
 from tk_optim import _torch
 from tk_optim._build.timm_state import unwrap_optimizer
 
-_STANDARD_KEYS = ("state", "param_groups")
-
 
 class CombinedOptimizer(Optimizer):
     """Updates each parameter group with the optimizer that its key "optimizer" names.
@@ -55,10 +53,9 @@ class CombinedOptimizer(Optimizer):
                 f"{list(self._parts)}."
             )
         name = param_group["optimizer"] = spellings[name.lower()]
-        inner = unwrap_optimizer(self._parts[name])
         # Given all groups, the inner optimizer refuses a parameter that any of them has.
-        inner.param_groups, inner.state = self.param_groups, self.state
-        inner.add_param_group(param_group)
+        _hand_over(self._parts[name], self.param_groups, self.state)
+        unwrap_optimizer(self._parts[name]).add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -68,7 +65,7 @@ class CombinedOptimizer(Optimizer):
         # One that differentiates the gradients goes first, before any weight has changed.
         for name in sorted(self._parts, key=lambda name: not _is_second_order(self._parts[name])):
             part = self._parts[name]
-            self._hand_over(name, self.state)
+            _hand_over(part, _named(self.param_groups, name), self.state)
             if "momentum" not in part.defaults:
                 for group in part.param_groups:
                     if "max_momentum" in group and "momentum" in group and "betas" in group:
@@ -80,23 +77,16 @@ class CombinedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         for hook in _torch.hooks(self, "state_dict_pre"):
             hook(self)
-        saved: dict[str, Any] = {"state": {}, "param_groups": []}
-        positions = self._positions()
-        groups = {}
+        saved: dict[str, Any] = {"state": {}}
         for name, part in self._parts.items():
-            held = [parameter for group in self._groups(name) for parameter in group["params"]]
-            state = {p: self.state[p] for p in held if p in self.state}
-            self._hand_over(name, defaultdict(dict, state))
+            # Given all groups, each numbers the parameters as the whole does.
+            _hand_over(part, self.param_groups, self.state)
             own = part.state_dict()
-            saved["state"] |= {positions[name][key]: value for key, value in own["state"].items()}
-            groups[name] = iter(own["param_groups"])
-            if extra := {key: own[key] for key in own if key not in _STANDARD_KEYS}:
+            saved["param_groups"] = own["param_groups"]
+            saved["state"] |= _share(own, name)["state"]
+            if extra := {key: own[key] for key in own if key not in ("state", "param_groups")}:
                 saved.setdefault("optimizers", {})[name] = extra  # Such as a generator's state.
         saved["state"] = dict(sorted(saved["state"].items()))
-        for name in (group["optimizer"] for group in self.param_groups):
-            group = next(groups[name])
-            keys = [positions[name][key] for key in group["params"]]
-            saved["param_groups"].append(group | {"params": keys})
         for hook in _torch.hooks(self, "state_dict_post"):
             saved = hook(self, saved) or saved
         return saved
@@ -113,12 +103,8 @@ class CombinedOptimizer(Optimizer):
             )
         loaded = {}
         for name, part in self._parts.items():
-            self._hand_over(name, defaultdict(dict))
-            groups = [group for group in saved["param_groups"] if group["optimizer"] == name]
-            keys = [key for group in groups for key in group["params"]]
-            state = {key: saved["state"][key] for key in keys if key in saved["state"]}
-            extra = saved.get("optimizers", {}).get(name, {})
-            part.load_state_dict({"state": state, "param_groups": groups, **extra})
+            _hand_over(part, _named(self.param_groups, name), defaultdict(dict))
+            part.load_state_dict(_share(saved, name) | saved.get("optimizers", {}).get(name, {}))
             loaded[name] = iter(part.param_groups)
         self.param_groups = [next(loaded[name]) for name, _ in ours]
         self._collect_state()
@@ -128,28 +114,27 @@ class CombinedOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_parts": self._parts}
 
-    def _groups(self, name: str) -> list[dict[str, Any]]:
-        return [group for group in self.param_groups if group["optimizer"] == name]
-
-    def _hand_over(self, name: str, state: Any) -> None:
-        """Give an inner optimizer its groups. Each use does, as callers may have replaced them."""
-        part, groups = self._parts[name], self._groups(name)
-        for optimizer in part, unwrap_optimizer(part):
-            optimizer.param_groups, optimizer.state = groups, state
-
     def _collect_state(self) -> None:
         self.state = defaultdict(dict)
         for part in self._parts.values():
             self.state.update(unwrap_optimizer(part).state)
 
-    def _positions(self) -> dict[str, list[int]]:
-        """Return where each inner optimizer's parameters stand among all parameters."""
-        positions: dict[str, list[int]] = defaultdict(list)
-        start = 0
-        for name, count in _layout(self.param_groups):
-            positions[name] += range(start, start + count)
-            start += count
-        return positions
+
+def _hand_over(part: Optimizer, groups: list[dict[str, Any]], state: Any) -> None:
+    """Give an inner optimizer its groups. Each use does, as callers may have replaced them."""
+    for optimizer in part, unwrap_optimizer(part):
+        optimizer.param_groups, optimizer.state = groups, state
+
+
+def _named(groups: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+    return [group for group in groups if group["optimizer"] == name]
+
+
+def _share(saved: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return the part of a state dict that belongs to one inner optimizer."""
+    groups = _named(saved["param_groups"], name)
+    keys = (key for group in groups for key in group["params"] if key in saved["state"])
+    return {"state": {key: saved["state"][key] for key in keys}, "param_groups": groups}
 
 
 def _is_second_order(optimizer: Optimizer) -> bool:

@@ -1,21 +1,22 @@
 """Sorting parameters into an optimizer's groups."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from tk_optim import _torch
 from tk_optim._build.names import Recipe, find_recipe
+from tk_optim._common.wrappers import slots, walk
 from tk_optim._config import check_keys, is_list, option, read_config, suggest
-from tk_optim._modules import is_norm, named_parameters, walk
+from tk_optim._modules import is_norm, named_parameters
 from tk_optim._warn import warn_on_rank_0
 
 
-@dataclass
-class Rule:
+class Rule(NamedTuple):
     """One entry of the config's `groups`."""
 
     globs: list[str]
@@ -31,16 +32,15 @@ def read_rules(groups: Any, main: Recipe) -> list[Rule]:
     rules = []
     for index, group in enumerate(groups):
         entries = read_config(group, f"groups[{index}]")
-        if "match" not in entries and "name" in entries:  # The name may be meant as the glob.
+        match = entries.pop("match", ())
+        globs = [str(glob) for glob in (match if is_list(match) else [match])]
+        if not globs:
+            check_keys(entries, {"match", "name", *main.defaults}, f"groups[{index}]")
             raise ValueError(
                 f"groups[{index}] needs 'match', a glob such as 'head.*'; 'name' is its optimizer."
             )
         recipe = find_recipe(entries.pop("name"), for_group=True) if "name" in entries else main
         check_keys(entries, {"match", "name", *recipe.defaults}, f"groups[{index}] ({recipe.name})")
-        match = entries.pop("match", ())
-        globs = [str(glob) for glob in (match if is_list(match) else [match])]
-        if not globs:
-            raise ValueError(f"groups[{index}] needs 'match', a glob such as 'head.*'.")
         options = {key: option(value, key, recipe.defaults[key]) for key, value in entries.items()}
         rules.append(Rule(globs, recipe, options))
     return rules
@@ -58,7 +58,11 @@ def parameter_groups(
     Saved optimizers refer to parameters by position, so this order must not change.
     """
     named = named_parameters(model)
-    rule_of = _match(named, rules)
+    if main.takes_only_matrices or any(rule.recipe.takes_only_matrices for rule in rules):
+        _check_shapes_are_known(named, "Muon")
+    if no_decay:
+        _check_shapes_are_known(named, "no_decay")
+    rule_of = _match(model, named, rules)
     exempt = _exempt(model) if no_decay else set()
     for index, rule in enumerate(rules):
         members = {p for p, first in rule_of.items() if first == index and p.requires_grad}
@@ -95,12 +99,14 @@ def parameter_groups(
     return groups
 
 
-def _match(named: Mapping[str, Tensor], rules: list[Rule]) -> dict[Tensor, int]:
+def _match(model: nn.Module, named: Mapping[str, Tensor], rules: list[Rule]) -> dict[Tensor, int]:
     """Return, for each parameter, the index of the first rule that takes it by any of its names."""
     rule_of: dict[Tensor, int] = {}
+    passed_over: list[str] = []  # Stacks of matrices that a glob for Muon matches.
     for index, rule in enumerate(rules):
+        owners = slots(model) if rule.recipe.takes_only_matrices else {}
         for glob in rule.globs:
-            matched = [parameter for name, parameter in named.items() if fnmatchcase(name, glob)]
+            matched = [name for name in named if fnmatchcase(name, glob)]
             if not matched:
                 parents = {f"{name.rpartition('.')[0]}.*" for name in named if "." in name}
                 tops = {f"{name.partition('.')[0]}.*" for name in named if "." in name}
@@ -110,28 +116,43 @@ def _match(named: Mapping[str, Tensor], rules: list[Rule]) -> dict[Tensor, int]:
                     f"name, such as {next(reversed(list(named)), 'head.weight')!r}."
                 )
             if rule.recipe.takes_only_matrices:
-                matched = [parameter for parameter in matched if _is_matrix(parameter)]
+                # A 3-D parameter may as well be a position embedding, so the glob must ask for it.
+                stacks = [name for name in matched if _is_stack(named[name], owners[name].owner)]
+                passed_over += stacks
+                matched = [name for name in matched if named[name].ndim == 2] or stacks
                 if not matched:
                     raise ValueError(
-                        f"The glob {glob!r} of groups[{index}] matches no 2-D parameter, and Muon "
-                        "takes no others. For convolutions, use timm's 'nmuon'."
+                        f"The glob {glob!r} of groups[{index}] matches no 2-D parameter and no "
+                        "stack of matrices. For convolutions, use timm's 'nmuon'."
                     )
-            for parameter in matched:
-                rule_of.setdefault(parameter, index)
+            for name in matched:
+                rule_of.setdefault(named[name], index)
+    if left := [n for n in passed_over if named[n] not in rule_of and named[n].requires_grad]:
+        globs = sorted({re.sub(r"\b\d+\b", "*", name) for name in left})
+        warn_on_rank_0(
+            "The 3-D parameters %s match a Muon group, but get the main optimizer. If they are "
+            "stacked experts, add these globs to its 'match', for a new run: each expert then gets "
+            "Muon. To keep the main optimizer without this notice, give them a group of their own.",
+            globs,
+        )
     return rule_of
 
 
-def _is_matrix(parameter: Tensor) -> bool:
-    if nn.parameter.is_lazy(parameter):
-        raise ValueError(
-            "Muon needs the shape of a lazy parameter; run a batch through the model first."
-        )
-    return parameter.ndim == 2
+def _is_stack(parameter: Tensor, owner: nn.Module) -> bool:
+    return parameter.ndim == 3 and min(parameter.shape) > 1 and not isinstance(owner, _torch.Conv)
+
+
+def _check_shapes_are_known(named: Mapping[str, Tensor], user: str) -> None:
+    for name, parameter in named.items():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(
+                f"{user} needs the shape of {name}, which is lazy; run a batch through the model."
+            )
 
 
 def _check_rest_are_matrices(named: Mapping[str, Tensor], rule_of: Mapping[Tensor, int]) -> None:
     for name, parameter in named.items():
-        if parameter.requires_grad and parameter not in rule_of and not _is_matrix(parameter):
+        if parameter.requires_grad and parameter not in rule_of and parameter.ndim != 2:
             raise ValueError(
                 f"Muon takes only 2-D parameters, but {name} has shape {list(parameter.shape)}. "
                 "Make AdamW the main optimizer and give Muon a group, which takes only matrices: "
@@ -142,13 +163,8 @@ def _check_rest_are_matrices(named: Mapping[str, Tensor], rule_of: Mapping[Tenso
 def _exempt(model: nn.Module) -> set[Tensor]:
     """Return biases, norms, other vectors, and what a module's `no_weight_decay()` lists."""
     exempt: set[Tensor] = set()
-    for prefix, module in walk(model):
+    for _, module in walk(model):
         for name, parameter in module.named_parameters(recurse=False):
-            if nn.parameter.is_lazy(parameter):
-                raise ValueError(
-                    f"no_decay needs the shape of {prefix}{name}, which is lazy; "
-                    "run a batch through the model first."
-                )
             if parameter.ndim <= 1 or name == "bias" or is_norm(module):
                 exempt.add(parameter)
         if callable(listed := getattr(module, "no_weight_decay", None)):

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tk_optim._tensors import is_misaligned, local, mesh_of
+from tk_optim._steps import parameters_of
+from tk_optim._tensors import is_misaligned, mesh_of
+from tk_optim._torch import local
 
 _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
@@ -28,7 +30,6 @@ def kernel_options(
     return {"fused": True} if is_adam and may_fuse and all(map(_can_fuse, parameters)) else {}
 
 
-@torch.no_grad()
 def _can_fuse(parameter: Tensor) -> bool:
     part = local(parameter)
     return (
@@ -60,29 +61,26 @@ def _copy_misaligned_gradients(optimizer: Optimizer, *_: object) -> None:
     """LARS, LAMB and others take norms of gradients, whose bits depend on their alignment."""
     if torch.compiler.is_compiling():  # Addresses cannot be traced.
         return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            grad = parameter.grad
-            if type(grad) is Tensor and grad.layout is torch.strided and is_misaligned(grad):
-                parameter.grad = grad.clone()
+    for parameter in parameters_of(optimizer):
+        grad = parameter.grad
+        if type(grad) is Tensor and grad.layout is torch.strided and is_misaligned(grad):
+            parameter.grad = grad.clone()
 
 
 def _reorder_state(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            state = optimizer.state.get(parameter, {})
-            for key, value in state.items():
-                if isinstance(value, Tensor) and value.shape == parameter.shape:
-                    state[key] = _in_order_of(value, parameter)
+    for parameter in parameters_of(optimizer):
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[key] = _in_order_of(value, parameter)
 
 
 def _reorder_gradients(optimizer: Optimizer, *_: object) -> None:
     # backward() keeps the order, but a gradient assigned from autograd.grad() need not.
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            grad = parameter.grad
-            if grad is not None and not (grad.is_contiguous() and parameter.is_contiguous()):
-                parameter.grad = _in_order_of(grad, parameter)
+    for parameter in parameters_of(optimizer):
+        grad = parameter.grad
+        if grad is not None and not (grad.is_contiguous() and parameter.is_contiguous()):
+            parameter.grad = _in_order_of(grad, parameter)
 
 
 def _in_order_of(tensor: Tensor, parameter: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from tk_optim._modules import children, is_norm, named_parameters, unwrap
+from tk_optim._common.wrappers import children, original_class, unwrap
+from tk_optim._modules import is_norm, named_parameters
 
 _STACKS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -45,10 +46,10 @@ def _cut(module: nn.Module) -> Iterator[tuple[list[Tensor], bool]]:
         own += named.pop("parametrizations").parameters()
     yield list(own), True
     parts = [child for child in named.values() if list(child.parameters())]
-    kinds = Counter(_kind(child) for child in parts)
+    kinds = Counter(original_class(child).__name__ for child in parts)
     for child in parts:
         # The repeated blocks of a stack stay whole, whatever they hold.
-        is_block = isinstance(module, _STACKS) and kinds[_kind(child)] > 1
+        is_block = isinstance(module, _STACKS) and kinds[original_class(child).__name__] > 1
         holds_layers = any(isinstance(m, _STACKS) or _has_matcher(m) for m in child.modules())
         if is_norm(child):
             yield list(child.parameters()), False
@@ -70,8 +71,3 @@ def _cut_by_matcher(module: nn.Module) -> Iterator[tuple[list[Tensor], bool]]:
 
 def _has_matcher(module: nn.Module) -> bool:
     return callable(getattr(module, "group_matcher", None))
-
-
-def _kind(module: nn.Module) -> str:
-    # fully_shard gives each module a class of its own.
-    return type(module).__name__.removeprefix("FSDP")

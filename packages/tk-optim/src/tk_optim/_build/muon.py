@@ -1,4 +1,4 @@
-"""Muon for sharded matrices, with the plain optimizer's bits on any mesh.
+"""Muon for sharded or stacked matrices, with the plain optimizer's bits on any mesh.
 
 torch's Muon runs its Newton-Schulz iteration on DTensors. That takes dozens of collectives for each
 matrix, and adds bfloat16 partial products in an order that depends on the mesh and on the network.
@@ -17,7 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tk_optim import _torch
-from tk_optim._tensors import local, mesh_of
+from tk_optim._tensors import mesh_of
+from tk_optim._torch import local
+
+_Muon: Any = getattr(torch.optim, "Muon", torch.optim.Optimizer)  # From torch 2.9.
 
 
 class _Cut(NamedTuple):
@@ -32,7 +35,18 @@ class _Block(NamedTuple):
     splits: list[list[int]]  # For each cut still to undo, the lengths that its ranks hold.
 
 
-class ShardedMuon(_torch.Muon):  # type: ignore[misc]
+def build_muon(groups: list[dict[str, Any]], **options: Any) -> Any:
+    """Return torch's own Muon, unless a parameter is sharded or is a stack of matrices."""
+    if all(p.ndim == 2 and mesh_of(p) is None for group in groups for p in group["params"]):
+        return _Muon(groups, **options)
+    optimizer = ShardedMuon([torch.empty(0, 0)], **options)  # The constructor refuses stacks.
+    optimizer.param_groups.clear()
+    for group in groups:
+        optimizer.add_param_group(group)
+    return optimizer
+
+
+class ShardedMuon(_Muon):  # type: ignore[misc]
     """`torch.optim.Muon`, with the same options and state. Call `step` on all ranks."""
 
     @torch.no_grad()
@@ -47,9 +61,10 @@ class ShardedMuon(_torch.Muon):  # type: ignore[misc]
             for parameter in sorted(group["params"], key=Tensor.numel):
                 if parameter.grad is not None:
                     placements = getattr(parameter, "placements", ())
-                    layouts[mesh_of(parameter), placements].append(parameter)
-            for (mesh, placements), parameters in layouts.items():
-                cuts = _cuts(mesh, placements)
+                    layouts[mesh_of(parameter), placements, parameter.ndim].append(parameter)
+            for (mesh, placements, ndim), parameters in layouts.items():
+                # A cut between the matrices of a stack leaves them whole.
+                cuts = [cut for cut in _cuts(mesh, placements) if (ndim, cut.dim) != (3, 0)]
                 # A round has one matrix for each rank, which bounds the memory.
                 ranks = math.prod(cut.group.size() for cut in cuts)
                 for start in range(0, len(parameters), ranks):
@@ -59,10 +74,10 @@ class ShardedMuon(_torch.Muon):  # type: ignore[misc]
     def _update(self, group: dict[str, Any], parameters: list[Tensor], cuts: list[_Cut]) -> None:
         blocks = [_block(p, self._direction(group, p), cuts) for p in parameters]
         options = {key: group[key] for key in ("ns_coefficients", "ns_steps", "eps")}
-        updates = _on_whole_matrices(partial(_torch.orthogonalize, **options), blocks, cuts)
+        updates = _on_whole_matrices(partial(_orthogonalize, **options), blocks, cuts)
         lr = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
         for parameter, update in zip(parameters, updates, strict=True):
-            rate = _torch.muon_lr(lr, group["adjust_lr_fn"], parameter.shape)
+            rate = _torch.muon_lr(lr, group["adjust_lr_fn"], parameter.shape[-2:])
             weights = local(parameter)
             weights.mul_(1 - lr * group["weight_decay"])
             weights.add_(update.to(weights.device), alpha=-rate)
@@ -82,6 +97,14 @@ class ShardedMuon(_torch.Muon):  # type: ignore[misc]
         # Offloaded shards are in CPU memory, which NCCL cannot send.
         device = direction.device if mesh is None else mesh.device_type
         return direction.to(device, torch.bfloat16, copy=True)
+
+
+def _orthogonalize(values: Tensor, **options: Any) -> Any:
+    if values.ndim == 2:
+        return _torch.orthogonalize(values, **options)
+    for matrix in values:  # A clone is aligned, wherever the matrix lies in its shard.
+        matrix.copy_(_torch.orthogonalize(matrix.clone(), **options))
+    return values
 
 
 def _cuts(mesh: Any, placements: tuple[Any, ...]) -> list[_Cut]:
@@ -105,7 +128,7 @@ def _block(parameter: Any, values: Tensor, cuts: list[_Cut]) -> _Block:
             lengths = [max(0, min(chunk, shape[dim] - n * chunk)) for n in range(group.size())]
             shape[dim] = lengths[group.rank()]
         splits.append(lengths)
-    if shape != list(values.shape):
+    if shape[-2:] != list(values.shape[-2:]):
         raise ValueError(
             f"Muon expected a shard of shape {shape} from a matrix of shape "
             f"{list(parameter.shape)} with the placements {parameter.placements}, but this rank "

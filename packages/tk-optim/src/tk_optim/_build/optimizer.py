@@ -7,17 +7,17 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tk_optim._build.combined import CombinedOptimizer
-from tk_optim._build.frozen import watch_frozen
 from tk_optim._build.groups import parameter_groups, read_rules
 from tk_optim._build.kernels import guard_layouts, kernel_options
 from tk_optim._build.layer_decay import layer_scales
-from tk_optim._build.muon import ShardedMuon
+from tk_optim._build.muon import build_muon
 from tk_optim._build.names import Recipe, find_recipe
 from tk_optim._build.tails import guard_tails
 from tk_optim._build.timm_state import expose_state, unwrap_optimizer
+from tk_optim._build.untrained import guard_untrained
+from tk_optim._common.wrappers import reshard
 from tk_optim._config import check_keys, flag, number, option, read_config
-from tk_optim._modules import check_module, reshard
-from tk_optim._tensors import mesh_of
+from tk_optim._modules import check_module
 
 _OWN_KEYS = ("name", "no_decay", "layer_decay", "groups")
 # A group's own optimizer inherits only these. `eps` or `momentum` mean something else to each.
@@ -40,7 +40,11 @@ def build_optimizer(model: nn.Module, config: Any) -> Optimizer:
 
     A group with a `name` gets that optimizer, and inherits only `lr` and `weight_decay`. The result
     is still one optimizer. `{"match": "blocks.*", "name": "Muon"}` takes the matrices that it
-    matches, and leaves the other parameters to later groups or the main optimizer.
+    matches, and leaves the other parameters to later groups or the main optimizer. A glob that
+    matches no matrix, such as `*.experts.*`, gives Muon each matrix of its stacked 3-D parameters.
+
+    Frozen parameters are left out. If one gets gradients later and nothing updates it, `step`
+    raises `RuntimeError`.
 
     Globs match names without the prefixes of DDP, `torch.compile` or activation checkpointing.
     Adam and AdamW are fused where the parameters allow it, unless `fused` or `foreach` is given.
@@ -83,7 +87,7 @@ def build_optimizer(model: nn.Module, config: Any) -> Optimizer:
             group["optimizer"] = recipe.name
         optimizer = CombinedOptimizer([group for _, group in groups], parts)
     guard_layouts(unwrap_optimizer(optimizer), map(unwrap_optimizer, parts.values()))
-    watch_frozen(unwrap_optimizer(optimizer), model)
+    guard_untrained(unwrap_optimizer(optimizer), model)
     return optimizer
 
 
@@ -92,9 +96,7 @@ def _build(recipe: Recipe, groups: list[dict[str, Any]], given: dict[str, Any]) 
     chosen = options | {key: value for group in groups for key, value in group.items()}
     parameters = [parameter for group in groups for parameter in group["params"]]
     options |= kernel_options(recipe.kind, recipe.defaults, chosen, parameters)
-    is_sharded = any(mesh_of(parameter) is not None for parameter in parameters)
-    kind = ShardedMuon if recipe.takes_only_matrices and is_sharded else recipe.kind
-    optimizer = kind(groups, **options)
+    optimizer = (build_muon if recipe.takes_only_matrices else recipe.kind)(groups, **options)
     guard_tails(optimizer)
     for group in optimizer.param_groups:
         if "layer_scale" in group:

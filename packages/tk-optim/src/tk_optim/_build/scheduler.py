@@ -118,7 +118,7 @@ class _Scheduler(LRScheduler):
         if loaded[: len(self.base_lrs)] != self.base_lrs[: len(loaded)]:
             warn_on_rank_0(
                 "The optimizer's saved state replaces the base learning rates %s with %s. To "
-                "train with this script's, start a new run with Checkpointer.fork.",
+                "train with others, set each group's 'initial_lr' after loading.",
                 self.base_lrs,
                 loaded,
             )

@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
-from tk_optim._tensors import local, mesh_of
+from tk_optim._steps import parameters_of
+from tk_optim._tensors import mesh_of
+from tk_optim._torch import local
 
 _VECTOR = 32  # The most elements in a vector: bfloat16 under AVX-512.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -28,10 +30,8 @@ class _Tail(NamedTuple):
 
 def guard_tails(optimizer: Optimizer) -> None:
     """Do nothing unless this is Adam or AdamW with DTensors on the CPU."""
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not any(
-        map(_is_cpu_shard, parameters)
-    ):
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    if not is_adam or not any(map(_is_cpu_shard, parameters_of(optimizer))):
         return
     groups: list[tuple[dict[str, Any], list[_Tail]]] = []
 
@@ -49,7 +49,6 @@ def guard_tails(optimizer: Optimizer) -> None:
     optimizer.register_step_post_hook(after)
 
 
-@torch.no_grad()
 def _is_cpu_shard(parameter: Tensor) -> bool:
     return mesh_of(parameter) is not None and local(parameter).is_cpu
 

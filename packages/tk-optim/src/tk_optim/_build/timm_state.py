@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tk_optim._steps import parameters_of
 from tk_optim._warn import warn_on_rank_0
 
 
@@ -28,22 +29,18 @@ def expose_state(optimizer: Optimizer) -> None:
         inner.register_load_state_dict_post_hook(_load_hessians)
 
 
-def _parameters(optimizer: Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _save_adahessian(optimizer: Any, saved: dict[str, Any]) -> None:
     """Add its generator, and the Hessian estimates that it reuses between updates of them."""
     generator = optimizer.generator
     saved["generator"] = {generator.device.type: generator.get_state()}
     if optimizer.update_each > 1:
-        for index, parameter in enumerate(_parameters(optimizer)):
+        for index, parameter in enumerate(parameters_of(optimizer)):
             if isinstance(hessian := getattr(parameter, "hess", None), Tensor):
                 saved["state"][index] = saved["state"][index] | {"hessian": hessian}
 
 
 def _load_generator(optimizer: Any, saved: dict[str, Any]) -> None:
-    device = _parameters(optimizer)[0].device
+    device = parameters_of(optimizer)[0].device
     optimizer.generator = torch.Generator(device).manual_seed(optimizer.seed)
     if (state := saved.get("generator", {}).get(device.type)) is not None:
         optimizer.generator.set_state(state.to("cpu", copy=True))
@@ -57,6 +54,6 @@ def _load_generator(optimizer: Any, saved: dict[str, Any]) -> None:
 
 
 def _load_hessians(optimizer: Optimizer) -> None:
-    for parameter in _parameters(optimizer):
+    for parameter in parameters_of(optimizer):
         hessian = optimizer.state.get(parameter, {}).pop("hessian", None)
-        parameter.hess = 0.0 if hessian is None else hessian.clone()
+        vars(parameter)["hess"] = 0.0 if hessian is None else hessian.clone()

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from tk_optim import _torch
+from tk_optim._common.wrappers import Slot, reshard, slots, unwrap, walk
 from tk_optim._config import number
 from tk_optim._ema import spectral
 from tk_optim._ema.buffers import is_copied, read_choices
 from tk_optim._ema.model_copy import copy_model
 from tk_optim._ema.pairs import Pair, Pairs, lerp_around_infinities, matching_part
-from tk_optim._ema.slots import Slot, check_same_tensors, saved_tensors, slots
+from tk_optim._ema.start import Start
 from tk_optim._ema.watch import Watch
-from tk_optim._modules import check_module, is_norm, reshard, unwrap, walk
-from tk_optim._tensors import local, mesh_of, widened
+from tk_optim._modules import check_module, is_norm, named_parameters
+from tk_optim._tensors import mesh_of, widened
+from tk_optim._torch import local
 
 # What `_pair_up` derives. It refers to tensors by identity, so a copy must derive its own.
 _DERIVED = ("_averaged", "_guarded", "_copied", "_spectral", "_narrowed", "_watch", "_unsaved")
@@ -24,8 +26,9 @@ _DERIVED = ("_averaged", "_guarded", "_copied", "_spectral", "_narrowed", "_watc
 class EMA:
     """An exponential moving average of a model's parameters and buffers.
 
-    The average starts at the model's present values, and is kept in float32 at least. The model
-    may be wrapped in DDP or `torch.compile`, or sharded by FSDP2. No random number is drawn.
+    The average starts at the weights that the optimizer's first step starts from, so they may be
+    loaded after the EMA is made. It is kept in float32 at least. The model may be wrapped in DDP
+    or `torch.compile`, or sharded by FSDP2. No random number is drawn.
 
     Float buffers are averaged, unless their names show that they are not statistics: masks,
     queues, codebooks, caches, counters and the state of parametrizations are copied. So are
@@ -72,36 +75,37 @@ class EMA:
             check_module(module)
             if unwrap(module) is self._model:
                 raise ValueError("module= is the model itself; pass a second one, or none.")
-            check_same_tensors(
-                saved_tensors(slots(module)),
-                saved_tensors(slots(model)),
-                "the model",
-                "Pass a module with the same layers.",
-            )
+            _check_same(_saved(module), _saved(model), "the model", "Pass one with its layers.")
         self._is_own_copy = module is None
         self.module = copy_model(self._model) if module is None else module
         self._wide: dict[str, Tensor] = {}  # float32 averages of `module`'s narrower tensors.
         self._with_infinities = {
             name
-            for name, tensor in saved_tensors(slots(model)).items()
-            if _is_float(tensor) and not tensor.is_meta and _has_infinity(tensor)
+            for name, tensor in _saved(model).items()
+            if _is_float(tensor) and not tensor.is_meta
+            if local(tensor).to(widened(tensor.dtype)).isinf().any()
         }
         self._own_caches: set[str] = set()  # Non-persistent buffers that `module` has replaced.
         self._unsaved: dict[str, Tensor] = {}  # The non-persistent buffers at the last pairing.
         self._pair_up()
-        self.update(0)
+        self._move(1)
+        self._start: Start | None = Start(self, self._model)
 
     @torch.no_grad()
     def update(self, decay: float | None = None) -> None:
         """Set `average = decay * average + (1 - decay) * model`. Call it after each update.
 
-        A `decay` given here counts for this call only. With 0 the average starts afresh from
-        the model, as it should if weights were loaded after the EMA was made.
-
-        It does not wait for the device, unless `module` is on another. If the model is sharded,
-        call it on every rank.
+        A `decay` given here counts for this call only; with 0 the average starts afresh. It does
+        not wait for the device, unless `module` is on another. If the model is sharded, call it on
+        every rank.
         """
         weight = 1 - (self._decay if decay is None else _read_decay(decay))
+        if self._start:
+            self._start.before_update()
+        self._move(weight)
+
+    def _move(self, weight: float) -> None:
+        """Move the average toward the model by this share of their distance."""
         if self._watch.changed():
             self._pair_up()
         self._copied.copy()
@@ -123,6 +127,8 @@ class EMA:
 
         As with a module, the tensors are live, not copies. Those of a sharded model are DTensors.
         """
+        if self._start:
+            self._start.before_save()
         reshard(self.module.modules())
         return {name: average.detach() for name, average in self._averages().items()}
 
@@ -143,39 +149,43 @@ class EMA:
             and isinstance(saved := state_dict.get(name), Tensor)
             and (slot.tensor is None or slot.tensor.shape != saved.shape)
         }
-        check_same_tensors(
-            saved_tensors(targets) | resized,
-            dict(state_dict),
-            "the saved state",
-            "Give the model the layers that it had when this was saved, then make the EMA.",
-        )
-        for name, saved in resized.items():
-            self._resize(targets[name], saved)
+        advice = "Give the model the layers that it had when this was saved, then make the EMA."
+        _check_same(_saved(self.module) | resized, state_dict, "the saved state", advice)
+        self._start = None
+        with torch.inference_mode(False):
+            for name, saved in resized.items():
+                slot = targets[name]
+                near = slot.tensor, *slot.owner.parameters(), *self.module.parameters(), saved
+                device = next(tensor.device for tensor in near if tensor is not None)
+                _put(slot, torch.empty_like(saved, dtype=widened(saved.dtype), device=device))
         averages = self._averages()
-        for name, target in saved_tensors(targets).items():
+        for name, target in _saved(self.module).items():
             average = averages[name]
             local(average).copy_(matching_part(state_dict[name], average))
             if average is not target:
                 local(target).copy_(local(average))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+        return {k: v for k, v in vars(self).items() if k not in (*_DERIVED, "_start")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Release 0.1.0 pickled neither of the first two.
+        # An EMA that an earlier release pickled lacks some of these.
         vars(self).update({"_choices": {}, "_own_caches": set(), "_unsaved": {}} | state)
+        self._start = None
         self._pair_up()
 
-    @torch.inference_mode(False)
-    def _resize(self, slot: Slot, like: Tensor) -> None:
-        """Give a buffer of `module` memory of another shape, beside the module's other tensors."""
-        neighbours = slot.tensor, *slot.owner.parameters(), *self.module.parameters(), like
-        device = next(tensor.device for tensor in neighbours if tensor is not None)
-        slot.put(torch.empty_like(like, dtype=widened(like.dtype), device=device))
+    @torch.no_grad()
+    def _restart_if_weights_differ(self) -> None:
+        self._pair_up()
+        averages = self._averages()
+        pairs = ((averages[name], p) for name, p in named_parameters(self._model).items())
+        # Only if the weights differ: the first forward pass has already changed the buffers.
+        if not all(a.is_meta or torch.equal(local(a), matching_part(p, a)) for a, p in pairs):
+            self._move(1)
 
     def _averages(self) -> dict[str, Tensor]:
         """Return the tensor that holds each saved name's average. Tied names share one."""
-        targets = saved_tensors(slots(self.module))
+        targets = _saved(self.module)
         average_of: dict[Tensor, Tensor] = {}
         for name, target in targets.items():
             if target in average_of:
@@ -195,14 +205,12 @@ class EMA:
     @torch.no_grad()
     def _pair_up(self) -> None:
         """Decide how each tensor of `module` follows the model. `update` then only runs kernels."""
-        reshard([*self._model.modules(), *self.module.modules()])
+        modules = [*self._model.modules(), *self.module.modules()]
+        reshard(modules)
         sources = slots(self._model)
-        self._register_new_buffers(sources)
-        targets = slots(self.module)
-        self._follow(sources, targets)
-        live = saved_tensors(sources)
-        advice = "Make the EMA once the model has its final layers."
-        check_same_tensors(saved_tensors(targets), live, "the model", advice)
+        self._follow(sources)
+        live, saved = _saved(self._model), _saved(self.module)
+        _check_same(saved, live, "the model", "Make the EMA once the model has its final layers.")
         averages = self._averages()
 
         self._spectral: list[tuple[spectral.Layer, Tensor, Pair, Pair]] = []
@@ -217,8 +225,8 @@ class EMA:
 
         averaged: list[Pair] = []
         guarded: list[Pair] = []  # Averaged at more cost, in a way that keeps infinities.
-        copied, narrowed, seen = self._pair_unsaved(sources, targets), [], set()
-        for name, target in saved_tensors(targets).items():
+        copied, narrowed, seen = self._pair_unsaved(sources), [], set()
+        for name, target in saved.items():
             average, source, slot = averages[name], live[name], sources[name]
             if target is source or target in seen:
                 continue
@@ -238,9 +246,9 @@ class EMA:
                 averaged.append((average, source))
         self._averaged, self._guarded = Pairs(averaged), Pairs(guarded)
         self._copied, self._narrowed = Pairs(copied), Pairs(narrowed)
-        self._watch = Watch(self._model, self.module)
+        self._watch = Watch(modules)
 
-    def _pair_unsaved(self, sources: dict[str, Slot], targets: dict[str, Slot]) -> list[Pair]:
+    def _pair_unsaved(self, sources: dict[str, Slot]) -> list[Pair]:
         """Pair the non-persistent buffers, except for caches that `module` fills for itself.
 
         A rotary embedding, for one, replaces its buffers when it meets a longer sequence, and
@@ -249,7 +257,7 @@ class EMA:
         before = self._unsaved
         self._unsaved = {
             name: slot.tensor
-            for name, slot in targets.items()
+            for name, slot in slots(self.module).items()
             if not slot.is_saved and slot.tensor is not None
         }
         pairs = {}
@@ -264,31 +272,52 @@ class EMA:
                 pairs[target] = source
         return list(pairs.items())
 
-    def _register_new_buffers(self, sources: dict[str, Slot]) -> None:
-        """Make empty slots for persistent buffers that the model has registered since."""
+    def _follow(self, sources: dict[str, Slot]) -> None:
+        """Follow a model that has moved, or has registered, filled or resized a buffer."""
         owners = dict(walk(self.module))
         for name, slot in sources.items():
             owner = owners.get(name.removesuffix(slot.key))
-            if owner is None or hasattr(owner, slot.key):
-                continue
-            if slot.is_buffer and slot.is_saved:
-                owner.register_buffer(slot.key, None)
-
-    def _follow(self, sources: dict[str, Slot], targets: dict[str, Slot]) -> None:
-        """Follow a model that has moved, or has filled or resized a buffer."""
+            is_new = owner is not None and not hasattr(owner, slot.key)
+            if is_new and slot.is_buffer and slot.is_saved:
+                owners[name.removesuffix(slot.key)].register_buffer(slot.key, None)
         moved: dict[Tensor, Tensor] = {}  # So that tied tensors stay tied.
-        for name, slot in targets.items():
+        for name, slot in slots(self.module).items():
             old, new = slot.tensor, sources[name].tensor if name in sources else None
             if new is None or mesh_of(new) is not None or mesh_of(old) is not None:
                 continue
             device = new.device if self._is_own_copy or old is None else old.device
             if slot.is_buffer and slot.is_saved and (old is None or old.shape != new.shape):
-                slot.put(new.to(device, widened(new.dtype), copy=True))
+                _put(slot, new.to(device, widened(new.dtype), copy=True))
             elif old is not None and old.device != device:
                 if old not in moved:
                     value = (new if old.is_meta else old).to(device, old.dtype, copy=True)
                     moved[old] = value if slot.is_buffer else nn.Parameter(value, False)
-                slot.put(moved[old])
+                _put(slot, moved[old])
+
+
+def _put(slot: Slot, tensor: Tensor) -> None:
+    slot.registry[slot.key] = tensor
+
+
+def _saved(model: nn.Module) -> dict[str, Tensor]:
+    return {k: s.tensor for k, s in slots(model).items() if s.is_saved and s.tensor is not None}
+
+
+def _check_same(
+    ours: Mapping[str, Tensor], theirs: Mapping[str, Any], other: str, fix: str
+) -> None:
+    problems = [f"{name} is not in {other}" for name in ours if name not in theirs]
+    for name, value in theirs.items():
+        if name not in ours:
+            problems.append(f"{name} is only in {other}")
+        elif not isinstance(value, Tensor) or value.shape != ours[name].shape:
+            found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            problems.append(f"{name} has shape {list(ours[name].shape)}, but {found} in {other}")
+    if problems:
+        more = f"; and {len(problems) - 6} more" if len(problems) > 6 else ""
+        raise ValueError(
+            f"The EMA's module does not match {other}: {'; '.join(problems[:6])}{more}. {fix}"
+        )
 
 
 def _read_decay(value: float) -> float:
@@ -300,7 +329,3 @@ def _read_decay(value: float) -> float:
 
 def _is_float(tensor: Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and tensor.layout == torch.strided
-
-
-def _has_infinity(tensor: Tensor) -> bool:
-    return bool(local(tensor).to(widened(tensor.dtype)).isinf().any())

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from tk_optim._common.wrappers import Slot
 from tk_optim._config import suggest
-from tk_optim._ema.slots import Slot
 
 # Words in a buffer's own name. A plural counts too.
 _COPIED_NAMES = {

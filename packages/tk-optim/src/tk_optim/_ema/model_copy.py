@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tk_optim import _torch
-from tk_optim._modules import is_fsdp, reshard, unwrap
-from tk_optim._tensors import local, mesh_of, widened
+from tk_optim._common.wrappers import is_fsdp, original_class, reshard, unwrap
+from tk_optim._tensors import mesh_of, widened
+
+_SECOND_MODEL = "Build a second model in the same way, and pass it as module=."
 
 
 def copy_model(model: nn.Module) -> nn.Module:
@@ -28,14 +30,19 @@ def copy_model(model: nn.Module) -> nn.Module:
     # deepcopy takes whatever is in its memo as already copied.
     memo: dict[int, Any] = {}
     for module in modules:
-        for value in (*_torch.own_buffers(module).values(), *vars(module).values()):
+        for value in (*module.buffers(recurse=False), *vars(module).values()):
             if isinstance(value, Tensor):
                 memo[id(value)] = value.detach().to(widened(value.dtype), copy=True)
             elif dist.is_available() and isinstance(value, dist.ProcessGroup):
                 memo[id(value)] = value  # SyncBatchNorm's.
     for parameter in model.parameters():
-        if type(parameter) is nn.Parameter or mesh_of(parameter) is not None:
-            memo[id(parameter)] = _copy_parameter(parameter, in_fsdp=bool(units))
+        dtype = widened(parameter.dtype)
+        if units and mesh_of(parameter) is not None:
+            # fully_shard takes whole tensors, for which there may be no room.
+            whole = torch.empty(parameter.shape, dtype=dtype, device="meta")
+            memo[id(parameter)] = nn.Parameter(whole, False)
+        elif type(parameter) is nn.Parameter or mesh_of(parameter) is not None:
+            memo[id(parameter)] = nn.Parameter(parameter.detach().to(dtype, copy=True), False)
     if units:
         _copy_without_fsdp(modules, memo)
     else:
@@ -75,25 +82,14 @@ def _deepcopy(value: Any, memo: dict[int, Any]) -> Any:
         with _DetachingCopies():
             return copy.deepcopy(value, memo)
     except TypeError as error:  # Such as an open file or a lock.
-        raise TypeError(
-            f"EMA cannot copy the model: {error}. Build a second model, and pass it as module=."
-        ) from error
-
-
-def _copy_parameter(parameter: Tensor, *, in_fsdp: bool) -> nn.Parameter:
-    dtype = widened(parameter.dtype)
-    if in_fsdp and mesh_of(parameter) is not None:
-        # fully_shard takes whole tensors, for which there may be no room.
-        return nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), False)
-    return nn.Parameter(parameter.detach().to(dtype, copy=True), False)
+        raise TypeError(f"EMA cannot copy the model: {error}. {_SECOND_MODEL}") from error
 
 
 def _copy_without_fsdp(modules: list[nn.Module], memo: dict[int, Any]) -> None:
     """Copy each module as it was before `fully_shard`, which refuses `deepcopy`."""
     inner = [module for module in modules if unwrap(module) is module]
     for module in inner:
-        kind = next(base for base in type(module).__mro__ if not _torch.is_fsdp_class(base))
-        memo[id(module)] = object.__new__(kind)
+        memo[id(module)] = object.__new__(original_class(module))
     for module in modules:
         memo[id(module)] = memo[id(unwrap(module))]
     for module in inner:
@@ -116,43 +112,29 @@ def _shard_alike(model: nn.Module, units: list[Any], memo: dict[int, Any]) -> No
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
     sharded: list[Any] = [p for p in model.parameters() if mesh_of(p) is not None]
-    mesh, device = sharded[0].device_mesh, local(sharded[0]).device
+    mesh, device = sharded[0].device_mesh, _torch.local(sharded[0]).device
     for parameter in sharded:
         *outer, last = parameter.placements
-        if (
-            parameter.device_mesh != mesh
-            or last.is_replicate()
-            or not all(placement.is_replicate() for placement in outer)
-        ):
-            raise ValueError(
-                "EMA cannot copy a model that combines fully_shard with other sharding. Build "
-                "and shard a second model in the same way, and pass it as module=."
-            )
+        is_fsdps = all(one.is_replicate() for one in outer) and not last.is_replicate()
+        if parameter.device_mesh != mesh or not is_fsdps:
+            raise ValueError(f"EMA cannot copy FSDP2 combined with other sharding. {_SECOND_MODEL}")
     placement_of = {memo[id(parameter)]: parameter.placements[-1] for parameter in sharded}
-    options: dict[str, Any] = {
-        "mesh": mesh,
-        "shard_placement_fn": placement_of.get,
-        "offload_policy": OffloadPolicy()
-        if device.type == mesh.device_type
-        else CPUOffloadPolicy(),
-    }
+    offload = OffloadPolicy() if device.type == mesh.device_type else CPUOffloadPolicy()
+    options = {"mesh": mesh, "shard_placement_fn": placement_of.get, "offload_policy": offload}
     # A plain parameter outside all sharded modules stays plain anyway.
     inside = {parameter for unit in units for parameter in unit.parameters()}
     if ignored := {memo[id(parameter)] for parameter in inside if mesh_of(parameter) is None}:
         if "ignored_params" not in inspect.signature(fully_shard).parameters:
             raise ValueError(
                 "EMA needs torch 2.7 or later to copy a sharded module that holds unsharded "
-                "parameters. Build and shard a second model in the same way, and pass it as "
-                "module=."
+                f"parameters. {_SECOND_MODEL}"
             )
         options["ignored_params"] = ignored
 
     calls = defaultdict(list)  # The modules that were passed to one `fully_shard` call.
     for unit in units:
-        calls[_torch.fsdp_state(unit)].append(unit)
-    for together in reversed(calls.values()):
-        copies = [memo[id(unit)] for unit in together]
-        policy = _torch.mixed_precision_policy(together[0])
+        calls[_torch.fsdp_call(unit)].append(memo[id(unit)])
+    for (_, policy), copies in reversed(calls.items()):
         fully_shard(copies if len(copies) > 1 else copies[0], mp_policy=policy, **options)
     # Not to_empty(), which would wipe the buffers.
     _torch.map_tensors(

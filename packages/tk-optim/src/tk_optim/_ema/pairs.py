@@ -1,5 +1,6 @@
 """Updating many tensors from their sources with few kernel launches."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tk_optim import _torch
-from tk_optim._tensors import local, mesh_of, runs
+from tk_optim._tensors import mesh_of, runs
+from tk_optim._torch import local
 
 Pair = tuple[Tensor, Tensor]  # A target and its source.
 Lerp = Callable[[list[Tensor], list[Tensor], float], Any]
@@ -36,9 +38,10 @@ class Pairs:
 
     def __init__(self, pairs: Iterable[Pair]) -> None:
         alike = defaultdict(list)
-        self._apart = []  # On different devices, or sharded differently.
+        self._apart = []  # Taken one at a time, so as not to hold a second model.
         for target, source in pairs:
-            if (place := _place(target)) == _place(source):
+            fits_scratch = target.dtype == source.dtype or local(target).numel() <= _BATCH_ELEMENTS
+            if fits_scratch and (place := _place(target)) == _place(source):
                 alike[place, target.dtype, source.dtype].append((target, source))
             else:
                 self._apart.append((target, source))
@@ -52,8 +55,15 @@ class Pairs:
 
     def lerp(self, kernel: Lerp, weight: float) -> None:
         for batch in self._batches:
-            batch.lerp(kernel, weight)
-        for target, source in self._apart:  # One at a time, so as not to hold a second model.
+            targets, sources = batch.tensors()
+            if targets[0].dtype == sources[0].dtype:
+                kernel(targets, sources, weight)
+                continue
+            # `lerp` takes one dtype. Casting each tensor alone would cost a launch for each.
+            for run, scratch in batch.scratch:
+                _torch.foreach_copy_(scratch, sources[run])
+                kernel(targets[run], scratch, weight)
+        for target, source in self._apart:
             kernel([local(target)], [matching_part(source, target)], weight)
 
 
@@ -66,47 +76,28 @@ class _Batch:
 
     def __init__(self, pairs: list[Pair]) -> None:
         self._targets, self._sources = map(list, zip(*pairs, strict=True))
-        self._is_sharded = mesh_of(self._targets[0]) is not None
-        self._needs_cast = self._targets[0].dtype != self._sources[0].dtype
-        self._stages: list[tuple[slice, list[Tensor] | None]] = []
 
     def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
-        if self._is_sharded:  # Not cached: FSDP2 sometimes replaces a DTensor's local tensor.
-            return list(map(local, self._targets)), list(map(local, self._sources))
-        return self._targets, self._sources
+        if mesh_of(self._targets[0]) is None:
+            return self._targets, self._sources
+        # Not cached: FSDP2 sometimes replaces a DTensor's local tensor.
+        return list(map(local, self._targets)), list(map(local, self._sources))
 
-    def lerp(self, kernel: Lerp, weight: float) -> None:
-        targets, sources = self.tensors()
-        if not self._needs_cast:
-            kernel(targets, sources, weight)
-            return
-        # `lerp` takes one dtype. Casting each tensor alone would cost a launch for each.
-        self._stages = self._stages or _stages(targets)
-        for run, scratch in self._stages:
-            if scratch is None:
-                kernel(targets[run], [sources[run.start].to(targets[0].dtype)], weight)
-            else:
-                _torch.foreach_copy_(scratch, sources[run])
-                kernel(targets[run], scratch, weight)
-
-
-@torch.inference_mode(False)  # The scratch memory lasts, so it must be writable in any mode.
-def _stages(targets: list[Tensor]) -> list[tuple[slice, list[Tensor] | None]]:
-    """Return runs of targets, each with lookalikes in one scratch buffer unless it is too large."""
-    total = sum(target.numel() for target in targets)
-    memory = targets[0].new_empty(min(total, _BATCH_ELEMENTS))
-    stages: list[tuple[slice, list[Tensor] | None]] = []
-    for run in runs(targets, _BATCH_ELEMENTS):
-        sizes = [target.numel() for target in targets[run]]
-        if sum(sizes) > len(memory):
-            stages.append((run, None))
-            continue
-        views = [
-            part.as_strided(target.shape, torch.empty_like(target, device="meta").stride())
-            for part, target in zip(memory[: sum(sizes)].split(sizes), targets[run], strict=True)
-        ]
-        stages.append((run, views))
-    return stages
+    @functools.cached_property
+    @torch.inference_mode(False)  # The memory lasts, so it must be writable in any mode.
+    def scratch(self) -> list[tuple[slice, list[Tensor]]]:
+        """Runs of targets, each with tensors of their shapes and strides in one shared buffer."""
+        targets = self.tensors()[0]
+        memory = targets[0].new_empty(min(sum(map(Tensor.numel, targets)), _BATCH_ELEMENTS))
+        found = []
+        for run in runs(targets, _BATCH_ELEMENTS):
+            views, offset = [], 0
+            for target in targets[run]:
+                strides = torch.empty_like(target, device="meta").stride()
+                views.append(memory.as_strided(target.shape, strides, offset))
+                offset += target.numel()
+            found.append((run, views))
+        return found
 
 
 def lerp_around_infinities(targets: list[Tensor], sources: list[Tensor], weight: float) -> None:

@@ -6,19 +6,18 @@ averaged weight, so each update runs a step of power iteration, as a training fo
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from tk_optim import _torch
-from tk_optim._modules import walk
+from tk_optim._common.wrappers import walk
 from tk_optim._tensors import mesh_of
 
 
-@dataclass
-class Layer:
+class Layer(NamedTuple):
     """The state-dict keys of one spectral norm."""
 
     weight: str

@@ -7,51 +7,35 @@ import torch
 from torch import Tensor, nn
 
 from tk_optim import _torch
-from tk_optim._modules import is_fsdp, reshard
-
-_describe = attrgetter("dtype", "device", "shape")
+from tk_optim._common.wrappers import is_fsdp, reshard
 
 
 class Watch:
     """Notices when a tensor or submodule of some models is added, replaced, moved or cast.
 
-    Walking both models at each update would take far longer than a GPU's arithmetic. `changed`
-    runs no Python code for each module or tensor: all its loops are in C.
+    Walking the models at each update would take far longer than a GPU's arithmetic, so all of
+    the loops in `changed` run in C.
     """
 
-    def __init__(self, *models: nn.Module) -> None:
-        modules = [module for model in models for module in model.modules()]
+    def __init__(self, modules: list[nn.Module]) -> None:
         self._units = list(filter(is_fsdp, modules))
-        registries = [
-            own(module)
-            for module in modules
-            for own in (_torch.own_parameters, _torch.own_buffers, _torch.own_modules)
-        ]
-        # Most are empty, and testing those is quicker than iterating over them.
-        self._empty = [registry for registry in registries if not registry]
-        self._filled = [registry.values() for registry in registries if registry]
-        self._contents = self._read()
-        tensors = [item for item in self._contents if isinstance(item, Tensor)]
-        self._plain = [tensor for tensor in tensors if _has_address(tensor)]
-        self._others = [tensor for tensor in tensors if not _has_address(tensor)]
-        # A move or a cast changes the address, which is quicker to read than dtype and device.
-        self._addresses = list(map(Tensor.data_ptr, self._plain))
-        self._descriptions = list(map(_describe, self._others))
+        self._registries = [one.values() for module in modules for one in _torch.registries(module)]
+        self._contents = list(chain.from_iterable(self._registries))
+        self._plain: list[Tensor] = []
+        self._others: list[Tensor] = []
+        for item in self._contents:
+            if isinstance(item, Tensor):
+                is_plain = type(item) in (Tensor, nn.Parameter) and item.layout == torch.strided
+                (self._plain if is_plain else self._others).append(item)
+        self._places = self._read_places()
 
     def changed(self) -> bool:
         reshard(self._units)
-        contents = self._read()
-        return (
-            any(self._empty)
-            or len(contents) != len(self._contents)
-            or not all(map(is_, contents, self._contents))
-            or list(map(Tensor.data_ptr, self._plain)) != self._addresses
-            or list(map(_describe, self._others)) != self._descriptions
-        )
+        contents = list(chain.from_iterable(self._registries))
+        is_same = len(contents) == len(self._contents) and all(map(is_, contents, self._contents))
+        return not is_same or self._read_places() != self._places
 
-    def _read(self) -> list[object]:
-        return list(chain.from_iterable(self._filled))
-
-
-def _has_address(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    def _read_places(self) -> list[object]:
+        # A move or a cast changes the address, which is quicker to read than dtype and device.
+        describe = attrgetter("dtype", "device", "shape")
+        return [*map(Tensor.data_ptr, self._plain), *map(describe, self._others)]
