@@ -81,16 +81,16 @@ def test_logging_after_the_save_gives_each_row_once_through_kills_and_sigterm(tm
     assert not warnings_in(tmp_path)
 
 
-def test_a_kill_between_the_save_and_the_row_is_told(tmp_path):
+def test_a_kill_between_the_save_and_the_row_loses_that_row_alone(tmp_path):
     attempt(1, tmp_path, (signal.SIGKILL, 6, "evaluating"))
     assert attempt(1, tmp_path) == {0}
     assert [row["step"] for row in tk.read_metrics(tmp_path)] == [1, 2, 3, 4, 5, *range(7, 13)]
-    told = warnings_in(tmp_path)
-    assert [("metrics.jsonl lacks" in line, "steps.tsv lacks" in line) for line in told] == [
-        (False, True),
-        (True, False),
-    ]
-    assert all("due after step 6" in line for line in told)
+
+
+def test_sigterm_at_the_first_step_keeps_the_row_that_follows_its_save(tmp_path):
+    assert attempt(1, tmp_path, (signal.SIGTERM, 1, "training")) == {143}
+    assert attempt(1, tmp_path) == {0}
+    assert_rows(tmp_path, 1, range(1, LAST + 1))
 
 
 def test_the_rows_follow_a_rollback(tmp_path):

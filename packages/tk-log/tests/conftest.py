@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-import tk_log._after_save.journal
-import tk_log._after_save.meter
+import tk_log._base.secrets
+import tk_log._journal
 import tk_log._logging
 import tk_log._run.run
 
@@ -20,8 +20,8 @@ def _fresh_process(monkeypatch):
     yield
     for run in reversed(list(tk_log._run.run._open_runs.values())):
         run.close()
-    tk_log._after_save.journal._journals.clear()
-    tk_log._after_save.meter._loaded.clear()
+    tk_log._journal.journals.clear()
+    tk_log._base.secrets._known.clear()
     tk_log._logging._files.clear()
     tk_log._logging._level = None
     tk_log._logging._install()

@@ -56,8 +56,8 @@ def python(folder, source, *arguments, **options):
 def second_job(folder):
     """Start another job on `folder / "run"`, which soon gives up waiting for the lock."""
     source = """
-        import tk_log._run.lock
-        tk_log._run.lock._WAIT_SECONDS = 0.05
+        import tk_log._common.lock
+        tk_log._common.lock.PATIENCE = 0.05
         tk_log.Run("run", {"lr": 2}).log(0, {})
     """
     return python(folder, source)

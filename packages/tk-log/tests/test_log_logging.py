@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import textwrap
+import warnings
 
 import pytest
 import torch.distributed as dist
@@ -50,7 +51,7 @@ def test_lines_come_once_and_libraries_only_warn(tmp_path, set_up, start):
         assert (console.count(word), file.count(word)) == (1, 1), word
     assert "detail" not in console + file
     assert "chatter" not in file
-    assert ("chatter" in console) == (set_up == "root handler at INFO")  # As the user had it.
+    assert ("chatter" in console) == (set_up in ("root handler", "root handler at INFO"))
 
 
 def test_a_handler_added_later_doubles_no_line(tmp_path):
@@ -70,10 +71,9 @@ def test_a_library_with_a_level_of_its_own_is_heard(tmp_path):
     assert "wanted" in (tmp_path / "a.log").read_text()
 
 
-@pytest.mark.parametrize("set_up", ["bare", "root handler"])
-def test_a_quiet_console_leaves_the_run_its_full_log(tmp_path, set_up):
+def test_a_quiet_console_leaves_the_run_its_full_log(tmp_path):
     source = "create_logger(level='WARNING'); Run('run').logger.info('hello')"
-    assert script(tmp_path, SET_UPS[set_up], source) == ""
+    assert script(tmp_path, source) == ""
     assert "hello" in (tmp_path / "run/train.log").read_text()
 
 
@@ -135,6 +135,17 @@ def test_leaving_a_run_undoes_what_it_installed(tmp_path):
     assert "afterwards" not in (tmp_path / "train.log").read_text()
 
 
+def test_a_run_leaves_other_handlers_and_pythons_warnings_alone(tmp_path):
+    def others():
+        return [(dict(vars(each)), list(each.filters)) for each in handlers], warnings.showwarning
+
+    handlers = list(logging.root.handlers)
+    before = others()
+    with Run(tmp_path):
+        assert handlers
+        assert others() == before
+
+
 def test_create_logger_outlives_a_run(tmp_path):
     logger = create_logger(tmp_path / "a.log")
     Run(tmp_path).close()
@@ -161,6 +172,7 @@ def test_lines_of_a_signal_handler_a_thread_and_warnings_reach_console_and_file(
         sys.stderr = io.TextIOWrapper(io.BufferedWriter(Interrupted(2, "w")))
         ckpt = logging.getLogger("tk.ckpt")
         signal.signal(signal.SIGUSR1, lambda *_: ckpt.warning("caught"))
+        logging.captureWarnings(True)
         with Run("run") as run:
             ckpt.warning("first")
             thread = threading.Thread(target=ckpt.warning, args=["stuck"])

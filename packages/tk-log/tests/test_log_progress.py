@@ -47,16 +47,13 @@ def on_terminal(folder, source, size=(30, 120), **options):
 class Loader:
     """What progress sees of tk-data's Loader: 4 batches into the third epoch of 10."""
 
-    epoch, step = 2, 24
+    epoch, step, batch = 2, 24, 4
 
     def __len__(self):
         return 10
 
     def __iter__(self):
         return iter(range(4, 10))
-
-    def state_dict(self):
-        return {"batch": 4}
 
     def steps(self, n):
         yield from range(self.step, n or 99)
@@ -88,9 +85,8 @@ def test_the_bar_starts_at_the_resumed_position_and_keys_stay_text(tmp_path, siz
         import multiprocessing, threading
         from tk_log import *
         class Loader(list):
-            epoch, step = 2, 24
+            epoch, step, batch = 2, 24, 4
             __len__ = lambda self: 10
-            state_dict = lambda self: {"batch": 4}
         meters = Meters()
         for _ in progress(Loader(range(6)), meters):
             meters.update({"\x1b[2J{a}\n": 1})
@@ -99,7 +95,7 @@ def test_the_bar_starts_at_the_resumed_position_and_keys_stay_text(tmp_path, siz
     """
     (bar,), sent = on_terminal(tmp_path, source, size)
     assert re.findall(r"(\d+)/10", sent)[0] == "4"
-    assert re.fullmatch(r"epoch 2: 100%.* 10/10 .*\\x1b\[2J{a}\\n=1\]", bar)
+    assert re.fullmatch(r"epoch 2: 100%.* 10/10 .*\\x1b\[2J{a}\\n=1, data wait \d+%\]", bar)
 
 
 def test_other_ranks_are_silent(tmp_path):
@@ -120,6 +116,20 @@ def test_a_batch_job_gets_a_plain_line_every_30_seconds(tmp_path, capsys, monkey
         assert re.findall(r"(\d+)/100 .*loss=0.5", text) == ["30", "60", "90", "100"]
         assert "30/100 [00:30<01:10,  1.00it/s, loss=0.5]\n" in text
         assert not {"\r", "\x1b"} & set(text)
+
+
+def test_the_share_of_time_spent_waiting_for_data_is_shown(capsys, monkeypatch):
+    def batches():
+        nonlocal now
+        for _ in range(5):
+            now += 1
+            yield
+
+    now = 0
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    for _ in progress(batches()):
+        now += 3
+    assert capsys.readouterr().err.endswith(", data wait 25%]\n")
 
 
 @pytest.mark.parametrize(

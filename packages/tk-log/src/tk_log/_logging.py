@@ -1,6 +1,6 @@
 """Sends log lines to the console and to files, once each.
 
-The handlers sit on the root logger, where the lines of tk and of the user's own modules meet.
+The handler sits on the root logger, where the lines of tk and of the user's own modules meet.
 """
 
 import contextlib
@@ -10,21 +10,19 @@ import logging
 import os
 import sys
 import sysconfig
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tk_log._base.files import PASSING_ERRORS, local_path, make_folder, retrying
-from tk_log._base.ranks import distributed, rank_and_size
-
-# Pass as `extra=` for a line that the console would otherwise show twice.
-FILE_ONLY = {"tk_file_only": True}
+from tk_log._base import secrets
+from tk_log._base.files import local_path
+from tk_log._common import logger
+from tk_log._common.files import TRANSIENT_ERRORS, make_folder, retry
+from tk_log._common.groups import distributed, rank_and_size
 
 _files: dict[object, Path] = {}  # By who asked: a Run, or None for create_logger.
 _level: int | None = None  # What create_logger was given, if it was called.
-_installed = contextlib.ExitStack()
-_output: logging.Handler | None = None
+_output: "_Output | None" = None
 
 
 def create_logger(
@@ -52,7 +50,7 @@ def create_logger(
 
 def get_logger() -> logging.Logger:
     """Return the logger of `create_logger` and `Run`. If neither is set up, it prints from INFO."""
-    return create_logger() if _level is None and not _files else logging.getLogger("tk")
+    return logging.getLogger("tk") if _output else create_logger()
 
 
 def logging_to(path: Path, stack: contextlib.ExitStack) -> None:
@@ -66,14 +64,14 @@ def logging_to(path: Path, stack: contextlib.ExitStack) -> None:
 
 def keep_installed() -> None:
     """Install the handler again if `logging.basicConfig(force=True)` or the like has removed it."""
-    if _output and _output not in logging.root.handlers:
-        _install()
+    if _output:
+        logging.root.addHandler(_output)
 
 
 def _writable(path: Path) -> Path:
     make_folder(path.absolute().parent)
     own = _path_for(path, rank_and_size()[0])
-    retrying(own, lambda: own.open("ab").close())
+    retry(own, lambda: own.open("ab").close())
     return path.resolve()
 
 
@@ -84,70 +82,27 @@ def _path_for(path: Path, rank: int) -> Path:
 def _install() -> None:
     """Take down what is installed, and install what is asked for now."""
     global _output
+    root = logging.root
+    if _output:
+        root.removeHandler(_output)
+        if root.level == _output.level:
+            root.setLevel(_output.root_level_before)
     _output = None
-    _installed.close()
     if _level is None and not _files:
         return
-    root = logging.getLogger()
+    secrets.remember_own()
     level = logging.INFO if _level is None else _level
     run_files = {path for owner, path in _files.items() if owner is not None}
     # A quiet console is no reason for gaps in a run's log.
     files = {p: min(level, logging.INFO) if p in run_files else level for p in _files.values()}
-    output = _Output(level, files)
-
-    for handler in root.handlers:
-        guard = functools.partial(output.guard, is_console(handler), root.level)
-        _installed.callback(handler.removeFilter, guard)
-        handler.addFilter(guard)
-    if output.level < root.level:
-        _installed.callback(_restore_level, output.level, root.level)
-        root.setLevel(output.level)
-    _installed.callback(output.close)
-    _installed.callback(root.removeHandler, output)
-    root.addHandler(output)
-    _output = output
-    if run_files and getattr(warnings.showwarning, "__module__", None) != "logging":
-        _copy_warnings(output)
+    _output = _Output(level, files)
+    root.addHandler(_output)
+    root.setLevel(min(root.level, _output.level))
 
 
-def _copy_warnings(output: logging.Handler) -> None:
-    """Add Python's warnings to the files. `logging.captureWarnings` would take them off stderr."""
-    show = warnings.showwarning
-
-    def copy(
-        message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any
-    ) -> None:
-        if _output is output:
-            text = f"{filename}:{lineno}: {category.__name__}: {message}"
-            level = {"levelno": logging.WARNING, "levelname": "WARNING"}
-            fields = {"name": "warnings", "msg": text, **level, **FILE_ONLY}
-            output.handle(logging.makeLogRecord(fields))
-        show(message, category, filename, lineno, *rest, **more)
-
-    def stop() -> None:
-        if warnings.showwarning is copy:
-            warnings.showwarning = show
-
-    _installed.callback(stop)
-    warnings.showwarning = copy
-
-
-def _restore_level(ours: int, before: int) -> None:
-    if logging.getLogger().level == ours:
-        logging.getLogger().setLevel(before)
-
-
-def is_console(handler: logging.Handler) -> bool:
-    """Tell whether a handler prints to stdout or stderr."""
-    stream = getattr(handler, "stream", None)
-    return (
-        isinstance(handler, _Output)
-        or type(handler).__name__ == "RichHandler"
-        or (
-            stream is not None
-            and stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
-        )
-    )
+def _is_console(handler: logging.Handler) -> bool:
+    consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
+    return getattr(handler, "stream", "") in consoles or type(handler).__name__ == "RichHandler"
 
 
 class _Output(logging.Handler):
@@ -155,46 +110,32 @@ class _Output(logging.Handler):
         super().__init__(min([console_level, *files.values()]))
         self._console_level = console_level
         self._files = files
+        self.root_level_before = logging.root.level
         self._failing: set[Path] = set()
-        self._last_rank = rank_and_size()[0]
+        self._rank = rank_and_size()[0]
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-        self.addFilter(lambda record: not _is_chatter(record, logging.WARNING))
 
-    def _rank(self) -> int:
-        # The group may start after this handler is made, and end before the last line.
-        if group := distributed():
-            self._last_rank = group.get_rank()
-        return self._last_rank
-
-    def _is_for_console(self, record: logging.LogRecord, level: int) -> bool:
-        level = max(level, logging.WARNING) if self._rank() else level
-        return record.levelno >= level and not hasattr(record, "tk_file_only")
-
-    def guard(self, console: bool, level_before: int, record: logging.LogRecord) -> bool:
-        """Keep from another handler what a lower root level and more ranks would add to it."""
-        if _is_chatter(record, level_before):
-            return False
-        return not console or self._is_for_console(record, min(level_before, self._console_level))
-
-    def emit(self, record: logging.LogRecord) -> None:
+    def emit(self, record: logging.LogRecord, to_console: bool = True) -> None:
         try:
-            line, rank = self.format(record) + "\n", self._rank()
+            if _is_chatter(record):
+                return
+            if dist := distributed():  # It may start after this handler, and end before it.
+                self._rank = dist.get_rank()
+            line = secrets.mask(self.format(record)) + "\n"
             # The files first, as a console may be closed, or be a pipe that nobody reads.
             for path, level in self._files.items():
                 if record.levelno >= level:
-                    self._append(_path_for(path, rank), line)
-            if self._is_for_console(record, self._console_level):
-                self._print(record, f"[rank {rank}] {line}" if rank else line)
+                    self._append(_path_for(path, self._rank), line)
+            if to_console and self._should_print(record):
+                _write_to_stderr(f"[rank {self._rank}] {line}" if self._rank else line)
         except Exception:
             self.handleError(record)
 
-    def _print(self, record: logging.LogRecord, line: str) -> None:
-        if not any(
-            handler is not self and is_console(handler) and record.levelno >= handler.level
-            for logger in _lineage(record)
-            for handler in logger.handlers
-        ):
-            _write_to_stderr(line)
+    def _should_print(self, record: logging.LogRecord) -> bool:
+        level = max(self._console_level, logging.WARNING if self._rank else 0)
+        handlers = (handler for each in _lineage(record) for handler in each.handlers)
+        is_printed = any(_is_console(each) and record.levelno >= each.level for each in handlers)
+        return record.levelno >= level and not is_printed
 
     def _append(self, path: Path, line: str) -> None:
         # Opened for each line, so a kill loses nothing and a fork inherits nothing.
@@ -206,7 +147,7 @@ class _Output(logging.Handler):
             except FileNotFoundError:  # A folder that was deleted gets no more lines.
                 pass
             except OSError as error:
-                if error.errno in PASSING_ERRORS and not is_last_try:
+                if error.errno in TRANSIENT_ERRORS and not is_last_try:
                     continue
                 if path not in self._failing:
                     self._failing.add(path)
@@ -223,20 +164,20 @@ def _write_to_stderr(text: str) -> None:
 
 
 def _lineage(record: logging.LogRecord) -> Iterator[logging.Logger]:
-    logger: logging.Logger | None = logging.getLogger(record.name)
-    while logger:
-        yield logger
-        logger = logger.parent
+    each: logging.Logger | None = logging.getLogger(record.name)
+    while each:
+        yield each
+        each = each.parent
 
 
-def _is_chatter(record: logging.LogRecord, level: int) -> bool:
-    """Tell whether a library's line below `level` got here only by the root logger's level."""
+def _is_chatter(record: logging.LogRecord) -> bool:
+    """Tell whether a library's line got here only because the root logger's level is lowered."""
     package = record.name.partition(".")[0]
     return (
-        record.levelno < level
+        record.levelno < logging.WARNING
         and package not in ("tk", "__main__")
         and _is_library(package, record.pathname)
-        and not any(logger.level for logger in _lineage(record) if logger.parent)
+        and not any(each.level for each in _lineage(record) if each.parent)
     )
 
 
@@ -253,7 +194,13 @@ def _is_library(package: str, source: str) -> bool:
 
 def announce(line: str) -> None:
     """Log a line or, if neither `create_logger` nor a `Run` has set logging up, print it."""
-    if _level is None and not _files:
-        print(line, file=sys.stderr, flush=True)
+    if _output:
+        logger.info("%s", line)
     else:
-        logging.getLogger("tk.log").info("%s", line)
+        print(line, file=sys.stderr, flush=True)
+
+
+def log_to_files(level: int, message: str, error: Any = None) -> None:
+    """Log a line, with the `sys.exc_info()` of an error, that the console has no need of."""
+    if _output:
+        _output.emit(logger.makeRecord(logger.name, level, "", 0, message, (), error), False)

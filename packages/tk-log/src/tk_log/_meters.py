@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from tk_log._after_save.meter import ResumableMeter
 from tk_log._base.collectives import gather
-from tk_log._base.ranks import distributed, place_in
 from tk_log._base.values import only_element, require_mapping, scalar
+from tk_log._common import logger
+from tk_log._common.groups import distributed, place_in, rank_and_size
+from tk_log._journal import EVENTS, journals
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +21,71 @@ if TYPE_CHECKING:
 Sums = dict[str, list[float]]  # By key: the total of value x n, and the total of n.
 
 
-class Meters(ResumableMeter):
+class _Meter(abc.ABC):
+    """Makes up for a flush that followed the restored save. See `tk_log._journal`."""
+
+    _name, _step = "", -1
+    _last_call = ""  # Since the last step or save: "update" or "reset", which a flush is too.
+    _restored_by = ""  # The Checkpointer's event, until the first call or step.
+    _before_reset: dict[str, Any] | None = None  # The state, if a reset came right after the step.
+    _final_state: dict[str, Any] | None = None  # Stands for the state of a finished job.
+
+    @abc.abstractmethod
+    def _clear(self) -> None: ...
+
+    @abc.abstractmethod
+    def _state(self) -> dict[str, Any]: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's sums since the last flush or reset."""
+        return self._final_state or self._state()
+
+    def _note_load(self, state: Mapping[str, Any]) -> None:
+        self._restored_by, self._last_call = "", ""
+        self._final_state = self._state() | _flushed(state) if _flushed(state) else None
+
+    def _on_checkpoint(self, name: str, event: str, step: int) -> None:
+        if event not in EVENTS:
+            return
+        if event in ("resume", "fork"):
+            self._restored_by = event
+        elif step != self._step:
+            self._catch_up(next_call=None)
+        elif event == "finish" and self._before_reset and self._last_call == "reset":
+            self._final_state = self._before_reset | {"flushed": True}
+        self._name, self._step, self._last_call, self._before_reset = name, step, "", None
+
+    def _note(self, call: str) -> None:
+        self._catch_up(call)
+        if call == "reset" and not self._last_call:
+            self._before_reset = self._state()
+        self._last_call = call
+        for journal in list(journals):
+            journal.note_meter(self._name, call, self._step)
+
+    def _catch_up(self, next_call: str | None) -> None:
+        """Act before the restart's first call or, if none has come, at its first step."""
+        calls = ["reset"] if self._final_state else []
+        if self._restored_by == "resume" and not calls:
+            pasts = filter(
+                None, (each.read(0, self._step) for each in journals if each.has_resumed)
+            )
+            calls = max((past.meters.get(self._name, []) for past in pasts), key=len, default=[])
+        self._restored_by, self._final_state = "", None
+        if next_call == "reset":  # The script repeats that call, and needs the restored sums.
+            return
+        if "reset" in (calls[:1] if next_call else calls):
+            self._clear()
+        elif calls and not next_call and rank_and_size()[0] == 0:
+            logger.warning(
+                "The meter %r was updated after the save of step %d, and the restart has lost "
+                "that update. Update it before save or maybe_save.",
+                self._name,
+                self._step,
+            )
+
+
+class Meters(_Meter):
     """Named means over the steps since the last flush, and over all ranks.
 
     Each key has one float64 sum, added up in the order of the updates. Its bits therefore do not
@@ -37,7 +103,7 @@ class Meters(ResumableMeter):
         ({'loss': 8.0}, {'loss': 2.0}, {})
     """
 
-    # A Checkpointer warns of these calls if its model is split over ranks.
+    # A Checkpointer refuses these calls if its model is split over ranks.
     _without_group: tuple[str, ...] = ("Meters()",)
 
     def __init__(self, *, group: ProcessGroup | None = None) -> None:
@@ -47,7 +113,7 @@ class Meters(ResumableMeter):
         self._group = group if self._place else None
         # A sum moves to a device with the first value that lives there.
         self._sums: dict[str, tuple[float | Tensor, float | Tensor]] = {}
-        self._flushed: Sums = {}  # For progress to show until the next update.
+        self._last_flush: Sums = {}  # For progress to show until the next update.
 
     @property
     def _in_subgroup(self) -> bool:
@@ -73,7 +139,7 @@ class Meters(ResumableMeter):
         n = _operand("n", n)
         if isinstance(n, float):
             _check_weight(n)
-        if self._wants_calls:
+        if self._last_call != "update":
             self._note("update")
         sums = self._sums
         # Built first and stored after, so that a bad value leaves the other keys as they were.
@@ -100,20 +166,18 @@ class Meters(ResumableMeter):
         sums = self._read()
         if (dist := distributed()) and dist.get_world_size(self._group) > 1:
             # Gathered, not reduced: keys may differ by rank, and a backend picks its own order.
-            sums = _merged(gather(dist, sums, "Meters.flush", self._group))
-        if self._wants_calls:
-            self._note("reset")
-        self._sums, self._flushed = {}, sums
+            sums = _merged(gather(sums, "Meters.flush", self._group))
+        self._note("reset")
+        self._sums, self._last_flush = {}, sums
         return _reduced(sums, reduce)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return this rank's sums since the last flush."""
-        return {"sums": self._read()} | ({"data_parallel": self._place} if self._place else {})
+    def _state(self) -> dict[str, Any]:
+        return {"sums": self._read()} | ({"data_parallel": [*self._place]} if self._place else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace this rank's sums."""
         self._sums = {key: (float(total), float(n)) for key, (total, n) in state["sums"].items()}
-        self._note_load(bool(self._sums))
+        self._note_load(state)
 
     def reshard_state(
         self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
@@ -127,19 +191,20 @@ class Meters(ResumableMeter):
             place = state.get("data_parallel", [index])[0]
             by_place[place] = state["sums"] | by_place.get(place, {})  # Stages differ in keys.
         rank, world_size = self._place or (rank, world_size)
-        return {"sums": _merged(by_place[place] for place in sorted(by_place)[rank::world_size])}
+        mine = (by_place[place] for place in sorted(by_place)[rank::world_size])
+        return {"sums": _merged(mine)} | _flushed(states[0])
 
     def _clear(self) -> None:
         self._sums = {}
 
     def _latest(self) -> dict[str, float]:
-        return _reduced(self._read() or self._flushed, "mean")
+        return _reduced(self._read() or self._last_flush, "mean")
 
     def _read(self) -> Sums:
         return {key: [float(total), float(n)] for key, (total, n) in self._sums.items()}
 
 
-class AverageMeter(ResumableMeter):
+class AverageMeter(_Meter):
     """The mean of one value on this rank, over all updates or over the last `window` of them.
 
     Unlike `Meters`, it reads a tensor at once, and so waits for its device.
@@ -156,12 +221,11 @@ class AverageMeter(ResumableMeter):
         if not isinstance(window, int) or window < 0:
             raise ValueError(f"window={window!r}; give a number of updates, or 0 for all.")
         self._window = window
-        self.reset()
+        self._clear()
 
     def reset(self) -> None:
         """Forget all updates."""
-        if self._wants_calls:
-            self._note("reset")
+        self._note("reset")
         self._clear()
 
     def _clear(self) -> None:
@@ -174,7 +238,7 @@ class AverageMeter(ResumableMeter):
         caller = "AverageMeter.update"
         value, n = float(_number("value", value, caller)), _number("n", n, caller)
         _check_weight(n)
-        if self._wants_calls:
+        if self._last_call != "update":
             self._note("update")
         if n:
             self._last = value
@@ -205,17 +269,16 @@ class AverageMeter(ResumableMeter):
         """`sum / count`; 0 before the first update."""
         return self.sum / self.count if self._parts else 0.0
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return this rank's state."""
+    def _state(self) -> dict[str, Any]:
         return {"val": self._last, "parts": [list(part) for part in self._parts]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace this rank's state."""
-        self._note_load(bool(state["parts"]))
-        self.reset()
+        self._clear()
         self._last = state["val"]
         for total, n in state["parts"]:
             self._append(total, n)
+        self._note_load(state)
 
     def reshard_state(
         self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
@@ -224,7 +287,11 @@ class AverageMeter(ResumableMeter):
         mine = states[rank::world_size]
         # A rank's own come last, so that they are the ones that a window keeps.
         parts = [part for state in reversed(mine) for part in state["parts"]]
-        return {"val": mine[0]["val"] if mine else 0.0, "parts": parts}
+        return {"val": mine[0]["val"] if mine else 0.0, "parts": parts} | _flushed(states[0])
+
+
+def _flushed(state: Mapping[str, Any]) -> dict[str, bool]:
+    return {"flushed": True} if state.get("flushed") else {}
 
 
 def _number(key: str, value: Any, caller: str) -> float:

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from tk_log._base.ranks import rank_and_size
 from tk_log._base.text import brief
-from tk_log._logging import announce, is_console
+from tk_log._common.groups import rank_and_size
+from tk_log._logging import announce
 from tk_log._meters import Meters
 
 T = TypeVar("T")
@@ -30,6 +30,8 @@ def progress(iterable: Iterable[T], meters: Meters | None = None) -> Iterator[T]
     A terminal gets a bar with the rate, the time left and this rank's `meters`; log lines appear
     above it. Any other stderr gets a plain line every 30 seconds and one at the end. A tk
     `Loader`, or its `steps(n)`, is counted from the resumed position. It makes no collective call.
+
+    `data wait` is the share of the time so far that the loop has spent waiting for its next item.
     """
     if not isinstance(meters, Meters | None):
         raise TypeError(f"meters must be a Meters or None; got {type(meters).__name__}.")
@@ -38,18 +40,28 @@ def progress(iterable: Iterable[T], meters: Meters | None = None) -> Iterator[T]
         for item in iterable:
             yield item
         return
-    items = iter(iterable)  # First, as it may move a loader back to the start of its epoch.
-    done, total, title = _position(iterable)
-    with (_bar if sys.stderr.isatty() else _lines)(done, total, title, meters) as advance:
+    start = asked = time.monotonic()
+    items, waited = iter(iterable), 0.0  # First, as it may move a loader to the start of its epoch.
+
+    def status() -> str:
+        values = {} if meters is None else meters._latest()
+        parts = [f"{brief(key)}={brief(value)}" for key, value in values.items()]
+        if not isinstance(iterable, range):  # A loop over a range gets its data elsewhere.
+            parts.append(f"data wait {waited / (time.monotonic() - start or 1):.0%}")
+        return ", ".join(parts)
+
+    with (_bar if sys.stderr.isatty() else _lines)(*_position(iterable), status) as advance:
         for item in items:
+            waited += time.monotonic() - asked
             yield item
-            advance()
+            advance(time.monotonic())
+            asked = time.monotonic()  # Not before: showing the meters waits for the GPU.
 
 
 def _position(iterable: Any) -> tuple[int, int | None, str]:
     """Return the items already done, the items in all, and a title."""
     if _is_loader(iterable):
-        return iterable.state_dict().get("batch", 0), len(iterable), f"epoch {iterable.epoch}"
+        return iterable.batch, len(iterable), f"epoch {iterable.epoch}"
     if inspect.isgenerator(iterable) and iterable.__name__ == "steps":
         # A generator has no length, but `loader.steps(n)` shows its arguments.
         arguments = inspect.getgeneratorlocals(iterable)
@@ -62,47 +74,31 @@ def _position(iterable: Any) -> tuple[int, int | None, str]:
 
 def _is_loader(value: object) -> bool:
     """Tell whether this looks like tk-data's Loader, which this package does not import."""
-    return all(hasattr(value, name) for name in ("epoch", "step", "state_dict", "__len__"))
-
-
-def _status(meters: Meters | None) -> str:
-    values = {} if meters is None else meters._latest()
-    return ", ".join(f"{brief(key)}={brief(value)}" for key, value in values.items())
+    return all(hasattr(value, name) for name in ("epoch", "step", "batch", "__len__"))
 
 
 @contextlib.contextmanager
 def _lines(
-    done: int, total: int | None, title: str, meters: Meters | None
-) -> Iterator[Callable[[], None]]:
-    first, shown = done, None
-    start = time.monotonic()
-    due = start + _LINE_SECONDS
+    done: int, total: int | None, title: str, status: Callable[[], str]
+) -> Iterator[Callable[[float], None]]:
+    first = shown = done
+    start = last = time.monotonic()
 
     def show() -> None:
-        nonlocal shown, due
-        now = time.monotonic()
-        shown, due = done, now + _LINE_SECONDS
-        announce(
-            tqdm.format_meter(
-                done,
-                total,
-                now - start,
-                ncols=0,
-                prefix=title,
-                postfix=_status(meters),
-                initial=first,
-            )
-        )
+        nonlocal shown, last
+        shown, last = done, time.monotonic()
+        options = {"ncols": 0, "prefix": title, "postfix": status(), "initial": first}
+        announce(tqdm.format_meter(done, total, last - start, **options))
 
-    def advance() -> None:
+    def advance(now: float) -> None:
         nonlocal done
         done += 1
-        if time.monotonic() >= due:
+        if now >= last + _LINE_SECONDS:
             show()
 
     with contextlib.suppress(GeneratorExit):
         yield advance
-    if done not in (first, shown):
+    if done != shown:
         show()
 
 
@@ -114,15 +110,15 @@ class _Bar(tqdm):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def _bar(
-    done: int, total: int | None, title: str, meters: Meters | None
-) -> Iterator[Callable[[], None]]:
+    done: int, total: int | None, title: str, status: Callable[[], str]
+) -> Iterator[Callable[[float], None]]:
     due = 0.0
 
-    def advance() -> None:
+    def advance(now: float) -> None:
         nonlocal due
-        if (now := time.monotonic()) >= due:
+        if now >= due:
             due = now + _PEEK_SECONDS
-            bar.set_postfix_str(_status(meters), refresh=False)
+            bar.set_postfix_str(status(), refresh=False)
         bar.update()
 
     # A terminal that nobody has sized says it has no rows, where tqdm would draw nothing.
@@ -132,32 +128,33 @@ def _bar(
             size = {"dynamic_ncols": True}
     with (
         _Bar(desc=title, total=total, initial=done, miniters=1, leave=None, **size) as bar,
-        _log_lines_above(),
+        _log_lines_above(bar),
     ):
         with contextlib.suppress(GeneratorExit):
             yield advance
-        bar.set_postfix_str(_status(meters), refresh=False)
+        bar.set_postfix_str(status(), refresh=False)
+
+
+class _OnLine(logging.Handler):
+    """Calls a function for each log line, but not in a forked worker, whose bar is a stale copy."""
+
+    def __init__(self, function: Callable[[], object]) -> None:
+        super().__init__()
+        self._function, self._process = function, os.getpid()
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        return os.getpid() == self._process and bool(self._function())
 
 
 @contextlib.contextmanager
-def _log_lines_above() -> Iterator[None]:
-    """Have each console handler take the bars down while it prints."""
-    process = os.getpid()
-
-    def wrap(emit: Callable[[logging.LogRecord], None]) -> Callable[[logging.LogRecord], None]:
-        def above(record: logging.LogRecord) -> None:
-            # A forked worker has only a stale copy of the bar, and of its lock.
-            is_ours = os.getpid() == process
-            with _Bar.external_write_mode(sys.stderr) if is_ours else contextlib.nullcontext():
-                emit(record)
-
-        return above
-
-    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    handlers = {handler for logger in loggers for handler in getattr(logger, "handlers", ())}
-    with contextlib.ExitStack() as stack:
-        for handler in handlers | {logging.lastResort}:
-            if handler and is_console(handler) and "emit" not in vars(handler):
-                vars(handler)["emit"] = wrap(handler.emit)
-                stack.callback(vars(handler).pop, "emit")
+def _log_lines_above(bar: _Bar) -> Iterator[None]:
+    """Take the bar down before the root logger's handlers print, and draw it again after them."""
+    root, clear, draw = logging.root, _OnLine(bar.clear), _OnLine(bar.refresh)
+    # Python's handler of last resort prints only while there is no other.
+    spare = [] if root.handlers or not logging.lastResort else [logging.lastResort]
+    root.handlers = [clear, *root.handlers, *spare, draw]
+    try:
         yield
+    finally:
+        for handler in (clear, *spare, draw):
+            root.removeHandler(handler)

@@ -1,20 +1,17 @@
 """A TSV file that a spreadsheet can open, and that restarts keep true."""
 
-import logging
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from tk_log._after_save.journal import Journal, has_resumed
-from tk_log._base import files
 from tk_log._base.append import AppendFile, set_aside
-from tk_log._base.files import read_file, read_json, status, write_json
-from tk_log._base.ranks import rank_and_size
+from tk_log._base.files import local_path, read_file, read_json, write_json
 from tk_log._base.values import require_mapping, scalar
+from tk_log._common import files, logger
+from tk_log._common.groups import rank_and_size
 from tk_log._format import tsv
-
-logger = logging.getLogger("tk.log")
+from tk_log._journal import EVENTS, Journal, journals
 
 
 class Table:
@@ -46,7 +43,7 @@ class Table:
     def __init__(
         self, path: str | os.PathLike[str], header: Iterable[str], *, append: bool = True
     ) -> None:
-        self.path = files.local_path(path).absolute()
+        self.path = local_path(path).absolute()
         self._header = _checked_header(header)
         self._file: AppendFile | None = None  # Opened by the first log after a start or a restore.
         self._is_closed = self._is_restored = False
@@ -55,7 +52,8 @@ class Table:
         self._write_header()
         _, ends = tsv.read(self.path, self._header)
         self._rows = len(ends) - 1 if append else 0
-        self._is_cut_due = not append
+        self._rows_at_step = self._rows
+        self._is_cut_due, self._has_finished = not append, False
         self._newline = "\n"
         self._note = self.path.with_name(f".{self.path.name}.json")
         self._journal = Journal(self.path, owner=rank_and_size()[0])
@@ -76,9 +74,9 @@ class Table:
         if not self._file:
             self._warn_if_not_in_state(line)
             self._file = self._open(self._late_rows(line))
-        self._journal.note_row(self._rows + 1, line, self._header, None)
+        self._journal.note_row(self._rows + 1, line)
         self._file.write(line + self._newline.encode())
-        self._rows += 1
+        self._rows, self._has_finished = self._rows + 1, False
 
     def close(self) -> None:
         """Flush the rows to disk and close the file."""
@@ -89,11 +87,12 @@ class Table:
         if self._file:
             self._file.put_back_if_replaced()
             self._file.sync()
-        return {"rows": self._rows}
+        return {"rows": self._rows_at_step if self._has_finished else self._rows}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to that row count. The file does not change before the next `log` or step."""
         self._rows, self._is_cut_due, self._is_restored = state["rows"], True, True
+        self._has_finished = False
         self._journal.forget_restore()
         self._release()
 
@@ -110,8 +109,8 @@ class Table:
         self._close(has_finished=not any(exception))
 
     def _on_checkpoint(self, name: str, event: str, step: int) -> bool:
-        """Learn from a Checkpointer where the steps fall. See `tk_log._after_save`."""
-        if self._is_closed:
+        """Learn from a Checkpointer where the steps fall. See `tk_log._journal`."""
+        if self._is_closed or event not in EVENTS:
             return False
         if event in ("resume", "fork"):
             self._journal.restore(event, step)
@@ -119,13 +118,16 @@ class Table:
                 write_json(self._note, {"absent_rows": self._rows})
             return False
         # Only a rank that has logged may cut the file: the others may share it, and count 0 rows.
-        if self._journal.is_first_step(step) and not self._file and (late := self._late_rows(None)):
-            self._journal.warn_if_cut_short()
+        if step != self._journal.step and not self._file and (late := self._late_rows(None)):
             self._file = self._open(late)
-        return self._journal.advance(event, step)
+        self._journal.advance(event, step)
+        self._has_finished = event == "finish"
+        if not self._has_finished:
+            self._rows_at_step = self._rows
+        return True  # A row has no step that would show whether this step's is yet to come.
 
     def _warn_if_not_in_state(self, first: bytes) -> None:
-        if self._is_restored or not has_resumed():
+        if self._is_restored or not any(journal.has_resumed for journal in list(journals)):
             return
         data, ends = tsv.read(self.path, self._header)
         if self._is_cut_due and len(ends) > 1:
@@ -175,7 +177,7 @@ class Table:
                 files.fsync(file.fileno())
 
         if self._header_line().startswith(data := read_file(self.path)) and data[-1:] != b"\n":
-            files.retrying(self.path, write)  # The file is new, or a full disk tore its header.
+            files.retry(self.path, write)  # The file is new, or a full disk tore its header.
             files.sync_folder(self.path.parent)
 
     def _open(self, late: list[bytes]) -> AppendFile:
@@ -191,7 +193,7 @@ class Table:
             aside = self.path.with_suffix(f".superseded{self.path.suffix}")
             if data[ends[-1] :].strip():
                 logger.warning("The last row of %s was torn; moved it to %s.", self.path, aside)
-            if not status(aside):
+            if not files.status(aside):
                 set_aside(aside, self._header_line())
             set_aside(aside, replaced if replaced.endswith(b"\n") else replaced + b"\n")
         file = AppendFile(self.path)

@@ -3,13 +3,6 @@
 from typing import Any
 
 
-def default_store() -> Any:
-    """Return the key-value store of the default process group."""
-    from torch.distributed.distributed_c10d import _get_default_store
-
-    return _get_default_store()
-
-
 def collective_device(group: Any = None) -> Any:
     """Return the device that a process group sends small messages from."""
     from torch.distributed.distributed_c10d import _get_object_coll_device

@@ -4,6 +4,7 @@ import errno
 import io
 import itertools
 import logging
+import math
 import os
 import random
 import shutil
@@ -16,8 +17,8 @@ from log_support import attempt, history, python, steps, warned
 
 import tk_log
 from tk_log import Meters, Run, Table, create_logger, progress, read_metrics
-from tk_log._base import waiting
 from tk_log._cli import main
+from tk_log._common import files, waiting
 
 OPENERS = [Run, lambda path: Table(Path(path, "a.tsv"), ["a"]), read_metrics]
 OPENERS += [lambda path: create_logger(Path(path, "a.log"))]
@@ -25,8 +26,9 @@ OPENERS += [lambda path: create_logger(Path(path, "a.log"))]
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr("tk_log._base.files._RETRY_DELAYS", [0, 0, 0])
-    monkeypatch.setattr("tk_log._run.run.describe_environment", dict)
+    monkeypatch.setattr(files, "PAUSES", [0, 0, 0])
+    monkeypatch.setattr(files, "_last_notice", -math.inf)
+    monkeypatch.setattr("tk_log._run.attempt.describe_environment", dict)
 
 
 @pytest.mark.parametrize("url", ["s3://key:secret@b/run", Path("gs://b/run"), "a::https://b/c"])
@@ -46,7 +48,7 @@ def test_a_url_is_an_error_and_never_a_local_folder(tmp_path, monkeypatch, capsy
 def test_a_dangling_link_is_named_with_its_target(tmp_path, below):
     (tmp_path / "link").symlink_to(tmp_path / "scratch")
     for opener in set(OPENERS) - {read_metrics}:
-        with pytest.raises(FileNotFoundError, match="link is a dangling.*scratch does not exist"):
+        with pytest.raises(FileNotFoundError, match="link is a link to.*scratch, which does not"):
             opener(tmp_path / "link" / below)
     (tmp_path / "scratch").mkdir()
     attempt(tmp_path / "link" / below, [1])
@@ -55,7 +57,7 @@ def test_a_dangling_link_is_named_with_its_target(tmp_path, below):
 
 def test_a_file_in_place_of_the_folder_is_named(tmp_path):
     (tmp_path / "run").touch()
-    with pytest.raises(FileExistsError, match="A file is in the way.*run"):
+    with pytest.raises(NotADirectoryError, match="run is a file"):
         Run(tmp_path / "run")
 
 
@@ -220,7 +222,7 @@ def test_ctrl_c_at_any_line_ends_the_job_and_leaves_a_folder_that_resumes(
     for index, line in enumerate(chosen):
         folder = shutil.copytree(start[0], tmp_path / str(index))
         assert line not in (interrupted(folder, line) or ())  # A cache may spare it the line.
-        assert not waiting._blocking, line  # It would be reported as a long wait, for ever.
+        assert not waiting._watched, line  # It would be reported as a long wait, for ever.
         logging.root.setLevel(logging.WARNING)  # Ctrl-C may strike just as that is being done.
         job(folder, start[1])
         assert_whole(folder)

@@ -95,6 +95,38 @@ def test_compare_puts_the_configs_differences_beside_the_metrics(runs, capsys):
     ]
 
 
+def _verdict(tmp_path, capsys, **runs):
+    for name, rows in runs.items():
+        with Run(tmp_path / name) as run:
+            for step, values in rows:
+                run.log(step, values)
+    assert main(["compare", *(str(tmp_path / name) for name in runs)]) == 0
+    return cells(capsys.readouterr().out.partition("\n\n")[2])
+
+
+def test_compare_gives_the_first_step_and_key_at_which_runs_differ(tmp_path, capsys):
+    rows = [(step, {"lr": 1, "loss": 1 / step, "norm": math.nan}) for step in range(1, 6)]
+    last_bit = [(3, rows[2][1] | {"loss": math.nextafter(1 / 3, 1)}), (4, rows[3][1] | {"lr": 2})]
+    assert _verdict(tmp_path, capsys, a=rows, b=rows[:2] + last_bit) == [
+        ["a and b first differ at step 3, in 'loss'."],
+        ["key", "step", "a", "b"],
+        ["loss", "3", "0.3333333333333333", "0.33333333333333337"],
+        ["lr", "4", "1", "2"],
+    ]
+
+
+def test_compare_looks_only_at_the_steps_that_both_runs_cover(tmp_path, capsys):
+    rows = [(step, {"loss": [step, math.nan]}) for step in range(1, 6)]
+    runs = {"a": rows[:4], "fork": rows[2:], "later": rows[4:], "gap": rows[::2]}
+    lines = [line for line in _verdict(tmp_path, capsys, **runs) if line != [""]]
+    assert lines[:3] == [
+        ["a and fork have the same values from step 3 to step 4."],
+        ["a and later have no steps in common."],
+        ["a and gap first differ at step 2, in 'loss'."],
+    ]
+    assert lines[-1] == ["loss", "2", "[2, nan]", "-"]
+
+
 def test_runs_of_the_same_name_are_told_apart(tmp_path, capsys):
     for parent in "xy":
         attempt(tmp_path / parent / "run", [])

@@ -54,6 +54,36 @@ def test_each_layout_and_type_gives_the_same_pixels(tmp_path):
     assert pixels(tmp_path, Figure(figsize=(2, 1), dpi=10)).shape == (10, 20, 4)
 
 
+@pytest.mark.parametrize("kind", ["u2", "i2", "i4", "u8", "f2", "f4", "f8", "g"])
+@pytest.mark.parametrize("order", "<>")
+def test_byte_order_and_width_change_no_value(tmp_path, order, kind):
+    dtype = np.dtype(order + kind)
+    values = np.array([0, 1, 1, 200], dtype)
+    assert (logged(tmp_path, values), logged(tmp_path, values[3:])) == ([0, 1, 1, 200], 200)
+    assert logged(tmp_path, Histogram(values, 2))["$histogram"]["counts"] == [3, 1]
+    meters = Meters()
+    meters.update(x=values[3:], n=values[1])
+    assert meters.flush() == {"x": 200}
+    image = (RGB / 255 if dtype.kind == "f" else RGB).astype(dtype)
+    assert np.array_equal(pixels(tmp_path, image), RGB)
+
+
+def test_images_of_16_bits_and_of_pillows_modes_keep_their_shades(tmp_path, caplog):
+    gray = RGB[..., 0]
+    deep = gray.astype(np.uint16) * 257
+    for data in [deep, deep.astype(">u2"), torch.from_numpy(deep)]:
+        assert np.array_equal(pixels(tmp_path, data), gray)
+    for array in [deep, deep.astype(">u2"), gray.astype(np.int32), gray.astype(np.float32) / 255]:
+        assert np.array_equal(pixels(tmp_path, PIL.Image.fromarray(array)), gray)
+    assert np.array_equal(pixels(tmp_path, PIL.Image.fromarray(RGB).convert("CMYK")), RGB)
+    assert not warned(caplog)
+
+
+def test_a_histogram_leaves_out_masked_values(tmp_path):
+    found = logged(tmp_path, Histogram(np.ma.masked_equal([0, 2, -999], -999), 1))["$histogram"]
+    assert (found["counts"], found["edges"]) == ([2], [0, 2])
+
+
 def test_a_batch_is_a_grid_in_reading_order(tmp_path):
     batch = torch.arange(1, 6, dtype=torch.uint8).reshape(5, 1, 1, 1).expand(5, 1, 1, 2)
     assert pixels(tmp_path, batch).tolist() == [[1, 1, 2, 2, 3, 3], [4, 4, 5, 5, 0, 0]]
@@ -138,8 +168,9 @@ def test_each_step_has_its_image_once_after_restarts_and_none_is_deleted(tmp_pat
     assert len(list((tmp_path / "images.superseded").iterdir())) == 1
 
 
-def test_a_folder_of_format_2_opens_and_resumes(tmp_path, caplog):
-    folder = shutil.copytree(Path(__file__).parent / "run-format-2", tmp_path / "run")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_folder_with_media_and_journals_opens_and_resumes(tmp_path, caplog, version):
+    folder = shutil.copytree(Path(__file__).parent / f"run-format-{version}", tmp_path / "run")
     first, second, third = history(folder)
     assert repr(first) == repr({"step": 1, "loss": 1.0, "by_class": [0.5, math.nan]})
     assert second["weights"] == {
@@ -163,5 +194,5 @@ def test_a_folder_of_format_2_opens_and_resumes(tmp_path, caplog):
         table.log({"step": 3})
     assert history(folder)[1:] == [second, third]
     assert (folder / "steps.tsv").read_text() == "step\n1\n2\n3\n"
-    assert json.loads((folder / "run.json").read_text())["format"] == 2
+    assert json.loads((folder / "run.json").read_text())["format"] == 3
     assert not warned(caplog)

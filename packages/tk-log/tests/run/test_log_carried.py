@@ -1,9 +1,7 @@
-"""Rows that travel in the state, and secrets that stay out of the folder."""
+"""Rows that travel in the state."""
 
-import json
 import random
 import shutil
-import sys
 import zlib
 
 import pytest
@@ -65,16 +63,26 @@ def test_a_run_may_begin_to_carry_rows_late_and_a_fork_carries_only_its_own(tmp_
     assert (steps(tmp_path / "third"), warned(caplog)) == ([4, 5, 6], [])
 
 
-@pytest.mark.parametrize(("next_step", "warnings"), [(5, 1), (4, 0)])
-def test_a_row_that_went_with_the_disk_is_named(tmp_path, caplog, next_step, warnings):
-    state = _carrying(tmp_path / "a", [1, 2, 3])[3]  # Step 4 is saved before its row is logged.
-    with Run(tmp_path / "b", carry_rows=True) as run:
-        run.load_state_dict(state)
-        run._on_checkpoint("run", "resume", 4)
-        assert steps(tmp_path / "b") == [1, 2, 3]
-        for step in range(next_step, 8):
-            run.log(step, {"loss": 1})
-    assert ["row of step 4 with 'loss'" in text for text in warned(caplog)] == [True] * warnings
+@pytest.mark.parametrize(
+    ("place", "option", "carries"),
+    [
+        ("run/checkpoints", None, False),
+        ("run", None, False),
+        ("run-checkpoints", None, True),
+        ("run/link", None, True),
+        ("s3://bucket/run", None, True),
+        ("s3://bucket/run", False, False),
+    ],
+)
+def test_rows_are_carried_if_the_checkpoints_lie_elsewhere(tmp_path, place, option, carries):
+    with Run(tmp_path / "run", carry_rows=option) as run:
+        (run.dir / "link").symlink_to(tmp_path)
+        run.log(1, {})  # Before the Checkpointer has said anything.
+        run._saved_to(place if "://" in place else tmp_path / place)
+        run.log(2, {})
+        state = run.state_dict()
+    attempt(tmp_path / "empty", [3], state)
+    assert steps(tmp_path / "empty") == ([1, 2, 3] if carries else [3])
 
 
 def test_a_save_does_no_work_for_old_rows(tmp_path, monkeypatch):
@@ -85,18 +93,3 @@ def test_a_save_does_no_work_for_old_rows(tmp_path, monkeypatch):
         first, second = run.state_dict()["carried"], run.state_dict()["carried"]
     assert [a is b for a, b in zip(first["chunks"], second["chunks"], strict=True)] == [True] * 3
     assert len(first["rest"]) < 2**18
-
-
-def test_no_secret_of_a_store_is_written_down(tmp_path, monkeypatch):
-    url = "s3://key:hush/hush+@bucket/run"
-    monkeypatch.setattr(sys, "argv", ["train.py", f"--out={url}"])
-    plain = ["s3://bucket/a@b", "http://host:9000/a@b", "a:b@c"]
-    config = {"out": url, "data": "https://host/a?X-Amz-Signature=hush&x=1", "plain": plain}
-    Run(tmp_path, config | {"s3": {"aws_secret_access_key": "hush"}}).close()
-    assert not [path for path in tmp_path.iterdir() if b"hush" in path.read_bytes()]
-    assert json.loads((tmp_path / "config.json").read_text()) == {
-        "out": "s3://***@bucket/run",
-        "data": "https://host/a?X-Amz-Signature=***&x=1",
-        "plain": plain,
-        "s3": {"aws_secret_access_key": "***"},
-    }

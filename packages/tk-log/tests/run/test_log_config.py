@@ -1,6 +1,7 @@
 """config.json, and the warning when it changes."""
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import json
@@ -109,6 +110,21 @@ def test_a_changed_config_is_told_key_by_key(tmp_path, caplog):
     ]
     assert warning.getMessage() in (tmp_path / "train.log").read_text()
     assert saved(tmp_path) == changed
+
+
+@pytest.mark.parametrize("course", ["refused", "finished", "in the state", "trains"])
+def test_the_file_has_a_changed_config_only_if_that_runs(tmp_path, course):
+    state, config = attempt(tmp_path, [1], config={"lr": 0.1})[1], {"lr": 0.001}
+    with contextlib.suppress(ValueError), Run(tmp_path, config) as run:
+        if course == "refused":
+            raise ValueError
+        run.load_state_dict(state)
+        if course == "in the state":
+            config["lr"] = 0.1
+        run._on_checkpoint("run", "resume", 1)
+        if course != "finished":
+            run._on_checkpoint("run", "step", 2)
+    assert saved(tmp_path) == {"lr": 0.001 if course == "trains" else 0.1}
 
 
 def test_no_config_leaves_the_last_one(tmp_path, caplog):

@@ -47,7 +47,7 @@ def rows_of(events):
 @pytest.fixture
 def quick(monkeypatch):
     """Skip what costs time in each of a thousand attempts and has no bearing on the rows."""
-    monkeypatch.setattr("tk_log._run.run.describe_environment", dict)
+    monkeypatch.setattr("tk_log._run.attempt.describe_environment", dict)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 

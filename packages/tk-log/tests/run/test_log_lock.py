@@ -56,8 +56,8 @@ def test_a_deleted_folder_gets_its_rows_and_its_lock_back_at_the_next_save(tmp_p
 
 def test_a_held_lock_is_waited_for_with_lines_that_name_its_holder(tmp_path):
     source = """if True:
-        import sys, tk_log._base.waiting
-        tk_log._base.waiting._PATIENCE = 0.2
+        import sys, tk_log._common.waiting
+        tk_log._common.waiting.FIRST_NOTICE = 0.2
         tk_log.Run(sys.argv[1]).log(2, {})
     """
     with Run(tmp_path) as run:
@@ -67,7 +67,8 @@ def test_a_held_lock_is_waited_for_with_lines_that_name_its_holder(tmp_path):
     with job:
         job.communicate(timeout=120)
     assert [line.split()[:2] for line in lines] == [["Waiting", "up"], ["Still", "waiting"]]
-    assert all(f"{tmp_path}, which process {os.getpid()} on " in line for line in lines)
+    holder = f"{tmp_path}, which another job holds (process {os.getpid()} on "
+    assert all(holder in line for line in lines)
     assert (job.returncode, steps(tmp_path)) == (0, [1, 2])
 
 
@@ -78,4 +79,4 @@ def test_a_file_system_without_locks_is_told_once(tmp_path, monkeypatch, caplog)
     monkeypatch.setattr(fcntl, "flock", flock)
     attempt(tmp_path, [1, 2])
     (line,) = warned(caplog)
-    assert "start no second job" in line
+    assert "a second job would go unnoticed" in line

@@ -74,6 +74,8 @@ def test_any_numbers_and_text_come_back_as_they_were_from_strict_json(tmp_path_f
         (2, {"bad": [1, [2]]}, r"'bad\[1\]' is of type list"),
         (2, {"bad": [1, "a"]}, "'bad' holds text or None"),
         (2, {"bad": torch.zeros(10_001)}, r"'bad' has shape \(10001,\).*Histogram"),
+        (2, {"bad": np.timedelta64(5, "ns")}, "'bad' is of type timedelta64"),
+        (2, {"bad": np.zeros(2, "datetime64[ns]")}, "'bad' is of type ndarray"),
         (2, {"bad": 1j}, "'bad' is of type complex"),
         (2, {"bad": torch.zeros(2, 3)}, r"'bad' has shape \(2, 3\)"),
         (2, {"bad": np.zeros(0)}, r"'bad' has shape \(0,\)"),
@@ -120,7 +122,7 @@ def test_a_second_live_job_is_refused_and_changes_nothing(tmp_path):
     with Run(tmp_path / "run", {"lr": 1}) as run:
         run.log(1, {})
         before = {path: path.read_bytes() for path in run.dir.glob("[!.]*")}
-        assert "Another live job is writing to" in second_job(tmp_path).stderr
+        assert "Another live job" in second_job(tmp_path).stderr
         assert {path: path.read_bytes() for path in run.dir.glob("[!.]*")} == before
     assert python(tmp_path, "from tk_log import Run; Run('run')").returncode == 0
 
@@ -251,9 +253,9 @@ def test_a_folder_of_format_1_opens_and_resumes(tmp_path, caplog):
 
 
 def test_a_folder_of_a_later_format_is_refused_untouched(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 3}')
+    (tmp_path / "run.json").write_text('{"format": 4}')
     (tmp_path / "metrics.jsonl").touch()
     for opener in (Run, read_metrics):
-        with pytest.raises(ValueError, match="format 3, and this release reads formats 1 to 2"):
+        with pytest.raises(ValueError, match="format 4, and this release reads formats 1 to 3"):
             opener(tmp_path)
     assert len(list(tmp_path.iterdir())) == 2

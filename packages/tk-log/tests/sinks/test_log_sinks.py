@@ -155,11 +155,12 @@ def wandb_attempts(folder):
 
 def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
     source = """
-        import random, time
+        import random, sys, time
         from tk_log import Run
         before = random.getstate()
+        sys.argv += ["--password", "hush" + "hush"]
         for rows in [[(1, "loss"), (2, "loss"), (2, "accuracy")], [(2, "accuracy"), (3, "loss")]]:
-            with Run("run", {"lr": 0.1}, sinks=["wandb"]) as run:
+            with Run("run", {"lr": 0.1, "hf_token": "hush" * 3}, sinks=["wandb"]) as run:
                 for step, key in rows:
                     run.log(step, {key: step / 2})
             time.sleep(len(rows) == 3)  # wandb names its folders by the second.
@@ -188,6 +189,8 @@ def test_wandb_continues_the_same_run_and_drops_no_row(tmp_path):
     result = python(tmp_path, source, env=os.environ | home)
     assert result.returncode == 0, result.stderr
     assert "The sink" not in result.stderr
+    files = [path for path in tmp_path.glob("run/**/*") if path.is_file()]
+    assert [path for path in files if b"hushhush" in path.read_bytes()] == []
     (first_id, first), (second_id, second) = wandb_attempts(tmp_path / "run")
     assert first_id == second_id
     assert first == [{"step": 1, "loss": 0.5}, {"step": 2, "loss": 1}, {"step": 2, "accuracy": 1}]

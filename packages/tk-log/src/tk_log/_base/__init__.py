@@ -1,1 +1,1 @@
-"""Files, ranks, values and waits, which the rest of the package builds on."""
+"""Files, values, secrets and collectives, which the rest of the package builds on."""

@@ -2,23 +2,21 @@
 
 import contextlib
 import io
-import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from tk_log._base.files import (
-    PASSING_ERRORS,
+from tk_log._common import logger
+from tk_log._common.files import (
+    TRANSIENT_ERRORS,
     fsync,
     make_folder,
-    retrying,
+    replace_file,
+    retry,
     status,
     sync_folder,
-    write_file,
 )
-
-logger = logging.getLogger("tk.log")
 
 T = TypeVar("T")
 
@@ -32,7 +30,7 @@ class AppendFile:
     def __init__(self, path: Path) -> None:
         before = status(path)
         self._path = path
-        self._file = retrying(path, self._open)
+        self._file = retry(path, self._open)
         self._has_failed = False  # Then the descriptor may be stale.
         self._is_synced = False  # A killed writer may have left data in the page cache.
         self._durable_size = self._size = before.st_size if before else 0
@@ -93,7 +91,7 @@ class AppendFile:
             file.seek(0)
             data = file.read()
         make_folder(self._path.parent)
-        write_file(self._path, data)
+        replace_file(self._path, data)
         self._has_failed, self._is_synced = True, False
 
     def close(self) -> None:
@@ -118,10 +116,10 @@ class AppendFile:
             try:
                 return action(self._file)
             except OSError as error:
-                self._has_failed = error.errno in PASSING_ERRORS
+                self._has_failed = error.errno in TRANSIENT_ERRORS
                 raise
 
-        return retrying(self._path, attempt)
+        return retry(self._path, attempt)
 
     def _write_again(self) -> None:
         # After a failed fsync Linux counts the pages as written, so a second would do nothing.
@@ -146,7 +144,7 @@ def set_aside(path: Path, data: bytes) -> int:
             return size, reader.read() if size > len(data) else b"\n" + reader.read()
 
     with AppendFile(path) as file:
-        size, end = retrying(path, read_end)
+        size, end = retry(path, read_end)
         first_line = data[: data.find(b"\n") + 1]
         for newline in (end.find(b"\n" + first_line), end.rfind(b"\n")):
             done = end[newline + 1 :]

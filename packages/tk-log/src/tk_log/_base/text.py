@@ -1,21 +1,8 @@
 """Users' text and numbers, made safe and short for a terminal."""
 
-import re
 from collections.abc import Sequence
 
-# A secret key may contain slashes. Digits before a slash are a port.
-_SECRET_IN_URL = re.compile(
-    r"(\w://?)[^\s/:@]*:(?![0-9]+/)[^\s@]{1,2000}(?=@)"
-    r"|([?&](?:X-Amz-|X-Goog-)?(?:Signature|Credential|Security-Token|sig)=)[^\s&']*",
-    re.IGNORECASE,
-)
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that text can neither steer a terminal nor break a line."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+from tk_log._common.text import printable
 
 
 def brief(value: object) -> str:
@@ -36,8 +23,3 @@ def columns(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
         ).rstrip()
         for row in cells
     )
-
-
-def without_secrets(text: str) -> str:
-    """Hide the password and the signature of any URL in a text."""
-    return _SECRET_IN_URL.sub(r"\1\2***", text) if ":/" in text else text

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from tk_log._base.collectives import whole_tensor
+from tk_log._base.collectives import whole
 
 Scalar = bool | int | float | str | None
 
@@ -21,9 +21,9 @@ def scalar(key: str, value: Any, caller: str) -> Scalar:
         return value
     if isinstance(value, str):
         return str.__str__(value)
-    if isinstance(value, numbers.Integral):
+    if isinstance(value, numbers.Integral) and hasattr(value, "__index__"):
         return int(value)
-    if isinstance(value, numbers.Real):
+    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         return float(value)
     raise TypeError(
         f"{key!r} is of type {type(value).__name__}, which {caller} cannot take; "
@@ -32,24 +32,20 @@ def scalar(key: str, value: Any, caller: str) -> Scalar:
 
 
 def is_array(value: object) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "item")
-
-
-def whole(key: str, array: Any, caller: str) -> Any:
-    """Return the array itself or, for a DTensor such as a norm under FSDP2, all of its value."""
-    return whole_tensor(array, key, caller) if hasattr(array, "full_tensor") else array
+    # NumPy's dates and durations would pass for integers in a unit that nobody sees.
+    is_time = getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M")
+    return hasattr(value, "shape") and hasattr(value, "item") and not is_time
 
 
 def only_element(key: str, array: Any, caller: str) -> Any:
     """Return a tensor or NumPy array of one element with no dimensions. It never reads it."""
-    if not array.shape:
-        return whole(key, array, caller)
     if any(length != 1 for length in array.shape):
         raise ValueError(
             f"{key!r} has shape {tuple(array.shape)}, but must be one number; "
             "reduce it first, for example with .mean()."
         )
-    return whole(key, array, caller).reshape(())
+    array = whole(key, array, caller)
+    return array.reshape(()) if array.shape else array
 
 
 def require_mapping(values: object) -> None:

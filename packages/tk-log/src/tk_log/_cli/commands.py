@@ -1,15 +1,15 @@
 """The `tk-log` command. It imports no torch, so it starts at once."""
 
 import argparse
-import importlib.util
 import io
 import os
 import sys
 from collections.abc import Sequence
 
 from tk_log._base.files import local_path
-from tk_log._base.text import printable
 from tk_log._cli.report import compare, show
+from tk_log._common.extras import require
+from tk_log._common.text import printable
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in [
         ("show", "print a run's config and each metric's last, least and greatest value"),
-        ("compare", "print where the configs differ, beside the metrics"),
+        ("compare", "print where the configs differ, and the first step and key at which rows do"),
         ("plot", "draw a panel for each metric and a line for each run"),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
@@ -47,14 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif arguments.command == "compare":
             print(compare(runs), flush=True)
         else:
-            if not importlib.util.find_spec("matplotlib"):
-                raise ValueError("plot needs `pip install matplotlib`, or tk-log's extra `plot`.")
+            require("matplotlib", "plot", "plot")
             from tk_log._cli.plot import plot
 
             plot(runs, local_path(arguments.output), arguments.metric or (), arguments.log)
     except BrokenPipeError:  # Piped into `head`. Python would flush again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         print(f"tk-log: {printable(str(error))}", file=sys.stderr)
         return 2
     return 0

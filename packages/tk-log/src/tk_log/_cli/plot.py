@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
-from tk_log._base.text import printable
 from tk_log._cli.report import Series, labels, read_series
-from tk_log._format.cuts import read_cuts
+from tk_log._common.text import printable
+from tk_log._format.rows import read_cuts
 
 _MAX_PANELS = 100
 _PANEL_INCHES = (4.2, 2.8)

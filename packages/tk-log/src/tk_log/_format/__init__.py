@@ -1,1 +1,1 @@
-"""What a run folder holds, and how it is read. See docs/run-folder.md."""
+"""What a run folder holds, and how it is read. See "Run folders" in docs/formats.md."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from tk_log._base.files import read_json
 
-FORMAT = 2
+FORMAT = 3
 
 IDENTITY = "run.json"
 CONFIG = "config.json"

@@ -1,18 +1,16 @@
 """Images and histograms as values of a row."""
 
 import hashlib
-import importlib.util
 import io
-import logging
 import math
 import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tk_log._base.values import whole
+from tk_log._base.collectives import whole
+from tk_log._common import logger
+from tk_log._common.extras import require
 from tk_log._format.folder import IMAGES
-
-logger = logging.getLogger("tk.log")
 
 IMAGE = "$image"
 HISTOGRAM = "$histogram"
@@ -32,7 +30,8 @@ class Image:
     Args:
         data: A PIL image, a matplotlib figure, or a tensor or array of shape (H, W), (C, H, W) or
             (H, W, C) with 1, 3 or 4 channels. A batch of the last two becomes a grid. Floats run
-            from 0 to 1 and integers from 0 to 255; values beyond are clipped, and NaN is 0.
+            from 0 to 1 and integers from 0 to 255, or to 65,535 in a uint16 image that passes 255.
+            Values beyond are clipped, and NaN is 0.
 
     Examples:
         >>> import torch
@@ -41,15 +40,14 @@ class Image:
     """
 
     def __init__(self, data: Any) -> None:
-        if not importlib.util.find_spec("PIL"):
-            raise ImportError("Image needs `pip install pillow`, or tk-log's extra `images`.")
+        require("PIL", "images", "Image", "pillow")
         import PIL.Image
 
         file = io.BytesIO()
         if hasattr(data, "savefig"):
             data.savefig(file, format="png", metadata={"Software": None})
-        elif isinstance(data, PIL.Image.Image) and data.mode not in ("F", "I"):
-            is_png = data.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+        elif isinstance(data, PIL.Image.Image) and data.mode[0] not in "FI":  # Those are not 8-bit.
+            is_png = data.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
             (data if is_png else data.convert("RGB")).save(file, "PNG")
         else:
             PIL.Image.fromarray(_pixels(data)).save(file, "PNG")
@@ -85,7 +83,7 @@ class Histogram:
 
         if type(bins) is not int or not 1 <= bins <= _MAX_BINS:
             raise ValueError(f"bins={bins!r}; give a number of bins from 1 to {_MAX_BINS}.")
-        flat = _array(values, "Histogram").reshape(-1)
+        flat = _array(values.compressed() if np.ma.isMA(values) else values, "Histogram").ravel()
         finite = flat[np.isfinite(flat)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
         if low == high:
@@ -187,8 +185,10 @@ def _as_bytes(array: Any) -> Any:
 
     global _has_clipped
     white = 255 if array.dtype.kind in "iu" else 1
+    if array.dtype.name == "uint16" and array.max() > 255:  # The name is that of both byte orders.
+        white = 65_535
     scaled = np.nan_to_num(array.astype(np.float32) / white, posinf=1, neginf=0)
-    # A model's output overshoots a little. This far out, the range itself is another.
+    # A model's output may overshoot a little, which is no reason for a warning.
     if (scaled.min() < -0.5 or scaled.max() > 1.5) and not _has_clipped:
         _has_clipped = True
         logger.warning(

@@ -1,24 +1,25 @@
-"""The lines of metrics.jsonl."""
+"""The lines of metrics.jsonl and of metrics.cuts.jsonl."""
 
 import codecs
 import contextlib
 import itertools
 import json
-import logging
 import math
 import operator
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tk_log._base.files import local_path, read_file, status
-from tk_log._base.values import is_array, require_mapping, scalar, whole
-from tk_log._format.folder import METRICS, read_identity
+from tk_log._base.collectives import whole
+from tk_log._base.files import local_path, read_file
+from tk_log._base.secrets import mask_known
+from tk_log._base.values import is_array, require_mapping, scalar
+from tk_log._common import logger
+from tk_log._common.files import status
+from tk_log._format.folder import CUTS, METRICS, read_identity
 from tk_log._format.media import Histogram, Image
-
-logger = logging.getLogger("tk.log")
 
 Row = dict[str, Any]
 
@@ -28,6 +29,24 @@ _FLOAT = "$float"
 _encode = json.JSONEncoder(allow_nan=False).encode
 # What is left of a row even after damage. Blank lines, comments and titles have none of it.
 _TRACE_OF_A_ROW = re.compile(rb"(?!(?:\xef\xbb\xbf)?\s*+(?:#|//))[^{}\0]*+[{}\0]")
+
+
+class Position(NamedTuple):
+    """A point in a run's history: the number of rows logged so far, and the step of the last."""
+
+    rows: int = 0
+    step: int | None = None
+
+
+class Cut(NamedTuple):
+    """Where an attempt took up the history."""
+
+    step: int  # At which the attempt went on.
+    position: Position  # Of the attempt before its first row.
+    rows: int  # In the file before that row. Fewer than `position` counts, in a forked run.
+    kept: int  # How many of them were left in place.
+    start: int  # The bytes of metrics.superseded.jsonl to which the others moved.
+    end: int
 
 
 def checked(step: Any, values: Mapping[str, Any]) -> tuple[int, Row]:
@@ -46,6 +65,8 @@ def checked(step: Any, values: Mapping[str, Any]) -> tuple[int, Row]:
 def _plain(step: int, key: str, value: Any) -> Any:
     if type(value) is float:
         return value
+    if isinstance(value, str):
+        return mask_known(str.__str__(value))
     if isinstance(value, Image | Histogram):
         return value._value(step, key)
     if hasattr(value, "savefig") or hasattr(value, "getpixel"):
@@ -166,6 +187,19 @@ def _has_text(line: bytes) -> bool:
     """Tell whether a line is neither blank nor a comment."""
     text = line.removeprefix(codecs.BOM_UTF8).strip()
     return bool(text) and not text.startswith((b"#", b"//"))
+
+
+def read_cuts(directory: Path) -> list[Cut]:
+    path = directory / CUTS
+    with contextlib.suppress(TypeError):
+        cuts = [Cut(**record) for record in map(decode, read_file(path).splitlines()) if record]
+        cuts = [cut._replace(position=Position(*cut.position)) for cut in cuts]
+        if all(type(n) is int for cut in cuts for n in (cut.position.rows, *cut[2:])):
+            return cuts
+    raise ValueError(
+        f"{path} is damaged. Move it away; the rows that a restart keeps will then be judged by "
+        "their count and steps alone."
+    )
 
 
 def read_metrics(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:

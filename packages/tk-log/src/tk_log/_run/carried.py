@@ -1,29 +1,29 @@
 """The rows that travel in a Run's state, for a job that comes back with an empty disk."""
 
-import logging
 import re
 import time
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from tk_log._format.rows import Row, decode, decode_all, encode
-
-logger = logging.getLogger("tk.log")
+from tk_log._format.rows import decode, encode
 
 _CHUNK_BYTES = 256 << 10
 _STEP = re.compile(rb'\{"step": -?[0-9]+(?=[,}])')
 _STEP_AND_TIME = re.compile(rb'(\{"step": -?[0-9]+), "time": [0-9.]+(?=[,}])')
-_SEARCHED_ROWS = 50_000  # For the periods at which rows come.
 
 
 class Carried:
     """Rows without their times. Each is compressed once, so a save costs no work for old rows.
 
     The chunks depend on the rows alone, so a resumed run has the same state as an unbroken one.
+
+    Attributes:
+        late: How many of the rows came after a finished job's last step.
     """
 
     def __init__(self, lines: Iterable[bytes] = ()) -> None:
+        self.late = 0
         self._chunks: list[bytes] = []
         self._rest = bytearray()
         for line in lines:
@@ -35,11 +35,13 @@ class Carried:
             self._chunks, self._rest = [*self._chunks, zlib.compress(self._rest, 1)], bytearray()
 
     def state(self) -> dict[str, Any]:
-        return {"chunks": list(self._chunks), "rest": bytes(self._rest)}
+        late = {"late": self.late} if self.late else {}
+        return {"chunks": list(self._chunks), "rest": bytes(self._rest), **late}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         carried = cls()
+        carried.late = state.get("late", 0)
         carried._chunks, carried._rest = list(state["chunks"]), bytearray(state["rest"])
         return carried
 
@@ -65,36 +67,3 @@ def with_times(lines: list[bytes]) -> list[bytes]:
         stamp = b', "time": %.6f' % (start + index * 1e-6)
         dated.append(found[0] + stamp + line[found.end() :] if found else line)
     return dated
-
-
-class DueRows:
-    """The rows that were due at the restored step, going by their periods, but are not carried.
-
-    A script that logs after it saves will not log them again, and they went with the disk.
-    """
-
-    def __init__(self, lines: list[bytes], step: int) -> None:
-        seen: dict[str, list[int]] = {}
-        for _, row in decode_all(lines[-_SEARCHED_ROWS:]):
-            for key in row or ():
-                assert row is not None
-                steps = seen.setdefault(key, [0])
-                if steps[-1] != row["step"]:
-                    steps[:] = steps[-1], row["step"]
-        seen.pop("step", None)
-        self._step = step
-        self._keys = [k for k, s in seen.items() if len(s) == 2 and 2 * s[1] - s[0] == step]
-
-    def see(self, row: Row) -> bool:
-        """Take note of a new row. Return whether there is still something to watch for."""
-        if row["step"] <= self._step:
-            self._keys = [key for key in self._keys if key not in row]
-            return bool(self._keys)
-        if self._keys:
-            logger.warning(
-                "The row of step %d with %s is missing: it was logged after that step's save, so "
-                "the checkpoint did not carry it. With carry_rows, log before save or maybe_save.",
-                self._step,
-                ", ".join(map(repr, self._keys[:5])),
-            )
-        return False

@@ -3,19 +3,16 @@
 import codecs
 import itertools
 import json
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
 from tk_log._base.append import AppendFile, set_aside
-from tk_log._base.files import retrying, status
-from tk_log._format.cuts import Cut, Position, read_cuts
-from tk_log._format.folder import CUTS, DAMAGED, METRICS, SUPERSEDED
-from tk_log._format.rows import decode, decode_all, is_row, split_lines
+from tk_log._common import logger
+from tk_log._common.files import make_folder, rename, retry, status, sync_folder
+from tk_log._format.folder import CUTS, DAMAGED, IMAGES, METRICS, SUPERSEDED, SUPERSEDED_IMAGES
+from tk_log._format.media import IMAGE, OWN_NAME, image_name
+from tk_log._format.rows import Cut, Position, decode, decode_all, is_row, read_cuts, split_lines
 from tk_log._run.carried import with_times, without_time
-from tk_log._run.images import sort_images
-
-logger = logging.getLogger("tk.log")
 
 
 class History:
@@ -42,11 +39,17 @@ class History:
             step: At which this attempt goes on.
             late_rows: Given the rows that follow `position`, returns those that stay after it.
         """
-        everything, lines = self._read()
+        everything, lines = self.read()
         found = self._find(position, lines) if source else None
         kept, added = found or (_rows_before(step, lines, position.step), [])
-        if found is None and position.rows:
-            self._tell_of_missing_rows(position, source, kept, step)
+        if found is None and position.rows and source != "fork":
+            logger.warning(
+                "The restored state counts %d rows up to step %d, but %s has only %d of them. "
+                "If its disk may be lost, give the Run carry_rows=True.",
+                *position,
+                self._directory / METRICS,
+                kept,
+            )
         late = late_rows(lines[kept:] if found and not added else [])
         if late:
             position = after(position, late)
@@ -55,20 +58,19 @@ class History:
             kept, late = kept + 1, late[1:]
         return position, self._cut(everything, lines, kept, added + late, position, step)
 
-    def bring_back(self, position: Position, carried: list[bytes]) -> bool:
-        """Make the file hold the rows that a state carries. Return whether it lacked any."""
-        everything, lines = self._read()
+    def bring_back(self, position: Position, carried: list[bytes]) -> list[bytes]:
+        """Make the file hold the rows that a state carries, and return them with their times."""
+        everything, lines = self.read()
         kept, added = self._find(position, lines) or (0, [])
         if list(map(without_time, lines[:kept] + added)) == carried:
-            return False
+            return lines[:kept] + added
         pairs = zip(map(without_time, lines), carried, strict=False)
         kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         step = 0 if position.step is None else position.step + 1
-        self._cut(everything, lines, kept, with_times(carried[kept:]), position, step)
-        logger.info("Brought back %d rows from the checkpoint.", len(carried) - kept)
-        return True
+        logger.info("Bringing back %d rows from the checkpoint.", len(carried) - kept)
+        return self._cut(everything, lines, kept, with_times(carried[kept:]), position, step)
 
-    def _read(self) -> tuple[list[bytes], list[bytes]]:
+    def read(self) -> tuple[list[bytes], list[bytes]]:
         """Return all lines of the file, and those that are rows."""
         everything = split_lines(self._directory / METRICS)
         return everything, [line for line in everything if line[:1] == b"{" or is_row(line)]
@@ -95,26 +97,8 @@ class History:
             logger.info("Moved %d rows of an earlier attempt to %s.", len(lines) - kept, SUPERSEDED)
         self.file.write(b"".join(added))
         lines = lines[:kept] + added
-        sort_images(self._directory, lines)
+        _sort_images(self._directory, lines)
         return lines
-
-    def _tell_of_missing_rows(
-        self, position: Position, source: str | None, kept: int, step: int
-    ) -> None:
-        if source == "fork":
-            logger.info(
-                "The %d rows up to step %d stay with the run that this one forks.", *position
-            )
-        else:
-            logger.warning(
-                "The restored state counts %d rows up to step %d, which %s does not have. "
-                "It keeps %d rows of its own and goes on at step %d. If the job may come back "
-                "with an empty disk, give the Run carry_rows=True.",
-                *position,
-                self._directory / METRICS,
-                kept,
-                step,
-            )
 
     def _find(self, position: Position, lines: list[bytes]) -> tuple[int, list[bytes]] | None:
         """Return how many of `lines` lead to `position`, and the replaced lines that follow them.
@@ -141,7 +125,7 @@ class History:
                 file.seek(cut.start)
                 return file.read(cut.end - cut.start)
 
-        lines = retrying(path, read).splitlines() if status(path) else []
+        lines = retry(path, read).splitlines() if status(path) else []
         return [line + b"\n" for line, row in decode_all(lines) if row]
 
     def _without_damage(self, lines: list[bytes]) -> bytes:
@@ -166,6 +150,24 @@ class History:
                 set_aside(self._directory / DAMAGED, lines[-1] + b"\n")
                 file.truncate(sum(map(len, lines[:-1])))
                 logger.warning("The last line of %s was torn; moved it to %s.", path, DAMAGED)
+
+
+def _sort_images(directory: Path, lines: list[bytes]) -> None:
+    """Move aside the images that none of these rows has, and bring back those that one has."""
+    rows = decode_all(line for line in lines if IMAGE.encode() in line)
+    wanted = {image_name(value) for _, row in rows for value in (row or {}).values()}
+
+    def move(source: Path, target: Path, if_wanted: bool) -> None:
+        names = retry(source, lambda: [p.name for p in source.iterdir()]) if status(source) else []
+        # The script may keep files of its own there.
+        if names := [n for n in names if OWN_NAME.fullmatch(n) and (n in wanted) == if_wanted]:
+            make_folder(target)
+            for name in names:
+                rename(source / name, target / name)
+            sync_folder(target)
+
+    move(directory / IMAGES, directory / SUPERSEDED_IMAGES, if_wanted=False)
+    move(directory / SUPERSEDED_IMAGES, directory / IMAGES, if_wanted=True)
 
 
 def after(position: Position, lines: list[bytes]) -> Position:

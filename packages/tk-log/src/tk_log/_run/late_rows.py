@@ -4,15 +4,11 @@
 """
 
 import itertools
-import logging
 
-from tk_log._after_save.meter import any_meter_was_restored
-from tk_log._format.cuts import Position
-from tk_log._format.rows import Row, decode
+from tk_log._common import logger
+from tk_log._format.rows import Position, Row, decode
 
-logger = logging.getLogger("tk.log")
-
-_MAX_ROWS = 100
+_MAX_ROWS = 1000  # Of one step.
 
 
 def from_journal(lines: list[bytes], saved_step: int, first: Row | None) -> list[bytes]:
@@ -33,45 +29,24 @@ def from_journal(lines: list[bytes], saved_step: int, first: Row | None) -> list
     return lines[: len(list(itertools.takewhile(is_late, rows)))]
 
 
-def up_to(step: int, lines: list[bytes]) -> list[bytes]:
-    return [line for line in lines if (row := decode(line)) and row["step"] <= step]
-
-
 def from_steps(lines: list[bytes], position: Position, first: Row) -> list[bytes]:
-    """Choose by the rows' steps, for a state that no Checkpointer of this release saved.
-
-    The rows of one step stay if the restart begins just after that step.
-    """
+    """Without a journal, keep the rows of one step if the restart begins just after that step."""
     rows = [decode(line) or first for line in lines[:_MAX_ROWS]]
     if not rows or first["step"] < (step := rows[0]["step"]):
         return []
     count = len(list(itertools.takewhile(lambda row: row["step"] == step, rows)))
     if first["step"] == step:
-        count = _index_of(first, rows[:count]) or 0
-    elif not _is_next(first["step"], step, position.step, rows[count:]):
-        logger.warning(
-            "The restart's first row is at step %d, so the rows from step %d on that the restored "
-            "state lacks are moved aside and may never be logged again. If the script logs after "
-            "it saves, log first.",
-            first["step"],
-            step,
-        )
-        return []
-    if count and any_meter_was_restored():
-        logger.warning(
-            "The row of step %d was logged after the restored state was saved, and stays. If it "
-            "flushed a meter, the next row counts those updates again. Log before saving.",
-            step,
-        )
-    return lines[:count]
-
-
-def _is_next(first: int, step: int, before: int | None, later: list[Row]) -> bool:
-    if step == before:
-        return True
-    if later:
-        return bool(first == later[0]["step"])
-    return first - step == (step - (before or 0) or 1)
+        return lines[: _index_of(first, rows[:count]) or 0]
+    next_steps = [step + 1, *(row["step"] for row in rows[count : count + 1])]
+    if step == position.step or first["step"] in next_steps:
+        return lines[:count]
+    logger.warning(
+        "The restart's first row is at step %d, so the rows from step %d on that the restored "
+        "state lacks are moved aside. If the script logs after it saves, log first.",
+        first["step"],
+        step,
+    )
+    return []
 
 
 def _index_of(first: Row, rows: list[Row]) -> int | None:

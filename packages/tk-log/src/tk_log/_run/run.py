@@ -6,31 +6,28 @@ import logging
 import os
 import sys
 import time
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from tk_log._after_save.journal import Journal
-from tk_log._base.files import local_path, make_folder, read_json, refuse_dangling_link, write_json
-from tk_log._base.ranks import rank_and_size
-from tk_log._base.text import printable
+from tk_log._base.files import local_path
+from tk_log._common import logger
+from tk_log._common.files import make_folder, refuse_dangling_link, replace_file, status
+from tk_log._common.groups import rank_and_size
+from tk_log._common.lock import Lock
+from tk_log._common.text import printable
 from tk_log._format import folder
-from tk_log._format.cuts import Position
+from tk_log._format.config import plain_config
 from tk_log._format.media import IMAGE, Image
-from tk_log._format.rows import Row, checked, encode
-from tk_log._logging import FILE_ONLY, keep_installed, logging_to
+from tk_log._format.rows import Position, Row, checked, decode, encode
+from tk_log._journal import EVENTS, AfterSave, Journal
+from tk_log._logging import keep_installed, log_to_files, logging_to
 from tk_log._run import late_rows
-from tk_log._run.carried import Carried, DueRows
-from tk_log._run.config import differences, plain_config
-from tk_log._run.environment import describe_environment, describe_hardware
+from tk_log._run.attempt import Attempt
+from tk_log._run.carried import Carried
 from tk_log._run.history import History, after
-from tk_log._run.images import store_image
-from tk_log._run.lock import Lock
 from tk_log._sinks.sinks import Sinks, SinkSpec, checked_sinks
-
-logger = logging.getLogger("tk.log")
 
 _open_runs: dict[Path, "Run"] = {}
 
@@ -47,11 +44,12 @@ class Run:
         directory: A local folder, which is made if it is missing. If another job holds its lock,
             this waits for about two minutes and then raises RuntimeError.
         config: A mapping, Namespace, dataclass or OmegaConf config. Each key that differs from
-            the last attempt's is named in a warning.
+            the last attempt's is named in a warning. Secrets, such as `hf_token`, are masked.
         sinks: Where rank 0 also sends each row: `"tensorboard"`, `"wandb"` or a function of
             `(step, values)`. One that fails gives a warning.
         carry_rows: Put the rows, less their times, in the state, so that a restore on a machine
-            with an empty disk brings metrics.jsonl back. Log a step's rows before you save it.
+            with an empty disk brings metrics.jsonl back. By default they are carried if the
+            checkpoints lie outside `directory`.
 
     Attributes:
         dir: The folder.
@@ -75,24 +73,25 @@ class Run:
         config: object = None,
         *,
         sinks: Iterable[SinkSpec] = (),
-        carry_rows: bool = False,
+        carry_rows: bool | None = None,
     ) -> None:
         specs = checked_sinks(sinks)
-        plain = None if config is None else plain_config(config)
+        plain_config({} if config is None else config)  # Each rank must learn the secrets.
         self.dir = local_path(directory)
         self.logger = logging.getLogger("tk")
         refuse_dangling_link(self.dir.absolute())
         self._path = self.dir.resolve()
         self._process = os.getpid()
-        self._position = Position()
+        self._position = self._position_at_step = Position()
         self._source: str | None = None  # Of the loaded state: "resume" or "fork".
-        self._is_rewound = self._has_logged = self._has_new_config = False
+        self._is_rewound = self._has_finished = False
         self._is_closed = self._has_failed = self._is_stopped = False
+        self._attempt: Attempt | None = None  # This and the history are rank 0's alone.
         self._history: History | None = None
-        self._carried = Carried() if carry_rows else None
-        self._loaded: Carried | None = None  # A loaded state's rows, until the file has them.
-        self._due: DueRows | None = None
-        self._lock, self._sinks = Lock(self._path), Sinks()
+        self._carries = carry_rows
+        self._carried: Carried | None = None  # Built when a state first needs it.
+        self._loaded: Carried | None = None  # Carried rows that the file may lack.
+        self._lock, self._sinks = Lock(self._path, folder.LOCK, byte=1), Sinks()
 
         # A notebook's second Run ends its first, which would otherwise hold the lock for good.
         if earlier := _open_runs.get(self._path):
@@ -105,6 +104,8 @@ class Run:
         try:
             _open_runs[self._path] = self
             if rank == 0:
+                for rival in self._lock.rivals():  # Left by a Run that Ctrl-C caught closing.
+                    rival.release()
                 stack.callback(self._lock.release)
                 self._lock.acquire()
             logging_to(self._path / folder.LOG, stack)
@@ -112,7 +113,13 @@ class Run:
             self._journal = Journal(self._path / folder.METRICS, owner=0)
             stack.callback(lambda: self._journal.close(has_finished=not self._is_stopped))
             if rank == 0:
-                self._start_attempt(plain, specs, stack)
+                self._attempt = attempt = Attempt(self._path, config)
+                stack.callback(lambda: attempt.end(self._has_failed or self._journal.has_resumed))
+                self._history = History(self._path)
+                stack.callback(self._history.file.close)
+                stack.callback(self._sinks.each, "close", lambda sink: sink.close(self._has_failed))
+                for spec in specs:
+                    self._sinks.add(spec, self._path, attempt.run_id, attempt.config)
             # For an exception before the `with` block, or a script without one.
             sys.excepthook = self._excepthook
             atexit.register(self.close)
@@ -120,24 +127,6 @@ class Run:
             self._has_failed = self._is_stopped = True
             self.close()
             raise
-
-    def _start_attempt(
-        self, config: dict[str, Any] | None, specs: list[SinkSpec], stack: contextlib.ExitStack
-    ) -> None:
-        identity = {"format": folder.FORMAT, "id": uuid.uuid4().hex[:16], "attempts": 0}
-        identity |= folder.read_identity(self._path)
-        config, self._has_new_config = _record_config(self._path / folder.CONFIG, config)
-        self._environment = describe_environment()
-        write_json(self._path / folder.ENVIRONMENT, self._environment)
-        attempts = identity["attempts"]
-        identity["attempts"] = attempts + 1 if isinstance(attempts, int | float) else 1
-        identity["format"] = folder.FORMAT
-        write_json(self._path / folder.IDENTITY, identity)
-        self._history = History(self._path)
-        stack.callback(self._history.file.close)
-        stack.callback(self._sinks.each, "close", lambda sink: sink.close(self._has_failed))
-        for spec in specs:
-            self._sinks.add(spec, self._path, str(identity["id"]), config)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         """Append the row `{"step": step, "time": now, **values}` to metrics.jsonl.
@@ -162,82 +151,93 @@ class Run:
         if not self._is_rewound:
             self._rewind(row)
         position = Position(self._position.rows + 1, step)
-        if not self._history:
-            self._position = position
-            return
-        if not self._has_logged:
-            self._update_environment()
-            self._has_logged = True
-        for key, value in values.items():
-            if isinstance(value, Image):
-                store_image(self._path / row[key][IMAGE], value._png)
-        self._journal.note_row(position.rows, line, plain, step)
-        self._history.file.write(line)
-        self._position = position
-        if self._carried:
-            self._carried.add(line)
-        if self._due and not self._due.see(row):
-            self._due = None
+        if self._journal.step is not None and step <= self._journal.step:
+            self._journal.logs_late = True
+        if self._attempt:
+            self._attempt.note_work()
+            for key, value in values.items():
+                if isinstance(value, Image) and not status(path := self._path / row[key][IMAGE]):
+                    make_folder(path.parent)
+                    replace_file(path, value._png)
+        self._journal.note_row(position.rows, line)
+        if self._history:
+            self._history.file.write(line)
+            if self._carried:
+                self._carried.add(line)
+        self._position, self._has_finished = position, False
         self._sinks.each("take a row", lambda sink: sink.write(row))
 
+    def _saved_to(self, place: Path | str) -> None:
+        """Learn from a Checkpointer where it saves. Outside this folder, that may outlive it."""
+        is_inside = isinstance(place, Path) and place.resolve().is_relative_to(self._path)
+        if self._carries is None and not is_inside:
+            self._carries = True
+
     def _on_checkpoint(self, name: str, event: str, step: int) -> bool:
-        """Learn from a Checkpointer where the steps fall. See `tk_log._after_save`."""
-        if not self._is_open():
+        """Learn from a Checkpointer where the steps fall. See `tk_log._journal`."""
+        journal = self._journal
+        if not self._is_open() or event not in EVENTS:
             return False
         if event in ("resume", "fork"):
             self._source = event
-            self._journal.restore(event, step)
+            journal.restore(event, step)
             if event == "fork":  # At once, so that a later resume knows where this folder begins.
                 self._loaded = None
                 self._rewind(None)
-            elif (lines := self._bring_back()) and not self._journal.past:
-                self._due = DueRows(lines, step)
+            elif self._attempt:
+                self._attempt.note_resume()
+                self._bring_back()
             return False
-        if not self._is_rewound and self._journal.is_first_step(step):
-            self._journal.warn_if_cut_short()
-            self._rewind(None)
+        if step != journal.step:
+            if journal.past and not self._is_rewound:
+                self._rewind(None)
+            if self._attempt:
+                self._attempt.note_work()
+            # A row beyond this step counts in other units, and may be a late one.
+            if (last := self._position.step) is not None and last >= step:
+                journal.logs_late = journal.logs_late or last > step
         keep_installed()
-        return self._journal.advance(event, step)
+        journal.advance(event, step)
+        self._has_finished = event == "finish"
+        if not self._has_finished:
+            self._position_at_step = self._position
+        return self._history is not None and journal.logs_late is not False
 
-    def _bring_back(self) -> list[bytes]:
-        """Write the loaded state's rows if the file lacks some, and then return them."""
+    def _bring_back(self) -> None:
+        """Write the loaded state's rows, if the file lacks some."""
         loaded, self._loaded = self._loaded, None
-        lines = loaded.lines() if loaded and self._history else []
-        if lines and self._history and self._history.bring_back(self._position, lines):
-            return lines
-        return []
+        if loaded and self._history and (lines := loaded.lines()):
+            start, journal = len(lines) - loaded.late, self._journal
+            late = self._history.bring_back(after(self._position, lines[start:]), lines)[start:]
+            if late and journal.step is not None:  # The journal may have gone with the disk.
+                rows = dict(enumerate(late, self._position.rows + 1))
+                journal.past = AfterSave(journal.step, rows)
 
     def _rewind(self, first: Row | None) -> None:
         """Go back to the restored rows, before the first new row or else at the first new step."""
         self._bring_back()
         position, past = self._position, self._journal.past
+        has_new_config = self._attempt is not None and bool(self._attempt.changes)
 
         def late(following: list[bytes]) -> list[bytes]:
             if past:
                 lines = late_rows.from_journal(past.lines_after(position.rows), past.step, first)
                 # With another config, a row of a later step may be one that is no longer logged.
-                if self._has_new_config and (position.step or 0) <= past.step:
-                    return late_rows.up_to(past.step, lines)
+                if has_new_config and (position.step or 0) <= past.step:
+                    return [x for x in lines if (row := decode(x)) and row["step"] <= past.step]
                 return lines
-            if first is None or self._has_new_config:
+            if first is None or has_new_config:
                 return []
             return late_rows.from_steps(following, position, first)
 
         if self._history:
             step = first["step"] if first else 0 if position.step is None else position.step + 1
             self._position, lines = self._history.rewind(position, self._source, step, late)
-            self._carried = self._carried and Carried(lines)
+            self._carried = Carried(lines) if self._carries else None
             self._sinks.each("catch up", lambda sink: sink.rewind(lines, bool(self._source)))
         else:
             self._position = after(position, late([]))
         self._is_rewound = True
-
-    def _update_environment(self) -> None:
-        # The device and the process group may have been set up since the start.
-        environment = self._environment | describe_hardware()
-        if environment != self._environment:
-            self._environment = environment
-            write_json(self._path / folder.ENVIRONMENT, environment)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the number of rows and the step of the last, after flushing them to disk."""
@@ -245,17 +245,23 @@ class Run:
             self._history.file.put_back_if_replaced()
             self._history.file.sync()
             self._lock.acquire()
-        if not self._carried:
-            return self._position._asdict()
-        return self._position._asdict() | {"carried": self._carried.state()}
+        position = self._position_at_step if self._has_finished else self._position
+        if not self._carries:
+            return position._asdict()
+        if self._carried is None:
+            lines = self._history.read()[1] if self._history and self._is_rewound else []
+            self._carried = Carried(lines)
+        if self._history and self._is_rewound:
+            self._carried.late = self._position.rows - position.rows
+        return position._asdict() | {"carried": self._carried.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to that row. No file changes before the next `log` or the next step."""
         self._position = Position(state["rows"], state["step"])
-        self._source, self._is_rewound = "resume", False
-        self._loaded = Carried.from_state(state["carried"]) if "carried" in state else None
-        if self._carried:  # Only rank 0's state has rows, also after a change of world size.
-            self._carried = (self._history and self._loaded) or Carried()
+        self._source, self._is_rewound, self._has_finished = "resume", False, False
+        # Only rank 0's state has rows, also after a change of world size.
+        carried = state.get("carried") if self._history else None
+        self._loaded = self._carried = Carried.from_state(carried) if carried else None
         self._journal.forget_restore()
 
     def reshard_state(
@@ -307,27 +313,10 @@ class Run:
             return
         self._is_stopped = error is not None
         if error is None:
-            logger.info("Finished.", extra=FILE_ONLY)
+            log_to_files(logging.INFO, "Finished.")
         elif isinstance(error, SystemExit):
-            logger.info("Stopped by SystemExit(%r).", error.code, extra=FILE_ONLY)
+            log_to_files(logging.INFO, f"Stopped by SystemExit({error.code!r}).")
         else:
             self._has_failed = True
-            logger.error("Stopped by an exception.", exc_info=error, extra=FILE_ONLY)
-
-
-def _record_config(path: Path, config: dict[str, Any] | None) -> tuple[dict[str, Any], bool]:
-    """Write the config, and return it and whether it has changed. None keeps the last one."""
-    changes = {}
-    try:
-        previous = read_json(path)
-    except ValueError as error:
-        copy = path.replace(path.with_suffix(".damaged.txt"))
-        logger.warning("Cannot compare configs, and kept the last as %s: %s", copy.name, error)
-        previous = {}
-    if config is None:
-        config = plain_config(previous)
-    elif previous and (changes := differences([previous, config])):
-        listed = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
-        logger.warning("The config differs from the last attempt's:%s", listed)
-    write_json(path, config)
-    return config, bool(changes)
+            details = type(error), error, error.__traceback__
+            log_to_files(logging.ERROR, "Stopped by an exception.", details)

@@ -4,17 +4,16 @@ import collections
 import contextlib
 import copy
 import importlib.util
-import logging
-from collections.abc import Callable, Iterable
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tk_log._base.waiting import blocking
+from tk_log._common import logger
+from tk_log._common.waiting import Wait
 from tk_log._format.rows import Row
-from tk_log._sinks.generators import OwnGenerators
 from tk_log._sinks.sink import Sink
-
-logger = logging.getLogger("tk.log")
 
 SinkSpec = str | Callable[[int, dict[str, Any]], object]
 
@@ -65,13 +64,13 @@ class Sinks:
 
     def __init__(self) -> None:
         self._failures = collections.Counter[int]()
-        self._generators = OwnGenerators()
+        self._states: dict[str, Any] = {}
         self._sinks: list[tuple[object, Sink]] = []
 
     def add(self, spec: SinkSpec, directory: Path, run_id: str, config: dict[str, Any]) -> None:
         name = getattr(spec, "__name__", spec)
         try:
-            with blocking(lambda: f"the sink {name!r} to start."), self._generators.in_use():
+            with Wait(lambda: f"the sink {name!r} to start").watched(), self._own_generators():
                 self._sinks.append((name, _open(spec, directory, run_id, config)))
         except Exception:
             logger.warning("The sink %r did not start, and is left out.", name, exc_info=True)
@@ -83,9 +82,9 @@ class Sinks:
 
     def _apply(self, index: int, task: str, action: Callable[[Sink], None]) -> None:
         name, sink = self._sinks[index]
-        guard = self._generators.in_use if sink.runs_foreign_code else contextlib.nullcontext
+        guard = self._own_generators if sink.runs_foreign_code else contextlib.nullcontext
         try:
-            with blocking(lambda: f"the sink {name!r} to {task}."), guard():
+            with Wait(lambda: f"the sink {name!r} to {task}").watched(), guard():
                 action(sink)
         except Exception as error:
             self._failures[index] += 1
@@ -98,3 +97,32 @@ class Sinks:
                     error,
                     exc_info=count == 1,
                 )
+
+    @contextlib.contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """Swap in the sinks' states of the global generators, so that training's stay as they are.
+
+        The states last from call to call, or a sink's random names and delays would all be equal.
+        """
+        generators = _global_generators()
+        training = {name: get() for name, (get, _) in generators.items()}
+        try:
+            for name, state in self._states.items():
+                generators[name][1](state)
+            yield
+        finally:
+            for name, (get, put) in generators.items():
+                self._states[name] = get()
+                put(training[name])
+
+
+def _global_generators() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """Return the getter and setter of each one's state. It imports nothing and starts no CUDA."""
+    found: dict[str, Any] = {"python": (random.getstate, random.setstate)}
+    if numpy := sys.modules.get("numpy.random"):
+        found["numpy"] = (lambda: numpy.get_state(legacy=False), numpy.set_state)
+    if torch := sys.modules.get("torch"):
+        cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        for index, each in enumerate([torch.default_generator, *cuda]):
+            found[f"torch {index}"] = (each.get_state, each.set_state)
+    return found

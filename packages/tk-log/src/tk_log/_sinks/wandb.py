@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import wandb
 
 from tk_log._base.append import AppendFile
 from tk_log._base.files import read_file
+from tk_log._base.secrets import mask_arguments
 from tk_log._format.media import histogram_of, image_path
 from tk_log._format.rows import Row, decode
 from tk_log._sinks.sink import Sink, curves
@@ -19,12 +21,12 @@ class WeightsAndBiases(Sink):
     def __init__(self, directory: Path, run_id: str, config: dict[str, Any]) -> None:
         self._directory = directory
         self._is_ours = wandb.run is None
-        self._run = wandb.run or wandb.init(
-            id=run_id,
-            resume="allow",
-            dir=directory,
-            name=os.environ.get("WANDB_NAME", directory.name),
-        )
+        name = os.environ.get("WANDB_NAME", directory.name)
+        arguments, sys.argv = sys.argv, mask_arguments(sys.argv)  # wandb uploads them.
+        try:
+            self._run = wandb.run or wandb.init(id=run_id, resume="allow", dir=directory, name=name)
+        finally:
+            sys.argv = arguments
         self._run.config.update(config, allow_val_change=True)
         # wandb drops a row whose own step is not past the last, so ours is a metric to it.
         self._run.define_metric("step")
@@ -65,8 +67,8 @@ class WeightsAndBiases(Sink):
 class _Sent:
     """Digests of the values that W&B has, by step.
 
-    An attempt's count only once it has finished its run. A killed one may not have delivered its
-    last values, and a point that comes twice is better than a gap.
+    They are confirmed when an attempt finishes its W&B run. A killed attempt may not have
+    delivered its last values, and a point that comes twice is better than a gap.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -3,6 +3,7 @@
 `Loop` plays the Checkpointer's part. tests/integration has the real one, with real signals.
 """
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -44,9 +45,9 @@ class Loop:
             raise Killed
         self.life = self.life and life
 
-    def save(self, step):
+    def save(self, step, event="save"):
         self.instant()
-        self.tell("save", step)
+        self.tell(event, step)
         self.saved[step] = copy.deepcopy({k: v.state_dict() for k, v in self.state.items()})
         self.instant()
 
@@ -56,6 +57,10 @@ class Loop:
             self.due.append(step)
         if step % every == 0:
             self.save(step)
+
+    def finish(self, step):
+        if step not in self.saved:
+            self.save(step, "finish")
 
     def train(self, step):
         self.instant()
@@ -112,6 +117,15 @@ def the_readmes_loop(loop):
     in_epochs(loop, lambda step: None, loop.report)
 
 
+def report_after_the_loop(loop):
+    """The last step is saved only on leaving the block, and a rerun reports again."""
+    for step in range(loop.restore() + 1, LAST):
+        loop.train(step)
+        loop.maybe_save(step)
+    loop.report(LAST - 1)
+    loop.finish(LAST - 1)
+
+
 def save_first(loop, every=1):
     for step in range(loop.restore() + 1, LAST + 1):
         loop.train(step)
@@ -144,6 +158,7 @@ SOUND = [
     more_keys_at_times,
     save_at_the_top,
     the_readmes_loop,
+    report_after_the_loop,
 ]
 SAVING_FIRST = [
     save_first,
@@ -170,12 +185,12 @@ def results(folder):
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr("tk_log._run.run.describe_environment", dict)
+    monkeypatch.setattr("tk_log._run.attempt.describe_environment", dict)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.mark.parametrize("script", SOUND + SAVING_FIRST, ids=lambda script: script.__name__)
-def test_any_kill_leaves_each_row_once_or_names_the_lost_one(tmp_path, caplog, script):
+def test_any_kill_leaves_each_row_once_unless_it_falls_before_a_late_row(tmp_path, caplog, script):
     unbroken = {}
     play(script, tmp_path / "unbroken", unbroken)
     expected, losses = results(tmp_path / "unbroken"), 0
@@ -192,8 +207,6 @@ def test_any_kill_leaves_each_row_once_or_names_the_lost_one(tmp_path, caplog, s
         if script in SAVING_FIRST and due and due[0] not in at_kill:
             losses += 1
             assert steps(folder).count(step) == steps(tmp_path / "unbroken").count(step) - 1
-            assert len(warned(caplog)) == 2, (life, warned(caplog))  # The Run and the Table.
-            assert all(f"was due after step {restored}." in line for line in warned(caplog))
             continue
         assert results(folder) == expected, life
         assert saved == unbroken, life
@@ -223,24 +236,46 @@ def test_an_earlier_checkpoint_keeps_its_own_late_row_and_no_other(tmp_path):
     assert [row["loss"] for row in history(tmp_path)] == [1, 4, 9, 16, 25]
 
 
-def test_a_signal_is_put_off_only_for_a_row_that_follows_the_save(tmp_path):
-    assert play(save_first_and_log_seldom, tmp_path / "a", {}).due == [6, 9, 12]
-    loop = Loop(tmp_path / "b", {})
-    del loop.state["table"]  # Its rows have no step that would show that they come first.
-    with loop.run, loop.table:
-        log_first(loop)
-    assert loop.due == []
+def test_a_signal_is_put_off_unless_the_script_has_shown_that_it_logs_first(tmp_path):
+    def due(script, name, saved, life=None):
+        loop = Loop(tmp_path / name, saved, life)
+        del loop.state["table"]  # Its rows have no step that would show that they come first.
+        with contextlib.suppress(Killed), loop.run, loop.table:
+            script(loop)
+        return loop.due
+
+    def both(loop):
+        for step in range(loop.restore() + 1, 9):
+            loop.run.log(step, {"loss": 1})
+            loop.maybe_save(step)
+            if step in (3, 8):
+                loop.run.log(step, {"accuracy": 1})
+
+    assert due(log_first, "a", {}) == []
+    assert due(save_first_and_log_seldom, "b", {}) == list(range(1, LAST + 1))
+    assert due(both, "c", saved := {}, life=9) == [4, 5]
+    assert due(both, "c", saved) == [5, 6, 7, 8]  # The journal remembers.
 
 
-def test_a_row_that_only_the_journal_got_is_written_at_the_restart(tmp_path):
-    play(save_first, tmp_path / "unbroken", {})
-    saved, folder = {}, tmp_path / "run"
-    play(save_first, folder, saved, life=6)
-    for path in (folder / "metrics.jsonl", folder / "table.tsv"):
-        path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1]))
-    assert (max(saved), steps(folder)) == (2, [1])
-    play(save_first, folder, saved)
-    assert results(folder) == results(tmp_path / "unbroken")
+@pytest.mark.parametrize("disk", ["same", "lost"])
+def test_a_finished_job_may_be_run_again_and_made_longer(tmp_path, caplog, disk):
+    def script(loop, last):
+        del loop.state["table"]  # A table's rows are not carried.
+        loop.run._saved_to("s3://bucket/run")
+        for step in range(loop.restore() + 1, last + 1):
+            loop.train(step)
+            loop.maybe_save(step, every=100)
+            if step % 3 == 0:
+                loop.run.log(step, loop.meters.flush())
+        loop.finish(last)
+
+    saved = {}
+    for index, last in enumerate([3, 3, 6, 6]):
+        folder = tmp_path / str(index if disk == "lost" else 0)
+        play(functools.partial(script, last=last), folder, saved)
+        expected = [{"step": 3, "loss": 14 / 3}, {"step": 6, "loss": 77 / 3}]
+        assert history(folder) == expected[: last // 3]
+    assert not warned(caplog)
 
 
 def test_a_new_config_keeps_no_row_of_a_later_step(tmp_path):
@@ -269,20 +304,7 @@ def test_an_update_that_follows_the_save_is_told(tmp_path, caplog):
     assert "'meters' was updated after the save of step 2" in line
 
 
-@pytest.mark.parametrize("script", [*SOUND, save_first], ids=lambda script: script.__name__)
-@pytest.mark.parametrize("step", [2, 4])
-def test_a_late_flush_that_no_journal_knows_of_is_told(tmp_path, caplog, script, step):
-    saved = {}
-    play(script, tmp_path / "parent", saved)
-    loop = Loop(tmp_path / "fork", {step: saved[step]})
-    loop.restore = functools.partial(loop.restore, "fork")
-    with loop.run, loop.table:
-        script(loop)
-    assert len(warned(caplog)) == 2 * (script is save_first)
-    assert all(f"was flushed after the save of step {step}," in line for line in warned(caplog))
-
-
-def test_more_late_rows_than_are_noted_are_told(tmp_path, caplog):
+def test_any_number_of_late_rows_stays(tmp_path):
     def script(loop):
         for step in range(loop.restore() + 1, 3):
             loop.save(step)
@@ -292,7 +314,8 @@ def test_more_late_rows_than_are_noted_are_told(tmp_path, caplog):
     saved = {}
     play(script, tmp_path, saved, life=2)
     play(script, tmp_path, saved)
-    assert "Over 100 rows of" in warned(caplog)[0]
+    rows = [f"{step}\t{index}" for step in (1, 2) for index in range(150)]
+    assert results(tmp_path)[1].splitlines()[1:] == rows
 
 
 def test_a_fork_into_a_new_folder_is_silent_and_exact_after_kills(tmp_path, caplog):
@@ -317,11 +340,12 @@ def test_a_fork_into_a_new_folder_is_silent_and_exact_after_kills(tmp_path, capl
     assert not warned(caplog)
 
 
-@pytest.mark.parametrize("killed_after", [30, 40, 50])
-def test_without_a_checkpointer_the_steps_show_which_row_was_late(tmp_path, caplog, killed_after):
-    states = attempt(tmp_path, range(10, killed_after + 1, 10))
-    attempt(tmp_path, [40, 50, 60], states[20])  # Saved at step 30, before that step's row.
-    assert steps(tmp_path) == [10, 20, 30, 40, 50, 60]
+@pytest.mark.parametrize(("every", "rows"), [(1, 3), (10, 4), (10, 5)])
+def test_without_a_checkpointer_the_steps_show_which_row_was_late(tmp_path, caplog, every, rows):
+    logged = [every * number for number in range(1, 7)]
+    states = attempt(tmp_path, logged[:rows])
+    attempt(tmp_path, logged[3:], states[logged[1]])  # Saved just before the third row.
+    assert steps(tmp_path) == logged
     assert not warned(caplog)
 
 
@@ -329,8 +353,3 @@ def test_without_a_checkpointer_what_is_not_sure_is_told(tmp_path, caplog):
     states = attempt(tmp_path / "a", [1, 2, 3, 4])
     attempt(tmp_path / "a", [9], states[2])
     assert "rows from step 3 on" in warned(caplog)[0]
-
-    states, meters = attempt(tmp_path / "b", [1, 2, 3]), Meters()
-    meters.load_state_dict({"sums": {"loss": [1.0, 1.0]}})
-    attempt(tmp_path / "b", [4], states[2])
-    assert "If it flushed a meter" in warned(caplog)[1]

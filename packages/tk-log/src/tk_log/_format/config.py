@@ -11,16 +11,19 @@ import os
 import re
 import sys
 import types
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
-from tk_log._base.text import printable, without_secrets
+from tk_log._base import secrets
+from tk_log._common.text import printable
 
 _MAX_DEPTH = 50
-_SECRET_KEY = re.compile(r"secret_?(access_?)?key$|session_?token$", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$\{\s*(?:oc\.)?env\s*:\s*(\w*)")
+_INERT = "\ue000"  # Stands in for "${", so that OmegaConf sees plain text.
 
 
 def plain_config(config: object) -> dict[str, Any]:
+    """Return a config as JSON data, with its secrets masked."""
     plain = _plain(config, ())
     if not isinstance(plain, dict) and hasattr(config, "__dict__"):
         plain = _plain({k: v for k, v in vars(config).items() if not k.startswith("_")}, ())
@@ -29,7 +32,22 @@ def plain_config(config: object) -> dict[str, Any]:
             "config must be a mapping, a Namespace, a dataclass or an OmegaConf config; "
             f"got {type(config).__name__}."
         )
-    return plain
+    # Twice, since a key may hold a copy of a secret that is named further down.
+    return dict(_masked(_masked(plain, ""), ""))
+
+
+def _masked(value: Any, name: str) -> Any:
+    if isinstance(value, list):
+        return [_masked(item, name) for item in value]
+    if isinstance(value, dict):
+        # All that is under a name such as `secrets` is one. `token` may head a model's options.
+        if secrets.is_secret(name, "text") and not name.lower().endswith("token"):
+            return {key: _masked(item, name) for key, item in value.items()}
+        return {key: _masked(item, f"{name}.{key}") for key, item in value.items()}
+    if secrets.is_secret(name, value):
+        variable = _VARIABLE.match(str(value))
+        return secrets.remember(os.environ.get(variable[1], "") if variable else str(value))
+    return secrets.mask(value) if isinstance(value, str) else value
 
 
 def _plain(value: Any, path: tuple[str, ...]) -> Any:
@@ -41,9 +59,7 @@ def _plain(value: Any, path: tuple[str, ...]) -> Any:
     value = _unwrapped(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if isinstance(value, str):
-        return "***" if value and path and _SECRET_KEY.search(path[-1]) else without_secrets(value)
-    if value is None or isinstance(value, int):
+    if value is None or isinstance(value, int | str):
         return value
     if isinstance(value, Mapping):
         items = ((_text(_plain(key, (*path, "*"))), item) for key, item in value.items())
@@ -66,9 +82,7 @@ def _unwrapped(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return _unwrapped(value.value)
     if omegaconf and omegaconf.OmegaConf.is_config(value):
-        with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
-            return omegaconf.OmegaConf.to_container(value, resolve=True)
-        return omegaconf.OmegaConf.to_container(value)
+        return _resolved(omegaconf.OmegaConf, value)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
@@ -81,6 +95,29 @@ def _unwrapped(value: Any) -> Any:
         if hasattr(type(value), method):
             return getattr(value, method)()
     return value
+
+
+def _resolved(omega: Any, config: Any) -> Any:
+    """Resolve an OmegaConf config if that can be done, but read no environment variable."""
+
+    def rewritten(value: Any, change: Callable[[str], str]) -> Any:
+        if isinstance(value, dict):
+            return {key: rewritten(item, change) for key, item in value.items()}
+        if isinstance(value, list):
+            return [rewritten(item, change) for item in value]
+        return change(value) if isinstance(value, str) else value
+
+    def disarm(text: str) -> str:
+        return text.replace("${", _INERT) if _VARIABLE.search(text) else text
+
+    with contextlib.suppress(Exception):  # A resolver of the user's may raise anything.
+        root = config._get_root()  # A section may refer to keys outside it.
+        copy = omega.create(rewritten(omega.to_container(root), disarm))
+        omega.copy_cache(root, copy)  # Hydra's `${now:...}` must not be read again.
+        section = omega.select(copy, config._get_full_key(None))
+        resolved = omega.to_container(section, resolve=True)
+        return rewritten(resolved, lambda text: text.replace(_INERT, "${"))
+    return omega.to_container(config)
 
 
 def _text(value: object) -> str:
