@@ -9,7 +9,6 @@ import itertools
 import sys
 import time
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -41,7 +40,10 @@ def main(folder, *habits):
     has = set(habits).__contains__
     world = tk.init()
     run, meters = tk.Run(folder), tk.Meters()
-    tk.seed_everything(0, deterministic=True)
+    if has("seeds torch alone"):
+        torch.manual_seed(0)
+    else:
+        tk.seed_everything(0, deterministic=True)
     network = nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.3), nn.Linear(6, 1)).to(world.device)
     model = tk.parallelize(network)
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
@@ -71,8 +73,6 @@ def main(folder, *habits):
     def evaluate(epoch):
         scratch.load_state_dict(network.state_dict())
         error = sum(scratch(x).square().mean().item() for x in held_out) + PENALTIES[epoch]
-        if has("unseeded evaluation"):
-            error += np.random.default_rng().random()
         run.log(step, {"held_out": error})
         return {"held_out": error}
 
@@ -94,7 +94,7 @@ def main(folder, *habits):
                 network[1].eval()
             if has("schedules at the top"):
                 scheduler.step()
-            scale = 1 + torch.rand(()).item() if has("draws at the top") else 1
+            scale = 1 + torch.rand((), device=world.device).item() if has("draws at the top") else 1
             for index, (x, z) in enumerate(zip(loader, others, strict=False)):
                 start = time.perf_counter()
                 output = model(x + z)
@@ -138,7 +138,7 @@ def main(folder, *habits):
                 run.log(step, {"mean": mean.compute()})
                 mean.reset()
             if world.is_main:
-                table.log({"epoch": epoch, "time": time.time()})
+                table.log({"epoch": epoch, "time": time.time() if has("times") else 0})
             if has("own csv"):
                 with (run.dir / "own.csv").open("a") as file:
                     csv.writer(file).writerow([epoch, scores["held_out"]])

@@ -80,7 +80,6 @@ def drilled(tmp_path, base, monkeypatch):
     def run(word):
         result = run_alone(drill_and_run, write_script(title_with(word), tmp_path), timeout=280)
         assert result.returncode == 0, result.stdout + result.stderr
-        assert "Note:" not in result.stdout
         return tmp_path / "out"
 
     return run

@@ -1,7 +1,6 @@
 """One start of the user's command, which leaves no process behind."""
 
 import contextlib
-import logging
 import os
 import shlex
 import signal
@@ -12,13 +11,11 @@ from pathlib import Path
 
 import psutil
 
+from tk_ckpt._common.waiting import Wait
 from tk_ckpt._drill.probe.trace import KILL_ME, VARIABLE, Plan, Record, read_trace
-
-logger = logging.getLogger("tk.ckpt")
 
 _OUTPUT = "output.log"
 _TAIL_LINES = 25
-_FIRST_WORD_SECONDS: float = 60  # Then the wait speaks again each time that it has doubled.
 _DYING_SECONDS = 60
 
 
@@ -68,21 +65,14 @@ def run_attempt(command: list[str], folder: Path, plan: Plan, limit: float) -> A
 
 def _watch(process: subprocess.Popen[bytes], folder: Path, limit: float) -> int | None:
     """Return the command's exit code, or None if it is to be killed."""
-    start, next_word = time.monotonic(), _FIRST_WORD_SECONDS
-    while (code := process.poll()) is None and (waited := time.monotonic() - start) < limit:
-        if (folder / KILL_ME).exists():
-            break
-        if waited >= next_word:
-            next_word *= 2
-            logger.warning(
-                "The drill has waited %.0f s for the command, which %s. Its output is in %s. "
-                "A drill takes about three whole runs, so give it a short one.",
-                waited,
-                _progress(read_trace(folder)),
-                folder / _OUTPUT,
-            )
-        time.sleep(0.005)
-    return code
+    wait = Wait(
+        lambda: (
+            f"the command, which {_progress(read_trace(folder))}. Its output is in "
+            f"{folder / _OUTPUT}. A drill takes about three whole runs, so give it a short one"
+        )
+    )
+    wait.until(lambda: process.poll() is not None or (folder / KILL_ME).exists(), limit)
+    return process.poll()
 
 
 def _progress(trace: list[Record]) -> str:

@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
 
-from tk_ckpt._drill.outputs import BEST, Cell, Outputs
-from tk_ckpt._drill.probe.digest import TENSORS
-from tk_ckpt._drill.probe.files import WEIGHTS
+from tk_ckpt._drill.outputs import BYTES, WEIGHT_FILES, Cell, Outputs
+from tk_ckpt._drill.probe.digests import DATA, GENERATOR, NUMBER, WEIGHTS, Parts
 from tk_ckpt._drill.probe.trace import Record, saves
+
+Part = tuple[str, str]  # An entry, variable or file, and a path or column in it.
 
 
 @dataclass
@@ -25,35 +25,42 @@ class Run:
 
 @dataclass
 class Difference:
-    kind: Literal["state", "weights", "longer", "shorter", "lost", "extra", "value"]
-    subject: str  # An entry of `state`, an object beside it, or an output.
-    key: str = ""  # The part or column, if it holds only numbers, and so might hold times.
-    text: str = ""  # A sentence for the report.
+    part: Part
+    text: str  # A sentence for the report.
     step: int | None = None
     attempt: int | None = None  # In which it first showed. None for outputs.
-
-    @property
-    def identity(self) -> tuple[str, str]:
-        return self.subject, self.key
+    may_vary: bool = False  # It is left out if two unbroken runs differ in it too.
+    is_data: bool = False  # It is in a tensor or an array.
 
 
-def _parts(record: Record) -> dict[tuple[str, str], str]:
-    return {
-        (name, path): digest
-        for name, parts in record.entries.items()
-        for path, digest in parts.items()
-    }
+def differing(ours: Parts, theirs: Parts) -> list[str]:
+    if ours == theirs:
+        return []
+    return [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
 
 
-def _differing_parts(ours: Record, theirs: Record) -> list[Difference]:
-    a, b = _parts(ours), _parts(theirs)
-    found = []
-    for name, path in a | b:
-        digests = a.get((name, path), ""), b.get((name, path), "")
-        if digests[0] != digests[1] and name not in ours.unsettled:
-            has_tensors = any(digest.startswith(TENSORS) for digest in digests)
-            found.append(Difference("state", f"`{name}`", "" if has_tensors else name + path))
-    return found
+def contrast(wrong: str | None, right: str | None) -> str:
+    """Say how two digests differ, with their values if they are short enough to be known."""
+    if wrong is None or right is None:
+        return "is missing" if wrong is None else "should not be there"
+    wrong, right = wrong.removeprefix(NUMBER), right.removeprefix(NUMBER)
+    if any(digest.startswith((DATA, GENERATOR, WEIGHTS)) for digest in (wrong, right)):
+        return "differs"
+    return f"is {wrong}, not {right}"
+
+
+def _are_numbers(*digests: str | None) -> bool:
+    return all(digest and digest.startswith(NUMBER) for digest in digests)
+
+
+def changing(trace: list[Record], kind: str) -> set[Part]:
+    """Return the parts of the "entries" or "variables" that ever change within a trace."""
+    seen = defaultdict(set)
+    for record in trace:
+        for name, parts in getattr(record, kind).items():
+            for path, digest in parts.items():
+                seen[record.stream, name, path].add(digest)
+    return {(name, path) for (_, name, path), digests in seen.items() if len(digests) > 1}
 
 
 class Reference:
@@ -61,31 +68,16 @@ class Reference:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._last = {record.stream: record for record in saves(run.trace)}
         # A step can have several records: `maybe_save` in the loop, and `save` after it.
         self._at: dict[tuple[str, int, int], list[Record]] = defaultdict(list)
-        for record in run.trace:
-            if record.call != "create":
-                self._at[*record.stream, record.step].append(record)
+        for record in saves(run.trace):
+            self._at[*record.stream, record.step].append(record)
 
-    def twins(self, record: Record) -> list[Record]:
-        """Return the records of the same moment: of the same line if there are any."""
+    def twin(self, record: Record) -> Record | None:
+        """Return the record of the same moment: of the same line if there is one."""
         same_step = self._at[*record.stream, record.step]
-        return [twin for twin in same_step if twin.place == record.place] or same_step
-
-    def strays(self, record: Record) -> list[Difference]:
-        """Return the parts of `state` in which the record is unlike its closest twin."""
-        options = [_differing_parts(record, twin) for twin in self.twins(record)]
-        return min(options, key=len, default=[])
-
-    def outside_strays(self, record: Record) -> list[str]:
-        """Return the names of what the record holds beside `state`, and no twin does."""
-        twins = [twin.outside for twin in self.twins(record)]
-        return [
-            name
-            for name, digest in record.outside.items()
-            if twins and all(twin.get(name, digest) != digest for twin in twins)
-        ]
+        twins = [twin for twin in same_step if twin.place == record.place] or same_step
+        return min(twins, key=lambda twin: len(_entries(record, twin)), default=None)
 
     def compare(self, run: Run) -> list[Difference]:
         """Return the first sign of each difference in a run that has finished."""
@@ -93,81 +85,97 @@ class Reference:
         return found + list(_compare_outputs(self.run.outputs, run.outputs))
 
     def compare_traces(self, attempts: list[list[Record]]) -> list[Difference]:
-        first: dict[tuple[str, str], Difference] = {}
+        first: dict[tuple[Part, bool], Difference] = {}
         for number, trace in enumerate(attempts):
-            records = sorted(saves(trace), key=lambda record: record.step)
-            found = [(r.step, stray) for r in records for stray in self.strays(r)]
-            for step, difference in [*found, *self._stray_weights(trace)]:
-                difference.step, difference.attempt = step, number
-                first.setdefault(difference.identity, difference)
+            found: list[Difference] = []
+            for record in sorted(saves(trace), key=lambda record: record.step):
+                found += _entries(record, twin) if (twin := self.twin(record)) else []
+            # Once `state` is wrong, so is all that is computed from it.
+            if not any(difference.is_data for difference in [*first.values(), *found]):
+                found += self._weights_beside_state(trace)
+            for difference in found:
+                difference.attempt = number
+                first.setdefault((difference.part, difference.may_vary), difference)
         return list(first.values())
 
-    def _stray_weights(self, trace: list[Record]) -> Iterator[tuple[int, Difference]]:
-        """Weights beside `state` count if they are wrong even after the script has set them.
+    def _weights_beside_state(self, trace: list[Record]) -> Iterator[Difference]:
+        """Such weights, as an EMA's, count if they are wrong even after the script has set them.
 
         A copy of the model that is filled before each evaluation is stale only until then.
         """
-        for stream, last in {record.stream: record for record in saves(trace)}.items():
-            records = [record for record in trace if record.stream == stream]
-            for name in self.outside_strays(last):
-                if len({record.weights[name] for record in records if name in record.weights}) > 1:
-                    step = next(r.step for r in saves(records) if name in self.outside_strays(r))
-                    yield step, Difference("weights", name)
+
+        def wrong(record: Record) -> list[Part]:
+            twin = self.twin(record)
+            return [
+                (name, path)
+                for name, parts in record.variables.items()
+                for path in differing(parts, twin.variables.get(name, parts) if twin else parts)
+                if parts.get(path, "").startswith(WEIGHTS)
+            ]
+
+        for last in {record.stream: record for record in saves(trace)}.values():
+            records = [record for record in trace if record.stream == last.stream]
+            for name, path in (parts := wrong(last)) and set(parts) & changing(
+                records, "variables"
+            ):
+                step = next(r.step for r in saves(records) if (name, path) in wrong(r))
+                yield Difference((name, path), f"{name}, which is not in `state`, differs.", step)
 
     def _compare_ends(self, run: Run) -> Iterator[Difference]:
-        ends = {record.stream: record.step for record in saves(run.trace)}
-        for stream, ours in self._last.items():
-            if (end := ends.get(stream, ours.step)) != ours.step:
-                text = f"It ends at step {end}, and the unbroken run at step {ours.step}."
-                yield Difference("longer" if end > ours.step else "shorter", "the end", text=text)
-                return
+        ours, theirs = ({r.stream: r.step for r in saves(each.trace)} for each in (self.run, run))
+        for stream, right in ours.items():
+            if (end := theirs.get(stream, right)) != right:
+                text = f"It ends at step {end}, and the unbroken run at step {right}."
+                yield Difference(("the last step", ""), text, min(end, right))
+
+
+def _entries(record: Record, twin: Record) -> list[Difference]:
+    found = []
+    for name, parts in record.entries.items():
+        for path in differing(parts, right := twin.entries.get(name, parts)):
+            digests = parts.get(path), right.get(path)
+            text = f"`{name}`{path and ': '}{path[1:]} {contrast(*digests)}."
+            may_vary, is_data = _are_numbers(*digests), parts.get(path, "").startswith(DATA)
+            found.append(Difference((name, path), text, record.step, None, may_vary, is_data))
+    return found
 
 
 def _compare_outputs(ours: Outputs, theirs: Outputs) -> Iterator[Difference]:
     for name in ours | theirs:
-        if name not in theirs:
-            yield Difference("lost", "the files", "file names", f"{name} is missing.")
-        elif name not in ours:
-            # Other files may be one for each start, or belong to rows that were replaced.
-            if name.endswith(WEIGHTS):
-                text = f"{name} is there, and not in the unbroken run."
-                yield Difference("extra", "the files", "file names", text)
-        else:
-            for key in ours[name] | theirs[name]:
-                a, b = ours[name].get(key, []), theirs[name].get(key, [])
-                if a != b:
-                    yield _compare_cells(name, key, a, b)
+        right, wrong = ours.get(name), theirs.get(name)
+        if right is not None and wrong is not None:
+            for key in right | wrong:
+                if right.get(key) != wrong.get(key):
+                    yield _compare_cells(name, key, right.get(key, []), wrong.get(key, []))
+        elif right is not None:
+            yield Difference((name, ""), f"{name} is missing.", may_vary=True)
+        # Another new file may be one of each start, or belong to a row that was replaced.
+        elif wrong is not None and name.endswith(WEIGHT_FILES):
+            text = f"{name} is there, and not in the unbroken run."
+            yield Difference(("the names of weight files", ""), text, may_vary=True)
 
 
 def _compare_cells(name: str, key: str, ours: list[Cell], theirs: list[Cell]) -> Difference:
-    if name.startswith(BEST):
-        a, b = (_steps(cell.step for cell in cells) for cells in (ours, theirs))
-        how = "has other weights" if a == b else f"is {b}, and should be {a}"
-        return Difference("value", name, text=f"{name.capitalize()} {how}.")
-    if not key:
-        return Difference("value", name, text=f"{name} holds other values.")
+    part, subject = (name, f"/{key}"), f"`{key}` in {name}"
+    if key == BYTES:
+        return Difference((name, ""), f"{name} has other bytes.", may_vary=True)
     counts = [Counter(cell.step for cell in cells) for cells in (ours, theirs)]
     lost, extra = counts[0] - counts[1], counts[1] - counts[0]
-    subject = f"`{key}` in {name}"
     if None in lost or None in extra:
-        text = f"{name} has {len(theirs)} rows, and should have {len(ours)}."
-        return Difference("lost" if lost else "extra", name, key, text)
-    if lost:
-        text = f"{subject} is missing at {_steps(lost)}."
-        return Difference("lost", name, key, text, next(iter(lost)))
-    if extra:
-        text = f"{subject} comes once too often at {_steps(extra)}."
-        return Difference("extra", name, key, text, next(iter(extra)))
-    row, (good, bad) = next(
-        (n, pair) for n, pair in enumerate(zip(ours, theirs, strict=True), 1) if pair[0] != pair[1]
-    )
-    where = f"in row {row}" if good.step is None else f"at step {good.step}"
-    text = f"{subject} is {bad.text:.40} {where}, and should be {good.text:.40}."
-    return Difference("value", name, key, text, good.step)
+        return Difference(part, f"{subject} has {len(theirs)} rows, not {len(ours)}.")
+    if lost or extra:
+        how = "is missing" if lost else "comes once too often"
+        steps = list(lost or extra)
+        text = f"{subject} {how} at step{'s' * (len(steps) > 1)} {some(steps)}."
+        return Difference(part, text, steps[0])
+    rows = [(n, a, b) for n, (a, b) in enumerate(zip(ours, theirs, strict=True), 1) if a != b]
+    row, right, wrong = rows[0]
+    where = f" at step {right.step}" if right.step is not None else f" in row {row}" * (row > 1)
+    text = f"{subject}{where} {contrast(wrong.digest, right.digest)}."
+    numbers = all(a.step == b.step and _are_numbers(a.digest, b.digest) for _, a, b in rows)
+    return Difference(part, text, right.step, may_vary=numbers)
 
 
-def _steps(steps: Iterable[int | None]) -> str:
-    words = [str(step) for step in steps]
-    if not words:
-        return "missing"
-    return f"step{'s' * (len(words) > 1)} {', '.join(words[:5])}{', ...' * (len(words) > 5)}"
+def some(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
+    words = list(dict.fromkeys(map(str, items)))
+    return separator.join(words[:most]) + f" and {len(words) - most} more" * (len(words) > most)

@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from tk_ckpt._drill.attempt import DrillError
+from tk_ckpt._drill.comparison import differing
 from tk_ckpt._drill.outputs import json_rows
 from tk_ckpt._drill.probe.files import stamps
 from tk_ckpt._drill.probe.trace import Kill, Moment, Record, saves
@@ -127,21 +128,19 @@ def _without_numbers(name: str) -> str:
 
 def _traits_of_state(trace: list[Record], last_write: int) -> dict[int, set[Trait]]:
     calls = saves(trace)
-    outside = [call.outside for call in calls]
     traits: dict[int, set[Trait]] = defaultdict(set)
-    changes = defaultdict(list)  # By name: the calls that first saw a new value.
+    changes = defaultdict(list)  # By part of a variable: the calls that first saw a new value.
     for index, (call, following) in enumerate(pairwise(calls)):
         for name, parts in following.entries.items():
             traits[index].add(("entry", name, parts == call.entries.get(name)))
-        traits[index].add(("entry", None, call.update[:1] == following.update[:1]))
-        for name, digest in outside[index + 1].items():
-            if digest != outside[index].get(name):
-                changes[name].append(index + 1)
+        for name, parts in following.variables.items():
+            for path in differing(parts, call.variables.get(name, {})):
+                changes[name, path].append(index + 1)
 
     # A restart resets what is not in `state`. That shows only if it had left its first value.
-    first = next((record.outside for record in trace if record.call == "restore"), {})
-    for index in range(last_write + 1):
-        moved = (name for name, now in outside[index].items() if first.get(name, now) != now)
+    first = next((record.variables for record in trace if record.call == "restore"), {})
+    for index, call in enumerate(calls[: last_write + 1]):
+        moved = (name for name, now in call.variables.items() if first.get(name, now) != now)
         traits[index].update(("moved", name) for name in moved)
 
     # Variables that always change together, as the epoch and its scores do, count as one.

@@ -3,22 +3,24 @@
 import atexit
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import psutil
 import torch.distributed as dist
+from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from tk_ckpt._drill.probe import script
+from tk_ckpt._drill.probe.digests import Digests, Parts
 from tk_ckpt._drill.probe.files import stamps
-from tk_ckpt._drill.probe.listener import Listener
-from tk_ckpt._drill.probe.survey import survey
 from tk_ckpt._drill.probe.trace import KILL_ME, VARIABLE, Call, Kill, Plan, Record
 from tk_ckpt._storage import resolve
 
@@ -30,9 +32,7 @@ def attach(checkpointer: Any, state: Mapping[str, Any]) -> None:
     """Route the checkpointer's calls through a probe, if it writes to the drill's folder."""
     attempt = _attempt(os.environ[VARIABLE])
     folder = resolve(checkpointer._directory)
-    best = checkpointer._retention.best
-    sources = script.sources(script.frames())
-    attempt.write(Record("create", str(folder), _rank(), best=best and [*best], sources=sources))
+    attempt.write(Record("create", str(folder), _rank()))
     if isinstance(folder, Path) and folder.is_relative_to(attempt.plan.root):
         _Probe(checkpointer, state, str(folder), attempt)
 
@@ -46,13 +46,12 @@ class _Attempt:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._listener = Listener()
         self.plan = Plan.read(folder)
         self.is_doomed = False  # The checkpoint of the plan's kill has been made.
+        os.register_at_fork(after_in_child=_stop_watching)  # A loader's worker records nothing.
 
     def write(self, record: Record) -> None:
         self._leave_if_orphaned()
-        record.warnings = self._listener.take()
         record.append_to(self._folder)
 
     def await_kill(self, *_: object) -> NoReturn:
@@ -82,45 +81,62 @@ class _Probe:
         self._save, self._wait = checkpointer.save, checkpointer.wait
         self._restored: int | None = None
         self._passed = 0  # Calls that were like the kill's, but came before it.
-        self._is_busy = False  # One of the Checkpointer's methods may call another.
-        for name in ("restore", "fork", "save", "maybe_save"):
-            setattr(checkpointer, name, self._wrap(name, getattr(checkpointer, name)))
+        for name in ("restore", "fork"):
+            setattr(checkpointer, name, functools.partial(self._load, getattr(checkpointer, name)))
+        checkpointer.save = functools.partial(self._saving, "save", checkpointer.save)
+        checkpointer.maybe_save = functools.partial(
+            self._saving, "maybe_save", checkpointer.maybe_save
+        )
 
-    def _wrap(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._is_busy:
-                return method(*args, **kwargs)
-            self._is_busy = True
-            try:
-                if name in ("restore", "fork"):
-                    step = self._restored = method(*args, **kwargs)
-                    self._record("restore", step)
-                    return step
-                call: Call = "save" if name == "save" else "maybe_save"
-                return self._saving(call, lambda: method(*args, **kwargs), *args, **kwargs)
-            finally:
-                self._is_busy = False
+    def _load(self, method: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
+        step = self._restored = method(*args, **kwargs)
+        record = Record("restore", self._folder, _rank(), step, script.place())
+        variables = self._write(record)
+        if step:
+            sys.setprofile(_Watch(record, variables, self._write))
+        return step
 
-        return wrapper
-
-    def _saving(self, call: Call, go_on: Callable[[], Any], step: int, metrics: Any = None) -> Any:
+    def _saving(self, call: Call, method: Any, step: int, metrics: Any = None) -> Any:
+        _stop_watching()
         attempt, kill = self._attempt, self._attempt.plan.kill
-        self._record(call, step, None if attempt.is_doomed else metrics)  # Those are never saved.
         if attempt.is_doomed and kill:
             if kill.moment == "during the next write":
                 sys.addaudithook(self._stop_before_the_commit)
                 self._save(step, metrics)
                 self._wait()
             attempt.await_kill()
-        result = go_on()
+        record = Record(call, self._folder, _rank(), int(step), script.place())
+        if record.rank == 0:
+            record.files = stamps(Path(attempt.plan.root))
+            with contextlib.suppress(Exception):  # `save` itself says what is wrong with them.
+                items = (metrics or {}).items()
+                record.metrics = {k: v if isinstance(v, str) else float(v) for k, v in items}
+        variables = self._write(record)
+        result = method(step) if metrics is None else method(step, metrics)
         if kill and self._is_due(kill, call, step):
             if call == "maybe_save":
                 self._save(step)
             self._wait()
             attempt.is_doomed = True
             self._set_trap(kill)
+        elif step in attempt.plan.watched:
+            sys.setprofile(_Watch(record, variables, self._write))
         return result
+
+    def _write(self, record: Record) -> script.Variables:
+        saved = Digests()
+        for name, value in self._state.items():
+            parts = saved.of(value)
+            # A Run or a Table only counts rows, and the drill reads the rows themselves. A meter
+            # makes up for a flush that followed the save only when the next step begins.
+            is_of_tk_log = type(value).__module__.startswith("tk_log")
+            is_unsettled = record.step == self._restored
+            if not (is_of_tk_log and (hasattr(value, "log") or is_unsettled)):
+                record.entries[name] = parts
+        variables = script.Variables(self._state, saved)
+        record.variables = variables.of_script()
+        self._attempt.write(record)
+        return variables
 
     def _is_due(self, kill: Kill, call: Call, step: int) -> bool:
         if kill.folder != self._folder:
@@ -146,18 +162,49 @@ class _Probe:
         """Hold the background write at its first rename, or a small one would outrun the kill."""
         if event == "os.rename" and threading.current_thread() is not threading.main_thread():
             target = Path(os.fsdecode(arguments[1])).resolve()
-            if target.is_relative_to(self._folder):
+            if target.is_relative_to(self._folder) and "fingerprints" not in target.name:
                 self._attempt.await_kill()
 
-    def _record(self, call: Call, step: int, metrics: Any = None) -> None:
-        stack = script.frames()
-        record = Record(call, self._folder, _rank(), int(step), script.place(stack))
-        survey(record, self._state, script.variables(stack), self._restored)
-        if record.rank == 0:
-            record.files = stamps(Path(self._attempt.plan.root))
-            with contextlib.suppress(Exception):  # `save` itself says what is wrong with them.
-                record.metrics = {
-                    key: value if isinstance(value, str) else repr(float(value))
-                    for key, value in (metrics or {}).items()
-                }
-        self._attempt.write(record)
+
+class _Watch:
+    """A profile function that follows the script from a call to its next forward pass.
+
+    A hook on modules would be simpler, but `torch.compile` would trace it. Nor would it see the
+    iterators that a `for` statement holds, which no variable names.
+    """
+
+    def __init__(
+        self, after: Record, variables: script.Variables, write: Callable[[Record], object]
+    ) -> None:
+        self._after, self._variables, self._write = after, variables, write
+        self._iterators: dict[str, Parts] = {}
+
+    def __call__(self, frame: FrameType, event: str, _: object) -> None:
+        code = frame.f_code
+        if event != "call":
+            return
+        if _begins_a_forward_pass(frame):
+            _stop_watching()
+            after = self._after
+            record = Record("forward", after.folder, after.rank, after.step, after.place)
+            record.inputs = Digests().of([frame.f_locals["args"], frame.f_locals["kwargs"]])
+            record.iterators = self._iterators
+            self._write(record)
+        elif (name := f"`{code.co_qualname}` (an iterator)") not in self._iterators:
+            is_generator = code.co_flags & inspect.CO_GENERATOR and script.is_script(frame)
+            is_next = code.co_name == "__next__" and frame.f_back and script.is_script(frame.f_back)
+            if is_generator or is_next:
+                self._iterators[name] = self._variables.of_variable(dict(frame.f_locals))
+
+
+def _begins_a_forward_pass(frame: FrameType) -> bool:
+    if frame.f_code is nn.Module.__call__.__code__:
+        module = frame.f_locals["self"]  # Not an evaluation, nor a transform of the data.
+        return bool(module.training) and next(module.parameters(), None) is not None
+    is_compiled = frame.f_code.co_qualname.startswith("_TorchDynamoContext.__call__.<locals>")
+    return is_compiled and {"args", "kwargs"} <= frame.f_locals.keys()
+
+
+def _stop_watching() -> None:
+    if isinstance(sys.getprofile(), _Watch):
+        sys.setprofile(None)

@@ -1,135 +1,156 @@
-"""The user's own code in this process: its files, the lines that are running, their variables."""
+"""The user's own code in this process: the lines that are running, and their variables."""
 
-import functools
+import contextlib
+import gc
 import inspect
+import math
 import sys
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import FrameType, FunctionType, GeneratorType, ModuleType
+from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
-from tk_ckpt._base.tree import ATOMS
-from tk_ckpt._common.generators import is_generator
+from tk_ckpt._base.tensors import local
+from tk_ckpt._drill.probe.digests import (
+    ATOMS,
+    DATA,
+    WEIGHTS,
+    Digests,
+    Parts,
+    address,
+    global_generators,
+    is_machinery,
+    is_stateful,
+)
 
-_DEPTH = 3  # Enough for `trainer.loader.dataset.rng`.
-_WIDTH = 64  # A longer list or dict is data, and is not searched.
-_CODE = (ModuleType, type, FunctionType)
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # What torch itself keeps on every module.
-
-
-class Variable(NamedTuple):
-    name: str  # As the script would write it, such as `trainer.losses`.
-    value: Any
-    is_own: bool  # Reached only through the script's own variables, classes and containers.
-
-
-def is_stateful(value: object) -> bool:
-    # Asks the type, since any of a script's objects comes here, and `__getattr__` may do anything.
-    return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
-
-
-def _is_machinery(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package in sys.stdlib_module_names or package == "torch" or package.startswith("tk_")
+GLOBAL_GENERATORS = "the global generators"
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}  # What torch keeps on each module.
+# More is probably a dataset, and too slow to read at every step.
+_MOST_ELEMENTS, _MOST_ITEMS, _MOST_VALUES = 1 << 22, 1000, 10_000
 
 
-@functools.cache
-def _is_own_module(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module == "__main__" or not (_is_machinery(module) or "-packages" in file)
+def is_script(frame: FrameType) -> bool:
+    return not is_machinery(frame.f_globals.get("__name__"))
 
 
-def _is_own_class(kind: type) -> bool:
-    return kind.__name__.endswith("Namespace") or _is_own_module(str(kind.__module__))
+def _is_own(module: object) -> bool:
+    """Tell whether a module is the user's, and not installed."""
+    file = getattr(sys.modules.get(str(module)), "__file__", None) or "-packages"
+    return module == "__main__" or not (is_machinery(module) or "-packages" in file)
 
 
 def frames() -> list[FrameType]:
     """Return the script's frames on this thread's stack, innermost first."""
     found, frame = [], inspect.currentframe()
     while frame:
-        module = frame.f_globals.get("__name__", "")
-        if not _is_machinery(module):
+        if is_script(frame):
             found.append(frame)
-        if module == "__main__" and frame.f_code.co_name == "<module>":
+        if frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>":
             break
         frame = frame.f_back
     return found
 
 
-def place(stack: list[FrameType]) -> str:
+def place() -> str:
     """Name all the lines on the stack, since a function that saves may have several callers."""
-    lines = [f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" for frame in stack]
+    lines = [f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" for frame in frames()]
     return ", called from ".join(lines)
 
 
-def sources(stack: list[FrameType]) -> list[str]:
-    """Return the files of the running script and of the modules that lie beside or below it."""
-    running = [frame.f_code.co_filename for frame in stack]
-    folders = tuple(f"{Path(file).parent}/" for file in running if "-packages" not in file)
-    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
-    files = [vars(module).get("__file__") or "" for module in modules]
-    beside = [file for file in files if file.startswith(folders) and "-packages" not in file]
-    return sorted({*running, *beside})
+class Variables(Digests):
+    """Digests what the script holds beside `state`, whose entries `saved` has seen.
 
+    It goes by attributes, which also show what a state dict lacks, and so runs none of the user's
+    code. An object counts under the first name that leads to it.
+    """
 
-def variables(stack: list[FrameType]) -> Iterator[Variable]:
-    """Yield the script's variables and what they hold, each object under its shortest name."""
-    names: dict[str, Any] = {}
-    for frame in stack:
-        for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
-            if names.setdefault(name, value) is not value:  # Two functions use one name.
-                names[f"{frame.f_code.co_name}: {name}"] = value
-    queue = deque(
-        (Variable(name, value, True), 0) for name, value in names.items() if name[:2] != "__"
-    )
-    seen = {}  # Holds the values, so that no id is used again.
-    while queue:
-        variable, depth = queue.popleft()
-        name, value, is_own = variable
-        if type(value) in ATOMS:
-            yield variable  # Equal numbers may be one object, and are still two variables.
-        elif id(value) not in seen and not issubclass(type(value), _CODE):
-            seen[id(value)] = value
-            yield variable
-            if depth < _DEPTH:
-                queue.extend(
-                    (Variable(name + suffix, part, is_own and is_own_part), depth + 1)
-                    for suffix, part, is_own_part in _parts(value)
-                    if type(part) not in ATOMS or (is_own and is_own_part)
-                )
+    def __init__(self, state: Mapping[str, Any], saved: Digests) -> None:
+        super().__init__()
+        self._state, self._saved = state, saved
+        self._shapes = {t.shape for t in saved.tensors.values() if t.is_floating_point()}
+        self._named: dict[int, Any] = {}
+        self._budget = 0
 
+    def of_script(self) -> dict[str, Parts]:
+        names: dict[str, Any] = {}
+        for frame in reversed(frames()):
+            own_globals = frame.f_globals if _is_own(frame.f_globals.get("__name__")) else {}
+            for name, value in (*own_globals.items(), *frame.f_locals.items()):
+                if name[:2] != "__" and names.setdefault(name, value) is not value:
+                    names[f"{frame.f_code.co_name}: {name}"] = value  # Two functions use one name.
+        self._named = {id(value): value for value in names.values()}
+        found = {GLOBAL_GENERATORS: global_generators()}
+        for name, value in names.items():
+            self._named.pop(id(value), None)
+            if parts := self.of_variable(value):
+                is_plain = type(value) in ATOMS or isinstance(value, torch.Tensor)
+                found[f"`{name}`" + ("" if is_plain else f" ({type(value).__name__})")] = parts
+        return found
 
-def _parts(value: Any) -> list[Variable]:
-    if isinstance(value, nn.Module):
-        return [
-            Variable(f".{path}.{name}" if path else f".{name}", part, True)
-            for path, module in value.named_modules()
-            for name, part in vars(module).items()
-            if name not in _MODULE_ATTRIBUTES
-            and (
-                _is_own_class(type(module))
-                or is_generator(part)
-                or (name == "p" and isinstance(module, nn.Dropout))
-            )
-        ]
-    if isinstance(value, dict | list | tuple):
-        if len(value) > _WIDTH:
-            return []
-        is_dict = isinstance(value, dict)
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return [
-            Variable(f"[{key!r}]", part, is_dict or hasattr(part, "__dict__"))
-            for key, part in list(items)
-            if isinstance(key, str | int)
-        ]
-    # A stateful object's private parts are in its `state_dict`, if they matter.
-    stateful, is_own = is_stateful(value), _is_own_class(type(value))
-    attributes = list(getattr(value, "__dict__", {}).items())
-    return [
-        Variable(f".{name}", part, is_own)
-        for name, part in attributes
-        if not stateful or not name.startswith("_") or is_generator(part)
-    ]
+    def of_variable(self, value: Any) -> Parts:
+        self._budget = _MOST_VALUES
+        with contextlib.suppress(Exception):  # No odd object may fail the script.
+            return self.of(value)
+        return {}
+
+    def of(self, value: Any) -> Parts:
+        self._budget -= 1
+        if type(value) not in ATOMS:
+            has_one_name = not issubclass(type(value), torch.Tensor | np.ndarray | tuple | list)
+            is_met = id(value) in self.known or id(value) in self._named
+            if self._budget < 0 or (has_one_name and is_met):
+                return {}
+        return super().of(value)
+
+    def _array(self, array: Any) -> Parts:
+        if math.prod(array.shape) > _MOST_ELEMENTS:
+            return {}
+        if not isinstance(array, torch.Tensor):
+            return super()._array(array)
+        is_saved = address(local(array).to_dense()) in self._saved.tensors
+        if is_saved and isinstance(array, nn.Parameter):
+            return {"/requires_grad": str(array.requires_grad)}
+        digest = super()._array(array)[""]
+        is_like_weights = array.is_floating_point() and local(array).shape in self._shapes
+        return {"": digest.replace(DATA, WEIGHTS) if is_like_weights and not is_saved else digest}
+
+    def _stateful(self, value: Any) -> Parts:
+        is_stock = is_machinery(type(value).__module__)
+        if isinstance(value, nn.Module):
+            kept = {"training", "p"} if is_stock else vars(value).keys() - _MODULE_ATTRIBUTES
+            attributes = {name: item for name, item in vars(value).items() if name in kept}
+            held = value._modules | value._parameters | value._buffers | attributes
+            return self._fields(held.items())
+        if not is_stock:
+            return self._object(value)
+        return {} if id(value) in self._saved.known else super()._stateful(value)
+
+    def _object(self, value: Any) -> Parts:
+        kind = type(value)
+        if kind is GeneratorType:
+            frame = value.gi_frame
+            return self._fields(frame.f_locals.items()) if frame and is_script(frame) else {}
+        if kind is FunctionType and _is_own(value.__module__):
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            return self._fields((name, cell.cell_contents) for name, cell in cells)
+        if kind is ModuleType and _is_own(value.__name__):
+            return self._fields(item for item in vars(value).items() if item[0][:2] != "__")
+        if issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
+            # These have no attributes. Pickling would show more, but Python 3.14 ends that.
+            return self._fields(enumerate(gc.get_referents(value)))
+        if id(value) in self._saved.known or kind.__module__.startswith("tk_"):
+            return {}
+        return super()._object(value)
+
+    def _mapping(self, mapping: Mapping[Any, Any]) -> Parts:
+        if mapping is self._state:  # Only an object with a state dict can hold more than is saved.
+            return self._fields(item for item in mapping.items() if is_stateful(item[1]))
+        is_long = len(mapping) > _MOST_ITEMS
+        return {"/length": str(len(mapping))} if is_long else super()._mapping(mapping)
+
+    def _series(self, items: list[Any]) -> Parts:
+        return super()._series(items[-_MOST_ITEMS:]) | {"/length": str(len(items))}

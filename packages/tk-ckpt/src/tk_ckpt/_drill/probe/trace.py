@@ -3,12 +3,14 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
+
+from tk_ckpt._drill.probe.digests import Parts
 
 VARIABLE = "TK_CKPT_DRILL"  # Holds the attempt's folder.
 KILL_ME = "kill-me"
 
-Call = Literal["create", "restore", "save", "maybe_save"]
+Call = Literal["create", "restore", "save", "maybe_save", "forward"]
 Moment = Literal["at once", "at the next forward pass", "during the next write"]
 
 
@@ -28,7 +30,8 @@ class Kill:
 class Plan:
     root: str  # What stands for {dir}.
     drill_pid: int
-    kill: Kill | None = None
+    kill: Kill | None
+    watched: list[int]  # Steps whose next forward pass is recorded, as that after a restore is.
 
     def write(self, attempt: Path) -> None:
         (attempt / "plan.json").write_text(json.dumps(asdict(self)), "utf-8")
@@ -41,47 +44,30 @@ class Plan:
 
 @dataclass
 class Record:
-    """One rank's view at one call of a Checkpointer. `fork` counts as `restore`."""
+    """One rank's view at one call of a Checkpointer. `fork` counts as `restore`.
+
+    A "forward" record is the view at the next forward pass, under that call's step and place.
+    """
 
     call: Call
     folder: str
     rank: int
     step: int = 0
     place: str = ""  # The script's lines that led to the call, such as "train.py:41".
-
-    # Of "create" only.
-    best: list[Any] | None = None  # The Checkpointer's `best` argument.
-    sources: list[str] = field(default_factory=list)  # The script's own Python files.
+    entries: dict[str, Parts] = field(default_factory=dict)
+    variables: dict[str, Parts] = field(default_factory=dict)
 
     # On rank 0 only.
-    metrics: dict[str, str] = field(default_factory=dict)  # As given to `save`.
+    metrics: dict[str, float | str] = field(default_factory=dict)  # As given to `save`.
     files: dict[str, list[int]] = field(default_factory=dict)  # Each output's size and mtime.
 
-    # For each entry of `state`, a digest of each of its parts.
-    entries: dict[str, dict[str, str]] = field(default_factory=dict)
-    unsettled: list[str] = field(default_factory=list)  # Entries that may rightly differ here.
-
-    # Digests of what the script holds beside `state`, by the script's names.
-    generators: dict[str, str] = field(default_factory=dict)
-    weights: dict[str, str] = field(default_factory=dict)  # Shaped like the weights, as an EMA is.
-    objects: dict[str, str] = field(default_factory=dict)  # All else that has a `state_dict`.
-    variables: dict[str, str] = field(default_factory=dict)  # Numbers, tensors, lists of numbers.
-    modes: dict[str, str] = field(default_factory=dict)  # Train mode and requires_grad.
-
-    object_parts: dict[str, list[str]] = field(default_factory=dict)  # As "/sums/loss".
-    # Digests of one parameter and its gradient, which show whether an update was made.
-    update: list[str] = field(default_factory=list)
-    steering: list[str] = field(default_factory=list)  # Optimizers, schedulers, gradient scalers.
-    hazards: list[str] = field(default_factory=list)  # Sentences about stock parts.
-    warnings: list[str] = field(default_factory=list)  # tk's, since the last record.
+    # Of "forward" only: its arguments, and what the iterators that ran before it held at the call.
+    inputs: Parts = field(default_factory=dict)
+    iterators: dict[str, Parts] = field(default_factory=dict)
 
     @property
     def stream(self) -> tuple[str, int]:
         return self.folder, self.rank
-
-    @property
-    def outside(self) -> dict[str, str]:
-        return self.generators | self.weights | self.objects | self.variables | self.modes
 
     def append_to(self, attempt: Path) -> None:
         with (attempt / f"rank-{self.rank}.jsonl").open("a", encoding="utf-8") as file:

@@ -16,7 +16,8 @@ import pytest
 import forked
 from ranks import outcomes, run_alone
 from tk_ckpt._cli import main
-from tk_ckpt._drill import attempt, command
+from tk_ckpt._common import waiting
+from tk_ckpt._drill import command
 
 SUBJECT = str(Path(__file__).with_name("drill_subject.py"))
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
@@ -70,15 +71,44 @@ def test_sound_script_passes_and_leaves_no_files(drill, tmp_path):
     assert code == 0, output
     assert 2 <= output.count("Restarting") <= 4
     assert "Running the finished job once more." in output
-    assert "not compared" not in output
+    assert "unbroken again" not in output
+    assert "with no effect in this short run: " in output
     assert "during the next write" in output
     assert not list((tmp_path / "scratch").glob("tk-drill-*"))
 
 
-def test_times_under_any_name_are_found_out_and_not_compared(drill):
+def test_numbers_that_never_repeat_are_left_out_and_all_that_is_left_out_is_listed(drill):
     code, output = drill(*subject("odd-times"))
     assert code == 0, output
-    assert "Taken for times, and not compared: dt/last." in output
+    numbers, files, logs, *_ = output.partition("Not compared:\n")[2].splitlines()
+    assert numbers.startswith("  numbers that differ with no kill too: dt/last, dt/recent/0")
+    assert files == "  files that differ with no kill too: when.pkl"
+    assert logs == "  logs: train.log"
+
+
+def test_text_that_never_repeats_fails_unless_it_is_ignored(drill):
+    code, output = drill(*subject("dates"))
+    assert code == 1, output
+    assert "not repeatable" in output
+    assert "`dt`: last is '" in output
+    code, output = drill("--ignore", "dt/l*", "--ignore", "recent", *subject("dates"))
+    assert code == 0, output
+    assert "named by --ignore: dt/last, dt/recent/0" in output
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("lost-bytes", "`memory`: rows differs"),
+        ("lost-numbers", "`memory`: rows/* differs"),
+        ("wall_hits", "`wall_hits` in result.json is "),
+        ("pickle", "hits.pkl has other bytes"),
+    ],
+)
+def test_neither_a_name_nor_a_time_nearby_excuses_a_loss(drill, fault, words):
+    code, output = drill(*subject(fault))
+    assert code == 1, output
+    assert words in output.partition("Not compared")[0]
 
 
 def test_script_that_only_calls_save_is_killed_between_saves(drill):
@@ -100,36 +130,43 @@ def test_no_process_outlives_a_drill_under_torchrun(drill, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("fault", "first", "cause"),
     [
-        ("generators", "`model`", "torch's global generator"),
-        ("loader", "`model`", "`loader` (Batches)"),
-        ("scheduler", "`model`", "`scheduler` (Halving)"),
-        ("ema", "`ema` (Average).", "`ema` (Average)"),
-        ("private", "`model`", "`noise` (Generator)"),
+        ("generators", "`model`", "the global generators: torch differs."),
+        ("loader", "`model`", "`loader` (Batches): position is 0, not "),
+        ("scheduler", "`model`", "`scheduler` (Halving): steps is 0, not "),
+        ("ema", "`ema` (Average), which is not in", "`ema` (Average): weight differs."),
+        ("private", "`model`", "`noise` (Generator) differs."),
+        ("ahead", "`model`", "`waiting` differs. At the save it held what the next step reads."),
+        ("wrapper", "`model`", "`one_ahead` (an iterator): batch is missing"),
     ],
 )
-def test_forgotten_state_is_named_with_the_first_step_that_differs(drill, fault, first, cause):
+def test_forgotten_state_is_named_first_with_the_first_step_that_differs(
+    drill, fault, first, cause
+):
     code, output = drill(*subject(fault))
     assert code == 1, output
-    assert "forgot some state" in output
+    assert "not the same after a kill" in output
     # The scheduler first matters at step 15, and all else in the first step after a kill.
     step = max(kills(output)[0] + 1, 15 if fault == "scheduler" else 0)
     resumed = max(kill for kill in kills(output) if kill < step)
-    assert f"first part at step {step}, after resuming from step {resumed}: {first}" in output
-    [named] = [line for line in output.splitlines() if line.startswith("  - ")]
-    assert cause in named
-    assert "`state`" in named
+    assert f"The first difference is at step {step}:\n  {first}" in output
+    assert f"It had restarted from step {resumed} " in output
+    assert f"the next step first:\n  {cause}" in output, output
+    assert "`timing`" not in output
 
 
 @pytest.mark.parametrize(
     ("fault", "step", "cause"),
-    [("no-seed", 1, "seed_everything"), ("late-no-seed", 19, "seed for `noise`")],
+    [
+        ("no-seed", 1, "the global generators: torch differs."),
+        ("late-no-seed", 19, "`noise` (Generator) differs."),
+    ],
 )
 def test_script_without_a_seed_is_told_from_one_that_forgot_state(drill, fault, step, cause):
     code, output = drill(*subject(fault))
     assert code == 1, output
     assert "not repeatable" in output
-    assert f"first part at step {step}:" in output
-    assert cause in output
+    assert f"The first difference is at step {step}:" in output
+    assert f"differ by then:\n  {cause}" in output, output
 
 
 @pytest.mark.parametrize(
@@ -166,13 +203,13 @@ def test_misuse_is_explained(drill, arguments, words):
 
 
 def speak_soon():
-    attempt._FIRST_WORD_SECONDS = 0.02
+    waiting.FIRST_NOTICE = 0.02
     logging.root.handlers[0].setFormatter(logging.Formatter("%(message)s %(args)s"))
 
 
 def test_a_long_wait_says_what_it_is_for_at_doubling_intervals(drill, tmp_path, monkeypatch):
     monkeypatch.setenv("DRILL_OUTPUT", str(tmp_path / "output"))
-    script = 'until [ "$(grep -c "has waited" "$DRILL_OUTPUT")" -ge 5 ]; do sleep 0.02; done'
+    script = 'until [ "$(grep -c "Still waiting" "$DRILL_OUTPUT")" -ge 5 ]; do sleep 0.02; done'
     code, output = drill("--", "sh", "-c", script, "{dir}", prepare=speak_soon)
     waits = re.findall(r"made no Checkpointer yet\. Its output is in .* \(([\d.]+), ", output)
     assert len(waits) >= 5

@@ -1,6 +1,8 @@
 """A training script for the drill's tests: `drill_subject.py FOLDER FAULT`."""
 
+import json
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -48,6 +50,31 @@ class Average(Attributes):
         self.weight.lerp_(model[0].weight.detach(), 0.1)
 
 
+class Forgetful:
+    """It saves its rows, each with the time, and never loads them."""
+
+    def __init__(self, form):
+        self.form, self.rows = form, [0.0] * 20
+
+    def state_dict(self):
+        return {"rows": self.form(self.rows)}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def batches(loader):
+    while True:
+        yield loader.take()
+
+
+def one_ahead(source):
+    waiting = next(source)
+    for batch in source:
+        yield waiting
+        waiting = batch
+
+
 def drill_output():
     return Path(os.environ["DRILL_OUTPUT"]).read_text()
 
@@ -75,8 +102,11 @@ def main(folder, fault):
         "generators": PerRank(torch.default_generator),
         "config": {"folder": folder},
     }
-    if fault == "odd-times":
+    memory = Forgetful(pickle.dumps if fault == "lost-bytes" else list)
+    if fault in ("odd-times", "dates"):
         state["dt"] = timing
+    if fault in ("lost-bytes", "lost-numbers"):
+        state["memory"] = memory
     state.pop(fault, None)
     if fault == "elsewhere":
         folder = os.environ["ELSEWHERE"]
@@ -85,8 +115,11 @@ def main(folder, fault):
         step = resumed = 0 if fault == "no-restore" else checkpoints.restore()
         if step and fault == "crash-on-resume":
             raise KeyError("lost on resume")
-        while step < 20 or fault == "endless":
-            x = loader.take()
+        hits, total, source = 0, 0.0, batches(loader)
+        waiting = next(source) if fault == "ahead" else None
+        for x in () if step == 20 else one_ahead(source) if fault == "wrapper" else source:
+            if fault == "ahead":
+                x, waiting = waiting, x
             if fault == "private" or (fault == "late-no-seed" and step > 17):
                 x += noise.normal()
             while fault == "slow-crash" and step == 3 and "at step 3" not in drill_output():
@@ -96,21 +129,35 @@ def main(folder, fault):
             if fault in ("crash", "slow-crash") and step == 3:
                 raise ZeroDivisionError("at step three")
             model.zero_grad()
-            model(x).square().mean().backward()
+            loss = model(x).square().mean()
+            loss.backward()
+            total += loss.item()  # Never saved, and of no consequence.
             rate = scheduler.next_rate()
             for parameter in model.parameters():
                 if dist.is_initialized():
                     dist.all_reduce(parameter.grad)
                 parameter.data -= rate * parameter.grad
             ema.update(model)
-            timing.last = time.time()
+            timing.last = f"{time.time()} s" if fault == "dates" else time.time()
+            timing.recent = [*getattr(timing, "recent", []), time.perf_counter()][-12:]
+            memory.rows[0], memory.rows[step % 20] = time.time(), loss.item()
             step += 1
+            hits += 1
             if fault == "only-save" and step % 5 == 0:
                 checkpoints.save(step)
             elif fault not in ("no-checkpoint", "only-at-the-end", "only-save"):
                 checkpoints.maybe_save(step)
+            if step == 20 and fault != "endless":
+                break
         if fault != "no-checkpoint":
             checkpoints.save(step)
+        if fault == "wall_hits":
+            Path(folder, "result.json").write_text(json.dumps({"wall_hits": hits}))
+        if fault == "pickle":
+            Path(folder, "hits.pkl").write_bytes(pickle.dumps(hits))
+        if fault == "odd-times":
+            Path(folder, "when.pkl").write_bytes(pickle.dumps(time.time()))
+            Path(folder, "train.log").write_text(f"{hits} steps")
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
