@@ -10,6 +10,7 @@ import itertools
 import os
 import shutil
 import socket
+import ssl
 import struct
 import subprocess
 import tempfile
@@ -45,12 +46,13 @@ def environment(endpoint):
     }
 
 
-def client():
-    """Return an ordinary S3 client for the server that the environment names."""
+def client(endpoint=None):
+    """Return an ordinary S3 client, by default for the server that the environment names."""
     import boto3
 
-    assert os.environ["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
-    return boto3.session.Session().client("s3")
+    endpoint = endpoint or os.environ["AWS_ENDPOINT_URL"]
+    assert urllib.parse.urlsplit(endpoint).hostname == "127.0.0.1"
+    return boto3.session.Session().client("s3", endpoint_url=endpoint)
 
 
 @contextlib.contextmanager
@@ -99,25 +101,20 @@ class Request:
     received: int = 0  # Bytes of the reply's body.
 
 
-class Proxy(http.server.ThreadingHTTPServer):
-    """Passes requests on to the server, and records them in `requests`.
+class Server(http.server.ThreadingHTTPServer):
+    """Serves on loopback while it is entered; over TLS if it is given a `certificate`."""
 
-    `fault(request)` is called first, in the request's own thread, so it may also sleep, or stop or
-    kill the client. It returns None, a status to answer with (or a status and S3's name for the
-    error), or one of:
+    request_queue_size = 128
 
-    - "reset": drop the connection, and do not pass the request on
-    - "lose reply": pass it on, and then drop the connection
-    - "cut": send half of the reply's body
-    - "flip reply", "flip request": change one byte of that body
-    """
-
-    def __init__(self, upstream):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.upstream = urllib.parse.urlsplit(upstream).netloc
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, handler, certificate=None):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.endpoint = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
         self.requests = []
         self.fault = lambda request: None
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate, certificate.with_suffix(".key"))
+            self.socket = context.wrap_socket(self.socket, True, do_handshake_on_connect=False)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -130,41 +127,95 @@ class Proxy(http.server.ThreadingHTTPServer):
     def handle_error(self, request, address):
         """A client that was killed is no news."""
 
-    request_queue_size = 128
 
+class Handler(http.server.BaseHTTPRequestHandler):
+    """Records each request, and passes it to `serve` with its body and its fault."""
 
-class _Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    def _serve(self):
+    def _receive(self):
         size = int(self.headers.get("Content-Length", 0))
         if len(body := self.rfile.read(size)) < size:
-            return self._reset()
+            return self.reset()
         url = urllib.parse.urlsplit(self.path)
         query = urllib.parse.parse_qs(url.query, keep_blank_values=True)
         request = Request(self.command, urllib.parse.unquote(url.path), query, self.headers, size)
         self.server.requests.append(request)
         fault = self.server.fault(request)
         if fault == "reset":
-            return self._reset()
+            return self.reset()
+        if "Transfer-Encoding" in self.headers:  # Such a body has not been read.
+            fault, self.close_connection = fault or 501, True
         if isinstance(fault, int | tuple):
             status, code = fault if isinstance(fault, tuple) else (fault, "InjectedFault")
-            text = f"<Error><Code>{code}</Code><Message>From the proxy.</Message></Error>".encode()
-            return self._reply(status, [("Content-Length", len(text))], text)
+            text = f"<Error><Code>{code}</Code><Message>From the proxy.</Message></Error>"
+            return self.reply(status, self.error_document.format(text).encode())
+        return self.serve(request, body, fault)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _receive
+    error_document = "{}"
+
+    def reply(self, status, data, headers=()):
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        if "content-length" not in {name.lower() for name, _ in headers}:
+            self.send_header("Content-Length", len(data))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def reset(self):
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.close_connection = True
+
+    def log_message(self, *details):
+        pass
+
+
+class Proxy(Server):
+    """Passes requests on to the server, and records them in `requests`.
+
+    `fault(request)` is called first, in the request's own thread, so it may also sleep, or stop or
+    kill the client. It returns None, a status to answer with (or a status and S3's name for the
+    error), or one of:
+
+    - "reset": drop the connection, and do not pass the request on
+    - "lose reply": pass it on, and then drop the connection
+    - "cut": send half of the reply's body
+    - "flip reply", "flip request": change one byte of that body
+    - bytes: answer with them
+
+    With `signs`, it signs each request anew. `fault` may then change the headers, and is alone in
+    judging the client's credentials. `reply_headers(request)` returns headers to add to a reply.
+    """
+
+    def __init__(self, upstream, certificate=None):
+        super().__init__(_Handler, certificate)
+        self.upstream = urllib.parse.urlsplit(upstream).netloc
+        self.signs = False
+        self.reply_headers = lambda request: []
+
+
+class _Handler(Handler):
+    def serve(self, request, body, fault):
+        if isinstance(fault, bytes):
+            return self.reply(200, fault)
         status, headers, data = self._forward(_flipped(body) if fault == "flip request" else body)
         request.received = len(data)
+        headers += self.server.reply_headers(request)
         if fault == "lose reply":
-            return self._reset()
+            return self.reset()
         if fault == "cut":
             data, self.close_connection = data[: len(data) // 2], True
-        return self._reply(status, headers, _flipped(data) if fault == "flip reply" else data)
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
+        return self.reply(status, _flipped(data) if fault == "flip reply" else data, headers)
 
     def _forward(self, body):
         # The Host header stays the proxy's, since the signature covers it.
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        if self.server.signs:
+            headers = _signed(self.command, self.server.endpoint + self.path, body, headers)
         connection = http.client.HTTPConnection(self.server.upstream, timeout=120)
         with contextlib.closing(connection):
             connection.request(self.command, self.path, body, headers)
@@ -178,20 +229,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             headers.append(("Content-Length", len(data)))
         return reply.status, headers, data
 
-    def _reply(self, status, headers, data):
-        self.send_response_only(status)
-        for name, value in headers:
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(data)
 
-    def _reset(self):
-        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self.close_connection = True
+def _signed(method, url, body, headers):
+    from botocore import auth, awsrequest, credentials
 
-    def log_message(self, *details):
-        pass
+    kept = {name: value for name, value in headers.items() if not name.lower().endswith("-token")}
+    request = awsrequest.AWSRequest(method, url, kept, body)
+    auth.S3SigV4Auth(credentials.Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(request)
+    return dict(request.headers)
 
 
 def _flipped(data):
@@ -229,4 +274,26 @@ def proxy(minio, bucket, monkeypatch):
     """A `Proxy`, through which clients that are made from now on reach the bucket."""
     with Proxy(minio) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """The file of a self-signed certificate for 127.0.0.1. Its key lies beside it."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs `openssl` on PATH")
+    path = tmp_path_factory.mktemp("tls") / "loopback.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+    command += " -subj /CN=loopback -addext subjectAltName=IP:127.0.0.1"
+    files = ["-out", path, "-keyout", path.with_suffix(".key")]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True, timeout=60)
+    return path
+
+
+@pytest.fixture
+def tls_proxy(minio, bucket, certificate, monkeypatch):
+    """Like `proxy`, over TLS."""
+    with Proxy(minio, certificate) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
         yield server

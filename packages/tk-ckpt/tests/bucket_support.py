@@ -65,7 +65,7 @@ def leftovers(url):
     head = json.loads(get(f"{url}/head.json"))
     kept = {*head["checkpoints"], *(folder for group in head["superseded"] for folder in group)}
     stray = [key for key in keys(url) if key.rpartition("/")[0] not in kept]
-    return [key for key in stray if key != "head.json"] + [
+    return [key for key in stray if key not in ("head.json", "fingerprints.json")] + [
         key for key in keys(url) if key.endswith(".uploading")
     ]
 

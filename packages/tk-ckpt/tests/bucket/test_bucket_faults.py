@@ -32,7 +32,7 @@ from cli_support import run
 
 from object_store import KEY, SECRET
 from tk_ckpt import Checkpointer, list_checkpoints, load_weights, read_checkpoint
-from tk_ckpt._storage.s3 import client, requests
+from tk_ckpt._storage.s3 import requests
 
 SIZE = 5 * MIB + 400  # Two parts.
 FAULTS = [500, (503, "SlowDown"), (409, "ConditionalRequestConflict"), 404, "reset", "lose reply"]
@@ -69,7 +69,7 @@ def test_passing_faults_change_nothing(proxy, url, fault):
 
 
 def test_a_request_that_hangs_is_made_again(proxy, url, monkeypatch):
-    monkeypatch.setattr(client, "_SILENCE_SECONDS", 2)
+    monkeypatch.setattr(requests.Requests, "silence", 2)
     counter, over = itertools.count(), threading.Event()
 
     def hang(request):
@@ -209,9 +209,8 @@ def test_other_mistakes_are_named_at_the_start(proxy, url, monkeypatch, caplog):
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://a:hush@127.0.0.1:{unused.getsockname()[1]}")
         monkeypatch.setattr(requests, "_FIRST_CONTACT", 0.01)
         _refusal(caplog, url, OSError, "EndpointConnectionError")
-    monkeypatch.setattr(client, "_clients", {})
     monkeypatch.setitem(sys.modules, "boto3", None)
-    _refusal(caplog, url, ImportError, "needs boto3")
+    _refusal(caplog, url, ImportError, "pip install boto3")
 
 
 def test_credentials_that_expire_are_read_again_from_their_file(proxy, url, tmp_path, monkeypatch):
@@ -248,10 +247,8 @@ def test_without_write_permission_a_job_can_only_read(proxy, url):
 
 @pytest.mark.parametrize("header", ["If-Match", "If-None-Match"])
 def test_a_store_that_ignores_a_condition_is_refused(proxy, url, header):
-    def ignore(params, **_):
-        params["headers"].pop(header, None)  # In the proxy it would spoil the signature.
-
-    client.client().s3.meta.events.register("before-call.s3.PutObject", ignore)
+    proxy.signs = True
+    proxy.fault = lambda request: request.headers.__delitem__(header)
     with pytest.raises(OSError, match="does not honour conditional writes"):
         Checkpointer(url, {})
     assert keys(url) == []

@@ -51,7 +51,7 @@ def test_a_flipped_bit_in_any_byte_falls_back_with_a_warning(tmp_path, newest, c
 @pytest.mark.parametrize("bit", range(8))
 def test_a_flipped_bit_in_the_version_is_damage_and_not_a_newer_format(tmp_path, newest, bit):
     path = newest / "manifest.json"
-    flip(path, path.read_bytes().index(b'"format_version": 2') + 18, bit)
+    flip(path, path.read_bytes().index(b'"format_version": 3') + 18, bit)
     assert restored_count(tmp_path) == 1
 
 
@@ -114,7 +114,7 @@ def fields_of(checkpoint):
 
 
 @pytest.mark.parametrize("sealed", [True, False])
-@pytest.mark.parametrize("version", [3, 4, 999])
+@pytest.mark.parametrize("version", [4, 5, 999])
 def test_a_newer_format_raises_and_is_neither_passed_over_nor_deleted(
     tmp_path, newest, version, sealed
 ):

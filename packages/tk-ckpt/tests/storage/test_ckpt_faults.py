@@ -28,7 +28,7 @@ from ckpt_support import (
 from ranks import outcomes, run_alone, run_ranks
 from tk_ckpt import Checkpointer, PerRank
 from tk_ckpt._cli import main
-from tk_ckpt._storage.posix import files
+from tk_ckpt._common import files
 
 CALLS = ("mkdir", "open", "pwrite", "fsync", "replace", "rename", "unlink", "rmdir")
 RAISED, UNSTRUCK = 3, 4  # Exit codes.
@@ -86,7 +86,7 @@ SCENES = {
 
 
 def _strike_everywhere(root, scene, strike):
-    files._PAUSES = (0,)
+    files.PAUSES = (0,)
     start, step, allowed = SCENES[scene]
     save(root / "first", {"tag": "old", "x": torch.zeros(9)}, 10, 20, 30)
     found = set()
@@ -164,6 +164,7 @@ def test_everything_is_flushed_before_it_is_named_and_old_ones_go_after(tmp_path
     monkeypatch.setattr(os, "replace", lambda a, b: (events.append(b.name[:9]), replace(a, b)))
     save_counts(tmp_path, 2, keep=1)
     new, parent = folder(tmp_path, 2), tmp_path.stat().st_ino
+    assert events.pop(0) == ".writing-"  # The probe of whether a folder can be renamed.
     assert set(events[:2]) == {path.stat().st_ino for path in new.iterdir()}
     assert events[2:] == [new.stat().st_ino, "step-0000", parent, ".deleting", parent]
 

@@ -20,14 +20,14 @@ from ckpt_support import (
 )
 
 from tk_ckpt import Checkpointer
-from tk_ckpt._storage.posix import files
+from tk_ckpt._common import files
 
 READS = ("open", "preadv", "scandir", "stat", "fstat")
 
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(files, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(files, "PAUSES", (0, 0, 0))
     monkeypatch.setattr(files, "_last_notice", -float("inf"))
 
 

@@ -10,12 +10,12 @@ from ckpt_support import messages, restored_count, save_counts, steps_in, until
 
 from ranks import run_alone
 from tk_ckpt import Checkpointer
+from tk_ckpt._common import lock
 from tk_ckpt._storage import open_store
-from tk_ckpt._storage.posix import lock
 
 
 def _is_refused(directory):
-    lock._PATIENCE = 0.2
+    lock.PATIENCE = 0.2
     try:
         save_counts(directory, 9)
     except RuntimeError as error:
@@ -63,7 +63,7 @@ def test_a_dead_nodes_lock_is_waited_for_and_no_extra_step_is_saved(tmp_path):
 
 
 def test_a_lock_that_stays_held_is_waited_for_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_PATIENCE", 0.2)
+    monkeypatch.setattr(lock, "PATIENCE", 0.2)
     with (tmp_path / ".lock").open("w") as other, messages() as logged:
         fcntl.flock(other, fcntl.LOCK_EX)
         with Checkpointer(tmp_path, {}) as checkpoints, pytest.raises(RuntimeError, match="live"):

@@ -1,21 +1,31 @@
-"""Files in a real MinIO, behind a proxy that counts and misbehaves."""
+"""Files in a real MinIO behind a proxy that misbehaves, and in stand-ins for other services."""
 
 import itertools
+import multiprocessing
+import os
+import random
 import shutil
+import sys
 import threading
 import time
 
+import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from shards import checked_id, ids, shard_bytes, write_shards
 
-from object_store import client
-from ranks import run_ranks
-from tk_data import Files, Loader
+import clouds
+from clouds import roles  # noqa: F401
+from object_store import certificate, client, tls_proxy  # noqa: F401
+from ranks import run_alone, run_ranks
+from tk_data import Files, Loader, Tokens
 from tk_data._storage import retries, s3
 
+# ruff: noqa: F811
 pytest.importorskip("boto3")
 SUFFIXES = ["tar", "jsonl.gz", "parquet"]
+TOKENS = (np.arange(3_000_000) % 50_000).astype("uint16")
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +33,8 @@ def _short_pauses(monkeypatch):
     monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.0001)
 
 
-def upload(bucket, paths):
-    store = client()
+def upload(bucket, paths, store=None):
+    store = store or client()
     for path in paths:
         store.put_object(Bucket=bucket, Key=f"d/{path.name}", Body=path.read_bytes())
     return f"s3://{bucket}/d"
@@ -105,8 +115,7 @@ def test_a_byte_that_flips_during_indexing_is_not_kept(tmp_path, bucket, proxy, 
 
 def test_a_reply_that_stalls_is_retried(tmp_path, bucket, proxy, monkeypatch):
     url, retried = upload(bucket, write_shards(tmp_path, "jsonl", [3])), threading.Event()
-    monkeypatch.setattr(s3, "_TIMEOUT_SECONDS", 0.5)
-    s3._make_client.cache_clear()
+    monkeypatch.setattr(s3.S3, "silence", 0.5)
     stalled = []
 
     def fault(request):
@@ -123,8 +132,8 @@ def test_a_reply_that_stalls_is_retried(tmp_path, bucket, proxy, monkeypatch):
     ("fault", "error", "message", "tries"),
     [
         (503, OSError, r"read bytes 0 to \d+ of s3://.*00.jsonl in 10 tries.*InjectedFault", 10),
-        (403, PermissionError, "Cannot access s3://.*00.jsonl", 1),
-        (404, FileNotFoundError, "Cannot access s3://.*00.jsonl", 1),
+        (403, PermissionError, "Cannot read s3://.*00.jsonl.*s3:GetObject", 1),
+        ((404, "NoSuchKey"), FileNotFoundError, "s3://.*00.jsonl has been deleted", 1),
         ("flip reply", ValueError, r"00.jsonl has changed or become corrupt .* bytes 0 to", 3),
     ],
 )
@@ -173,3 +182,133 @@ def test_blocks_are_fetched_before_they_are_needed(tmp_path, bucket, proxy):
         time.sleep(0.01)
     proxy.fault = lambda request: 403
     assert [number for batch in remaining for number in batch.tolist()] == list(range(12, 96))
+
+
+def upload_shards(store, bucket, folder, suffix="jsonl", counts=(2,) * 6):
+    return upload(bucket, write_shards(folder / "d", suffix, list(counts)), store)
+
+
+class Noisy(Tokens):
+    def __getitem__(self, index):
+        return super().__getitem__(index).tolist(), random.random()
+
+
+def epochs(path, workers):
+    dataset = Noisy(path, 100, dtype="uint16")
+    loader = Loader(dataset, 2, shuffle=True, seed=0, num_workers=workers, collate_fn=list)
+    while True:
+        yield list(loader)
+
+
+@pytest.fixture
+def token_files(roles, bucket, tmp_path):
+    TOKENS[:801].tofile(path := tmp_path / "a.bin")
+    roles.direct.put_object(Bucket=bucket, Key="a.bin", Body=path.read_bytes())
+    return path, f"s3://{bucket}/a.bin"
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_a_role_changes_no_draw_and_is_fetched_once_for_all_workers(roles, token_files, workers):
+    local, remote = epochs(token_files[0], 0), epochs(token_files[1], workers)
+    before, counts = random.getstate(), []
+    for epoch in range(4):
+        if epoch % 2 == 0:
+            roles.revoke()
+            faults = iter([(400, "Throttling"), 503, "reset"])
+            roles.fault = lambda request, faults=faults: next(faults, None)
+        assert next(remote) == next(local)
+        counts.append(len(roles.issued))
+    assert (counts, random.getstate() == before) == ([1, 1, 2, 2], True)
+
+
+def spawned_epoch(environment, url):
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("spawn", force=True)
+    loader = Loader(Tokens(url, 100, dtype="uint16"), 2, num_workers=1)
+    return torch.cat(list(loader))[:, 0].tolist()
+
+
+@pytest.mark.parametrize("roles", ["web identity"], indirect=True)
+def test_a_spawned_worker_is_handed_the_credentials(roles, token_files):
+    assert run_alone(spawned_epoch, dict(os.environ), token_files[1]) == list(range(0, 800, 100))
+    assert len(roles.issued) == 1
+
+
+def test_a_public_bucket_needs_no_keys_and_gets_no_index(tmp_path, bucket, proxy, monkeypatch):
+    url = upload_shards(client(), bucket, tmp_path)
+    with monkeypatch.context() as patch:
+        clouds.forget_keys(patch)
+        with pytest.raises(PermissionError, match="finds no credentials"):
+            Files(url)
+    clouds.make_public(bucket, "PutObject")
+    clouds.forget_keys(monkeypatch)
+    proxy.requests.clear()
+    assert ids(Files(url, indexes=f"s3://{bucket}/indexes")) == list(range(12))
+    assert {(r.method, r.headers["Authorization"]) for r in proxy.requests} == {("GET", None)}
+
+
+def test_ranges_from_ceph(tmp_path, minio, bucket, tls_proxy):
+    url = upload_shards(client(minio), bucket, tmp_path, "parquet", [30, 20])
+    clouds.imitate_ceph(tls_proxy)
+    assert ids(Files(url)) == list(range(50))
+    assert any("Range" in r.headers and r.received > 1 for r in tls_proxy.requests)
+
+
+def test_indexes_on_google_cloud_storage(tmp_path, minio, bucket, tls_proxy, caplog):
+    url = upload_shards(client(minio), bucket, tmp_path)
+    clouds.imitate_google(tls_proxy)
+    for machine in "ab":
+        tls_proxy.requests.clear()
+        assert len(Files(url, cache=tmp_path / machine, indexes=f"s3://{bucket}/indexes")) == 12
+    assert ([r for r in tls_proxy.requests if r.path.endswith(".jsonl")], caplog.text) == ([], "")
+
+
+def test_globs_and_ranges_of_names_on_s3_express(tmp_path, bucket, tls_proxy):
+    name = clouds.imitate_express(tls_proxy, bucket)
+    url = upload_shards(tls_proxy.direct, name, tmp_path)
+    assert ids(Files(f"{url}/0[12].jsonl")) == [2, 3, 4, 5]
+    assert ids(Files(url + "/{00..04}.jsonl")) == list(range(10))
+    assert ids(Files(f"{url}*/*")) == ids(Files(url)) == list(range(12))
+
+
+def first_tokens(settings, url):
+    """Read in this process, in workers, and here again. Libraries read `settings` on import."""
+    os.environ.update(settings)
+    for name in list(sys.modules):
+        if name.startswith(("huggingface_hub", "aiohttp")):
+            del sys.modules[name]
+    if url.startswith("hf://"):
+        from huggingface_hub import constants
+
+        assert constants.ENDPOINT.startswith("https://127.0.0.1:")
+    dataset, before = Tokens(url, 1000, dtype="uint16"), random.getstate()
+    few = torch.utils.data.Subset(dataset, range(0, 2999, 50))
+    loaders = [Loader(few, 6, num_workers=workers) for workers in (0, 2, 2, 0)]
+    found = [torch.cat(list(loader))[:, 7].tolist() for loader in loaders]
+    return found, random.getstate() == before
+
+
+@pytest.mark.parametrize("url", ["hf://datasets/a/b/*.bin", "{}/a.bin"])
+def test_the_hub_and_https_fetch_what_is_used_with_few_look_ups(tmp_path, certificate, url):
+    pytest.importorskip("huggingface_hub" if url.startswith("hf") else "aiohttp")
+    for commit, tokens in [("0", TOKENS), ("1", TOKENS[::-1])]:
+        (tmp_path / commit).mkdir()
+        tokens.tofile(tmp_path / commit / "a.bin")
+    with clouds.Site(tmp_path, certificate) as site:
+
+        def fault(request):
+            if len(site.requests) == 40 and url.startswith("hf"):
+                site.commit = "1" * 40  # Someone pushes.
+            return {1: 503, 2: 429, 30: 502}.get(len(site.requests))
+
+        site.fault = fault
+        settings = {"HF_ENDPOINT": site.endpoint, "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+        settings |= {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "*"}
+        settings |= dict.fromkeys(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"], str(certificate))
+        settings |= {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        found = run_alone(first_tokens, settings, url.format(site.endpoint))
+    assert found == ([TOKENS[7::50_000].tolist()] * 4, True)
+    # A token file of under 32 MiB is read once for its checksum.
+    assert sum(r.received for r in site.requests) - TOKENS.nbytes <= 1.1 * 4 * 60 * 2002
+    assert sum(request.path.startswith("/api/") for request in site.requests) <= 2 + 4

@@ -1,5 +1,6 @@
 """Where checkpoints are kept. No other module touches their files."""
 
+from tk_ckpt._common.lock import LockedError
 from tk_ckpt._storage.locate import (
     exists,
     find_checkpoints,
@@ -11,7 +12,7 @@ from tk_ckpt._storage.locate import (
     open_store,
     resolve,
 )
-from tk_ckpt._storage.protocol import Draft, File, Folder, Location, LockedError, Store
+from tk_ckpt._storage.protocol import Draft, File, Folder, Location, Store
 
 __all__ = [
     "Draft",

@@ -1,19 +1,22 @@
 """From what a user names to a store or its checkpoints. A new back end is chosen here."""
 
+import itertools
 import os
 import re
 from pathlib import Path
 
 from tk_ckpt._base.url import Address, Url
+from tk_ckpt._common.files import is_folder, status
+from tk_ckpt._format.head import SAVE
 from tk_ckpt._format.manifest import MANIFEST
 from tk_ckpt._storage.names import step_of
-from tk_ckpt._storage.posix.downloaded import downloaded_folders
-from tk_ckpt._storage.posix.files import is_folder, list_folder, status
+from tk_ckpt._storage.posix.files import list_folder
 from tk_ckpt._storage.posix.folder import PosixFolder
 from tk_ckpt._storage.posix.store import PosixStore
 from tk_ckpt._storage.protocol import Folder, Location, Store
-from tk_ckpt._storage.s3 import locate as s3
-from tk_ckpt._storage.s3.index import usual_name
+from tk_ckpt._storage.s3.folder import S3Folder
+from tk_ckpt._storage.s3.index import superseded_folders
+from tk_ckpt._storage.s3.requests import Requests
 from tk_ckpt._storage.s3.store import S3Store
 
 # One slash is enough, since `Path` turns "s3://bucket" into "s3:/bucket". fsspec chains with "::".
@@ -30,7 +33,8 @@ def locate(location: Location) -> Address:
     # The rest of a URL can hold a password.
     raise ValueError(
         f"'{url[1]}://...' is a URL of a kind that tk-ckpt does not support. Give an s3:// URL, "
-        "or the path of a local or mounted folder that outlives the job."
+        "with AWS_ENDPOINT_URL for a store that is not Amazon's, or a folder on a disk or a "
+        "network file system that outlives the job."
     )
 
 
@@ -49,57 +53,67 @@ def open_store(location: Location) -> Store:
 def open_folder(location: Location) -> Folder:
     """Return the one checkpoint at a place, without looking."""
     path = locate(location)
-    return s3.open_folder(path) if isinstance(path, Url) else PosixFolder(path, None)
+    return S3Folder(Requests(), path, None) if isinstance(path, Url) else PosixFolder(path, None)
 
 
 def is_checkpoint(location: Location) -> bool:
     """Tell whether `location` is a checkpoint, sound or not, or a folder of them."""
-    if isinstance(path := locate(location), Url):
-        return s3.is_checkpoint(path)
-    return is_folder(path) and (
-        step_of(path.name) is not None or bool(PosixStore(path).checkpoints())
-    )
+    if isinstance(path := locate(location), Path) and not is_folder(path):
+        return False
+    return bool(open_store(path).checkpoints()) or (step_of(path.name) is not None and exists(path))
 
 
 def is_file(location: Location) -> bool:
     if isinstance(path := locate(location), Url):
-        return s3.is_file(path)
+        return Requests().describe(path) is not None
     return status(path) is not None and not is_folder(path)
 
 
 def exists(location: Location) -> bool:
-    path = locate(location)
-    return s3.exists(path) if isinstance(path, Url) else status(path) is not None
+    if isinstance(path := locate(location), Path):
+        return status(path) is not None
+    if any(Requests().listing(path)) or not path.key or is_file(path):
+        return True
+    if step_of(path.name) is not None:
+        return open_folder(path).exists()
+    return bool(superseded_folders(Requests(), path))
 
 
 def resolve(location: Location) -> Address:
-    """Return the one name of a place that has several, as links give it."""
-    path = locate(location)
-    return usual_name(path) if isinstance(path, Url) else Path(os.path.realpath(path))
+    """Return the one name of a place that has several, as links and a bucket's saves give it."""
+    if isinstance(path := locate(location), Path):
+        return Path(os.path.realpath(path))
+    return path.parent.parent / path.name if SAVE.fullmatch(path.parent.name) else path
 
 
 def find_checkpoints(location: Location) -> list[Folder]:
     """Return the checkpoints, oldest first, of a checkpoint, a folder of them or a run's folder."""
-    if isinstance(path := locate(location), Url):
-        return s3.find_checkpoints(path)
-    if not is_folder(path):
-        problem = "is not a folder" if exists(path) else "does not exist"
-        raise FileNotFoundError(f"{path} {problem}. Give a checkpoint's folder or its parent.")
-    if found := PosixStore(path).checkpoints():
+    path, advice = locate(location), "Name a checkpoint, or a folder of them."
+    if isinstance(path, Path) and is_file(path):
+        raise FileNotFoundError(f"{path} is not a folder. {advice}")
+    if found := open_store(path).checkpoints():
         return found
-    if step_of(path.name) is not None or exists(path / MANIFEST):  # It has lost its data files.
+    if not exists(path):
+        raise FileNotFoundError(f"{path} does not exist. {advice}")
+    if step_of(path.name) is not None or is_file(path / MANIFEST):  # It has lost its data files.
         return [open_folder(path)]
-    names = [name for name in list_folder(path) if not name.startswith((".", "superseded-"))]
-    stores = [PosixStore(path / name) for name in sorted(names) if os.access(path / name, os.R_OK)]
-    stores = [store for store in stores if is_folder(store.path)]
-    stores = [store for store in stores if store.path.name == "checkpoints"] or stores
-    match [store for store in stores if store.steps() or downloaded_folders(store.path)]:
+    names = _subfolders(path)
+    stores = [open_store(path / n) for n in (["checkpoints"] if "checkpoints" in names else names)]
+    runs = (s for s in stores if any(each.listed_step is not None for each in s.checkpoints()))
+    match list(itertools.islice(runs, 10)):
         case []:
-            raise FileNotFoundError(
-                f"{path} holds no checkpoint: no step-* folder and no {MANIFEST}."
-            )
+            raise FileNotFoundError(f"{path} holds no checkpoint. {advice}")
         case [store]:
             return store.checkpoints()
         case several:
-            listed = ", ".join(store.path.name for store in several[:10])
+            listed = ", ".join(store.path.name for store in several)
             raise ValueError(f"{path} holds several folders of checkpoints ({listed}). Name one.")
+
+
+def _subfolders(path: Address) -> list[str]:
+    """Return those that may hold a run's checkpoints."""
+    if isinstance(path, Url):
+        names = [name for name in Requests().listing(path).folders if not SAVE.fullmatch(name)]
+    else:
+        names = [n for n in list_folder(path, only_folders=True) if os.access(path / n, os.R_OK)]
+    return sorted(name for name in names if not name.startswith((".", "superseded-")))

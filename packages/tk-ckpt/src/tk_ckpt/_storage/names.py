@@ -3,6 +3,8 @@
 import functools
 import re
 
+FINGERPRINTS, MAX_FINGERPRINT_BYTES = "fingerprints.json", 1 << 20
+
 
 def folder_name(step: int) -> str:
     return f"step-{step:09d}"

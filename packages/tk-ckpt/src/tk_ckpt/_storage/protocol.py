@@ -1,6 +1,6 @@
 """What a storage back end provides: whole operations, since an object store has no rename.
 
-A back end retries passing errors itself, and raises OSError when they last. It raises
+A back end retries transient errors itself, and raises OSError when they last. It raises
 DamagedError only for a file that is surely missing or has the wrong size.
 """
 
@@ -13,10 +13,6 @@ from tk_ckpt._base.url import Address
 from tk_ckpt._format.manifest import DamagedError, Manifest
 
 Location = str | os.PathLike[str]
-
-
-class LockedError(RuntimeError):
-    """Another job writes to the store."""
 
 
 class Draft(NamedTuple):
@@ -45,8 +41,10 @@ class File(Protocol):
 
     def fileno(self) -> int | None:
         """Return a descriptor for `mmap`, or None if the file is not local."""
+        return None
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return
 
 
 class Folder(Protocol):
@@ -96,8 +94,10 @@ class Store(Protocol):
     newer_job_wins: bool = False  # Whether `lock` displaces a live job, rather than yield to it.
 
     def check(self, timeout: float, *, quiet: bool) -> None:
-        """Raise now if a save is sure to fail. Outages are then waited out for `timeout`."""
-        return
+        """Raise now if a save is sure to fail. Outages are then waited out for `timeout`.
+
+        If there are checkpoints, the script may only want to read them, so `lock` raises instead.
+        """
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, sound or not, in rising order."""
@@ -141,3 +141,9 @@ class Store(Protocol):
         """Take checkpoints out of the list without deleting them, and return where they went."""
 
     def delete(self, steps: Sequence[int]) -> None: ...
+
+    def read_fingerprints(self) -> bytes | None:
+        """Try once to read what the last job recorded for the check of a restart."""
+
+    def write_fingerprints(self, data: bytes) -> None:
+        """Try once to replace that record, atomically but not durably. A save may be under way."""

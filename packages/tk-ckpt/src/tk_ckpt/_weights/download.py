@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tk_ckpt._base.threads import run_requests
 from tk_ckpt._base.url import Address, Url
-from tk_ckpt._storage.s3.client import THREADS
+from tk_ckpt._common.s3 import Item
 from tk_ckpt._storage.s3.folder import S3File
-from tk_ckpt._storage.s3.requests import Item, Requests
+from tk_ckpt._storage.s3.requests import THREADS, Requests
 from tk_ckpt._weights.formats.paths import needed_files
 
 _RANGE, _CHUNK = 32 << 20, 1 << 20
@@ -25,9 +25,9 @@ def local_copy(path: Address) -> contextlib.AbstractContextManager[Path]:
 def _downloaded(url: Url) -> Iterator[Path]:
     """Yield a temporary copy of an object, or of the weights in a folder."""
     requests = Requests()
-    item = requests.stat(url) if url.key else None
+    item = requests.describe(url)
     folder = url.parent if item else url
-    items = {url.name: item} if item else requests.list(url).files
+    items = {url.name: item} if item else requests.listing(url).files
     if not items:
         raise FileNotFoundError(f"{url} does not exist, or holds no weight file or checkpoint.")
     with tempfile.TemporaryDirectory(prefix="tk-ckpt-") as temporary:
@@ -37,7 +37,7 @@ def _downloaded(url: Url) -> Iterator[Path]:
 
         def fetch(path: Path) -> None:
             name = path.relative_to(root).as_posix()
-            if found := items.get(name) or requests.stat(folder / name):
+            if found := items.get(name) or requests.describe(folder / name):
                 _download(S3File(requests, folder, folder / name, found), found, path)
 
         path = root / url.name if item else root

@@ -3,20 +3,14 @@
 import os
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
-from tk_data._base.waiting import Wait
+from tk_data._common.s3 import StoreError, T
+from tk_data._common.waiting import Wait
 from tk_data._storage.store import DataError, Store
-
-T = TypeVar("T")
 
 # The pauses double, so a store may be down for about a minute.
 _TRIES = 10
 _FIRST_PAUSE_SECONDS = 0.125
-
-
-class StoreError(OSError):
-    """A request has failed for good."""
 
 
 def retry(store: Store, url: str, request: Callable[[], T]) -> T:
@@ -42,7 +36,7 @@ class Tries:
         final = StoreError, DataError, ImportError, FileNotFoundError, PermissionError
         if isinstance(error, final):
             raise error
-        cause = f"{type(error).__name__}: {error}"
+        cause = f"{type(error).__name__}: {error}".removeprefix("TransientError: ")
         if not self._store.is_transient(error):
             raise StoreError(f"Cannot {task}: {cause}") from error
         self._failures += 1
@@ -52,6 +46,5 @@ class Tries:
         pause = _FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1)
         # Ranks must not all come back at once, and the global generators belong to the sample.
         pause *= 0.75 + os.urandom(1)[0] / 512
-        for _ in range(steps := int(pause) + 1):
-            time.sleep(pause / steps)
-            self._wait.tick()
+        end = time.monotonic() + pause
+        self._wait.until(lambda: time.monotonic() >= end)

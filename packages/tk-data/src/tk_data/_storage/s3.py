@@ -2,172 +2,91 @@
 
 import contextlib
 import fnmatch
-import functools
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
-from tk_data._base.extras import require
+from tk_data._common.s3 import Client, StoreError, T, address, transient_cause
 from tk_data._storage.retries import retry
 from tk_data._storage.store import CHUNK, DataError, File, changed, is_hidden
 
-T = TypeVar("T")
-
-_TIMEOUT_SECONDS = 20.0
-# For more names than this, one listing is cheaper than a request for each.
-_MOST_HEADS = 4
-_LOCKS: dict[int, threading.Lock] = {}
+_MOST_LOOK_UPS = 4  # For more names than this, one listing is cheaper than a request for each.
+_MAX_INDEX_BYTES = 2**31
 
 
-class S3:
+class S3(Client):
+    silence = 20.0
+
+    def send(self, action: str, url: str, request: Callable[[Any], T]) -> T:
+        return retry(self, url, lambda: self.attempt(action, url, request))
+
     def stat(self, urls: list[str]) -> list[File | None]:
         prefix = os.path.commonprefix(urls)  # noqa: RUF071 - S3 lists by any prefix.
-        if len(urls) > _MOST_HEADS and _split(prefix)[1]:
+        if len(urls) > _MOST_LOOK_UPS and address(prefix)["Key"]:
             with contextlib.suppress(PermissionError):  # Some buckets allow reading only.
-                listed = {file.url: file for file in _list(prefix)}
+                listed = {file.url: file for file in self._files(prefix)}
                 return [listed.get(url) for url in urls]
-        return [_head(url) for url in urls]
+        items = (None if url.endswith("/") else self.describe(url) for url in urls)
+        return [item and File(url, *item) for url, item in zip(urls, items, strict=True)]
 
     def glob(self, pattern: str) -> list[File]:
-        prefix = re.split(r"[*?[]", pattern)[0]
-        parts = pattern.split("/")
-        return [file for file in _list(prefix) if _matches(file.url.split("/"), parts)]
+        files, parts = self._files(re.split(r"[*?[]", pattern)[0]), pattern.split("/")
+        return [file for file in files if _matches(file.url.split("/"), parts)]
 
     def walk(self, folder: str) -> list[File]:
         prefix = folder.rstrip("/") + "/"
-        return [file for file in _list(prefix) if not is_hidden(file.url[len(prefix) :])]
+        return [file for file in self._files(prefix) if not is_hidden(file.url[len(prefix) :])]
 
     def chunks(self, file: File, start: int, stop: int) -> Iterator[bytes]:
-        bucket, key = _split(file.url)
-        # For a whole object, boto3 also checks the checksum that it was uploaded with.
-        span = {} if stop - start == file.size else {"Range": f"bytes={start}-{stop - 1}"}
-        with _translated(file):
-            reply = _client().get_object(Bucket=bucket, Key=key, IfMatch=file.version, **span)
+        # Only a whole object is checked against its checksum: Ceph sends that with a range, too.
+        whole = stop - start == file.size
+        query = {"ChecksumMode": "ENABLED"} if whole else {"Range": f"bytes={start}-{stop - 1}"}
+        query |= address(file.url)
+        try:
+            reply = self.attempt("read", file.url, lambda s3: s3.get_object(**query))
+        except StoreError as error:
+            if error.code == "NoSuchKey":
+                raise FileNotFoundError(f"{file.url} has been deleted.") from None
+            raise changed(file) if error.code == "InvalidRange" else error from None
+        from botocore.exceptions import FlexibleChecksumError
+
         with contextlib.closing(reply["Body"]) as body:
+            # Stores disagree on the form of an ETag in If-Match, so compare it here.
+            if reply.get("ETag", file.version).strip('"') != file.version.strip('"'):
+                raise changed(file)
             if (length := reply.get("ContentLength", stop - start)) != stop - start:
                 raise ConnectionError(f"the reply has {length} bytes instead of {stop - start}")
             try:
                 while chunk := body.read(CHUNK):
                     yield chunk
-            except _import("botocore.exceptions").FlexibleChecksumError as error:
+            except FlexibleChecksumError as error:
                 # Not transient: going on from here would keep the bytes that were wrong.
                 raise DataError(f"{file.url} arrived corrupt: {error}") from error
 
     def is_transient(self, error: Exception) -> bool:
-        errors, urllib3 = _import("botocore.exceptions"), _import("urllib3.exceptions")
-        if isinstance(error, errors.ClientError):
-            status, code = _status(error), error.response.get("Error", {}).get("Code")
-            return status >= 500 or status in (408, 429) or code == "RequestTimeout"
-        kinds = errors.ConnectionError, errors.HTTPClientError, errors.IncompleteReadError
-        unparsed = _import("botocore.parsers").ResponseParserError
-        return isinstance(
-            error, (*kinds, unparsed, urllib3.HTTPError, ConnectionError, TimeoutError)
-        )
+        return transient_cause(error) is not None
+
+    def _files(self, prefix: str) -> list[File]:
+        """Return the files whose URLs begin with `prefix`, and perhaps their neighbours."""
+        folder, _, start = prefix.rpartition("/")
+        try:
+            items = self.listing(folder, deep=True, start=start).files
+        except StoreError as error:
+            if error.code == "NoSuchBucket":
+                raise FileNotFoundError(*error.args) from None
+            items = self.listing(folder, deep=True).files  # S3 Express lists only whole folders.
+        return [File(f"{folder}/{name}", *item) for name, item in items.items() if name[-1] != "/"]
 
 
 def get(url: str) -> bytes:
     """Return a small object whole."""
-    bucket, key = _split(url)
-    return bytes(_request(url, lambda: _client().get_object(Bucket=bucket, Key=key)["Body"].read()))
+    if (found := S3().get(url, _MAX_INDEX_BYTES)) is None:
+        raise FileNotFoundError(url)
+    return found[0]
 
 
-def put(url: str, data: bytes) -> None:
-    bucket, key = _split(url)
-    _request(url, lambda: _client().put_object(Bucket=bucket, Key=key, Body=data))
-
-
-def delete(url: str) -> None:
-    _look_up(url, "delete_object", Key=_split(url)[1])
-
-
-def _import(module: str) -> Any:
-    return require(module, "s3", "Reading from s3://")
-
-
-def _client() -> Any:
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    # A lock for each process, since a fork may copy one that is held.
-    with _LOCKS.setdefault(pid := os.getpid(), threading.Lock()):
-        return _make_client(pid, tuple(settings))
-
-
-@functools.lru_cache(4)
-def _make_client(pid: int, settings: object) -> Any:
-    """The arguments are the cache's key: a forked process must not use its parent's sockets."""
-    session = _import("botocore.session").get_session()
-    session.register_component("data_loader", _descriptions())
-    config = _import("botocore.config").Config(
-        connect_timeout=_TIMEOUT_SECONDS,
-        read_timeout=_TIMEOUT_SECONDS,
-        max_pool_connections=32,
-        # boto3's retries leave out a broken body, and draw from Python's global generator.
-        retries={"total_max_attempts": 1, "mode": "standard"},
-    )
-    return _import("boto3").session.Session(botocore_session=session).client("s3", config=config)
-
-
-@functools.cache
-def _descriptions() -> Any:
-    """Parsing S3's API takes most of the time to make a client, so workers inherit the result."""
-    return _import("botocore.loaders").create_loader()
-
-
-def _split(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return bucket, key
-
-
-def _status(error: Any) -> int:
-    return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500))
-
-
-@contextlib.contextmanager
-def _translated(file: File) -> Iterator[None]:
-    """Raise the built-in error for a refusal that no retry will change."""
-    errors = _import("botocore.exceptions")
-    try:
-        yield
-    except errors.NoCredentialsError as error:
-        raise PermissionError(f"Cannot access {file.url}: boto3 finds no credentials.") from error
-    except errors.ClientError as error:
-        if (status := _status(error)) in (412, 416):
-            raise changed(file) from error
-        if kind := {403: PermissionError, 404: FileNotFoundError}.get(status):
-            raise kind(f"Cannot access {file.url}: {error}") from error
-        raise
-
-
-def _request(url: str, call: Callable[[], T]) -> T:
-    return retry(S3(), url, _translated(File(url, 0, ""))(call))
-
-
-def _look_up(url: str, method: str, **arguments: str) -> Any:
-    return _request(url, lambda: getattr(_client(), method)(Bucket=_split(url)[0], **arguments))
-
-
-def _head(url: str) -> File | None:
-    if (key := _split(url)[1]) and not key.endswith("/"):
-        with contextlib.suppress(FileNotFoundError):
-            reply = _look_up(url, "head_object", Key=key)
-            return File(url, reply["ContentLength"], reply["ETag"])
-    return None
-
-
-def _list(prefix: str) -> list[File]:
-    bucket, key = _split(prefix)
-    files, arguments = [], {"Prefix": key}
-    while True:
-        page = _look_up(prefix, "list_objects_v2", **arguments)
-        files += [
-            File(f"s3://{bucket}/{entry['Key']}", entry["Size"], entry["ETag"])
-            for entry in page.get("Contents", ())
-            if not entry["Key"].endswith("/")
-        ]
-        if not page["IsTruncated"]:
-            return files
-        arguments["ContinuationToken"] = page["NextContinuationToken"]
+put, delete = S3().put, S3().delete
 
 
 def _matches(names: list[str], patterns: list[str]) -> bool:

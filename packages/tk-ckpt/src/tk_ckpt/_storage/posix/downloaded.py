@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from tk_ckpt._common.files import make_folder, rename, retry, status, sync_folder
 from tk_ckpt._format.head import HEAD, MAX_BYTES, BucketHead, by_step, parse_head
 from tk_ckpt._storage.names import folder_name
-from tk_ckpt._storage.posix.files import make_folder, rename, retry, status, sync_folder
 
 
 def downloaded_folders(root: Path) -> dict[int, Path]:

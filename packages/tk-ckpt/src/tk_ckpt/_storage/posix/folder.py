@@ -6,13 +6,11 @@ import os
 import stat
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import TypeVar
 
+from tk_ckpt._common.files import T, refuse_dangling_link, retry, status
 from tk_ckpt._format.manifest import DATA_FILE, MANIFEST, MAX_BYTES, DamagedError
-from tk_ckpt._storage.posix.files import list_folder, refuse_dangling_link, retry, status
+from tk_ckpt._storage.posix.files import list_folder
 from tk_ckpt._storage.protocol import File, Folder
-
-Result = TypeVar("Result")
 
 
 class PosixFolder(Folder):
@@ -85,7 +83,7 @@ class _PosixFile(File):
                 os.close(descriptor)
 
 
-def _reading(path: Path, operation: Callable[[], Result]) -> Result:
+def _reading(path: Path, operation: Callable[[], T]) -> T:
     """Like `retry`. A link to itself is damage, and so is a file system's own failed checksum."""
     try:
         return retry(path, operation)

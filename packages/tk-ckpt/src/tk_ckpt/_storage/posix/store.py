@@ -1,34 +1,35 @@
-"""A folder of checkpoints, changed by atomic renames. See docs/checkpoint-format.md."""
+"""A folder of checkpoints, changed by atomic renames. See docs/formats.md."""
 
 import contextlib
+import errno
 import functools
 import itertools
+import os
 import re
 import secrets
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tk_ckpt._common.files import is_folder, make_folder, rename, retry, status, sync_folder
+from tk_ckpt._common.lock import Lock, LockedError
 from tk_ckpt._format.manifest import DATA_FILE, MANIFEST
-from tk_ckpt._storage.names import file_name, folder_name, step_of
-from tk_ckpt._storage.posix.downloaded import adopt, downloaded_folders
-from tk_ckpt._storage.posix.files import (
-    list_folder,
-    make_folder,
-    rename,
-    retry,
-    status,
-    sync_folder,
-    write_file,
+from tk_ckpt._storage.names import (
+    FINGERPRINTS,
+    MAX_FINGERPRINT_BYTES,
+    file_name,
+    folder_name,
+    step_of,
 )
+from tk_ckpt._storage.posix.downloaded import adopt, downloaded_folders
+from tk_ckpt._storage.posix.files import list_folder, write_file
 from tk_ckpt._storage.posix.folder import PosixFolder
-from tk_ckpt._storage.posix.lock import Lock
 from tk_ckpt._storage.protocol import Draft, Folder, Store
 
 _TEMPORARY = re.compile(r"\.(writing|deleting)-[0-9a-f]{16}")
 
 
-def temporary_name(purpose: str) -> str:
+def _temporary_name(purpose: str) -> str:
     # A new name each time: no NFS client has cached it, and no rank of a killed job writes to it.
     return f".{purpose}-{secrets.token_hex(8)}"
 
@@ -38,7 +39,14 @@ class PosixStore(Store):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = Lock(path)
+        self._lock = Lock(path, ".lock", 0)
+        self._probed = False
+
+    def check(self, timeout: float, *, quiet: bool) -> None:
+        if is_folder(self.path) and self.checkpoints():
+            return
+        # The folder is not made yet, so that a script that only restores leaves none behind.
+        self._probe(next(filter(is_folder, [self.path, *self.path.parents])))
 
     def steps(self) -> list[int]:
         steps = map(step_of, list_folder(self.path, only_folders=True))
@@ -59,7 +67,18 @@ class PosixStore(Store):
 
     def lock(self, *, wait: bool) -> bool:
         make_folder(self.path)
-        if is_new := self._lock.acquire(wait):
+        if not self._probed:
+            self._probe(self.path)
+        try:
+            is_new = self._lock.acquire(wait and not self._lock.rivals())
+        except LockedError:
+            if not self._lock.rivals():
+                raise
+            raise LockedError(
+                f"Another live job (process {os.getpid()}, this one) holds the lock on "
+                f"{self.path}. Leave the `with` block of the earlier Checkpointer first."
+            ) from None
+        if is_new:
             adopt(self.path)
         return is_new
 
@@ -67,7 +86,7 @@ class PosixStore(Store):
         self._lock.release()
 
     def begin(self, step: int) -> Draft:
-        staging = self.path / temporary_name("writing")
+        staging = self.path / _temporary_name("writing")
         retry(staging, lambda: staging.mkdir(exist_ok=True))
         return Draft(step, staging.name, max(_generations(self.folder(step).path), default=-1) + 1)
 
@@ -133,10 +152,42 @@ class PosixStore(Store):
             if folder.is_symlink():  # The user has put it there.
                 continue
             # It is renamed first, so that nobody finds half a checkpoint.
-            doomed = folder.with_name(temporary_name("deleting"))
+            doomed = folder.with_name(_temporary_name("deleting"))
             rename(folder, doomed)
             sync_folder(self.path)
             shutil.rmtree(doomed, ignore_errors=True)  # NFS keeps a file that a reader has open.
+
+    def read_fingerprints(self) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError), (self.path / FINGERPRINTS).open("rb") as file:
+            return file.read(MAX_FINGERPRINT_BYTES)
+        return None
+
+    def write_fingerprints(self, data: bytes) -> None:
+        (partial := self.path / f".{FINGERPRINTS}.partial").write_bytes(data)
+        partial.replace(self.path / FINGERPRINTS)
+
+    def _probe(self, folder: Path) -> None:
+        """Write a file and rename its folder, as a commit does."""
+        first, second = folder / _temporary_name("writing"), folder / _temporary_name("writing")
+        written = False
+        try:
+            retry(first, lambda: first.mkdir(exist_ok=True))
+            written = bool(retry(first, lambda: (first / "probe").write_bytes(b"tk-ckpt")))
+            rename(first, second)
+        except FileNotFoundError:  # A live job has tidied it away.
+            return
+        except OSError as error:
+            problem = f"{error.strerror}. Mend that, or use another folder."
+            if written and error.errno != errno.ENOSPC:  # gcsfuse says "Too many open files".
+                problem = (
+                    "its file system cannot rename a folder, which is how a save is committed. In "
+                    "place of a mounted bucket, use an s3:// URL, a disk or a network file system."
+                )
+            raise OSError(error.errno, f"{self.path} cannot hold checkpoints: {problem}") from None
+        finally:
+            for path in (first, second):
+                shutil.rmtree(path, ignore_errors=True)
+        self._probed = True
 
 
 def _generations(folder: Path) -> set[int]:

@@ -3,16 +3,16 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tk_ckpt._base.threads import called_off
 from tk_ckpt._base.url import Url
+from tk_ckpt._common.s3 import Item, StoreError, TransientError, address, whole_size
 from tk_ckpt._format.manifest import DATA_FILE, MANIFEST, MAX_BYTES, DamagedError, is_sealed
 from tk_ckpt._storage.protocol import File, Folder
-from tk_ckpt._storage.s3.client import THREADS, GarbledError, StoreError
 from tk_ckpt._storage.s3.index import files_of
-from tk_ckpt._storage.s3.requests import Item, Requests, address, pauses, whole_size
+from tk_ckpt._storage.s3.requests import THREADS, Requests, pauses
 
 _READS = 6  # Of bytes that fail their checksum in a new way each time.
 _CHUNK = 256 << 10  # urllib3 copies what it reads, so keep that in the CPU's cache.
@@ -66,7 +66,7 @@ class S3Folder(Folder):
     def open(self, name: str, size: int) -> File:
         url, item = self.real_path() / name, self._listing().get(name)
         if item is None or item.size != size:  # A listing has no checksum, so ask again.
-            item = self._requests.stat(url)
+            item = self._requests.describe(url)
         if item is None:
             raise DamagedError(self.path, f"{name} is missing")
         if item.size != size:
@@ -77,7 +77,7 @@ class S3Folder(Folder):
         """One request describes a thousand files."""
         items = self._items
         if items is None:
-            items = self._items = self._requests.list(self.real_path()).files
+            items = self._items = self._requests.listing(self.real_path()).files
         return items
 
 
@@ -109,17 +109,9 @@ class S3File(File):
             "the network or a proxy changes them. Run the same command again when it is mended."
         )
 
-    @contextlib.contextmanager
-    def stream(self, end: int) -> Iterator[File]:
+    def stream(self, end: int) -> contextlib.AbstractContextManager[File]:
         stream = _Stream(self._requests, self._checkpoint, self._url, self._item, end)
-        with contextlib.closing(stream):
-            yield stream
-
-    def fileno(self) -> None:
-        return None
-
-    def close(self) -> None:
-        """Nothing is open between reads."""
+        return contextlib.closing(stream)
 
 
 class _Stream(S3File):
@@ -144,7 +136,7 @@ class _Stream(S3File):
                     gap = offset + done - self._position
                     chunk = self._body.read(min(gap or len(out) - done, _CHUNK))
                     if not chunk:
-                        raise GarbledError("a reply ends early")
+                        raise TransientError("a reply ends early")
                     self._position += len(chunk)
                     if not gap:
                         out[done : done + len(chunk)] = chunk

@@ -38,8 +38,8 @@ def read_run(requests: Requests, root: Url) -> Version:
     if version is not None and version.head.checkpoints:
         return version
     # A listing has no checksum, and "no checkpoint" must be certain.
-    names = requests.list(root).folders
-    while (again := requests.list(root).folders) != names:
+    names = requests.listing(root).folders
+    while (again := requests.listing(root).folders) != names:
         names = again
     if version is None and any(map(SAVE.fullmatch, names)):
         if (version := read_head(requests, root)) is None:
@@ -55,17 +55,12 @@ def read_run(requests: Requests, root: Url) -> Version:
     return Version(replace(head, checkpoints=uploaded), etag)
 
 
-def superseded_number(name: str) -> int | None:
-    found = re.fullmatch(r"superseded-([1-9][0-9]{0,8})", name)
-    return int(found[1]) if found else None
-
-
 def superseded_folders(requests: Requests, url: Url) -> dict[int, Url]:
     """Return the checkpoints that `ROOT/superseded-N` stands for. They are not moved there."""
-    number = superseded_number(url.name)
-    if number is None or (version := read_head(requests, url.parent)) is None:
+    found = re.fullmatch(r"superseded-([1-9][0-9]{0,8})", url.name)
+    if found is None or (version := read_head(requests, url.parent)) is None:
         return {}
-    folders = [folder for group in version.head.superseded[number - 1 : number] for folder in group]
+    folders = dict(enumerate(version.head.superseded, 1)).get(int(found[1]), [])
     return {step: url.parent / folder for step, folder in by_step(folders).items()}
 
 
@@ -90,8 +85,3 @@ def files_of(requests: Requests, url: Url) -> Url | None:
         return url
     folder = by_step(version.head.checkpoints).get(step)
     return None if folder is None else parent / folder
-
-
-def usual_name(url: Url) -> Url:
-    """Return `ROOT/step-N` for the URL of one save of that step."""
-    return url.parent.parent / url.name if SAVE.fullmatch(url.parent.name) else url

@@ -12,13 +12,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tk_ckpt._base.url import Url
+from tk_ckpt._common.lock import LockedError
 from tk_ckpt._format.head import HEAD, BucketHead, Writer, by_step
 from tk_ckpt._format.manifest import MANIFEST
-from tk_ckpt._storage.names import file_name, folder_name, step_of
-from tk_ckpt._storage.protocol import Draft, Folder, LockedError, Store
+from tk_ckpt._storage.names import (
+    FINGERPRINTS,
+    MAX_FINGERPRINT_BYTES,
+    file_name,
+    folder_name,
+    step_of,
+)
+from tk_ckpt._storage.protocol import Draft, Folder, Store
 from tk_ckpt._storage.s3.folder import S3Folder
 from tk_ckpt._storage.s3.index import Version, read_head, read_run, superseded_folders
-from tk_ckpt._storage.s3.probe import check_writes
+from tk_ckpt._storage.s3.probe import if_match, probe
 from tk_ckpt._storage.s3.requests import Requests
 from tk_ckpt._storage.s3.tidy import delete_folders, delete_leftovers
 from tk_ckpt._storage.s3.upload import upload
@@ -38,7 +45,8 @@ class S3Store(Store):
         self._seen: Version | None = None  # The head, as last read or written.
         self._predecessor: Writer | None = None  # The writer when this job first looked.
         self._writer: Writer | None = None  # This job, while it is the writer.
-        self._replaced = self._checked = False
+        self._replaced = False
+        self._quote: str | None = None  # Around an ETag. None until the store has been probed.
         self._saves = 0
         self._drafts: list[str] = []  # Begun, and not known to be committed.
         self._untidy = False  # Whether there may be leftovers.
@@ -48,8 +56,7 @@ class S3Store(Store):
         self._requests.patience = timeout
         head = self._read().head
         try:
-            check_writes(self._requests, self.path)
-            self._checked = True
+            self._quote = probe(self._requests, self.path)
         except PermissionError as error:
             if not head.checkpoints:
                 raise
@@ -57,7 +64,7 @@ class S3Store(Store):
                 logger.warning(
                     "%s This job can restore, but its first save will fail. A script that only "
                     "reads can use read_checkpoint or load_weights.",
-                    error.strerror or error,
+                    error,
                 )
 
     def steps(self) -> list[int]:
@@ -88,9 +95,8 @@ class S3Store(Store):
             raise self._replaced_error()
         if self._writer is not None:
             return False
-        if not self._checked:
-            check_writes(self._requests, self.path)
-            self._checked = True
+        if self._quote is None:
+            self._quote = probe(self._requests, self.path)
         identity, version = secrets.token_hex(8), self._seen or self._read()
         while (writer := version.head.writer).id != identity:  # A lost reply ends here, too.
             if writer != self._predecessor and writer.started > self._started:
@@ -154,6 +160,13 @@ class S3Store(Store):
     def delete(self, steps: Sequence[int]) -> None:
         self._tidy(self._change(lambda head: _without(head, steps)))
 
+    def read_fingerprints(self) -> bytes | None:
+        found = Requests(patience=0).get(self.path / FINGERPRINTS, MAX_FINGERPRINT_BYTES)
+        return None if found is None else found[0]
+
+    def write_fingerprints(self, data: bytes) -> None:
+        Requests(patience=0).put(self.path / FINGERPRINTS, data)
+
     def _read(self) -> Version:
         version = self._seen = read_run(self._requests, self.path)
         self._predecessor = self._predecessor or version.head.writer
@@ -163,7 +176,7 @@ class S3Store(Store):
     def _swap(self, old: Version, head: BucketHead) -> Version | None:
         """Write the head if it is still `old`."""
         head = replace(head, serial=old.head.serial + 1)
-        condition = {"IfMatch": old.etag} if old.etag else {"IfNoneMatch": "*"}
+        condition = if_match(old.etag, self._quote or "") if old.etag else {"IfNoneMatch": "*"}
         if etag := self._requests.put(self.path / HEAD, head.to_bytes(), **condition):
             self._seen = Version(head, etag)
             return self._seen

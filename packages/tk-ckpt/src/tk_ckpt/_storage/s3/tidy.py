@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from tk_ckpt._base.threads import run_requests
 from tk_ckpt._base.url import Url
 from tk_ckpt._format.head import SAVE, BucketHead
-from tk_ckpt._storage.s3.client import THREADS
 from tk_ckpt._storage.s3.probe import PROBE
-from tk_ckpt._storage.s3.requests import Requests
+from tk_ckpt._storage.s3.requests import THREADS, Requests
 from tk_ckpt._storage.s3.upload import MARKER, abort_uploads
 
 
@@ -15,7 +14,7 @@ def delete_folders(requests: Requests, folders: Iterable[Url]) -> None:
     doomed: list[Url] = []
 
     def find(folder: Url) -> None:
-        doomed.extend(folder / name for name in requests.list(folder, deep=True).files)
+        doomed.extend(folder / name for name in requests.listing(folder, deep=True).files)
 
     def delete(url: Url) -> None:
         if url.endswith(MARKER):  # The marker goes last, so that a kill loses no upload.
@@ -32,7 +31,7 @@ def delete_leftovers(requests: Requests, root: Url, head: BucketHead) -> None:
     That is safe however late it runs. Later heads derive from this one, and add only the saves of
     later writers, or this writer's own later saves, which it has not begun.
     """
-    listing, kept = requests.list(root), {folder.partition("/")[0] for folder in head.kept()}
+    listing, kept = requests.listing(root), {folder.partition("/")[0] for folder in head.kept()}
     saves = [found for found in map(SAVE.fullmatch, listing.folders) if found]
     unlisted = [s[0] for s in saves if int(s[1]) <= head.writer.number and s[0] not in kept]
     delete_folders(requests, [root / name for name in unlisted])

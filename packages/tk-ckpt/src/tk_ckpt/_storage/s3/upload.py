@@ -7,8 +7,8 @@ from typing import Any
 
 from tk_ckpt._base.threads import run_requests
 from tk_ckpt._base.url import Url
-from tk_ckpt._storage.s3.client import THREADS, GarbledError, StoreError
-from tk_ckpt._storage.s3.requests import Requests, address
+from tk_ckpt._common.s3 import StoreError, TransientError, address
+from tk_ckpt._storage.s3.requests import THREADS, Requests
 
 # An empty object with this suffix marks a multipart upload that is under way. Not every store can
 # list uploads by prefix, so this is how a later writer finds the ones that a killed job has left.
@@ -59,7 +59,7 @@ def upload(requests: Requests, url: Url, data: memoryview, meanwhile: Callable[[
         begun += 1
         if upload_id := s3.create_multipart_upload(**address(url)).get("UploadId"):
             return str(upload_id)
-        raise GarbledError("the reply has no upload's id")
+        raise TransientError("the reply has no upload's id")
 
     for tries_left in reversed(range(_TRIES)):
         try:
@@ -69,7 +69,7 @@ def upload(requests: Requests, url: Url, data: memoryview, meanwhile: Callable[[
             # Either the upload was completed and the reply was lost, or its id is no longer valid.
             if error.code not in ("NoSuchUpload", *_GARBLED_LIST):
                 raise
-            if requests.stat(url) is not None:
+            if requests.describe(url) is not None:
                 break
             if not tries_left:
                 raise
@@ -108,13 +108,15 @@ def _upload_parts(
 def abort_uploads(requests: Requests, url: Url) -> None:
     """Free the parts of a key's unfinished uploads, which no listing of objects shows."""
 
-    def request(s3: Any) -> None:
-        for item in s3.list_multipart_uploads(Bucket=url.bucket, Prefix=url.key).get("Uploads", ()):
+    def request(prefix: str, s3: Any) -> None:
+        for item in s3.list_multipart_uploads(Bucket=url.bucket, Prefix=prefix).get("Uploads", ()):
             if item.get("Key") == url.key and "UploadId" in item:
                 s3.abort_multipart_upload(**address(url), UploadId=item["UploadId"])
 
-    try:
-        requests.send("clean up", url, request)
-    except StoreError as error:
-        if error.code != "NoSuchUpload":
-            raise
+    # MinIO lists uploads only by their whole key, and S3 Express only by their folder.
+    for prefix in (url.key, f"{url.parent.key}/"):
+        try:
+            return requests.send("clean up", url, functools.partial(request, prefix))
+        except StoreError as error:
+            if error.code != "NoSuchUpload" and prefix != url.key:
+                raise
