@@ -10,27 +10,24 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 from tk_data._base.ahead import on_delivery, wait_for_caller
-from tk_data._base.arguments import dataset_length, integer, rank_and_world_size, seconds
-from tk_data._base.interrupts import keeping_interrupts, postponed
+from tk_data._base.arguments import integer, rank_and_world_size, seconds
 from tk_data._base.messages import Messages
+from tk_data._common.groups import place_in
+from tk_data._cursor import Cursor, Kind, Loop
 from tk_data._datasets.stream import Stream
 from tk_data._device.transfer import Transfer, resolve_device
-from tk_data._loop_checks import LoopChecks
 from tk_data._order.layout import Layout
 from tk_data._skips import Skips
 from tk_data._sources.indexed import IndexedSource
 from tk_data._sources.planner import Batches, Planner
 from tk_data._sources.source import NO_BATCH, Identify, Position, Source
-from tk_data._sources.streamed import ENDLESS, StreamSource, reshard_state
-from tk_data._split_models import SplitCheck
+from tk_data._stream.source import ENDLESS, StreamSource, reshard_state
 from tk_data._workers.pool import Workers
 
 _VERSION = 3
 _KEYS_OF_VERSION_1 = ("seed", "epoch", "batch", "step", "dataset_length", "global_batch_size")
-_PASS_GROUP = (
-    "Give the Loader the ranks that hold different data, as in group=mesh['dp'].get_group(), or "
-    "group=dist.group.WORLD if all do. Meters, seed_everything and RandomState need the same."
-)
+
+_Bookmark = tuple[Loop, Position, bool]  # Also whether that loop was under way.
 
 
 class Loader:
@@ -43,7 +40,8 @@ class Loader:
     while something refers to it.
 
     Finishing a `for batch in loader` loop moves `epoch` on. After a `break`, the next such loop
-    starts where that one started; `steps` keeps the position instead. No method is a collective.
+    has a new order, as with `DataLoader`; `steps` keeps the position instead. A peek before the
+    restore changes nothing. No method is a collective.
 
     Args:
         dataset: Has `__len__`, and `__getitem__` or `__getitems__`, or is a `Stream`.
@@ -81,7 +79,10 @@ class Loader:
         ([tensor([2, 3]), tensor([4])], 1)
     """
 
-    _in_subgroup = False  # A Checkpointer then expects `group=` on its other entries too.
+    # A Checkpointer reads these, to refuse a model that is split over ranks with different data.
+    _in_subgroup = False
+    _without_group: tuple[str, ...] = ()
+    _any_rank_will_do = True  # Each rank's state has the position, whatever else differs.
 
     def __init__(
         self,
@@ -110,11 +111,11 @@ class Loader:
         size = integer("global_batch_size", global_batch_size, 1)
         if micro_batch_size is not None:
             micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
-        named_ranks = rank, world_size, group
-        rank, world_size = rank_and_world_size(*named_ranks)
-        self._in_subgroup = group is not None and world_size < dist.get_world_size()
+        all_ranks = rank is None and world_size is None and group is None
+        rank, world_size = rank_and_world_size(rank, world_size, group)
+        self._without_group = ("Loader()",) if all_ranks and world_size > 1 else ()
+        self._in_subgroup = place_in(group) is not None
         self._messages = Messages(rank)
-        self._split = SplitCheck(self._messages, _PASS_GROUP, *named_ranks)
         workers = (
             Workers(num_workers, self._device, timeout, self._messages) if num_workers else None
         )
@@ -125,18 +126,16 @@ class Loader:
         layout = Layout(size, micro_batch_size, pad, drop_last, rank, world_size)
         self._source: Source
         if is_stream:
-            self._check_stream_order(shuffle, weights, batches)
+            if shuffle or weights is not None or batches is not None:
+                raise ValueError(
+                    "shuffle, weights and batches choose samples by index, which a Stream lacks. "
+                    "Leave them out, and shuffle inside `make`, by its epoch."
+                )
             self._source = StreamSource(dataset, collate_fn, layout, workers, self._messages)
             # With this method, a checkpoint keeps every rank's state. Others need only one.
             self.reshard_state = reshard_state
         else:
             planner = Planner(layout, shuffle, weights, batches, self._messages)
-            planner.check_length(length := dataset_length(dataset))
-            if drop_last and batches is None and length < size:
-                self._messages.warn(
-                    "no batch",
-                    f"drop_last leaves no batch of global_batch_size={size} from {length} samples.",
-                )
             self._source = IndexedSource(dataset, collate_fn, planner, workers, self._messages)
 
         self._seed_given = seed is not None
@@ -147,13 +146,9 @@ class Loader:
                     f"{ranks} ranks must agree on the order, so pass the same seed= to each."
                 )
             seed = torch.initial_seed()
-        # The position after the last batch that the caller got, which is what a save records.
-        self._delivered = Position(0 if seed is None else integer("seed", seed))
-        self._start = self._delivered  # Where the next iteration starts.
-        self._identify: Identify = None
+        self._cursor = Cursor(Position(0 if seed is None else integer("seed", seed)), self._source)
         self._restores = 0  # Counts those that moved the position.
         self._skips = Skips()
-        self._checks = LoopChecks(self._messages, random_order)
         # Reading without workers sets the thread count, which also stops MKL from choosing its
         # own. Set it for every loader, or the model's bits could depend on the number of workers.
         torch.set_num_threads(torch.get_num_threads())
@@ -173,18 +168,21 @@ class Loader:
     def epoch(self) -> int:
         """The epoch that is under way or comes next, from 0."""
         wait_for_caller()
-        return self._delivered.epoch
+        return self._cursor.loop.position.epoch
 
     @property
     def step(self) -> int:
         """The number of global batches delivered to the caller, over all epochs."""
         wait_for_caller()
-        return self._delivered.step
+        return self._cursor.loop.position.step
 
     @property
     def batch(self) -> int:
         """The batches delivered in this epoch, so `enumerate(loader, loader.batch)` resumes."""
-        return self.step - self._delivered.first_step
+        wait_for_caller()
+        loop = self._cursor.loop
+        position = self._cursor.resume_point(loop) if loop.kind is Kind.BARE else loop.position
+        return position.step - position.first_step
 
     @property
     def indices(self) -> list[Any] | None:
@@ -194,16 +192,17 @@ class Loader:
         `Stream`, and before the first batch.
         """
         wait_for_caller()
-        return self._identify() if self._identify else None
+        return identify() if (identify := self._cursor.loop.identify) else None
 
     def __len__(self) -> int:
         """Return the number of batches that this rank gets in the whole of the current epoch."""
-        return self._source.count(self._delivered)
+        return self._source.count(self._cursor.loop.position)
 
     def __iter__(self) -> Iterator[Any]:
         """Return the rest of the current epoch."""
-        self._rewind()
-        batches = keeping_interrupts(self._iterate(None, keep_position=False))
+        wait_for_caller()
+        loop = self._cursor.open(Kind.EPOCH if self._cursor.in_epochs else Kind.BARE)
+        batches = self._iterate(loop, None)
         next(batches)  # Starts the workers.
         return batches
 
@@ -212,18 +211,22 @@ class Loader:
 
         A state saved at an epoch's last batch resumes with that epoch and no batches, so that the
         code after the inner loop still runs. A `break` from the inner loop moves on to the next
-        epoch too, but a state cannot record it, so that warns in a run that saves.
+        epoch too.
         """
         n = integer("n", n, 0)
         if isinstance(self._source, StreamSource):
             raise TypeError(ENDLESS)
-        while (epoch := self.epoch) < n:
-            restores = self._restores
-            yield epoch
-            if self.epoch == epoch and self._restores == restores:
-                if self._delivered.batch:
-                    self._checks.cut_short(self._delivered, self._source.remaining(self._delivered))
-                self._delivered = self._start = self._delivered.next_epoch()
+        wait_for_caller()
+        self._cursor.undo_peeks()
+        try:
+            self._cursor.in_epochs = True
+            while (epoch := self.epoch) < n:
+                restores = self._restores
+                yield epoch
+                if self.epoch == epoch and self._restores == restores:
+                    self._cursor.end_epoch()
+        finally:
+            self._cursor.in_epochs = False
 
     def steps(self, n: int | None = None) -> Iterator[Any]:
         """Yield batches, across epochs, until `step` is `n`, or for ever if `n` is `None`.
@@ -238,20 +241,10 @@ class Loader:
             [(0, 0), (1, 1), (2, 0)]
         """
         n = None if n is None else integer("n", n, 0)
-        self._rewind()
-        while True:
-            wanted = n is None or self.step < n
-            if wanted and not self._start.batch and not self._source.remaining(self._start):
-                raise ValueError(f"Epoch {self.epoch} has no batches, so steps({n}) cannot go on.")
-            batches = self._iterate(n, keep_position=True)
-            next(batches)
-            try:
-                yield from batches
-            except KeyboardInterrupt as interrupt:
-                _later = postponed(interrupt)
-                return
-            if n is not None and self.step >= n:
-                return
+        wait_for_caller()
+        batches = self._iterate(self._cursor.open(Kind.ENDLESS if n is None else Kind.STEPS), n)
+        next(batches)
+        yield from batches
 
     def skip(self, count: int, *, at_step: int) -> None:
         """Leave out the `count` global batches that would come once `step` is `at_step`.
@@ -277,16 +270,10 @@ class Loader:
         have `reshard_state(states, rank, world_size)`, which joins the states of all ranks.
         """
         wait_for_caller()
-        position = self._delivered
-        self._checks.saved(position)
+        position = self._cursor.resume_point(self._cursor.loop)
         return {
             "version": _VERSION,
-            "seed": position.seed,
-            "epoch": position.epoch,
-            "batch": position.batch,
-            "step": position.step,
-            "first_step": position.first_step,
-            "skipped_at": position.skipped_at,
+            **{name: getattr(position, name) for name in Position._fields[:-1]},
             "skips": [list(skip) for skip in self._skips.pending(position)],
             **self._source.save(position),
         }
@@ -299,103 +286,102 @@ class Loader:
         decides the batches has changed. A loop that is under way continues from the new position.
 
         Raises:
-            ValueError: If the dataset's length differs. The loader is then unchanged.
+            ValueError: If the dataset's length or files differ. The loader is then unchanged.
+                Another split of the data is refused when the next loop begins.
         """
         wait_for_caller()
         position, skips = _parse(state)
         position = self._source.load(position, state)
-        if self._seed_given and position.seed != self._delivered.seed:
+        before = self._cursor.loop.position
+        if self._seed_given and position.seed != before.seed:
             self._messages.log(
-                f"The loader goes on with the saved seed {position.seed}, "
-                f"not {self._delivered.seed}."
+                f"The loader goes on with the saved seed {position.seed}, not {before.seed}."
             )
         self._skips.restore(skips)
-        self._checks.restored(position)
-        if position != self._delivered:
-            self._identify = None
-        self._restores += position != self._delivered
-        self._delivered = self._start = position
+        self._restores += position != before
+        self._cursor.move_to(position)
 
-    def _check_stream_order(self, shuffle: bool, weights: object, batches: object) -> None:
-        if weights is not None or batches is not None:
-            raise ValueError("weights and batches choose samples by index, which a Stream lacks.")
-        if shuffle:
-            self._messages.warn(
-                "shuffle",
-                "shuffle=True has no effect on a Stream. Shuffle inside `make`, by its epoch.",
+    def _on_checkpoint(self, name: str, event: str, step: int) -> None:
+        """A Checkpointer calls this and the next three methods."""
+        if event in ("start", "resume", "fork"):
+            self._cursor.undo_peeks()
+            self._cursor.past_restore = True
+        elif (loop := self._cursor.loop).is_open or not loop.is_short:
+            loop.has_trained = True
+
+    def _bookmark(self) -> _Bookmark:
+        loop = self._cursor.loop
+        return loop, self._cursor.resume_point(loop), loop.is_partial and loop.is_open
+
+    def _has_left_epoch(self, bookmark: _Bookmark) -> bool:
+        """Tell whether a `for batch in loader` that was under way then has ended its epoch."""
+        loop, position, was_open = bookmark
+        has_ended = loop.outcome.finished or self._cursor.resume_point(loop) is not loop.position
+        return was_open and position.batch > 0 and has_ended
+
+    @contextlib.contextmanager
+    def _rewound_to(self, bookmark: _Bookmark) -> Iterator[None]:
+        """Make `state_dict` that of a bookmark, or of the end of the loop that was open then."""
+        (loop, position, _), cursor, current = bookmark, self._cursor, self._cursor.loop
+        try:
+            cursor.move_to(
+                cursor.resume_point(loop) if self._has_left_epoch(bookmark) else position
             )
+            yield
+        finally:
+            cursor.loop = current
 
-    def _rewind(self) -> None:
-        wait_for_caller()
-        self._checks.starting(self._start, self._delivered)
-        self._delivered = self._start
+    def _iterate(self, loop: Loop, last_step: int | None) -> Generator[Any, None, None]:
+        """Yield `None` once reading has begun, and then the loop's batches.
 
-    def _iterate(self, last_step: int | None, keep_position: bool) -> Generator[Any, None, None]:
-        """Yield `None` once reading has begun, then batches to the epoch's end or `last_step`.
-
-        The source is started again after each restore and each skip.
+        The source is started again for each epoch, and after each restore and each skip.
         """
-        start = here = self._start
-        restores, begun, checked = self._restores, False, False
+        here, restores, begun = loop.start, self._restores, False
+        one_epoch = loop.is_partial
         if isinstance(self._source, StreamSource):
-            self._source.expects_end = not keep_position
-        while True:
-            if restores != self._restores:
-                start = here = self._start
-            version = restores, _ = self._restores, self._skips.changes
-            skip_step, skip_count = self._next_skip(here, last_step)
-            epoch = here.epoch
-            with (
-                self._source.read(here, skip_step if skip_count else last_step) as items,
-                contextlib.closing(Transfer(self._device).deliver(items)) as batches,
-            ):
-                try:
+            self._source.expects_end = one_epoch and not loop.around
+        try:
+            while True:
+                if restores != self._restores:
+                    here = loop.start = loop.undo_to = self._cursor.loop.position
+                version = restores, _ = self._restores, self._skips.changes
+                wanted = not one_epoch and (last_step is None or here.step < last_step)
+                if wanted and not here.batch and not self._source.remaining(here):
+                    raise ValueError(f"Epoch {here.epoch} has no batches, so `steps` cannot go on.")
+                skip_step, skip_count = self._skips.next(here, last_step, self._messages)
+                with (
+                    self._source.read(here, skip_step if skip_count else last_step) as items,
+                    contextlib.closing(Transfer(self._device).deliver(items)) as batches,
+                ):
+                    epoch = here.epoch
                     if not begun:
                         begun = True
                         yield None
-                    if not checked:
-                        checked = True
-                        self._checks.first_batch()
-                        self._split.look()
                     while version == (self._restores, self._skips.changes):
                         batch, (after, identify) = next(batches)
                         if batch is NO_BATCH:
                             break
                         here = after
-                        again = here if keep_position else start
-                        on_delivery(
-                            functools.partial(self._deliver, here, again, version, identify)
-                        )
+                        on_delivery(functools.partial(self._deliver, loop, here, identify, version))
                         yield batch
                         del batch  # Frees its shared memory for the batch that is ordered next.
-                except GeneratorExit:
-                    self._checks.left()
-                    raise
-            wait_for_caller()
-            if version != (self._restores, self._skips.changes):
-                continue
-            here = after
-            skipping = skip_count > 0 and here.epoch == epoch
-            if skipping:
-                here = self._source.skip(here, skip_count)._replace(skipped_at=here.step)
-            if not skipping or here.epoch != epoch:
-                self._delivered = self._start = here
-                return
-
-    def _next_skip(self, position: Position, last_step: int | None) -> tuple[int, int]:
-        """Return the step and count of the next skip before `last_step`; the count may be 0."""
-        for step, count in self._skips.missed(position):
-            self._messages.log(
-                f"skip({count}, at_step={step}) has no effect: the loader passed that step without "
-                f"skipping. Roll the run back to a checkpoint at or before step {step}."
-            )
-        for step, count in self._skips.pending(position):
-            if last_step is None or step < last_step:
-                return step, count
-        return 0, 0
+                wait_for_caller()
+                if version != (self._restores, self._skips.changes):
+                    continue
+                here = after
+                if skip_count and here.epoch == epoch:
+                    here = self._source.skip(here, skip_count)._replace(skipped_at=here.step)
+                    if here.epoch == epoch:
+                        continue
+                self._cursor.loop, loop.position = loop, here
+                if one_epoch or (last_step is not None and here.step >= last_step):
+                    loop.outcome.finished = True
+                    return
+        finally:
+            self._cursor.close(loop)
 
     def _deliver(
-        self, position: Position, start: Position, version: tuple[int, int], identify: Identify
+        self, loop: Loop, position: Position, identify: Identify, version: tuple[int, int]
     ) -> None:
         """Adopt the position of a batch that the caller gets. `prefetch` may have read it early."""
         restores, skip_changes = version
@@ -404,13 +390,13 @@ class Loader:
                 "The loader was restored after prefetch had read ahead; call prefetch again."
             )
         if skip_changes != self._skips.changes and any(
-            step >= self._delivered.step for step, _ in self._skips.missed(position)
+            step >= loop.position.step for step, _ in self._skips.missed(position)
         ):
             raise RuntimeError(
                 "prefetch had already read the batches that the loader is to skip; "
                 "call prefetch again."
             )
-        self._delivered, self._start, self._identify = position, start, identify
+        self._cursor.loop, loop.position, loop.identify = loop, position, identify
 
 
 def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:
@@ -429,4 +415,6 @@ def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:
         for at_step, count in state.get("skips", [])
     ]
     first = min(step, integer("first_step", state.get("first_step", max(0, step - batch)), 0))
-    return Position(integer("seed", state["seed"]), epoch, batch, step, skipped_at, first), skips
+    left_at = integer("left_at", state.get("left_at", 0), 0)
+    seed = integer("seed", state["seed"])
+    return Position(seed, epoch, batch, step, skipped_at, first, left_at), skips

@@ -6,15 +6,9 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from tk_data._base.arguments import dataset_length, integer, rank_and_world_size
-from tk_data._base.messages import Messages
 from tk_data._order.hashing import shuffled
-from tk_data._split_models import SplitCheck
 
 _BLOCK = 4096
-_PASS_RANKS = (
-    "Give the sampler the rank and world_size of the group of ranks that hold different data, such "
-    "as mesh['dp'].get_group()."
-)
 
 
 class DistributedSampler(Sampler[int]):
@@ -52,7 +46,11 @@ class DistributedSampler(Sampler[int]):
         dataset_length(dataset)
         self._dataset = dataset
         self._rank, self._world_size = rank_and_world_size(rank, world_size)
-        self._split = SplitCheck(Messages(), _PASS_RANKS, rank, world_size)
+        if round_down and len(dataset) < self._world_size:
+            raise ValueError(
+                f"round_down leaves none of the {len(dataset)} samples for {self._world_size} "
+                "ranks; use pad=True instead."
+            )
         self._shuffle = shuffle
         self._seed = integer("seed", seed)
         self._round_down = round_down
@@ -70,7 +68,6 @@ class DistributedSampler(Sampler[int]):
         return share + (rest > (0 if self._pad else self._rank))
 
     def __iter__(self) -> Iterator[int]:
-        self._split.look()
         return self._indices(len(self), len(self._dataset), self._epoch)
 
     def _indices(self, count: int, length: int, epoch: int) -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tk_data._base.messages import Messages
 from tk_data._sources.source import Position
 
 
@@ -24,6 +25,18 @@ class Skips:
     def pending(self, position: Position) -> list[tuple[int, int]]:
         """Return the steps and counts of the skips that are still to come, in order."""
         return [skip for skip in self._not_applied(position) if skip[0] >= position.step]
+
+    def next(
+        self, position: Position, last_step: int | None, messages: Messages
+    ) -> tuple[int, int]:
+        """Return the step and count of the next skip before `last_step`; the count may be 0."""
+        for step, count in self.missed(position):
+            messages.log(
+                f"skip({count}, at_step={step}) has no effect: the loader passed that step without "
+                f"skipping. Roll the run back to a checkpoint at or before step {step}."
+            )
+        due = (skip for skip in self.pending(position) if last_step is None or skip[0] < last_step)
+        return next(due, (0, 0))
 
     def missed(self, position: Position) -> list[tuple[int, int]]:
         """Return the skips whose step was passed before they were asked for."""

@@ -154,7 +154,8 @@ def test_ten_billion_samples_start_anywhere_in_little_memory():
     assert peak < 2**22
 
 
-def test_ranks_read_mostly_their_own_blocks_of_files_in_a_mix(tmp_path):
+def test_ranks_read_mostly_their_own_blocks_of_files_in_a_mix(tmp_path, monkeypatch):
+    monkeypatch.setattr("tk_data._order.blocks.BUDGET", 128 * 2**20)
     write_shards(tmp_path, "jsonl", [20] * 256)
     files = Files(tmp_path, transform=lambda row: ("files", row["id"]))
     mix = Mix({"files": (files, 2), "other": (Named("other", 999), 1)}, length=7680)
@@ -190,11 +191,12 @@ class Doubled(Mix):
         return 2 * super().__getitem__(index)
 
 
-def test_a_mix_that_is_read_by_index_tells_what_it_leaves_out():
+def test_a_mix_that_is_read_by_index_tells_what_it_leaves_out(caplog):
     sources = {"a": (range(1, 10), 1), "b": (range(11, 14), 1)}
     for wrapped in (Subset(Mix(sources), range(12)), Doubled(sources)):
-        with pytest.warns(UserWarning, match="only the first 6 of the 9 samples of 'a'"):
-            [batch] = loader_of(wrapped, 12)
+        caplog.clear()
+        [batch] = loader_of(wrapped, 12)
+        assert "only the first 6 of the 9 samples of 'a'" in caplog.text
         assert sorted(batch) == sorted(wrapped[index] for index in range(12))
 
 

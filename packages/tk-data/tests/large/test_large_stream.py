@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -181,8 +182,8 @@ def test_data_that_has_changed_is_an_error(sample, stateful):
 
 
 def test_shorter_data_is_an_error_and_other_floats_are_told(caplog):
-    shorter = loader_of(lambda *_: range(5))
-    shorter.load_state_dict(state_after(loader_of(lambda *_: range(9)), 3))
+    shorter = loader_of(lambda lane, *_: range(lane, 5))
+    shorter.load_state_dict(state_after(loader_of(lambda lane, *_: range(lane, 9)), 3))
     with pytest.raises(ValueError, match="gives other samples"):
         next(shorter.steps())
     other = loader_of(lambda *_: torch.ones(9, 2) + 1e-6)
@@ -229,7 +230,7 @@ def test_another_batch_size_goes_on_at_the_next_sample_of_each_lane(caplog):
     resumed = loader_of(Counting, 5)
     resumed.load_state_dict(state_after(loader_of(Counting), 2))
     assert list(resumed.steps(4)) == [[8, 10, 9, 11, 13], [12, 14, 15, 17, 19]]
-    assert "saved with global_batch_size=4, and is loaded with 5" in caplog.text
+    assert "saved with global_batch_size=4, and is loaded with global_batch_size=5" in caplog.text
 
 
 def test_a_restore_inside_the_loop_and_prefetch_keep_the_position():
@@ -266,7 +267,7 @@ def test_an_error_names_the_lane_and_the_loader_can_go_on(workers):
     limit = 4
 
     def make(lane, lanes, epoch):
-        return (n // (lane == 0 or n < limit) for n in range(9))
+        return (n // (lane == 0 or n < limit) for n in range(9 + lane))
 
     loader, batches = loader_of(make, num_workers=workers), []
     with pytest.raises(ZeroDivisionError, match="sample 4 of lane 1 in its epoch 0"):
@@ -298,18 +299,54 @@ def test_an_empty_lane_hangs_nothing():
         next(loader_of(lambda lane, *_: range(1 - lane)).steps())
 
 
-def test_mistakes_in_the_script_are_told():
-    with pytest.warns(UserWarning, match="Two lanes of the Stream give the same samples"):
-        list(loader_of(lambda *_: range(99), num_workers=2).steps(9))
-    with pytest.warns(UserWarning, match=r"never ends.*loader\.steps\(n\)"):
-        list(itertools.islice(loader_of(plain), 4))
-    with pytest.warns(UserWarning, match="shuffle=True has no effect"):
-        loader_of(plain, shuffle=True)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_workers": 2}, {"rank": 0, "world_size": 2}, {"rank": 1, "world_size": 2}],
+)
+@pytest.mark.parametrize("length", [3, 99])
+def test_lanes_that_give_the_same_samples_are_refused(options, length):
+    def make(lane, lanes, epoch):
+        return ({"x": torch.full((2,), n), "path": Path(str(n))} for n in range(length))
+
+    with pytest.raises(ValueError, match="Two lanes of the Stream give the same samples"):
+        list(loader_of(make, **options).steps(9))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda lane, n: (n, Path(str(lane))),
+        lambda lane, n: np.append(np.full(5000, n), lane),
+        lambda lane, n: (n, lambda: lane),
+        lambda lane, n: 0,
+    ],
+)
+def test_lanes_that_only_look_alike_are_not_refused(sample):
+    loader = loader_of(lambda lane, *_: (sample(lane, n) for n in range(99)))
+    assert len(list(loader.steps(12))) == 12
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_epochs_that_repeat_are_told(workers, caplog):
+    def shuffled(seed_of):
+        return lambda lane, lanes, e: random.Random(seed_of(e)).sample(range(lane, 40, lanes), 20)
+
+    list(loader_of(shuffled(lambda epoch: epoch), num_workers=workers).steps(40))
+    assert not caplog.records
+    list(loader_of(shuffled(lambda epoch: 0), num_workers=workers).steps(40))
+    [message] = caplog.messages
+    assert "An epoch of the Stream repeats the one before" in message
+
+
+def test_mistakes_in_the_script_are_told(caplog):
+    list(itertools.islice(loader_of(plain), 4))
+    assert "never ends" in caplog.text
     state = loader_of(plain).state_dict()
     for call, error, message in [
         (lambda: len(loader_of(plain)), TypeError, "no length"),
         (lambda: next(loader_of(plain).epochs(2)), TypeError, "no epochs"),
         (lambda: loader_of(plain, lanes=5), ValueError, "more than global_batch_size"),
+        (lambda: loader_of(plain, shuffle=True), ValueError, "shuffle inside `make`"),
         (lambda: loader_of(plain, weights=[1]), ValueError, "by index"),
         (lambda: loader_of(plain, lanes=1).load_state_dict(state), ValueError, "lanes=2"),
         (lambda: Loader(range(4), 4).load_state_dict(state), ValueError, "with a Stream"),

@@ -33,7 +33,7 @@ def after_steps(loader, steps):
 
 
 @pytest.mark.parametrize("name", SAMPLE_LOADERS)
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_state_gives_the_batches_that_it_gave_when_it_was_written(version, name, caplog):
     path = Path(__file__).parents[1] / f"samples/states_version_{version}.json"
     sample = json.loads(path.read_text())[name]
@@ -90,7 +90,7 @@ def test_a_new_batch_size_with_ranks_micro_batches_workers_and_drop_last(caplog)
     loaders = on_each_rank(3, Noisy(23), 12, num_workers=1, **options)
     for loader in loaders:
         loader.load_state_dict(state)
-    assert "global_batch_size=5, and is loaded with 12. It goes on after sample 5 of" in caplog.text
+    assert "global_batch_size=12, micro_batch_size=2. It goes on after sample 5 of" in caplog.text
     full, short = global_batches(loaders)
     assert (flat(full), flat(short)) == (order[5:17], order[17:])
     assert [(loader.epoch, loader.step) for loader in loaders] == [(1, 3)] * 3
@@ -182,9 +182,9 @@ def test_a_dataset_that_grows_resumes_exactly(loop):
         assert list(loop(resumed)) == [event for event, _, _ in events[done:]]
 
 
-def test_growth_that_runs_again_after_a_resume_warns():
+def test_growth_that_runs_again_after_a_resume_is_told(caplog):
     _, state = after_steps(make(2), 2)
     resumed = make(2, state=state)
     resumed.dataset.length += 5
-    with pytest.warns(UserWarning, match="from 23 to 28 .* after the inner loop"):
-        assert len(flat(resumed)) == 19
+    assert len(flat(resumed)) == 19
+    assert "from 23 to 28" in caplog.text

@@ -64,9 +64,21 @@ def test_a_bad_list_of_batches_is_named(batches, message):
         iter(Loader(range(3), 2, batches=lambda *_: batches))
 
 
-def test_an_epoch_without_batches_warns_and_steps_does_not_hang():
-    with pytest.warns(UserWarning, match="global_batch_size=4 from 3 samples"):
-        loader = Loader(range(3), 4, drop_last=True, num_workers=1)
+def test_drop_last_may_not_leave_an_epoch_empty():
+    message = "leaves no batch of global_batch_size=4 from 3 samples"
+    with pytest.raises(ValueError, match=message):
+        Loader(range(3), 4, drop_last=True)
+    shrunk = Loader(range(4), 4, drop_last=True)
+    shrunk.dataset = range(3)
+    for loader in shrunk, Loader(range(9), 4, drop_last=True, batches=lambda *_: [[0, 1, 2]]):
+        with pytest.raises(ValueError, match=message):
+            iter(loader)
+    with pytest.raises(ValueError, match="none of the 3 samples for 4 ranks"):
+        DistributedSampler(range(3), 4, 0, round_down=True)
+
+
+def test_steps_does_not_hang_on_an_epoch_without_batches():
+    loader = Loader(range(3), 4, batches=lambda *_: [], num_workers=1)
     assert (len(loader), list(loader)) == (0, [])
     with pytest.raises(ValueError, match="no batches"):
         next(loader.steps(1))

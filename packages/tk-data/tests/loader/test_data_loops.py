@@ -1,13 +1,11 @@
-"""A loop over loaders either resumes exactly from every save, or warns."""
+"""Loops over loaders resume exactly from every save, also those that are left early."""
 
 import itertools
-import warnings
-from itertools import cycle as repeated
 
 import pytest
 from data_helpers import Noisy
 
-from tk_data import Loader, prefetch
+from tk_data import Loader, Stream, prefetch
 
 
 def pair(shuffle, length=8):
@@ -46,82 +44,126 @@ def early_stop(a, b):
         yield list(b)
 
 
-def cycle_of_prefetch(a, b):
-    yield from zip(a, itertools.cycle(prefetch(b)), strict=False)
-
-
-def peek_at_each_step(a, b):
-    for batch in a.steps(6):
-        yield batch, next(iter(b))
-
-
-def break_by_count(a, b):
-    for _ in a.epochs(2):
-        for number, batch in enumerate(a):
-            if number == 2:
-                break
-            yield batch
-
-
-def save_after_break(a, b):
-    for _ in a.epochs(2):
-        list(itertools.islice(a, 4))
+def second_first(a, b):
+    for _ in a.epochs(3):
+        yield from zip(b, a, strict=False)
         yield "evaluation"
 
 
-def partial_evaluation(a, b):
+def one_at_each_step(a, b):
+    for batch in a.steps(9):
+        yield batch, next(iter(b))
+
+
+def own_peek_at_each_step(a, b):
     for _ in a.epochs(2):
-        yield from a
-        yield list(itertools.islice(b, 2))
+        for batch in a:
+            next(iter(a))
+            yield batch
 
 
-SOUND = [with_second(Loader.steps), with_second(restarting), both_by_steps, early_stop]
-UNSOUND = [
-    (with_second(lambda b: b), r"zip\(a, b\).*others = loader.steps\(\)"),
-    (with_second(lambda b: itertools.cycle(b)), r"itertools.cycle.*others = loader.steps\(\)"),
-    (with_second(lambda b: repeated(enumerate(b))), "itertools.cycle"),
-    (cycle_of_prefetch, "itertools.cycle"),
-    (peek_at_each_step, "after 1 batch of epoch 0"),
-    (break_by_count, r"left after 3 of 4 batches.*loader.steps\(n\)"),
-    (save_after_break, "left after 4 of 4 batches"),
-    (partial_evaluation, "after 2 batches of epoch 0"),
+def partial_evaluation(a, b):
+    for batch in a.steps(9):
+        yield batch, list(itertools.islice(b, 2))
+
+
+def break_by_count(a, b):
+    for epoch in a.epochs(4):
+        yield from itertools.islice(a, 3 - a.batch)
+        if epoch:  # After the first such break, a save could also be that of a script that stops.
+            yield "evaluation"
+
+
+def two_phases(a, b):
+    for _ in a.epochs(1) if a.step < 3 else ():
+        yield from itertools.islice(a, 3 - a.step)
+        break
+    yield from a.steps(7)
+
+
+LOOPS = [
+    *(with_second(wrap) for wrap in (Loader.steps, restarting, lambda b: b)),
+    *(both_by_steps, early_stop, one_at_each_step, own_peek_at_each_step),
+    *(partial_evaluation, break_by_count, two_phases, second_first),
 ]
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("length", [5, 8, 14])
-@pytest.mark.parametrize("loop", SOUND)
-def test_a_sound_loop_is_silent_and_exact(loop, length):
-    unbroken = run(loop, pair(True, length))
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_is_silent_and_exact(loop, length, shuffle, caplog):
+    unbroken = run(loop, pair(shuffle, length))
     for done, (_, states) in enumerate(unbroken, 1):
-        loaders = pair(True, length)
+        loaders = pair(shuffle, length)
         for loader, state in zip(loaders, states, strict=True):
             loader.load_state_dict(state)
-        assert list(loop(*loaders)) == [event for event, _ in unbroken[done:]]
+        assert run(loop, loaders) == unbroken[done:], done
+    assert not caplog.records
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize(("loop", "message"), UNSOUND)
-def test_an_unsound_loop_warns_once(loop, message, shuffle):
-    with pytest.warns(UserWarning, match=message) as caught:
-        run(loop, pair(shuffle))
-    assert len(caught) == 1
+def test_each_zip_has_the_start_of_a_new_epoch():
+    (a, b), (_, whole) = pair(True, 40), pair(True, 40)
+    for _ in a.epochs(20):
+        assert [z for _, z in zip(a, b, strict=False)] == list(whole)[:4]
 
 
-def test_a_shorter_second_loader_warns():
-    with pytest.warns(UserWarning, match=r"after 3 of 4 batches.*other.steps\(\)") as caught:
-        run(with_second(lambda b: b), pair(True, 4))
-    assert caught[0].filename == __file__
+def test_each_iter_gives_a_new_batch():
+    (a, b), (_, whole) = pair(True, 40), pair(True, 40)
+    assert [z for _, z in one_at_each_step(a, b)] == [list(whole)[0] for _ in range(9)]  # noqa: RUF015
 
 
-def test_the_same_shuffled_batch_at_each_step_warns_without_any_save():
-    with pytest.warns(UserWarning, match=r"next\(others\)"):
-        list(peek_at_each_step(*pair(True)))
-    with warnings.catch_warnings(action="error"):
-        list(peek_at_each_step(*pair(False)))
+def test_an_iterator_that_is_replaced_while_it_is_open_gives_a_new_order():
+    (_, loader), (_, whole) = pair(True, 40), pair(True, 40)
+    for _ in range(3):
+        batches = iter(loader)
+        assert [next(batches), next(batches)] == list(whole)[:2]
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_cycling_over_the_loaders_themselves_is_silent():
-    turns = itertools.cycle([Loader([value], 1).steps() for value in (1, 2)])
-    assert [next(next(turns)).item() for _ in range(3)] == [1, 2, 1]
+def test_an_evaluation_by_islice_scores_the_same_samples():
+    scores = [scored for _, scored in partial_evaluation(*pair(False, 40))]
+    assert scores == [list(pair(False, 40)[1])[:2]] * 9
+
+
+def test_a_stream_goes_on_where_it_was_left():
+    a, b = Loader(range(4), 2), Loader(Stream(lambda *_: range(99)), 1)
+    assert [z.item() for _ in range(3) for _, z in zip(a, b, strict=False)] == list(range(6))
+
+
+LOOKS = {
+    "peek": lambda loader: next(iter(loader)),
+    "kept iterator": lambda loader: (next(batches := iter(loader)), batches),
+    "unread iterator": iter,
+    "prefetch": lambda loader: next(prefetch(loader)),
+    "several": lambda loader: [list(itertools.islice(loader, n)) for n in (1, 1, 3, 1)],
+}
+RUNS = {
+    "steps": lambda loader: list(loader.steps(8)),
+    "epochs": lambda loader: [batch for _ in loader.epochs(2) for batch in loader],
+    "bare": lambda loader: [*loader, *loader],
+}
+
+
+@pytest.mark.parametrize("train", RUNS)
+@pytest.mark.parametrize("look", LOOKS)
+def test_a_look_before_training_changes_nothing(look, train):
+    loader, plain = pair(True)[0], pair(True)[0]
+    _held = LOOKS[look](loader)
+    if (look, train) == ("several", "bare"):  # Only a Checkpointer tells where training begins.
+        loader._on_checkpoint("loader", "start", 0)
+    assert RUNS[train](loader) == RUNS[train](plain)
+    assert loader.state_dict() == plain.state_dict()
+
+
+@pytest.mark.parametrize("counted", [False, True])
+@pytest.mark.parametrize("stop", range(1, 9))
+def test_a_save_after_a_break_that_stops_the_script_resumes_with_the_next_batch(stop, counted):
+    def train(a, b):
+        others = b.steps()
+        for _ in a.epochs(2) if counted else range(a.epoch, 2):
+            yield from zip(a, others, strict=False)
+
+    first, resumed = pair(True), pair(True)
+    batches = list(itertools.islice(train(*first), stop))
+    for loader, saved in zip(resumed, first, strict=True):
+        loader.load_state_dict(saved.state_dict())
+    assert batches + list(train(*resumed)) == list(train(*pair(True)))

@@ -3,7 +3,6 @@
 import io
 import itertools
 import tracemalloc
-import warnings
 
 import pytest
 import torch
@@ -150,22 +149,17 @@ def test_a_peek_is_harmless_also_after_a_restore():
 
 def test_a_peek_inside_the_loop_leaves_it_alone():
     loader, batches = make(), []
-    with warnings.catch_warnings(action="ignore"):
-        for batch in loader:
-            assert loader.step == len(batches) + 1
-            batches.append(batch)
-            next(iter(loader))
+    for batch in loader:
+        batches.append(batch)
+        next(iter(loader))
+        assert loader.step == loader.batch == len(batches)
     assert (batches, loader.epoch, loader.step) == (list(make()), 1, 5)
 
 
-def test_replaying_warns_only_when_shuffled():
-    loader, plain = make(), make(shuffle=False)
-    first = list(itertools.islice(loader, 2))
-    with pytest.warns(UserWarning, match="2 batches of epoch 0") as caught:
-        assert list(loader)[:2] == first
-    assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        assert list(itertools.islice(plain, 3)) == list(plain)[:3]
+def test_a_loop_after_a_break_has_a_new_order_only_when_shuffled():
+    loader, whole, plain = make(), list(make().steps(10)), make(shuffle=False)
+    assert [*itertools.islice(loader, 2), *loader] == whole[:2] + whole[5:]
+    assert list(itertools.islice(plain, 3)) == list(plain)[:3]
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,6 +1,6 @@
 import pytest
 from data_helpers import order
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
@@ -13,6 +13,7 @@ from tk_data import DistributedSampler, Loader
     st.integers(1, 20), st.integers(1, 7), st.booleans(), st.booleans(), st.none() | st.booleans()
 )
 def test_shares_are_exact_padded_or_rounded_down(length, ranks, shuffle, round_down, pad):
+    assume(length >= ranks or not round_down)
     options = {"shuffle": shuffle, "round_down": round_down, "pad": pad}
     samplers = [DistributedSampler(range(length), ranks, rank, **options) for rank in range(ranks)]
     shares = [list(sampler) for sampler in samplers]

@@ -13,7 +13,6 @@ from data_helpers import Noisy, order
 
 from tk_data import Loader
 from tk_data._order import hashing
-from tk_data._reading import global_generators
 
 
 def key(*parts):
@@ -102,11 +101,7 @@ def test_weighted_draws_search_the_running_sum():
     assert order(loader) == [bisect.bisect_right(sums, point) for point in points]
 
 
-@pytest.mark.parametrize("direct", [True, False], ids=["cpython", "setstate"])
-def test_streams_follow_seed_epoch_index_and_draw(direct, monkeypatch):
-    if not direct:
-        monkeypatch.setattr(global_generators, "_python_memory", lambda: None)
-
+def test_streams_follow_seed_epoch_index_and_draw():
     def batches(seed, epoch):
         assert drawn_words() == first_words(key("batches", 9, epoch))
         return [[*range(20, 0, -1)], [5, 5, 0]]

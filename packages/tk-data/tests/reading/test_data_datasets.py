@@ -88,6 +88,17 @@ def test_a_collate_fn_may_return_anything(workers):
     assert_like_stock(range(5), workers, collate_fn=collate)
 
 
+def test_arrays_keep_their_values_in_either_byte_order(workers):
+    values = np.arange(20_000).reshape(100, 200)
+    arrays = [values.astype(">i4"), values.astype(">f8").T, values.astype(">u2")[::2, 1:]]
+    options = {"num_workers": workers, "device": "cpu"}
+    for collate_fn in None, lambda samples: [array[None] for array in samples[0]]:
+        [batch] = Loader([arrays], 1, collate_fn=collate_fn, **options)
+        assert [one.tolist() for [one] in batch] == [array.tolist() for array in arrays]
+    chosen = Subset(TensorDataset(torch.arange(9)), np.array([7, 2], ">i2"))
+    assert [y.tolist() for [y] in Loader(chosen, 2, **options)] == [[7, 2]]
+
+
 def test_strides_and_alignment_do_not_depend_on_workers(workers):
     images = [torch.rand(side, side, 3).permute(2, 0, 1) for side in (4, 4, 64, 64, 99, 99)]
     for batch in Loader(images, 2, num_workers=workers):

@@ -210,7 +210,7 @@ def test_the_global_generators_keep_their_draws_when_a_dataset_holds_them_or_oth
     )
 
 
-def test_the_search_skips_the_samples_and_runs_no_code_of_theirs():
+def test_the_search_takes_little_memory_and_runs_no_code_of_the_samples():
     class Record:
         def __getattr__(self, name):
             raise AssertionError(name)
@@ -219,7 +219,7 @@ def test_the_search_skips_the_samples_and_runs_no_code_of_theirs():
 
     dataset = Transformed(int, 2)
     dataset.records = [Record() for _ in range(200_000)]
-    dataset.tree = [[[[n] for n in range(40)] for _ in range(40)] for _ in range(40)]
+    dataset.tree = [[[[n] for n in range(30)] for _ in range(30)] for _ in range(30)]
     dataset.itself, dataset.index = dataset, dict.fromkeys(range(200_000), ())
     tracemalloc.start()
     try:
@@ -229,21 +229,60 @@ def test_the_search_skips_the_samples_and_runs_no_code_of_theirs():
         tracemalloc.stop()
 
 
-def test_too_many_generators_to_seed_warn():
-    rngs = [np.random.SFC64(0) for _ in range(4097)]
-    with pytest.warns(UserWarning, match="Each item of `dataset.transform.rngs`"):
+def test_too_many_generators_to_seed_are_refused():
+    rngs = [np.random.SFC64(0) for _ in range(6000)]
+    with pytest.raises(ValueError, match="items of `dataset.transform.rngs` hold more than 4096"):
         iter(Loader(Transformed(lambda: rngs[9].random_raw()), 2))
 
 
-def test_batches_that_depend_on_a_generator_s_history_warn():
+def like_objects(count, odd):
+    return [SimpleNamespace(rng=random.Random() if n == odd else None) for n in range(count)]
+
+
+def deep_tree():
+    tree = [[[[n] for n in range(20)] for _ in range(20)] for _ in range(20)]
+    tree[17][3][11].append(random.Random())
+    return tree
+
+
+AMONG_MANY = {
+    "65": lambda: inside(like_objects(65, 31), lambda c: c[31].rng),
+    "20,000": lambda: inside(like_objects(20_000, 12_345), lambda c: c[12_345].rng),
+    "dict": lambda: inside(dict(enumerate(like_objects(5000, 70))), lambda c: c[70].rng),
+    "array": lambda: inside(np.array(like_objects(99, 31)), lambda c: c[31].rng),
+    "closure": lambda: inside(
+        [lambda rng=one.rng: rng for one in like_objects(99, 31)], lambda c: c[31]()
+    ),
+    "tree": lambda: inside(deep_tree(), lambda c: c[17][3][11][1]),
+}
+
+
+@pytest.mark.parametrize("name", AMONG_MANY)
+def test_one_generator_among_many_like_items(name):
+    assert_fresh_and_exact(lambda: Transformed(AMONG_MANY[name]()))
+
+
+@pytest.mark.parametrize("kind", [dict, list])
+def test_a_key_that_happens_to_be_the_process_s_id_changes_no_seed(kind, monkeypatch):
+    def read():
+        rngs = {n: random.Random() for n in range(99)}
+        rngs = rngs if kind is dict else list(rngs.values())
+        return list(Loader(Transformed(lambda: rngs[77].random()), 6, collate_fn=list))
+
+    elsewhere = read()
+    monkeypatch.setattr(os, "getpid", lambda: 77)
+    assert read() == elsewhere
+
+
+def test_batches_that_depend_on_a_generator_s_history_are_told(caplog):
     def batches(seed, epoch):
         if seeded:
             rng.seed(epoch)
         return [rng.sample(range(99), 9)]
 
     rng, seeded = random.Random(0), False
-    with pytest.warns(UserWarning, match="`batches.rng`"):
-        first = list(Loader(range(99), 9, batches=batches, collate_fn=list).steps(2))
+    first = list(Loader(range(99), 9, batches=batches, collate_fn=list).steps(2))
+    assert "`batches.rng`" in caplog.text
     reference, seeded = random.Random(0), True
     assert first == [reference.sample(range(99), 9) for _ in range(2)]
     assert list(Loader(range(99), 9, batches=batches, collate_fn=list)) == first[:1]

@@ -9,7 +9,6 @@ import socket
 import sqlite3
 import tarfile
 import tempfile
-import warnings
 import zipfile
 
 import pytest
@@ -140,7 +139,7 @@ class Holding(list):
 
 
 @pytest.mark.parametrize("make", [hdf5, lightning_database, sqlite, lambda _: [socket.socket()]])
-def test_a_handle_that_workers_cannot_share_warns_once_while_it_is_open(make, tmp_path):
+def test_a_handle_that_workers_cannot_share_warns_once_while_it_is_open(make, tmp_path, caplog):
     def read(workers, **attributes):
         dataset = Holding([1, 2])
         vars(dataset).update(attributes)
@@ -148,11 +147,12 @@ def test_a_handle_that_workers_cannot_share_warns_once_while_it_is_open(make, tm
 
     handles = make(tmp_path)
     for handle in handles:
-        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-            read(1, stores={"train": handle})
-        [message] = [str(w.message) for w in caught if w.category is UserWarning]
+        read(1, stores={"train": handle})
+        [message] = caplog.messages
+        caplog.clear()
         assert message.startswith("`dataset.stores['train']` is an open ")
         assert "open it on first use" in message
     assert read(0, stores=handles) == read(1, stores=handles, pid=os.getpid()) == 2
     handles[0].close()
     assert read(1, stores=handles) == 2
+    assert not caplog.records

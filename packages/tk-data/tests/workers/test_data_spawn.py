@@ -77,8 +77,17 @@ def test_spawned_workers_see_the_current_dataset_and_map_its_files(tmp_path):
     assert (reads, shared, moved_to_dev_shm) == (8, [2] * 4, False)
 
 
+def _after_a_lock():
+    multiprocessing.RLock()  # As a tqdm bar makes. It fixes Python's default start method.
+    return list(Loader(range(2), 2, num_workers=1, collate_fn=lambda samples: samples))
+
+
+def test_workers_are_forked_whatever_python_s_default_is():
+    assert run_alone(_after_a_lock) == [[0, 1]]
+
+
 def _unpicklable():
-    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_start_method("spawn")
     with pytest.raises(Exception, match="lambda") as caught:
         iter(Loader(range(4), 2, num_workers=2, collate_fn=lambda samples: samples))
     return caught.typename, multiprocessing.active_children()

@@ -11,7 +11,7 @@ import pytest
 from data_helpers import eventually, is_gone, order, worker_pids
 
 from tk_data import Loader, prefetch
-from tk_data._base import waiting
+from tk_data._common import waiting
 
 
 class Stuck:
@@ -41,7 +41,7 @@ def reports(monkeypatch, tmp_path):
             if len(lines) == 2:
                 (tmp_path / "go").touch()
 
-    monkeypatch.setattr(waiting, "_FIRST_REPORT_SECONDS", 0.2)
+    monkeypatch.setattr(waiting, "FIRST_NOTICE", 0.2)
     monkeypatch.setattr(logging.getLogger("tk.data"), "handlers", [Handler()])
     return lines
 
@@ -55,7 +55,7 @@ def test_a_late_sample_is_named_and_then_delivered(workers, reports, tmp_path, c
     assert "samples [48, 49, 50, 51] of epoch 0 (it is at sample 50)" in message
     assert ("loader worker 0 (pid " in message) == bool(workers)
     assert ("most recent call first" in capfd.readouterr().err) == bool(workers)
-    eventually(lambda: all(t.name != "tk-loader-watch" for t in threading.enumerate()))
+    eventually(lambda: all(t.name != "tk-data waits" for t in threading.enumerate()))
 
 
 def test_a_late_item_of_prefetch_shows_where_its_source_is(reports, tmp_path):
@@ -64,7 +64,7 @@ def test_a_late_item_of_prefetch_shows_where_its_source_is(reports, tmp_path):
 
 
 def test_a_slow_training_step_is_no_wait(monkeypatch, caplog):
-    monkeypatch.setattr(waiting, "_FIRST_REPORT_SECONDS", 0.1)
+    monkeypatch.setattr(waiting, "FIRST_NOTICE", 0.1)
     batches = iter(Loader(range(2), 1))
     next(batches)
     time.sleep(0.05)  # The first batch may have been late on a busy machine.

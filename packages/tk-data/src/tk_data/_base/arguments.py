@@ -4,8 +4,9 @@ import numbers
 import operator
 from typing import Any
 
-import torch.distributed as dist
 from torch.utils.data import IterableDataset
+
+from tk_data._common.groups import check_group, distributed
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
@@ -51,27 +52,21 @@ def dataset_length(dataset: Any) -> int:
 
 
 def rank_and_world_size(
-    rank: int | None, world_size: int | None, group: object = None
+    rank: int | None, world_size: int | None, group: Any = None
 ) -> tuple[int, int]:
     """Fill in what is `None` from `group`, or else from the default process group."""
+    check_group(group)
     if group is not None:
         if rank is not None or world_size is not None:
-            raise ValueError(
-                "group sets the rank and the world size; pass neither of them with it."
-            )
-        if not isinstance(group, dist.ProcessGroup):
-            raise TypeError(
-                "group must be a process group that this rank belongs to, such as "
-                f'mesh["dp"].get_group(), not {group!r}.'
-            )
-        return dist.get_rank(group), dist.get_world_size(group)
-    grouped = dist.is_available() and dist.is_initialized()
+            raise ValueError("group sets the rank and the world size; pass neither with it.")
+        return group.rank(), group.size()
+    dist = distributed()
     if world_size is None:
-        world_size = dist.get_world_size() if grouped else 1
+        world_size = dist.get_world_size() if dist else 1
     world_size = integer("world_size", world_size, 1)
     if rank is None:
         # `world_size=1` alone asks for the whole dataset, on whichever rank.
-        rank = dist.get_rank() if grouped and world_size > 1 else 0
+        rank = dist.get_rank() if dist and world_size > 1 else 0
     rank = integer("rank", rank, 0)
     if rank >= world_size:
         raise ValueError(f"rank={rank} must be below world_size={world_size}.")

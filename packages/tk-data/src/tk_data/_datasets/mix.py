@@ -11,8 +11,9 @@ from torch.utils.data import ConcatDataset, IterableDataset
 
 from tk_data._base.arguments import dataset_length, integer, place_of
 from tk_data._datasets.stream import Stream
+from tk_data._order.blocks import share_budget
 from tk_data._order.hashing import Indices
-from tk_data._order.mixing import Ingredient, Turns
+from tk_data._order.mixing import Ingredient, Turns, group_by
 from tk_data._reading.stored import MixedDataset, StoredDataset
 
 
@@ -38,9 +39,11 @@ class Mix(MixedDataset):
         leaves = sorted(_leaves(sources), key=lambda leaf: leaf[0])
         if len({name for name, _, _ in leaves}) < len(leaves):
             raise ValueError(f"Two sources have one name among {[leaf[0] for leaf in leaves]}.")
+        stored = [d._blocks if isinstance(d, StoredDataset) else None for _, d, _ in leaves]
+        shuffles = share_budget(stored, [weight for _, _, weight in leaves])
         self._ingredients = tuple(
-            Ingredient(name, len(d), weight, d._blocks if isinstance(d, StoredDataset) else None)
-            for name, d, weight in leaves
+            Ingredient(name, len(dataset), weight, blocks)
+            for (name, dataset, weight), blocks in zip(leaves, shuffles, strict=True)
         )
         self._joined: _Joined = _Joined([dataset for _, dataset, _ in leaves], self._ingredients)
         self._turns = Turns([source.weight for source in self._ingredients])
@@ -77,9 +80,9 @@ class _Joined(ConcatDataset[Any], StoredDataset):
         self._ingredients = ingredients
         stored = list(self._stored())
         self._prefetches = any(member._prefetches for member, _ in stored)
-        # A rare source is slow to use up its blocks, but looking further would cost every batch.
-        horizons = (m._horizon / max(s.weight, 0.01) for m, s in stored if s.weight)
-        self._horizon = math.ceil(min(filter(None, horizons), default=0))
+        # The sources share one budget, which each fills at the rate of its weight.
+        rate = math.fsum(source.weight / m._horizon for m, source in stored if m._horizon)
+        self._horizon = math.ceil(1 / rate) if rate else 0
 
     def _identify(self, index: int) -> tuple[str, int]:
         number = bisect.bisect_right(self.cumulative_sizes, index)
@@ -101,7 +104,8 @@ class _Joined(ConcatDataset[Any], StoredDataset):
 
     def _prefetch(self, indices: Indices) -> None:
         for member, own in self._split(indices):
-            member._prefetch(own)
+            if member._prefetches:
+                member._prefetch(own)
 
     def _stop_reading_ahead(self) -> None:
         for member, _ in self._stored():
@@ -113,11 +117,10 @@ class _Joined(ConcatDataset[Any], StoredDataset):
                 yield member, source
 
     def _split(self, indices: Indices) -> Iterator[tuple[StoredDataset, Indices]]:
-        owners = np.searchsorted(self.cumulative_sizes, indices, "right")
-        for number in np.unique(owners).tolist():
+        for number, places in group_by(np.searchsorted(self.cumulative_sizes, indices, "right")):
             if isinstance(member := self.datasets[number], StoredDataset):
                 start = self.cumulative_sizes[number] - self._ingredients[number].length
-                yield member, indices[owners == number] - start
+                yield member, indices[places] - start
 
 
 def _leaves(sources: Any) -> Iterator[tuple[str, Any, float]]:

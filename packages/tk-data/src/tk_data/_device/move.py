@@ -104,10 +104,12 @@ def _is_numeric(array: np.ndarray[Any, Any]) -> bool:
 
 
 def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    # torch knows only the native byte order, and one of NumPy's two codes for a 64-bit integer.
+    dtype = np.dtype(f"{array.dtype.kind}{array.itemsize}")
     odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
-    if odd_strides or not (array.flags.writeable and array.dtype.isnative):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
+    if odd_strides or not (array.flags.behaved and array.dtype.isnative):
+        array = array.astype(dtype, order="C")
+    return torch.from_numpy(array.view(dtype))
 
 
 def _with_attributes(data: Any, names: list[str], move: Move) -> Any:

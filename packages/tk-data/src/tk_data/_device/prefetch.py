@@ -11,12 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tk_data._base.ahead import Abandoned, Channel, wait_for_caller
+from tk_data._base.ahead import Abandoned, Channel, join, wait_for_caller
 from tk_data._base.arguments import integer
-from tk_data._base.interrupts import keeping_interrupts
 from tk_data._base.messages import logger
 from tk_data._base.search import Search
-from tk_data._base.waiting import join
 from tk_data._device.transfer import Transfer, resolve_device
 from tk_data._reading.global_generators import fingerprint
 
@@ -53,7 +51,7 @@ def prefetch(
         ['A', 'B']
     """
     channel = Channel(integer("depth", depth, 1))
-    return keeping_interrupts(_consume(iterable, channel, resolve_device(device)))
+    return _consume(iterable, channel, resolve_device(device))
 
 
 def _consume(

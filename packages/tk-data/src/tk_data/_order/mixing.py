@@ -6,7 +6,7 @@ source's draws go through one permutation of its samples after another.
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -88,7 +88,7 @@ class Mixed:
         self._laned = {
             number: _LanedSource(source.blocks, keys[number])
             for number, source in enumerate(sources)
-            if source.blocks and self._shuffle
+            if source.blocks and source.blocks.lanes and self._shuffle
         }
         self._spans: list[tuple[int, Indices]] = []  # The reader's, and those of reading ahead.
 
@@ -114,11 +114,11 @@ class Mixed:
         passes, indices = np.divmod(draws + self._drawn[sources], lengths)
         lanes, widths = np.zeros_like(places), np.ones_like(places)
         plain = np.full(len(places), self._shuffle)
-        for number, laned in self._laned.items():
-            for lap in np.unique(passes[sources == number]).tolist():
-                chosen = (sources == number) & (passes == lap)
-                indices[chosen], lanes[chosen] = laned.at(lap, indices[chosen])
-                widths[chosen], plain[chosen] = laned.lanes, False
+        for number, own in group_by(sources) if self._laned else ():
+            if laned := self._laned.get(number):
+                for lap, chosen in group_by(passes[own]):
+                    indices[own[chosen]], lanes[own[chosen]] = laned.at(lap, indices[own[chosen]])
+                widths[own], plain[own] = laned.lanes, False
         keys = mix(self._keys[sources[plain]], passes[plain])
         indices[plain] = permuted(indices[plain], lengths[plain], keys)
         return np.stack([self._starts[sources] + indices, passes, lanes, widths])
@@ -141,11 +141,18 @@ class _LanedSource:
     def at(self, lap: int, draws: Indices) -> tuple[Indices, Indices]:
         """Return the indices and the lanes of draws within one pass over the source."""
         if lap not in self._lines:
-            line = Line(self._blocks.counts, self._blocks.window, self._key, lap)
+            line = Line(self._blocks, self._key, lap)
             self._lines = {**dict(list(self._lines.items())[-1:]), lap: line}
         offsets, turns = np.divmod(draws, self.lanes)
         lanes = self._rota[turns]
         return self._lines[lap].indices(self._cuts, lanes, offsets), lanes
+
+
+def group_by(values: Indices) -> Iterator[tuple[int, Indices]]:
+    """Yield each distinct value, with the places that hold it."""
+    order = np.argsort(values, kind="stable")
+    distinct, firsts = np.unique(values[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)
 
 
 def _by_lane(sources: Indices, lanes: Indices, widths: Indices) -> Indices:

@@ -1,14 +1,13 @@
 """Seeds Python's, NumPy's and torch's global CPU generators from a 64-bit key.
 
 All three are Mersenne Twisters. Their own seeding is slow, and two of them keep only 32 bits of a
-seed, so samples of a large dataset would draw the same. Their 624 words are written directly.
+seed, so samples of a large dataset would draw the same. So all 624 words are set.
 """
 
 import contextlib
 import ctypes
 import pickle
 import random
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,9 +22,9 @@ _WORDS = 624
 _SALTS = mix(0, np.arange(3 * _WORDS)).astype(np.uint32)
 # The words for this many keys are computed together, and still fit the processor's cache.
 _ROWS = 16
-_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
+_PYTHON: Any = random.seed
 _NUMPY: Any = np.random  # Its stubs lack get_bit_generator and set_bit_generator.
-GLOBAL_GENERATORS = _PYTHON, _NUMPY.rand.__self__, torch.default_generator
+GLOBAL_GENERATORS = _PYTHON.__self__, _NUMPY.rand.__self__, torch.default_generator
 
 
 class TorchSeeder:
@@ -49,9 +48,10 @@ class GlobalSeeder:
     def __init__(self) -> None:
         self._block, self._shifted = np.empty((2, _ROWS, 3 * _WORDS), np.uint32)
         self._rows = [(a.data, b.data, c) for a, b, c in self._block.reshape(_ROWS, 3, _WORDS)]
-        self._python = _python_memory()
         self._twister = np.random.MT19937(0)
-        self._numpy = _view(self._twister.ctypes.state_address)  # The words, then the position.
+        # NumPy's words and then its position. Its `state` setter would take longer than the rest.
+        memory = (ctypes.c_uint32 * (_WORDS + 1)).from_address(self._twister.ctypes.state_address)
+        self._numpy: Any = memoryview(memory).cast("B").cast("I")
         self._torch = TorchSeeder()
 
     def seed(self, key: int) -> None:
@@ -59,7 +59,7 @@ class GlobalSeeder:
 
     def seed_each(self, keys: Words) -> Iterator[int]:
         """Yield each key, after seeding the generators with it."""
-        python, numpy = self._python, self._numpy
+        numpy = self._numpy
         torch_state, torch_key, torch_words = self._torch.state, self._torch.key, self._torch.words
         set_twister, set_torch = _NUMPY.set_bit_generator, torch.default_generator.set_state
         lows = keys.astype(np.uint32)[:, None]
@@ -68,10 +68,7 @@ class GlobalSeeder:
             if not (row := number % _ROWS):
                 self._fill(lows[number : number + _ROWS], highs[number : number + _ROWS])
             for_python, for_numpy, torch_words[...] = self._rows[row]
-            if python is None:
-                random.setstate((3, (*for_python, _WORDS), None))
-            else:
-                python[0], python[1:], _PYTHON.gauss_next = _WORDS, for_python, None
+            random.setstate((3, (*for_python.tolist(), _WORDS), None))
             numpy[:_WORDS], numpy[_WORDS] = for_numpy, _WORDS
             set_twister(self._twister)  # Also drops a cached Gaussian.
             torch_key[0] = key
@@ -106,7 +103,7 @@ def borrowed_globals() -> Iterator[None]:
     """Run a block on one torch thread, then put the global generators back. It must seed first."""
     wait_for_caller()
     python, twister = random.getstate(), _NUMPY.get_bit_generator()
-    numpy = _numpy_state_beyond(twister)
+    numpy = _NUMPY.get_state(legacy=False)
     # A dataset that calls torch.manual_seed reseeds the GPUs too.
     gpus = _gpu_generators()
     cpu, *states = (generator.get_state() for generator in (torch.default_generator, *gpus))
@@ -118,7 +115,7 @@ def borrowed_globals() -> Iterator[None]:
     finally:
         random.setstate(python)
         _NUMPY.set_bit_generator(twister)
-        if numpy is not None:
+        if numpy["has_gauss"]:  # A cached Gaussian is kept outside the bit generator.
             np.random.set_state(numpy)
         torch.set_rng_state(cpu)
         for generator, state in zip(gpus, states, strict=True):
@@ -127,39 +124,3 @@ def borrowed_globals() -> Iterator[None]:
                 generator.set_state(state)
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-
-
-def _numpy_state_beyond(twister: np.random.BitGenerator) -> Any:
-    """Return NumPy's state, or `None` if putting `twister` back restores all of it.
-
-    A cached Gaussian is kept outside the bit generator. `get_state` takes 60 us to tell of one, so
-    draw a Gaussian, see whether that took any bits, and undo it.
-    """
-    if type(twister) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
-    memory = _view(twister.ctypes.state_address)
-    before = np.array(memory)
-    gaussian = np.random.standard_normal()
-    if memory[_WORDS] == before[_WORDS]:
-        return "MT19937", before[:_WORDS].tolist(), int(before[_WORDS]), 1, gaussian
-    memory[:] = before.data
-    return None
-
-
-def _view(address: int) -> Any:
-    return memoryview((ctypes.c_char * (4 * _WORDS + 4)).from_address(address)).cast("B").cast("I")
-
-
-def _python_memory() -> Any:
-    """Return the position and words inside Python's generator, if they are where CPython has them.
-
-    Writing there is many times faster than `random.setstate`, which needs 625 Python integers.
-    """
-    header = object.__basicsize__
-    if sys.implementation.name != "cpython" or random.Random.__basicsize__ < header + 4 * 625:
-        return None
-    probe = random.Random(0)
-    *words, position = probe.getstate()[1]
-    if _view(id(probe) + header).tolist() != [position, *words]:
-        return None
-    return _view(id(_PYTHON) + header)

@@ -10,12 +10,13 @@ import multiprocessing
 import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from tk_data._base.search import Search
+from tk_data._base.search import Scanned, Search
+from tk_data._common.generators import get_state, set_state
 from tk_data._reading.global_generators import GLOBAL_GENERATORS, TorchSeeder
 from tk_data._reading.wrappers import member_at
 
@@ -25,69 +26,65 @@ _TYPES = (
 )
 
 
-class _Generator(NamedTuple):
-    """One interface for all kinds."""
-
-    seed: Callable[[bytes], object]  # Takes 32 random bytes.
-    get_state: Callable[[], Any]
-    set_state: Callable[[Any], object]
-
-
 class Generators:
     """The generators that can be reached from one object."""
 
-    def __init__(self, root: Any, name: str) -> None:
-        self.search = Search(root, name, _is_generator)
-        self.members: dict[int, tuple[bytes, _Generator]] = {}  # By id, with the path.
-        self.adopt()
+    def __init__(self, root: Any, name: str, scanned: Scanned | None = None) -> None:
+        self._search = Search(root, name, _is_generator, {} if scanned is None else scanned)
+        self.members: dict[int, tuple[bytes, Any]] = {}  # By id: the path, and the generator.
+        self._seeders: dict[int, Callable[[bytes], object]] = {}
+        self._adopt()
 
     def seed(self, key: int, only: Iterable[int] | None = None) -> None:
         """Seed all members, or those with the given ids."""
-        prefix, members = key.to_bytes(8, "little"), self.members
-        for path, generator in members.values() if only is None else map(members.__getitem__, only):
-            generator.seed(hashlib.blake2b(prefix + path, digest_size=32).digest())
+        prefix = key.to_bytes(8, "little")
+        for identity in self.members if only is None else only:
+            digest = hashlib.blake2b(prefix + self.members[identity][0], digest_size=32).digest()
+            self._seeders[identity](digest)
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """Put all their states back after the block."""
-        states = [(generator, generator.get_state()) for _, generator in self.members.values()]
+        states = [(generator, get_state(generator)) for _, generator in self.members.values()]
         try:
             yield
         finally:
             for generator, state in states:
-                generator.set_state(state)
+                set_state(generator, state)
 
     def fingerprint(self) -> list[bytes]:
         """Return a value that changes when any of them draws."""
-        states = (generator.get_state() for _, generator in self.members.values())
+        states = (get_state(generator) for _, generator in self.members.values())
         return [pickle.dumps(s.numpy() if isinstance(s, torch.Tensor) else s) for s in states]
 
-    def adopt(self) -> bool:
-        """Add what the search has found, and tell whether any of it is new."""
+    def refresh(self) -> bool:
+        """Tell whether a generator has appeared, as one does that is made on first use."""
+        return self._search.refresh() and self._adopt()
+
+    def _adopt(self) -> bool:
         count = len(self.members)
-        for value, path in self.search.found:
+        for value, path in self._search.found:
             if isinstance(value, np.random.Generator):
                 value = value.bit_generator
             if id(value) not in self.members and not any(value is g for g in GLOBAL_GENERATORS):
-                self.members[id(value)] = path.encode(errors="replace"), _wrap(value)
+                self.members[id(value)] = path.encode(errors="replace"), value
+                self._seeders[id(value)] = _seeder(value)
         return len(self.members) > count
 
 
 class OwnGenerators:
     """The generators of a dataset and of a collate function."""
 
-    def __init__(self, dataset: Any, concatenated: bool, collate_fn: Any) -> None:
+    def __init__(
+        self, dataset: Any, concatenated: bool, collate_fn: Any, scanned: Scanned | None
+    ) -> None:
         self._dataset = dataset
-        self.of_dataset = Generators(dataset, "dataset")
+        self.of_dataset = Generators(dataset, "dataset", scanned)
         self._of_collate_fn = Generators(collate_fn, "collate_fn")
-        self.any = bool(self.of_dataset.members or self._of_collate_fn.members)
         # Of a thousand concatenated datasets, only the one that is read needs seeding.
         self._by_member: dict[int, Generators] | None = {} if concatenated else None
-        self._borrowed: dict[int, tuple[_Generator, Any]] | None = None
-
-    @property
-    def too_long(self) -> list[str]:
-        return self.of_dataset.search.too_long + self._of_collate_fn.search.too_long
+        self._to_restore: contextlib.ExitStack[Any] | None = None
+        self._preserved: set[Generators] = set()
 
     def seed_sample(self, index: int, key: int) -> None:
         generators = self.of_dataset
@@ -102,32 +99,22 @@ class OwnGenerators:
         self._seed(self._of_collate_fn, key)
 
     def refresh(self) -> bool:
-        """Tell whether a generator has appeared, as one does that is made on first use."""
-        new = False
-        for generators in (self.of_dataset, self._of_collate_fn):
-            if generators.search.refresh() and generators.adopt():
-                new = self.any = True
-        if new and self._by_member:
-            self._by_member.clear()
+        if new := self.of_dataset.refresh() | self._of_collate_fn.refresh():
+            self._preserved.clear()
+            self._by_member = self._by_member and {}
         return new
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Put back each generator that the block seeds, since the training loop may use it too."""
-        borrowed: dict[int, tuple[_Generator, Any]] = {}
-        self._borrowed = borrowed
-        try:
+        self._preserved.clear()
+        with contextlib.ExitStack() as self._to_restore:
             yield
-        finally:
-            self._borrowed = None
-            for generator, state in reversed(borrowed.values()):
-                generator.set_state(state)
 
     def _seed(self, generators: Generators, key: int) -> None:
-        if self._borrowed is not None and not self._borrowed.keys() >= generators.members.keys():
-            for identity, (_, generator) in generators.members.items():
-                if identity not in self._borrowed:
-                    self._borrowed[identity] = generator, generator.get_state()
+        if self._to_restore and generators.members and generators not in self._preserved:
+            self._preserved.add(generators)
+            self._to_restore.enter_context(generators.preserved())
         generators.seed(key)
 
 
@@ -135,52 +122,24 @@ def _is_generator(kind: type) -> bool:
     return issubclass(kind, _TYPES) and not issubclass(kind, random.SystemRandom)
 
 
-def _wrap(value: Any) -> _Generator:
-    if isinstance(value, random.Random):
-        return _Generator(
-            lambda data: random.Random.seed(value, _number(data)), value.getstate, value.setstate
-        )
-    if isinstance(value, torch.Generator):
-        return _wrap_torch(value)
-    if type(value) is np.random.MT19937:
-        value = np.random.RandomState(value)  # It seeds this bit generator in place.
-    if isinstance(value, np.random.RandomState):
-        return _wrap_legacy(value)
-    kind = type(value)
-    return _Generator(
-        lambda data: setattr(value, "state", _numpy_state(kind, data)),
-        lambda: value.state,
-        lambda state: setattr(value, "state", state),
-    )
-
-
-def _wrap_torch(generator: torch.Generator) -> _Generator:
-    if generator.device.type == "cpu":
-        seeder = TorchSeeder()
-        return _Generator(
-            lambda data: seeder.seed(generator, _number(data[:8])),
-            generator.get_state,
-            generator.set_state,
-        )
-
-    def seed(data: bytes) -> None:
-        if not multiprocessing.current_process().daemon:  # A worker must not touch the GPU.
-            generator.manual_seed(_number(data[:8]))
-
-    return _Generator(seed, generator.get_state, generator.set_state)
-
-
-def _wrap_legacy(generator: Any) -> _Generator:
-    name = generator.get_state(legacy=False)["bit_generator"]
-
-    def seed(data: bytes) -> None:
-        if name == "MT19937":
-            generator.seed(np.frombuffer(data, "<u4"))
-        else:
-            state = _numpy_state(getattr(np.random, name), data)
-            generator.set_state({**state, "has_gauss": 0, "gauss": 0.0})
-
-    return _Generator(seed, lambda: generator.get_state(legacy=False), generator.set_state)
+def _seeder(generator: Any) -> Callable[[bytes], object]:
+    if isinstance(generator, random.Random):
+        return lambda data: random.Random.seed(generator, _number(data))
+    if isinstance(generator, torch.Generator):
+        if generator.device.type == "cpu":
+            seeder = TorchSeeder()
+            return lambda data: seeder.seed(generator, _number(data[:8]))
+        # A worker is a daemon, and must not touch the GPU.
+        process = multiprocessing.current_process
+        return lambda data: process().daemon or generator.manual_seed(_number(data[:8]))
+    if type(generator) is np.random.MT19937:
+        generator = np.random.RandomState(generator)  # It seeds this bit generator in place.
+    if not isinstance(generator, np.random.RandomState):
+        return lambda data: setattr(generator, "state", _numpy_state(type(generator), data))
+    if (name := get_state(generator)["bit_generator"]) == "MT19937":
+        return lambda data: generator.seed(np.frombuffer(data, "<u4"))
+    kind, no_gaussian = getattr(np.random, name), {"has_gauss": 0, "gauss": 0.0}
+    return lambda data: generator.set_state(_numpy_state(kind, data) | no_gaussian)
 
 
 def _numpy_state(kind: Any, data: bytes) -> Any:

@@ -1,6 +1,7 @@
 """Turns a rank's share of a global batch into the batch, in a worker or in the training process."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,28 +9,44 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from tk_data._base.waiting import watched
+from tk_data._base.search import Scanned
+from tk_data._common.waiting import Wait
 from tk_data._order.hashing import Indices
 from tk_data._order.plan import Piece, Plan
-from tk_data._reading.collate import Allocate, Collator, allocate_private, is_plain, stock_stacking
+from tk_data._reading.collate import (
+    Allocate,
+    Collator,
+    allocate_private,
+    collate_rows,
+    is_plain,
+    merge_types,
+    stock_stacking,
+)
 from tk_data._reading.global_generators import GlobalSeeder, borrowed_globals
 from tk_data._reading.own_generators import OwnGenerators
-from tk_data._reading.stored import Lookahead, StoredDataset
-from tk_data._reading.wrappers import inherits, is_plain_concatenation, is_plain_subset
+from tk_data._reading.stored import Lookahead, MixedDataset, StoredDataset
+from tk_data._reading.wrappers import inherits, innermost, is_plain_concatenation, is_plain_subset
 
 # A reader's progress is the index that it is reading plus 1, or one of these.
 _BETWEEN_SAMPLES, _COLLATING = 0, -1
 # A batch is read again if that made a new generator, which was therefore not seeded.
 _MOST_READINGS = 4
-_NOTHING = contextlib.nullcontext()
 
 
 class Reader:
     def __init__(
-        self, dataset: Any, collate_fn: Callable[[Any], Any] | None, plan: Plan, workers: int
+        self,
+        dataset: Any,
+        collate_fn: Callable[[Any], Any] | None,
+        plan: Plan,
+        workers: int,
+        scanned: Scanned | None = None,
     ) -> None:
         self.dataset, self._plan, self._workers = dataset, plan, workers
-        self.collate_fn = None if collate_fn is default_collate else collate_fn
+        self.collate_fn = collate_fn
+        self._collate = None if collate_fn is default_collate else collate_fn
+        if collate_fn is None and None not in (types := _column_types(dataset)):
+            self._collate = functools.partial(collate_rows, types=merge_types(types))
         fetches = isinstance(dataset, StoredDataset) and (dataset._horizon or dataset._prefetches)
         self._lookahead = Lookahead(dataset, plan, max(1, workers)) if fetches else None
         self._subsets: list[Subset[Any]] = []
@@ -41,11 +58,10 @@ class Reader:
             dataset, Subset, "__getitems__"
         )
         self._batches_draw = False
-        self._columns = None if self.collate_fn or self._batched else _columns(dataset)
+        self._columns = None if self._collate or self._batched else _columns(dataset)
         self._globals = GlobalSeeder()
-        self.own = OwnGenerators(self.dataset, is_plain_concatenation(dataset), self.collate_fn)
+        self.own = OwnGenerators(self.dataset, is_plain_concatenation(dataset), collate_fn, scanned)
         self._progress: Any = [_BETWEEN_SAMPLES]
-        self._batch_here: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reader, (self.dataset, self.collate_fn, self._plan, self._workers)
@@ -58,23 +74,15 @@ class Reader:
             return
 
         def read(batch: int) -> Any:
-            with borrowed_globals(), self.own.borrowed() if self.own.any else _NOTHING:
-                self._batch_here = batch
-                try:
-                    return self.read(batch, allocate_private, self._progress)
-                finally:
-                    self._batch_here = None
+            with borrowed_globals(), self.own.borrowed():
+                return read_watched(self, batch)
 
-        def describe(batch: int) -> str:
-            return f"the loader to read {self.describe(batch, self._progress[0])}"
-
-        with watched(lambda: self._batch_here, describe):
-            try:
-                # Not `map`, which would take a dataset's StopIteration for the epoch's end.
-                yield (read(batch) for batch in batches)
-            finally:
-                if self._lookahead:
-                    self._lookahead.stop()
+        try:
+            # Not `map`, which would take a dataset's StopIteration for the epoch's end.
+            yield (read(batch) for batch in batches)
+        finally:
+            if self._lookahead:
+                self._lookahead.stop()
 
     def read(self, batch: int, allocate: Allocate, progress: Any) -> Any:
         """Return the share of global batch number `batch`. This may reseed the generators.
@@ -113,17 +121,19 @@ class Reader:
         if self._columns is not None:
             return self._select_rows(self._columns, piece.indices, allocate)
         collator = Collator(len(piece.indices), allocate)
+        self._progress[0], samples = _BETWEEN_SAMPLES, None
         if self._batched:
             samples = self._read_together(piece)
-        elif (samples := self._read_unseeded(piece)) is None:
+        elif isinstance(self.dataset, StoredDataset):
+            samples = self.dataset._read_unseeded(piece.indices)
+        if samples is None:
             fresh = self._read_each(piece, self.dataset.__getitem__)
-            samples = list(fresh if self.collate_fn else map(collator.absorb, fresh))
+            samples = list(fresh if self._collate else map(collator.absorb, fresh))
         self._progress[0] = _COLLATING
         self._globals.seed(key := self._plan.collate_key(piece))
-        if self.own.any:
-            self.own.seed_collate_fn(key)
+        self.own.seed_collate_fn(key)
         try:
-            return (self.collate_fn or collator.collate)(samples)
+            return (self._collate or collator.collate)(samples)
         except Exception as error:
             blame(error, f"collating {self._name_samples(piece.indices)}")
             raise
@@ -141,16 +151,10 @@ class Reader:
                 blame(error, f"reading sample {self._name(index)}")
                 raise
 
-    def _read_unseeded(self, piece: Piece) -> Any:
-        self._progress[0] = _BETWEEN_SAMPLES
-        is_stored = isinstance(self.dataset, StoredDataset)
-        return self.dataset._read_unseeded(piece.indices) if is_stored else None
-
     def _read_together(self, piece: Piece) -> Any:
         """Call `__getitems__` once, or once a sample if it draws, so that each has its seeds."""
         read = self.dataset.__getitems__
         if not self._batches_draw:
-            self._progress[0] = _BETWEEN_SAMPLES
             self._globals.seed(key := int(self._plan.sample_keys(piece)[0]))
             self.own.seed_sample(int(piece.indices[0]), key)
             before = self._fingerprint()
@@ -189,6 +193,19 @@ class Reader:
             torch.index_select(c, 0, rows, out=allocate((len(indices), *c.shape[1:]), c.dtype))
             for c in columns
         ]
+
+
+def read_watched(reader: Any, batch: int) -> Any:
+    """Read a batch in the training process, and log it if that takes long."""
+    progress = [_BETWEEN_SAMPLES]
+    with Wait(lambda: f"the loader to read {reader.describe(batch, progress[0])}").watched():
+        return reader.read(batch, allocate_private, progress)
+
+
+def _column_types(dataset: Any) -> list[Any]:
+    if isinstance(dataset, MixedDataset) and dataset._is_plain:
+        dataset = dataset._joined
+    return [d._column_types if isinstance(d, StoredDataset) else None for d in innermost(dataset)]
 
 
 def _is_list(samples: Any, length: int) -> bool:

@@ -1,6 +1,6 @@
 """What a `Loader` knows of tk's own datasets beyond their length, and reading ahead."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ class StoredDataset(Dataset[Any]):
     _blocks: Blocks | None = None  # With these, `shuffle=True` shuffles by blocks.
     _horizon = 0  # How many samples of the order, over all ranks, it is worth looking ahead.
     _prefetches = False  # Has a use for `_prefetch`.
-    _gives_rows = False  # Its samples are a table's rows, which no code of the user's has touched.
+    _column_types: Mapping[str, str] | None = None  # Only if its samples are untouched rows.
 
     def _prefetch(self, indices: Indices) -> None:
         """Start to fetch samples that this very process is about to read."""
@@ -97,7 +97,7 @@ class Lookahead:
         # A large block takes long to fetch, but is in use for as long, so a few looks find it.
         if self._far_batches > _NEAR_BATCHES and batch + self._far_batches >= self._far:
             self._announce(batch + self._far_batches, soon=False)
-            self._far = batch + self._far_batches + self._far_batches // 32
+            self._far = batch + self._far_batches + (self._far_batches // 32 | 1)
 
     def stop(self) -> None:
         self._dataset._stop_reading_ahead()

@@ -1,6 +1,7 @@
 """Seeing through torch's `Subset` and `ConcatDataset`."""
 
 import bisect
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
@@ -19,6 +20,17 @@ def is_plain_subset(dataset: Any) -> bool:
 
 def is_plain_concatenation(dataset: Any) -> bool:
     return inherits(dataset, ConcatDataset, "__getitem__") and not hasattr(dataset, "__getitems__")
+
+
+def innermost(dataset: Any) -> Iterator[Any]:
+    """Yield the datasets that the samples come from."""
+    if is_plain_subset(dataset):
+        yield from innermost(dataset.dataset)
+    elif is_plain_concatenation(dataset):
+        for member in dataset.datasets:
+            yield from innermost(member)
+    else:
+        yield dataset
 
 
 def member_at(dataset: Any, index: int) -> Any:

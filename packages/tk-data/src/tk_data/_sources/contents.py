@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tk_data._base.messages import NEW_RUN
 from tk_data._base.search import Search
 from tk_data._reading.stored import FileDataset
 
@@ -16,31 +17,30 @@ class Contents:
         self.dataset = dataset
         search = Search(dataset, "dataset", lambda kind: issubclass(kind, FileDataset))
         self._members: list[FileDataset] = [found.value for found in search.found]
+        self._entries = {
+            "files": "".join(member._checksums for member in self._members),
+            "file_arguments": "; ".join(m._arguments for m in self._members if m._arguments),
+        }
 
     def save(self) -> dict[str, Any]:
         for member in self._members:
             member._check_unchanged()
-        checksums = "".join(member._checksums for member in self._members)
-        arguments = "; ".join(member._arguments for member in self._members if member._arguments)
-        entries = {"files": checksums, "file_arguments": arguments}
-        return {name: value for name, value in entries.items() if value}
+        return {name: value for name, value in self._entries.items() if value}
 
     def check(self, state: Mapping[str, Any]) -> None:
-        saved, now = state.get("files"), self.save().get("files")
+        saved, now = state.get("files"), self._entries["files"]
         if saved and now and saved != now:
             urls = [url for member in self._members for url in member._urls]
             raise ValueError(
                 "The data has changed since the loader's state was saved: "
                 f"{_difference(_split(saved), _split(now), urls)}. Use the same files and columns; "
-                "the files may lie elsewhere. To start a new run on other data, use "
-                "Checkpointer.fork and skip the loader."
+                f"the files may lie elsewhere. {NEW_RUN}"
             )
-        saved, now = state.get("file_arguments"), self.save().get("file_arguments")
+        saved, now = state.get("file_arguments"), self._entries["file_arguments"]
         if saved and now and saved != now:
             raise ValueError(
                 f"The loader's state was saved with Tokens of {saved}, and these have {now}, so "
-                "its position means other samples. To start a new run on those, use "
-                "Checkpointer.fork and skip the loader."
+                f"its position means other samples. {NEW_RUN}"
             )
 
 

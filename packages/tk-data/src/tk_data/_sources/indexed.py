@@ -8,18 +8,22 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tk_data._base.arguments import dataset_length, integer
-from tk_data._base.messages import Messages
-from tk_data._base.search import LONGEST
+from tk_data._base.messages import NEW_RUN, Messages
+from tk_data._base.search import Scanned
 from tk_data._order.plan import Plan
 from tk_data._reading.reader import Reader
 from tk_data._reading.stored import StoredDataset
 from tk_data._sources.contents import Contents
 from tk_data._sources.planner import Planner
-from tk_data._sources.source import NO_BATCH, Items, Position
+from tk_data._sources.source import NO_BATCH, Items, Position, report_changes
+from tk_data._sources.split import Split
 from tk_data._workers.pool import Workers
 
 _NO_MATCH = -1  # Equals no plan's checksum.
-_SAME_BITS = "For the same results as the run that saved it, use its arguments."
+_READ_WRONGLY = (
+    " If the files are as they were: release 0.2.0 read some layouts wrongly, as its successor's "
+    "changelog lists, so its position means other samples now. Finish the run with 0.2.0, or fork."
+)
 
 
 class _Detail(NamedTuple):
@@ -45,14 +49,22 @@ class IndexedSource:
         self._planner, self._workers, self._messages = planner, workers, messages
         self._restored: tuple[Position, int] | None = None  # With the dataset's length then.
         self._found: Contents | None = None
+        self._scanned: Scanned = {}
+        self._first_version = 3  # Of the run's states. Those below 3 keep their shuffle of shards.
+        planner.check_length(length := dataset_length(dataset))
+        if planner.batches is None:
+            _check_drop_last(planner.outline(0, 0, length))
+        self._split = Split(dataset)
 
     @contextlib.contextmanager
     def read(self, start: Position, last_step: int | None) -> Iterator[Items]:
+        self._split.check(self.dataset)
         self._check_growth(start)
         self._planner.use(self.dataset)
         place = (start.detail or _Detail()).samples
         dataset = self._planner.begin(self.dataset, start.epoch, place)
         plan, start = self._plan(start, self._planner.plan)
+        _check_drop_last(plan)
         stop = max(start.batch, plan.count)
         if last_step is not None:
             stop = min(stop, start.batch + max(0, last_step - start.step))
@@ -93,6 +105,12 @@ class IndexedSource:
         self._planner.forget()
         return position._replace(batch=batch, detail=_Detail(samples=plan.samples_before(batch)))
 
+    def restart(self, position: Position) -> Position:
+        planner = self._planner
+        if planner.shuffle or planner.weights_checksum or planner.batches:
+            return position.next_epoch()
+        return position._replace(batch=0, step=position.first_step, detail=None)
+
     def count(self, position: Position) -> int:
         return self._plan(position, self._planner.outline)[0].count_shares()
 
@@ -101,31 +119,38 @@ class IndexedSource:
         return max(0, plan.count - position.batch)
 
     def save(self, position: Position) -> dict[str, Any]:
-        sizes = {
-            "dataset_length": len(self.dataset),
-            "global_batch_size": self._planner.layout.batch_size,
-        }
         self._planner.use(self.dataset)
-        stored = self._planner.lanes.save(position) | self._contents().save()
-        stored |= self._planner.mixture.save(self._planner.mix)
-        return sizes | self._settings() | (position.detail or _Detail())._asdict() | stored
+        return {
+            "first_version": self._first_version,
+            "dataset_length": len(self.dataset),
+            "split": self._split.save(self.dataset),
+            **self._settings(),
+            **(position.detail or _Detail())._asdict(),
+            **self._planner.lanes.save(position),
+            **self._contents().save(),
+            **self._planner.mixture.save(self._planner.mix),
+        }
 
     def load(self, position: Position, state: Mapping[str, Any]) -> Position:
         if "taken" in state:
             raise ValueError(
-                "The state was saved with a Stream, but this Loader has a map-style dataset. To "
-                "start a new run on other data, use Checkpointer.fork and skip the loader."
+                f"The state was saved with a Stream, but this Loader has another dataset. {NEW_RUN}"
             )
         self._planner.use(self.dataset)
-        self._contents().check(state)
-        phase = self._planner.mixture.parse(self._planner.mix, state)
-        if state["dataset_length"] != len(self.dataset):
-            raise ValueError(
-                f"The state was saved with a dataset length of {state['dataset_length']}, but "
-                f"this Loader has {len(self.dataset)}. Use the same data; if it grows during "
-                "training, put it in the checkpoint too. To start a new run on other data, use "
-                "Checkpointer.fork and skip the loader."
-            )
+        try:
+            self._contents().check(state)
+            phase = self._planner.mixture.parse(self._planner.mix, state)
+            if state["dataset_length"] != len(self.dataset):
+                raise ValueError(
+                    f"The state was saved with a dataset length of {state['dataset_length']}, but "
+                    f"this Loader has {len(self.dataset)}. Use the same data; if it grows during "
+                    f"training, put it in the checkpoint too. {NEW_RUN}"
+                )
+        except ValueError as error:
+            if state["version"] < 3 and "files" in state:
+                raise ValueError(f"{error}{_READ_WRONGLY}") from None
+            raise
+        first_version = integer("first_version", state.get("first_version", state["version"]))
         # Version 1 has no settings and no detail.
         saved = {**self._settings(), **_Detail()._asdict(), **state}
         saved_size = integer("global_batch_size", saved["global_batch_size"], 1)
@@ -136,13 +161,15 @@ class IndexedSource:
         try:
             if position.batch or detail.offset:
                 position = self._fit(position, saved_size, bool(saved["batches"]))
-            self._planner.lanes.load(position, state, self._messages)
-            self._planner.mixture.load(phase)
+            self._planner.lanes.load(position, state, first_version < 3, self._messages)
+            self._planner.mixture.load(phase, first_version < 3)
         finally:
             # What `batches` depends on may be restored after the loader.
             self._planner.forget()
-        self._report_changes(saved, position)
-        self._restored = position, len(self.dataset)
+        place = f"after sample {(position.detail or _Detail()).samples} of epoch {position.epoch}"
+        report_changes(self._messages, saved, self._settings(), place)
+        self._split.load(self.dataset, state.get("split", {}))
+        self._restored, self._first_version = (position, len(self.dataset)), first_version
         return position
 
     def _contents(self) -> Contents:
@@ -153,6 +180,7 @@ class IndexedSource:
     def _settings(self) -> dict[str, Any]:
         planner, layout = self._planner, self._planner.layout
         return {
+            "global_batch_size": layout.batch_size,
             "shuffle": planner.shuffle,
             "weights": planner.weights_checksum,
             "batches": planner.batches is not None,
@@ -183,29 +211,6 @@ class IndexedSource:
         batch, offset = plan.locate(detail.samples)
         detail = detail._replace(offset=offset, batches_checksum=0)
         return position._replace(batch=batch, detail=detail)
-
-    def _report_changes(self, saved: Mapping[str, Any], position: Position) -> None:
-        old, new = saved["global_batch_size"], self._planner.layout.batch_size
-        if old != new:
-            self._messages.log(
-                f"The loader's state was saved with global_batch_size={old}, and is loaded with "
-                f"{new}. It goes on after sample {(position.detail or _Detail()).samples} of epoch "
-                f"{position.epoch}. `step` goes on from {position.step}, and still counts batches, "
-                "so check lengths and intervals that are given in steps."
-            )
-        settings = self._settings()
-        if changed := [name for name in settings if saved[name] != settings[name]]:
-            before, after = (_describe(values, changed) for values in (saved, settings))
-            if before == after:
-                after = "other weights"
-            reordered = not {"shuffle", "weights", "batches"}.isdisjoint(changed)
-            effect = "Its batches will differ."
-            if reordered and position.batch:
-                effect = f"The rest of epoch {position.epoch} will repeat and miss samples."
-            self._messages.log(
-                f"The loader's state was saved with {before}, and is loaded with {after}. "
-                f"{effect} {_SAME_BITS}"
-            )
 
     def _length(self, detail: _Detail) -> int:
         length = dataset_length(self.dataset)
@@ -238,8 +243,7 @@ class IndexedSource:
         if restored is None or restored[0] != start or not (start.detail or _Detail()).iterating:
             return
         if (length := len(self.dataset)) != restored[1]:
-            self._messages.warn(
-                "growth",
+            self._messages.log(
                 f"The dataset's length went from {restored[1]} to {length} after the loader was "
                 f"restored in the middle of epoch {start.epoch}. Code before an epoch's inner loop "
                 "runs again after a resume, so change the dataset after the inner loop instead.",
@@ -250,16 +254,8 @@ class IndexedSource:
     ) -> AbstractContextManager[Iterator[Any]]:
         if not numbers:
             return contextlib.nullcontext(iter(()))
-        reader = Reader(
-            dataset, self._collate_fn, plan, self._workers.count if self._workers else 0
-        )
-        for path in reader.own.too_long:
-            self._messages.warn(
-                "generators",
-                f"Each item of `{path}` has a random generator of its own. More than {LONGEST} "
-                "cannot be seeded for every sample, so their draws will repeat and will differ "
-                "after a resume. Let the items share one generator, or use the global ones.",
-            )
+        workers = self._workers.count if self._workers else 0
+        reader = Reader(dataset, self._collate_fn, plan, workers, self._scanned)
         batches = filter(plan.has_share, numbers)
         return self._workers.read(reader, batches) if self._workers else reader.read_here(batches)
 
@@ -276,10 +272,10 @@ def _detail(plan: Plan, batch: int, iterating: bool) -> _Detail | None:
     return _Detail(plan.length, int(iterating), samples, plan.offset, plan.checksum)
 
 
-def _describe(settings: Mapping[str, Any], names: list[str]) -> str:
-    def describe(name: str, value: Any) -> str:
-        if name in ("weights", "batches"):
-            return f"{name}=..." if value else f"{name}=None"
-        return f"{name}={value or None}" if name == "micro_batch_size" else f"{name}={value}"
-
-    return ", ".join(describe(name, settings[name]) for name in names)
+def _check_drop_last(plan: Plan) -> None:
+    samples = plan.length if plan.edges is None else plan.edges[-1]
+    if samples and not replace(plan, offset=0).count:
+        raise ValueError(
+            f"drop_last leaves no batch of global_batch_size={plan.layout.batch_size} from "
+            f"{samples} samples; use a smaller batch, or drop_last=False."
+        )

@@ -15,6 +15,7 @@ class Lanes:
         self.blocks: Blocks | None = None  # The dataset's, with a loaded state's lanes and window.
         self._of_dataset: Blocks | None = None
         self._batch_size = batch_size
+        self._released = False  # The run began with release 0.2.0, and keeps its shuffle.
         self._resumed: dict[tuple[int, int], int] = {}
 
     def use(self, dataset: Any) -> bool:
@@ -22,7 +23,8 @@ class Lanes:
         blocks = dataset._blocks if isinstance(dataset, StoredDataset) else None
         if blocks is self._of_dataset:
             return False
-        before, self.blocks, self._of_dataset = self.blocks, blocks, blocks
+        before, self._of_dataset = self.blocks, blocks
+        self.blocks = blocks.as_released() if blocks and self._released else blocks
         if before and blocks and before.counts.tobytes() == blocks.counts.tobytes():
             self.blocks = before  # The same data, opened again.
         return True
@@ -34,15 +36,15 @@ class Lanes:
     def save(self, position: Position) -> dict[str, int]:
         if not self.blocks:
             return {}
-        period = self.period(position.seed, position.epoch)
-        return {"lanes": self.blocks.lanes, "window": self.blocks.window, "lane_period": period}
+        return self.blocks.save() | {"lane_period": self.period(position.seed, position.epoch)}
 
-    def load(self, position: Position, state: Mapping[str, Any], messages: Messages) -> None:
+    def load(
+        self, position: Position, state: Mapping[str, Any], released: bool, messages: Messages
+    ) -> None:
         begun = bool(position.batch or (position.detail and position.detail.samples))
         if self.blocks and "lanes" in state:
-            names = "lanes", "window", "lane_period"
-            lanes, window, period = (integer(name, state[name], 1) for name in names)
-            self.blocks = self.blocks._replace(lanes=lanes, window=window)
+            period = integer("lane_period", state["lane_period"], 1)
+            self.blocks = self.blocks.as_saved(state)
             self._resumed = {(position.seed, position.epoch): period} if begun else {}
         elif "lanes" in state or (self.blocks and state.get("shuffle", True)):
             effect = f" The rest of epoch {position.epoch} will repeat and miss samples."
@@ -51,3 +53,4 @@ class Lanes:
                 f"was saved with the other kind of order.{effect * begun} For the same results, "
                 "give the Loader the same kind of dataset and the same arguments."
             )
+        self._released = released

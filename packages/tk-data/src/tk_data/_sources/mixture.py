@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tk_data._base.arguments import integer
-from tk_data._base.messages import Messages
+from tk_data._base.messages import NEW_RUN, Messages
 from tk_data._base.search import Search
 from tk_data._order.layout import Layout
 from tk_data._order.mixing import Ingredient, Mixed, Turns
 from tk_data._reading.stored import MixedDataset
-
-_NEW_RUN = "To start a new run on other data, use Checkpointer.fork and skip the loader."
 
 
 class _Phase(NamedTuple):
@@ -36,7 +34,7 @@ class Mixture:
     def __init__(self, layout: Layout, messages: Messages) -> None:
         self._unit, self._messages = layout.batch_size if layout.drop_last else 1, messages
         self._phase: _Phase | None = None
-        self._restored = False
+        self._restored = self._released = False  # A run of release 0.2.0 keeps its shuffle.
 
     def follow(self, mix: MixedDataset, epoch: int, place: int) -> bool:
         """Go on with `mix` from a place of an epoch, and tell whether that changes the order.
@@ -79,11 +77,7 @@ class Mixture:
         phase = self._phase or self._first_phase(mix)
         sources = {
             source.name: {"length": source.length, "weight": source.weight, "drawn": drawn}
-            | (
-                {"lanes": source.blocks.lanes, "window": source.blocks.window}
-                if source.blocks
-                else {}
-            )
+            | (source.blocks.save() if source.blocks else {})
             for source, drawn in zip(phase.sources, phase.drawn, strict=True)
         }
         return {"mix": {"sources": sources} | {n: getattr(phase, n) for n in _Phase._fields[2:]}}
@@ -94,24 +88,28 @@ class Mixture:
         if (saved is None) != (mix is None):
             kinds = ("a Mix", "another dataset")[:: 1 if saved else -1]
             raise ValueError(
-                f"The state was saved with {kinds[0]}, but this Loader has {kinds[1]}. {_NEW_RUN}"
+                f"The state was saved with {kinds[0]}, but this Loader has {kinds[1]}. {NEW_RUN}"
             )
         if saved is None or mix is None:
             return None
         if sorted(saved["sources"]) != (names := [source.name for source in mix._ingredients]):
             raise ValueError(
                 f"The state was saved with a Mix of {sorted(saved['sources'])}, but this one has "
-                f"{names}. To stop drawing from a source, give it the weight 0. {_NEW_RUN}"
+                f"{names}. To stop drawing from a source, give it the weight 0. {NEW_RUN}"
             )
         sources = tuple(_as_saved(s, saved["sources"][s.name]) for s in mix._ingredients)
         drawn = tuple(integer("drawn", saved["sources"][name]["drawn"], 0) for name in names)
         return _Phase(sources, drawn, *(integer(n, saved[n], 0) for n in _Phase._fields[2:]))
 
-    def load(self, phase: _Phase | None) -> None:
-        self._phase, self._restored = phase, True
+    def load(self, phase: _Phase | None, released: bool) -> None:
+        self._phase, self._restored, self._released = phase, True, released
 
     def _first_phase(self, mix: MixedDataset) -> _Phase:
-        return _Phase(mix._ingredients, (0,) * len(mix._ingredients), len(mix), self._unit)
+        sources = tuple(
+            s._replace(blocks=s.blocks.as_released()) if s.blocks and self._released else s
+            for s in mix._ingredients
+        )
+        return _Phase(sources, (0,) * len(sources), len(mix), self._unit)
 
 
 def check_hidden_mixes(dataset: Any, messages: Messages) -> None:
@@ -120,8 +118,7 @@ def check_hidden_mixes(dataset: Any, messages: Messages) -> None:
         counts = Turns([source.weight for source in mix._ingredients]).counts(len(mix))
         for source, count in zip(mix._ingredients, counts, strict=True):
             if source.weight and count < source.length:
-                messages.warn(
-                    "hidden mix",
+                messages.log(
                     f"The Mix `{path}` is read by index, so every epoch has only the first {count} "
                     f"of the {source.length} samples of {source.name!r}. Give the Mix itself to "
                     "the Loader, without weights or batches, and wrap its sources instead.",
@@ -132,17 +129,14 @@ def _as_saved(source: Ingredient, saved: Mapping[str, Any]) -> Ingredient:
     if saved["length"] != source.length:
         raise ValueError(
             f"The state was saved with {saved['length']} samples in source {source.name!r}, which "
-            f"now has {source.length}. Use the same data. {_NEW_RUN}"
+            f"now has {source.length}. Use the same data. {NEW_RUN}"
         )
     if ("lanes" in saved) != bool(blocks := source.blocks):
         raise ValueError(
             f"Source {source.name!r} {'was' if 'lanes' in saved else 'was not'} a Files when the "
-            f"state was saved, which decides its order. Use the same kind of dataset. {_NEW_RUN}"
+            f"state was saved, which decides its order. Use the same kind of dataset. {NEW_RUN}"
         )
-    if blocks:
-        lanes, window = (integer(name, saved[name], 1) for name in ("lanes", "window"))
-        blocks = blocks._replace(lanes=lanes, window=window)
-    return source._replace(weight=float(saved["weight"]), blocks=blocks)
+    return source._replace(weight=float(saved["weight"]), blocks=blocks and blocks.as_saved(saved))
 
 
 def _identity(source: Ingredient) -> tuple[str, int, bytes]:

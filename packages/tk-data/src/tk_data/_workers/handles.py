@@ -56,8 +56,7 @@ def prepare_fork(dataset: Any, collate_fn: Any, messages: Messages) -> list[Open
                     held.add(found.value.fileno())
             elif _is_open(found.value) and not _checks_pid(found, search):
                 kind = type(found.value)
-                messages.warn(
-                    "handle",
+                messages.log(
                     f"`{found.path}` is an open {kind.__name__}. "
                     "Forked loader workers would all use that one handle, and can get wrong data, "
                     "crash or hang. Keep it closed in the training process and open it on first "

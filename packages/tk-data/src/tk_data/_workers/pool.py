@@ -1,7 +1,7 @@
 """The training process's side of the workers."""
 
 import contextlib
-import itertools
+import functools
 import multiprocessing
 import os
 from collections import deque
@@ -15,13 +15,13 @@ from typing import Any, Protocol
 import torch
 
 from tk_data._base.ahead import stop_if_abandoned
-from tk_data._base.interrupts import handlers_deferred
 from tk_data._base.messages import Messages
-from tk_data._base.waiting import POLL_SECONDS, Wait
+from tk_data._common.signals import handlers_deferred
+from tk_data._common.waiting import POLL, Wait
 from tk_data._workers import process as processes
 from tk_data._workers.handles import OpenFile, prepare_fork
 from tk_data._workers.packing import unpack
-from tk_data._workers.shipment import Shipment
+from tk_data._workers.payload import Payload
 from tk_data._workers.slots import Slot
 from tk_data._workers.worker import work
 
@@ -69,12 +69,12 @@ class _Worker:
             return reader.describe(batch, self.slots[self.filling[0]].progress())
 
         wait = Wait(lambda: f"loader {self} to deliver {samples()}")
-        while not self.connection.poll(POLL_SECONDS):
+        while not self.connection.poll(POLL):
             # A process that the dataset started may keep a dead worker's connection open.
             if not self.process.is_alive():
                 break
             stop_if_abandoned()
-            if wait.tick() and wait.reports == 1:
+            if wait.tick():
                 processes.print_stack(self.process)
             if timeout is not None and wait.seconds >= timeout:
                 processes.print_stack(self.process)
@@ -99,117 +99,97 @@ class Workers:
     def __init__(
         self, count: int, device: torch.device | None, timeout: float | None, messages: Messages
     ) -> None:
-        self.count, self._timeout, self._messages = count, timeout, messages
-        self._pin_for = device if device and device.type == "cuda" else None
-        self._idle: list[list[Slot]] = []
-        self._pid = os.getpid()
+        self.count, self.timeout, self.messages = count, timeout, messages
+        self.pin_for = device if device and device.type == "cuda" else None
+        self.idle: dict[int, list[list[Slot]]] = {}  # By process: a fork must not use its parent's.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Workers, (self.count, self._pin_for, self._timeout, self._messages)
+        return Workers, (self.count, self.pin_for, self.timeout, self.messages)
 
     @contextlib.contextmanager
     def read(self, reader: Reads, batches: Iterator[int]) -> Iterator[Iterator[Any]]:
         """Start the workers, and give an iterator over what `reader` reads for `batches`."""
-        self._check_fork()
-        workers: list[_Worker] = []
-        due: deque[tuple[_Worker, int]] = deque()
+        group = WorkerGroup(self, [reader] * self.count)
+        due: deque[tuple[int, int]] = deque()
 
-        def request(worker: _Worker, batch: int | None) -> None:
-            if batch is not None:
-                worker.request(batch)
-                due.append((worker, batch))
-            elif not worker.filling:
-                worker.dismiss()
+        def request(number: int) -> None:
+            if (batch := next(batches, None)) is not None:
+                group.request(number, batch)
+                due.append((number, batch))
 
         def collect() -> Any:
-            worker, batch = due.popleft()
-            share = self._unpack(worker, worker.answer(reader, batch, self._timeout))
-            request(worker, next(batches, None))
+            number, batch = due.popleft()
+            share = group.collect(number, batch)
+            request(number)
+            group.dismiss_if_idle(number)
             return share
 
         def shares() -> Iterator[Any]:
             while due:
                 yield collect()
 
-        # This also runs at exit, where multiprocessing would wait for a SIGTERM to end them.
-        stop_once_more = Finalize(None, _stop, (workers, self._idle, self._pid), exitpriority=10)
         try:
-            try:
-                if first := list(itertools.islice(batches, self.count)):
-                    shipment, files = Shipment(reader), self._files_to_reopen(reader)
-                    for batch in first:
-                        self._start(shipment, files, workers)
-                        request(workers[-1], batch)
-                    del shipment
-                for worker in workers * (AHEAD - 1):
-                    request(worker, next(batches, None))
-                yield shares()
-            finally:
-                _stop(workers, self._idle, self._pid)
+            for turn in range(AHEAD * self.count):
+                request(turn % self.count)
+            yield shares()
         finally:
-            stop_once_more()  # Ctrl-C may have come at the start of the first call.
+            group.stop()
 
-    def _check_fork(self) -> None:
-        if self._pid != os.getpid():  # These slots are still the parent's.
-            self._idle, self._pid = [], os.getpid()
 
-    def _files_to_reopen(self, reader: Reads) -> list[OpenFile]:
-        if not processes.forks():
-            return []
-        return prepare_fork(reader.dataset, reader.collate_fn, self._messages)
+class WorkerGroup:
+    """A worker for each reader. They start in order, each when it is first asked for a batch."""
 
-    def _start(self, shipment: Shipment, files: list[OpenFile], workers: list[_Worker]) -> None:
-        slots = self._idle.pop() if self._idle else [Slot() for _ in range(AHEAD + _LENDABLE)]
-        ours, theirs = multiprocessing.Pipe()
-        process = processes.make_process(work, (theirs, shipment, files, slots, os.getpid()))
-        # Listed before it starts, so that Ctrl-C cannot leave a process that nobody stops.
-        workers.append(_Worker(len(workers), process, ours, slots))
-        with theirs:
-            processes.start_process(process)
+    def __init__(self, pool: Workers, readers: Sequence[Reads]) -> None:
+        self._pool, self._readers = pool, readers
+        self._payloads = {reader: Payload(reader) for reader in set(readers)}
+        self._workers: list[_Worker] = []
+        self._idle = pool.idle.setdefault(os.getpid(), [])
+        self.stop = functools.partial(_stop, self._workers, self._idle, os.getpid())
+        # In case Ctrl-C comes as `stop` begins, and for the exit, where multiprocessing would wait
+        # for a SIGTERM to end them.
+        Finalize(self, self.stop, exitpriority=10)
 
-    def _unpack(self, worker: _Worker, answer: Any) -> Any:
+    def request(self, number: int, batch: int) -> None:
+        if number == len(self._workers):
+            self._start(self._payloads[self._readers[number]])
+        self._workers[number].request(batch)
+
+    def collect(self, number: int, batch: int) -> Any:
+        worker = self._workers[number]
+        answer = worker.answer(self._readers[number], batch, self._pool.timeout)
         if isinstance(answer, Exception):
             try:
                 raise answer
             finally:
                 del answer  # A cycle through this frame would keep the caller's batches alive.
         slot = worker.slots[worker.filling.popleft()]
-        contents = slot.contents(max(stop for _, stop in answer), self._pin_for)
+        contents = slot.contents(max(stop for _, stop in answer), self._pool.pin_for)
         # A caller who keeps many batches gets copies, so that the worker never runs out of slots.
         if sum(other.lent for other in worker.slots) >= _LENDABLE:
             return unpack(contents, answer, copy=True)
         slot.lend(contents)
         return unpack(contents, answer)
 
+    def dismiss_if_idle(self, number: int) -> None:
+        if not self._workers[number].filling:
+            self._workers[number].dismiss()
 
-class Team:
-    """Workers that each have a reader of their own, and all work on every batch."""
+    @functools.cached_property
+    def _files(self) -> list[OpenFile]:
+        reader, messages = self._readers[0], self._pool.messages
+        return (
+            prepare_fork(reader.dataset, reader.collate_fn, messages) if processes.forks() else []
+        )
 
-    def __init__(self, pool: Workers) -> None:
-        pool._check_fork()
-        self._pool = pool
-        self._workers: list[_Worker] = []
-        self._readers: Sequence[Reads] = ()
-        self._arguments = self._workers, pool._idle, pool._pid
-        Finalize(self, _stop, self._arguments, exitpriority=10)
-
-    def request(self, readers: Sequence[Reads], batch: int) -> None:
-        """Ask for a batch. The first request starts a worker for each reader."""
-        if not self._readers:
-            self._readers, files = readers, self._pool._files_to_reopen(readers[0])
-            for reader in readers:
-                self._pool._start(Shipment(reader), files, self._workers)
-        for worker in self._workers:
-            worker.request(batch)
-
-    def collect(self, batch: int) -> list[Any]:
-        return [
-            self._pool._unpack(worker, worker.answer(reader, batch, self._pool._timeout))
-            for worker, reader in zip(self._workers, self._readers, strict=True)
-        ]
-
-    def stop(self) -> None:
-        _stop(*self._arguments)
+    def _start(self, payload: Payload) -> None:
+        files = self._files
+        slots = self._idle.pop() if self._idle else [Slot() for _ in range(AHEAD + _LENDABLE)]
+        ours, theirs = multiprocessing.Pipe()
+        process = processes.make_process(work, (theirs, payload, files, slots, os.getpid()))
+        # Listed before it starts, so that Ctrl-C cannot leave a process that nobody stops.
+        self._workers.append(_Worker(len(self._workers), process, ours, slots))
+        with theirs:
+            processes.start_process(process)
 
 
 def _stop(workers: list[_Worker], idle: list[list[Slot]], owner: int) -> None:

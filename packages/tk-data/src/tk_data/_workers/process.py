@@ -19,8 +19,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from tk_data._base.interrupts import JOB_SIGNALS, handlers_deferred
-from tk_data._base.messages import logger
+from tk_data._common import logger
+from tk_data._common.signals import JOB_SIGNALS, handlers_deferred
 
 _PR_SET_PDEATHSIG = 1
 # A process gets this long to end by itself, since a kill could leave a dataset's lock held.
@@ -30,9 +30,12 @@ _KILL_SECONDS = 10.0
 
 def forks() -> bool:
     """Tell whether processes are forked, or else spawned."""
-    default = "fork" if sys.platform == "linux" else "spawn"
-    # A fork server is never used: a signal to the group would end it, and with it its children.
-    return (multiprocessing.get_start_method(allow_none=True) or default) == "fork"
+    method = multiprocessing.get_start_method(allow_none=True)
+    # Any lock of multiprocessing, such as a tqdm bar's, sets Python's default method as if the
+    # script had chosen it. From 3.14 that is a fork server, which a signal to the group would end.
+    if method in (None, multiprocessing.get_all_start_methods()[0]):
+        return sys.platform == "linux"
+    return method == "fork"
 
 
 def make_process(target: Callable[..., None], args: tuple[Any, ...]) -> BaseProcess:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tk_data._base.messages import logger
+from tk_data._common.pinning import pin, unpin
 
 Bytes = NDArray[np.uint8]
 Span = tuple[int, int]
@@ -58,9 +58,9 @@ class Slot:
             if self._unpin:
                 self._unpin()
             self._mapping = mmap.mmap(self.descriptor, 0)
-            if pin_for is not None and _pin(self._mapping, pin_for):
+            if pin_for is not None and pin(self._mapping, pin_for, "a loader worker's memory"):
                 # Unlike weakref.finalize, this does nothing in a forked child.
-                self._unpin = Finalize(self, _unpin, (self._mapping, pin_for))
+                self._unpin = Finalize(self, unpin, (self._mapping, pin_for))
         return np.frombuffer(self._mapping, np.uint8)
 
 
@@ -124,28 +124,3 @@ def _nameless_file() -> int:
 
 def _inherit(duplicate: Any) -> Slot:
     return Slot(duplicate.detach())
-
-
-def _pin(mapping: mmap.mmap, device: torch.device) -> bool:
-    """Pin the mapping, so that the GPU reads batches where the worker wrote them."""
-    with torch.cuda.device(device):
-        error = int(torch.cuda.cudart().cudaHostRegister(_address(mapping), len(mapping), 0))
-        if error:
-            logger.warning(
-                "CUDA error %d on pinning a loader worker's memory. Its batches are still right, "
-                "but take one more copy on the way to the GPU.",
-                error,
-            )
-            # CUDA reports the error again at the next kernel, which must not be the model's.
-            with contextlib.suppress(RuntimeError):
-                torch.ones(1, device=device)
-    return not error
-
-
-def _unpin(mapping: mmap.mmap, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.cudart().cudaHostUnregister(_address(mapping))
-
-
-def _address(mapping: mmap.mmap) -> int:
-    return np.frombuffer(mapping, np.uint8).ctypes.data

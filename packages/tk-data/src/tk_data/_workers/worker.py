@@ -1,7 +1,6 @@
 """What runs inside a worker process."""
 
 import contextlib
-import ctypes
 import pickle
 import traceback
 from collections import deque
@@ -12,16 +11,14 @@ import torch
 
 from tk_data._workers.handles import OpenFile, reopen
 from tk_data._workers.packing import pack
+from tk_data._workers.payload import Payload
 from tk_data._workers.process import set_up_child
-from tk_data._workers.shipment import Shipment
 from tk_data._workers.slots import Slot, Writer
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def work(
     connection: Connection,
-    shipment: Shipment,
+    payload: Payload,
     files: list[OpenFile],
     slots: list[Slot],
     parent: int,
@@ -30,7 +27,6 @@ def work(
     set_up_child(parent)
     reopen(files)
     torch.set_num_threads(1)
-    _keep_freed_memory()
 
     writers = [Writer(slot) for slot in slots]
     reader = None
@@ -46,19 +42,12 @@ def work(
             answer: Any
             try:
                 progress = writer.reserve_progress()
-                reader = reader or shipment.value
+                reader = reader or payload.value
                 answer = pack(reader.read(batch, writer.allocate, progress), writer)
             except Exception as error:
                 answer = _portable(error)
             writer.reset()
             connection.send(answer)
-
-
-def _keep_freed_memory() -> None:
-    """Stop glibc from returning each batch's samples to the kernel and faulting them in again."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def _portable(error: Exception) -> Exception:

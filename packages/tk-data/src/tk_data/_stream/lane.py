@@ -1,16 +1,19 @@
 """One lane of a stream: an iterator over epoch after epoch, which can go on from a mark."""
 
 import contextlib
+import hashlib
+import io
 import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from tk_data._base.checksums import Sums, add
 from tk_data._order.hashing import mix, text_key
 from tk_data._reading.reader import blame
-from tk_data._reading.stream.checksums import Sums, add
-from tk_data._reading.stream.maker import Maker, UnseededError, is_stateful
+from tk_data._stream.maker import Maker, UnseededError, is_stateful
 
 _CHUNK = 256
 # A state is trusted only if this many samples after it come again. Fewer could match by chance.
@@ -19,8 +22,8 @@ _TRIAL = 16
 _STATE_BYTES_A_SAMPLE = 4096
 # A lane may get only empty shards in an epoch, but not in this many in a row.
 _MOST_EMPTY_EPOCHS = 20
-# Lanes whose first samples, this many, are the same are taken for copies of each other.
-_OPENING = 16
+# Lanes, or a lane's epochs, that begin with this many equal samples are copies of each other.
+OPENING = 16
 
 
 class Snapshot(NamedTuple):
@@ -50,15 +53,11 @@ class Lane:
         self._taken = self._epoch = self._samples = 0
         self._sums: Sums = (0, 0)
         self._snapshots: tuple[Snapshot, ...] = ()
-        self._opening: list[Sums] = []
-        self.findings: set[str] = set()
-
-    @property
-    def opening(self) -> Sums | None:
-        """The checksum of the lane's very first samples, unless they all look alike."""
-        if len(self._opening) < _OPENING or len(set(self._opening)) == 1:
-            return None
-        return add((0, 0), self._opening)
+        self._first_samples: list[bytes] = []  # Digests, while an epoch's opening is being read.
+        self.openings: dict[
+            int, bytes
+        ] = {}  # Of the first two epochs that were read from the start.
+        self.notices: set[str] = set()
 
     def take(self, first: int, last: int) -> list[Any]:
         """Return the samples `first:last`, counted over all epochs, and move `mark` after them."""
@@ -73,8 +72,6 @@ class Lane:
             except UnseededError:
                 self._iterator = None
                 continue
-            if first == len(self._opening) < _OPENING:
-                self._opening += [add((0, 0), sample) for sample in samples[: _OPENING - first]]
             if len(self._snapshots) > 1 and self._snapshots[-1].samples + _TRIAL <= self._samples:
                 self._snapshots = self._snapshots[-1:]
             place = self._epoch, self._samples, self._sums
@@ -95,9 +92,9 @@ class Lane:
                         "that it puts in the samples. To start a new run on other data, use "
                         "Checkpointer.fork and skip the loader."
                     )
-                self.findings.add("floats")
+                self.notices.add("floats")
             elif snapshot:
-                self.findings.add("inexact")
+                self.notices.add("inexact")
         self._taken, self._sums, self._snapshots = mark.taken, mark.sums, mark.snapshots
 
     def _reaches(self, mark: Mark, snapshot: Snapshot | None) -> bool:
@@ -111,7 +108,7 @@ class Lane:
     def _open(self, epoch: int, snapshot: Snapshot | None) -> None:
         self._epoch, self._key = epoch, text_key("stream", self._seed, self._number, epoch)
         self._samples, self._sums = snapshot[:2] if snapshot else (0, (0, 0))
-        self._snapshots = ()
+        self._snapshots, self._first_samples = (), []
         states = pickle.loads(snapshot.state) if snapshot else {}
         self._holders: dict[str, Any] = {}
         self._iterator = None  # Closed first, as its threads may use what the next one does.
@@ -169,9 +166,20 @@ class Lane:
         except Exception as error:
             blame(error, f"reading sample {self._samples + len(samples)} of {self}")
             raise
-        self._samples, self._sums = self._samples + len(samples), sums
         self._maker.check_draws()
+        if self._samples == len(self._first_samples) < OPENING and len(self.openings) < 2:
+            self._note_opening(samples, len(samples) < count)
+        self._samples, self._sums = self._samples + len(samples), sums
         return samples
+
+    def _note_opening(self, samples: list[Any], has_ended: bool) -> None:
+        digests = self._first_samples
+        digests += map(_digest, samples[: OPENING - len(digests)])
+        # Samples that are all alike, such as placeholders, show nothing.
+        if (has_ended or len(digests) == OPENING) and len(set(digests)) > 1 and all(digests):
+            self.openings[self._epoch] = hashlib.blake2b(b"".join(digests)).digest()
+            if len(set(self.openings.values())) < len(self.openings):
+                self.notices.add("same epochs")
 
     @contextlib.contextmanager
     def _blamed(self, doing: str) -> Iterator[None]:
@@ -183,3 +191,19 @@ class Lane:
 
     def __str__(self) -> str:
         return f"lane {self._number} in its epoch {self._epoch}"
+
+
+class _ValuePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):  # torch's own pickle holds an address.
+            return tuple, ([value.shape, value.double().numpy(force=True)],)
+        return NotImplemented
+
+
+def _digest(sample: Any) -> bytes:
+    """Cover the whole of a sample, as the running checksum does not. Return b"" if that fails."""
+    try:
+        _ValuePickler(file := io.BytesIO()).dump(sample)
+    except Exception:
+        return b""
+    return hashlib.blake2b(file.getvalue()).digest()

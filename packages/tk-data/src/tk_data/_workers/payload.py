@@ -15,7 +15,7 @@ from tk_data._workers.packing import extent, pack, reduce_tensor, tensor_from_by
 from tk_data._workers.slots import Slot, Span, Writer
 
 
-class Shipment:
+class Payload:
     """Carries a value to workers. Spawned ones share one copy of its arrays, outside /dev/shm.
 
     It is pickled while a process is being spawned, the only time at which locks and shared values

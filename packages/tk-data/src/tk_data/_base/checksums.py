@@ -1,4 +1,4 @@
-"""A running checksum of samples, which shows whether a stream gives the same ones again.
+"""A running checksum of samples, which shows whether the data gives the same ones again.
 
 Saved states depend on all of it. It covers only the start of a long value, to stay cheap.
 """
@@ -7,7 +7,7 @@ import array
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from zlib import crc32
 
@@ -22,7 +22,18 @@ _MOST_ELEMENTS, _MOST_ITEMS, _DEEPEST = 4096, 64, 6
 _PLACES = frozenset({"__url__", "__local_path__"})
 
 
-def add(sums: Sums, value: Any, depth: int = 0) -> Sums:
+def parts(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        # Sorted, since a dict that was built from a set has another order in each process.
+        return (value[key] for key in sorted(value, key=str) if key not in _PLACES)
+    if dataclasses.is_dataclass(value):
+        return (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    return ()
+
+
+def add(sums: Sums, value: Any, depth: int = 0, parts: Callable[[Any], Any] = parts) -> Sums:
     """Return `sums` after `value`. An object of an unknown kind leaves them as they are."""
     exact, floats = sums
     if isinstance(value, torch.Tensor):
@@ -46,20 +57,9 @@ def add(sums: Sums, value: Any, depth: int = 0) -> Sums:
         with contextlib.suppress(TypeError, OverflowError):  # Token ids, at the speed of C.
             return crc32(array.array("q", value[:_MOST_ELEMENTS]), exact), floats
     if depth < _DEEPEST:
-        for item in itertools.islice(_parts(value), _MOST_ITEMS):
-            sums = add(sums, item, depth + 1)
+        for item in itertools.islice(parts(value), _MOST_ITEMS):
+            sums = add(sums, item, depth + 1, parts)
     return sums
-
-
-def _parts(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, Mapping):
-        # Sorted, since a dict that was built from a set has another order in each process.
-        return (value[key] for key in sorted(value, key=str) if key not in _PLACES)
-    if dataclasses.is_dataclass(value):
-        return (getattr(value, field.name, None) for field in dataclasses.fields(value))
-    return ()
 
 
 def _to_numpy(tensor: torch.Tensor) -> Any:

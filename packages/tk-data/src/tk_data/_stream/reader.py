@@ -11,9 +11,8 @@ from tk_data._reading.collate import Allocate, Collator
 from tk_data._reading.global_generators import GlobalSeeder
 from tk_data._reading.own_generators import Generators
 from tk_data._reading.reader import blame
-from tk_data._reading.stream.checksums import Sums
-from tk_data._reading.stream.lane import Lane, Mark
-from tk_data._reading.stream.maker import Maker
+from tk_data._stream.lane import OPENING, Lane, Mark
+from tk_data._stream.maker import Maker
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +41,15 @@ class Parts:
         return [lane for lane in lanes if self.start(lane) < last and first < self.start(lane + 1)]
 
 
-class Harvest(NamedTuple):
+class LaneBatch(NamedTuple):
     """What one reader has for a batch. Pieces are named by their first place."""
 
     collated: dict[int, Any]
     loose: dict[int, list[Any]]  # The samples of pieces to which other readers add.
     marks: dict[int, Mark]
-    same_snapshots: list[int]  # Lanes whose mark leaves out its snapshots, as they are no news.
-    openings: dict[int, Sums]
-    findings: set[str]
+    same_snapshots: list[int]  # Lanes whose mark leaves out snapshots that were sent before.
+    openings: dict[int, bytes]  # Digests of the first samples of lanes.
+    notices: set[str]
 
 
 class SeededCollate:
@@ -85,6 +84,7 @@ class StreamReader:
     ) -> None:
         self.dataset, self.collate_fn = make, collate_fn
         self._parts, self._seed, self._marks = parts, seed, marks
+        self._needs_other = len(parts.own_lanes()) == 1 < len(parts.taken)
 
     @functools.cached_property
     def _tools(self) -> tuple[Maker, dict[int, Lane], SeededCollate]:
@@ -93,30 +93,37 @@ class StreamReader:
         lanes = {n: Lane(maker, n, self._seed, mark) for n, mark in self._marks.items()}
         return maker, lanes, SeededCollate(self.collate_fn, self._seed)
 
-    def read(self, batch: int, allocate: Allocate, progress: Any) -> Harvest:
+    def read(self, batch: int, allocate: Allocate, progress: Any) -> LaneBatch:
         """This reseeds the generators. `progress[0]` is the lane that it is at, plus 1."""
         (maker, lanes, collate), parts = self._tools, self._parts
-        harvest = Harvest({}, {}, {}, [], {}, set())
+        result = LaneBatch({}, {}, {}, [], {}, set())
         samples: list[Any] = []
         with maker.reading():
             for number, lane in lanes.items():
                 progress[0], before = number + 1, lane.mark.snapshots
                 samples += lane.take(*(parts.taken_before(number, b) for b in (batch, batch + 1)))
-                harvest.marks[number] = lane.mark
+                result.marks[number] = lane.mark
                 if before and before is lane.mark.snapshots:
-                    harvest.marks[number] = lane.mark._replace(snapshots=())
-                    harvest.same_snapshots.append(number)
-                if batch < 16 and (opening := lane.opening):
-                    harvest.openings[number] = opening
-                harvest.findings.update(lane.findings)
+                    result.marks[number] = lane.mark._replace(snapshots=())
+                    result.same_snapshots.append(number)
+                result.notices.update(lane.notices)
+            checked = dict(lanes)
+            if 0 in lane.openings and self._needs_other:
+                # A rank with one lane has none to compare it with, so it opens another.
+                self._needs_other, other = False, (number + 1) % len(parts.taken)
+                checked[other] = Lane(maker, other, self._seed, Mark())
+                checked[other].take(0, OPENING)
+        result.openings.update(
+            {n: one.openings[0] for n, one in checked.items() if 0 in one.openings}
+        )
         progress[0], first = 0, parts.start(min(lanes))
         for start, stop in parts.pieces:
             found = samples[max(start - first, 0) : max(stop - first, 0)]
             if len(found) == stop - start:
-                harvest.collated[start] = collate(found, batch, start, allocate)
+                result.collated[start] = collate(found, batch, start, allocate)
             elif found:
-                harvest.loose[start] = found
-        return harvest
+                result.loose[start] = found
+        return result
 
     def describe(self, batch: int, progress: int) -> str:
         at = f" (it is at lane {progress - 1})" if progress - 1 in self._marks else ""

@@ -10,19 +10,22 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from tk_data._base.arguments import integer
-from tk_data._base.messages import Messages
+from tk_data._base.messages import NEW_RUN, Messages
 from tk_data._order.layout import Layout
-from tk_data._reading.stream.lane import Mark, Snapshot
-from tk_data._reading.stream.reader import Parts
-from tk_data._sources.flow import Flow
-from tk_data._sources.source import NO_BATCH, Items, Position
+from tk_data._sources.source import NO_BATCH, Items, Position, report_changes
+from tk_data._stream.lane import Mark, Snapshot
+from tk_data._stream.open_lanes import OpenLanes
+from tk_data._stream.reader import Parts
 from tk_data._workers.pool import Workers
 
 ENDLESS = (
     "A Loader over a Stream never ends, so it has no length and no epochs; use loader.steps(n)."
 )
-_NEW_RUN = "To start a new run on other data, use Checkpointer.fork and skip the loader."
-_FINDINGS = {
+_NOTICES = {
+    "same epochs": (
+        "An epoch of the Stream repeats the one before: the same samples, in the same order. To "
+        "train on a new order, let `make(lane, lanes, epoch)` seed its shuffle with `epoch`."
+    ),
     "inexact": (
         "The Stream's iterable gave other samples after load_state_dict than it had before, so its "
         "state_dict leaves something out, such as a shuffle buffer. The loader has read the epoch "
@@ -62,7 +65,7 @@ class StreamSource:
         self._collate_fn = None if collate_fn is default_collate else collate_fn
         self._workers, self._messages = workers, messages
         self._first = _Detail(Parts(layout, 0, (0,) * stream._lanes), {})
-        self._kept: Flow | None = None
+        self._kept: OpenLanes | None = None
         self.expects_end = False  # The caller's loop is `for batch in loader`.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,39 +79,42 @@ class StreamSource:
             yield iter([(NO_BATCH, (start, None))])
             return
 
-        is_sound = True  # No read was cut short, which would leave the lanes at unknown places.
+        is_intact = True  # No read was cut short, which would leave the lanes at unknown places.
 
         def items() -> Items:
-            nonlocal is_sound
+            nonlocal is_intact
             position = start
             for batch in itertools.takewhile(lambda n: n < stop, itertools.count(start.batch)):
-                is_sound = False
-                shares = [flow.get(batch, stop)]
-                is_sound = True
-                self._report(flow)
-                step, detail = position.step + 1, _Detail(parts, flow.marks)
+                is_intact = False
+                shares = [lanes.get(batch, stop)]
+                is_intact = True
+                self._report(lanes)
+                step, detail = position.step + 1, _Detail(parts, lanes.marks)
                 position = position._replace(batch=batch + 1, step=step, detail=detail)
                 yield shares.pop(), (position, None)
             yield NO_BATCH, (position, None)
 
-        flow, keep = self._flow(start), False
+        lanes, keep = self._open(start), False
         try:
-            with flow.reading(start.batch, stop):
-                try:
-                    yield items()
-                except GeneratorExit:  # The caller has left its loop.
-                    keep = is_sound
-                    raise
-            keep = is_sound
+            lanes.order(start.batch, stop)
+            try:
+                yield items()
+            except GeneratorExit:  # The caller has left its loop.
+                keep = is_intact
+                raise
+            keep = is_intact
         finally:
             # Kept open, or each `steps` loop would read the lanes' epochs again.
-            if keep and flow.is_slow_to_reopen and self._kept is None:
-                self._kept = flow
+            if keep and lanes.is_slow_to_reopen and self._kept is None:
+                self._kept = lanes
             else:
-                flow.close()
+                lanes.close()
 
     def skip(self, position: Position, count: int) -> Position:
         return position._replace(batch=position.batch + count)
+
+    def restart(self, position: Position) -> Position:
+        return position
 
     def count(self, position: Position) -> int:
         raise TypeError(ENDLESS)
@@ -121,8 +127,7 @@ class StreamSource:
         taken = [parts.taken_before(lane, position.batch) for lane in range(len(parts.taken))]
         return {
             "dataset_length": 0,
-            "global_batch_size": self._layout.batch_size,
-            "micro_batch_size": self._layout.micro_batch_size or 0,
+            **self._settings(),
             "taken": taken,
             "marks": {str(lane): _encode(mark) for lane, mark in marks.items()},
         }
@@ -131,19 +136,19 @@ class StreamSource:
         if "taken" not in state:
             raise ValueError(
                 "The state was saved with a map-style dataset, but this Loader has a Stream. "
-                f"{_NEW_RUN}"
+                f"{NEW_RUN}"
             )
         taken = tuple(integer("taken", count, 0) for count in state["taken"])
         if len(taken) != self.dataset._lanes:
             raise ValueError(
                 f"The state was saved with lanes={len(taken)}, but this Stream has "
                 f"{self.dataset._lanes}. Use the same lanes; workers and ranks may differ. "
-                f"{_NEW_RUN}"
+                f"{NEW_RUN}"
             )
         parts, saved = Parts(self._layout, position.batch, taken), state["marks"]
         own = parts.own_lanes()
         marks = {lane: _decode(saved[str(lane)]) for lane in own if str(lane) in saved}
-        self._report_changes(state)
+        report_changes(self._messages, state, self._settings(), "at each lane's next sample")
         if missing := [lane for lane in own if lane not in marks and taken[lane]]:
             self._messages.log(
                 f"The loader's state has no position for lane {missing[0]} of the Stream, which "
@@ -159,7 +164,7 @@ class StreamSource:
             )
         return position._replace(detail=_Detail(parts, marks))
 
-    def _flow(self, start: Position) -> Flow:
+    def _open(self, start: Position) -> OpenLanes:
         parts, marks = start.detail or self._first
         make, lanes = self.dataset._make, self.dataset._lanes
         kept, self._kept = self._kept, None
@@ -169,36 +174,17 @@ class StreamSource:
             kept.close()
         if lanes != len(parts.taken):
             raise ValueError(f"The loader's Stream went from {len(parts.taken)} lanes to {lanes}.")
-        return Flow(make, self._collate_fn, self._workers, parts, start.seed, marks)
+        return OpenLanes(make, self._collate_fn, self._workers, parts, start.seed, marks)
 
-    def _report(self, flow: Flow) -> None:
-        for finding in flow.findings:
-            self._messages.log(_FINDINGS[finding], on_any_rank=True)
-        if len(set(flow.openings.values())) < len(flow.openings):
-            self._messages.warn(
-                "same lanes",
-                "Two lanes of the Stream give the same samples, so batches hold duplicates. "
-                "`make(lane, lanes, epoch)` must return only that lane's part of the data, such "
-                "as `files[lane::lanes]`.",
-            )
-        if self.expects_end and any(mark.epoch for mark in flow.marks.values()):
-            self._messages.warn("endless", f"A lane has begun its next epoch. {ENDLESS}")
+    def _report(self, lanes: OpenLanes) -> None:
+        for notice in lanes.notices:
+            self._messages.log(_NOTICES[notice], on_any_rank=notice != "same epochs")
+        if self.expects_end and any(mark.epoch for mark in lanes.marks.values()):
+            self._messages.log(f"A lane has begun its next epoch. {ENDLESS}")
 
-    def _report_changes(self, state: Mapping[str, Any]) -> None:
-        old, new = state["global_batch_size"], self._layout.batch_size
-        if old != new:
-            self._messages.log(
-                f"The loader's state was saved with global_batch_size={old}, and is loaded with "
-                f"{new}. Each lane goes on at its next sample. `step` still counts batches, so "
-                "check lengths and intervals that are given in steps."
-            )
-        old, micro = state["micro_batch_size"] or None, self._layout.micro_batch_size
-        if old != micro:
-            self._messages.log(
-                f"The loader's state was saved with micro_batch_size={old}, and is loaded with "
-                f"{micro}. Its batches will differ. For the same results as the run that saved it, "
-                "use its arguments."
-            )
+    def _settings(self) -> dict[str, int]:
+        size, micro = self._layout.batch_size, self._layout.micro_batch_size
+        return {"global_batch_size": size, "micro_batch_size": micro or 0}
 
 
 def reshard_state(

@@ -1,1 +1,0 @@
-"""Reading a `Stream`: its lanes, and what lets them resume."""

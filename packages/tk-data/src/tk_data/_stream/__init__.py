@@ -1,0 +1,1 @@
+"""The source for a `Stream`: its lanes, and what lets them resume."""
