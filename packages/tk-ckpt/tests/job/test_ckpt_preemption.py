@@ -118,7 +118,7 @@ def _with_skewed_clocks(directory):
 
 def test_every_seconds_makes_all_ranks_save_the_same_steps(tmp_path):
     run_ranks(_with_skewed_clocks, 3, tmp_path)
-    assert steps_in(tmp_path) == [4, 8, 12]
+    assert steps_in(tmp_path) == [4, 8, 12, 13]
 
 
 def _one_at_a_time(directory):

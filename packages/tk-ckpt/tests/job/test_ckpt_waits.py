@@ -18,7 +18,7 @@ from ckpt_support import leftovers, messages, rank, restored_count, save_counts,
 import forked
 from ranks import run_alone, run_ranks
 from tk_ckpt import Checkpointer
-from tk_ckpt._base import waiting
+from tk_ckpt._common import waiting
 from tk_ckpt._job import ranks
 
 
@@ -46,22 +46,23 @@ def _late_at_each_place(root):
                     stay_away("save")
                     checkpoints.save(7)
             except TimeoutError as error:
-                ends[place] = str(error), [text for text in logged if text.startswith("Waiting")]
+                ends[place] = str(error), [text for text in logged if text.startswith("Still")]
         (flags / str(rank())).touch()
     return ends
 
 
 def test_late_ranks_are_named_with_the_step_and_are_not_called_dead(tmp_path):
     ends = run_ranks(_late_at_each_place, 3, tmp_path)
-    for place, speaker, awaited in [
-        ("make", 0, "rank 1 to make its Checkpointer"),
-        ("restore", 1, "rank 0 to reach restore()"),
-        ("poll", 0, "rank 2 to reach maybe_save() at step 6"),
-        ("save", 0, "ranks 1, 2 to reach save() at step 7"),
+    for place, awaited in [
+        ("make", "rank 1 to make its Checkpointer"),
+        ("restore", "rank 0 to reach restore()"),
+        ("poll", "rank 2 to reach maybe_save() at step 6"),
+        ("save", "ranks 1, 2 to reach save() at step 7"),
     ]:
-        for end in ends:
+        # A rank that comes after the others have left their meeting finds nobody.
+        for end in ends[::2] if place == "make" else ends:
             assert f"Gave up after 2 s of waiting for {awaited}" in end[place][0]
-        assert f"Waiting for {awaited} (" in ends[speaker][place][1][-1]
+        assert any(f"s for {awaited}." in text for end in ends for text in end[place][1])
         assert all(len(end[place][1]) <= 2 for end in ends)
 
 
@@ -87,7 +88,7 @@ def test_a_write_that_hangs_is_named_and_never_becomes_a_checkpoint(tmp_path, si
     awaited = "the write of step 2" if size == 1 else r"rank 2('s write of| to finish .* at) step 2"
     for error, _ in ends:
         assert re.search(f"Gave up after 1.5 s of waiting for {awaited}", error)
-    assert any(re.match(f"Waiting for {awaited}", text) for text in ends[-1][1])
+    assert any(re.match(f"Still waiting after . s for {awaited}", text) for text in ends[-1][1])
     assert (steps_in(tmp_path), leftovers(tmp_path)) == ([1, 3], [])
 
 

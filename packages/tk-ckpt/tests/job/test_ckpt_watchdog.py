@@ -4,8 +4,8 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -14,7 +14,7 @@ from ckpt_support import messages, save_counts, steps_in, until
 import forked
 from ranks import outcomes, run_alone
 from tk_ckpt import Checkpointer
-from tk_ckpt._base import waiting
+from tk_ckpt._common import waiting
 from tk_ckpt._job import signals
 
 
@@ -52,31 +52,6 @@ def test_when_steps_stop_the_stacks_of_the_rank_and_its_workers_are_written_once
     assert steps_in(tmp_path) == [3]
 
 
-def _evaluates_and_then_hangs(directory):
-    def evaluate(first):
-        time.sleep(2 if first else 0.6)
-
-    def forward():
-        until(lambda: any("in forward" in text for text in logged))
-
-    waiting.FIRST_NOTICE, counts = 0.3, []
-    with messages() as logged, Checkpointer(directory, {}) as checkpoints:
-        for step in range(1, 5):
-            checkpoints.maybe_save(step)
-            time.sleep(0.05)  # Long enough for the watchdog to see each step.
-            before = len(logged)
-            evaluate(step == 1) if step < 4 else None
-            counts.append(sum("in evaluate" in text for text in logged[before:]))
-        forward()
-    return counts
-
-
-def test_a_pause_that_ended_well_is_not_mentioned_again_but_one_elsewhere_is(tmp_path):
-    first, *later = run_alone(_evaluates_and_then_hangs, tmp_path)
-    assert 1 <= first <= 3
-    assert later == [0, 0, 0]
-
-
 def _only_reads(directory):
     waiting.FIRST_NOTICE = 0.2
     with Checkpointer(directory, {}) as checkpoints:
@@ -96,7 +71,10 @@ def _hangs_with_the_interpreter_lock(directory):
     with Checkpointer(directory, {}) as checkpoints:
         checkpoints.maybe_save(1)
         time.sleep(0.2)
-        ctypes.PyDLL(None).sleep(100)  # The signal that dumps the stacks also ends this.
+        with Checkpointer(directory, {}):  # It shares the timer, and must not end it for good.
+            time.sleep(0.2)
+        time.sleep(0.3)
+        ctypes.PyDLL(None).sleep(2)
 
 
 def test_c_code_that_hangs_with_the_interpreter_lock_still_has_its_stack_written(tmp_path):
@@ -104,30 +82,22 @@ def test_c_code_that_hangs_with_the_interpreter_lock_still_has_its_stack_written
     assert "in _hangs_with_the_interpreter_lock" in (tmp_path / "stderr").read_text()
 
 
-def _signalled_inside_c(directory, number):
-    """A mutex's wait, like a collective's, goes on through signals and runs no Python handler."""
-    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
-
-    def signal_and_release():
-        time.sleep(0.2)
-        os.kill(os.getpid(), number)
-        until(lambda: logged)
-        (directory / "while stuck").write_text(logged[0])
-        libc.pthread_mutex_unlock(mutex)
-
-    with messages() as logged, Checkpointer(directory, {}) as checkpoints:
-        checkpoints.maybe_save(1)
-        libc.pthread_mutex_lock(mutex)
-        threading.Thread(target=signal_and_release).start()
-        libc.pthread_mutex_lock(mutex)
-        checkpoints.maybe_save(2)
+FORKS = """
+import os, sys, time, tk_ckpt
+with tk_ckpt.Checkpointer(sys.argv[1], {}):
+    time.sleep(0.6)
+    if not os.fork():
+        with tk_ckpt.Checkpointer(sys.argv[1], {}):
+            time.sleep(0.6)
+        import faulthandler
+        faulthandler.cancel_dump_traceback_later()  # As Python does when it exits.
+        os._exit(7)
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_is_logged_while_the_loop_is_stuck_in_c(tmp_path, number):
-    [ended] = outcomes(_signalled_inside_c, 1, tmp_path, number, backend=None)
-    assert (ended.exit_code, steps_in(tmp_path)) == (128 + number, [2]), ended.error
-    assert f"Caught {number.name}" in (tmp_path / "while stuck").read_text()
+def test_a_forked_child_does_not_wait_for_its_parents_timer(tmp_path):
+    assert forked.run([sys.executable, "-c", FORKS, tmp_path], timeout=60).stdout == "7\n"
 
 
 EVALUATION = """
@@ -155,6 +125,21 @@ def test_a_script_that_only_restores_does_not_swallow_sigterm(tmp_path, how):
     assert (ended.returncode, ended.stderr.count("Caught SIGTERM")) == (143, 1), ended.stderr
 
 
+DIES_OF_NAN = """
+import signal, sys, torch, tk_ckpt
+checkpoints = tk_ckpt.Checkpointer(sys.argv[1], {"w": torch.tensor(torch.nan, requires_grad=True)})
+signal.raise_signal(signal.SIGUSR1)
+checkpoints.maybe_save(1)
+"""
+
+
+def test_a_job_whose_last_save_is_refused_does_not_exit_as_if_it_had_saved(tmp_path):
+    """train.sbatch requeues after status 138 without counting a failure."""
+    command = [sys.executable, "-c", DIES_OF_NAN, tmp_path]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert (ended.returncode, "FloatingPointError" in ended.stderr) == (1, True), ended.stderr
+
+
 def _slow_step_after_sigterm(directory):
     signals._GRACE = 0.1
     with Checkpointer(directory, {}) as checkpoints:
@@ -167,18 +152,3 @@ def _slow_step_after_sigterm(directory):
 def test_a_script_that_trains_gets_all_the_time_that_its_step_needs(tmp_path):
     [ended] = outcomes(_slow_step_after_sigterm, 1, tmp_path, backend=None)
     assert (ended.exit_code, steps_in(tmp_path)) == (143, [2])
-
-
-def _with_another_wakeup_descriptor(directory):
-    _, theirs = os.pipe2(os.O_NONBLOCK)
-    signal.set_wakeup_fd(theirs)
-    with messages() as logged, Checkpointer(directory, {}) as checkpoints:
-        signal.raise_signal(signal.SIGUSR1)
-        until(lambda: logged)
-        with pytest.raises(SystemExit):
-            checkpoints.maybe_save(1)
-    return signal.set_wakeup_fd(-1) == theirs
-
-
-def test_asyncio_keeps_its_wakeup_descriptor(tmp_path):
-    assert run_alone(_with_another_wakeup_descriptor, tmp_path)

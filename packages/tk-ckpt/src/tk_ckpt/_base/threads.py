@@ -1,37 +1,20 @@
 """Threads that Ctrl-C cannot leave half started, for copying, hashing, reading and writing."""
 
-import contextlib
+import functools
 import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
 
-from tk_ckpt._base.waiting import POLL
+from tk_ckpt._common.signals import handlers_deferred
+from tk_ckpt._common.waiting import POLL
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-_requests = threading.local()
-
-
-@contextlib.contextmanager
-def deferring_ctrl_c() -> Iterator[None]:
-    """Hold back SIGINT during a short block. A mask would not do: another thread would take it."""
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-    frames = []
-    signal.signal(signal.SIGINT, lambda number, frame: frames.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if frames:
-            previous(signal.SIGINT, frames[0])
+_helper = threading.local()
 
 
 class Task(Generic[Result]):
@@ -53,7 +36,7 @@ class Task(Generic[Result]):
 
     def start(self, *, or_run_here: bool = True) -> "Task[Result]":
         try:
-            with deferring_ctrl_c():
+            with handlers_deferred([signal.SIGINT]):
                 threading.Thread(target=self._run, name=self._name, daemon=self._daemon).start()
                 self._started = True
         except RuntimeError:  # Python is exiting, or has no thread to spare.
@@ -100,54 +83,64 @@ class Task(Generic[Result]):
             self._running.release()
 
 
-class Worker:
-    """A thread that runs tasks in turn, for work that comes too often to start one each time."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._queue: SimpleQueue[Task[Any] | None] = SimpleQueue()
-        self._thread = Task(self._run, name)
-
-    def start(self) -> None:
-        self._thread.start(or_run_here=False)
-        if not self._thread._started:
-            raise RuntimeError(f"Cannot start the thread 'tk-ckpt {self._name}'.")
-
-    def submit(self, function: Callable[[], Result]) -> Task[Result]:
-        task = Task(function, self._name)
-        task._started = True
-        self._queue.put(task)
-        return task
-
-    def stop(self, seconds: float) -> None:
-        self._queue.put(None)
-        if self._thread._started:
-            self._thread.wait(seconds)
-
-    def _run(self) -> None:
-        while task := self._queue.get():
-            task._run()
-
-
 def cores() -> int:
     """Return how many threads are worth starting. Eight fill a memory bus."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(usable or 1, 8)
 
 
-def _work_off(
-    queue: deque[Job], function: Callable[[Job], object], failures: list[BaseException]
+def run_all(
+    function: Callable[[Job], object], jobs: Iterable[Job], threads: int, *, abandon: bool = False
 ) -> None:
-    """Take jobs until none is left, or one has failed in any thread."""
-    while not failures:
-        try:
-            job = queue.popleft()
-        except IndexError:
-            return
-        try:
-            function(job)
-        except BaseException as error:
-            failures.append(error)
+    """Call `function` on each job, and raise the first failure once every thread has stopped.
+
+    `concurrent.futures` takes no work after the main thread has ended, which is when the last
+    write of a script runs.
+
+    With `abandon`, for jobs that wait on a network, a failure or Ctrl-C is raised at once. Jobs
+    then run on until they next ask `called_off`, so each must keep alive the memory that it uses.
+    """
+    queue = deque(jobs)
+    failures: list[BaseException] = []
+    outer = getattr(_helper, "called_off", bool)
+
+    def work() -> None:
+        while not failures:
+            try:
+                job = queue.popleft()
+            except IndexError:
+                return
+            try:
+                function(job)
+            except BaseException as error:
+                failures.append(error)
+
+    def work_as_helper() -> None:
+        _helper.called_off = lambda: bool(failures) or outer()
+        work()
+
+    count = min(threads, len(queue)) - (0 if abandon else 1)
+    helpers = [Task(work_as_helper, "helper") for _ in range(count)]
+    try:
+        for helper in helpers:
+            helper.start(or_run_here=False)
+        while abandon and not failures and not all(helper.wait() for helper in helpers):
+            pass
+        work()  # With `abandon`, jobs are left only if no thread could start, as Python exits.
+    except BaseException:
+        failures.append(InterruptedError())
+        raise
+    finally:
+        for helper in () if abandon else helpers:
+            helper.join()
+        queue.clear()
+    if failures:
+        raise _take_failure(failures)
+
+
+def called_off() -> bool:
+    """Tell a job of `run_all` whether its caller has stopped waiting for it."""
+    return bool(getattr(_helper, "called_off", bool)())
 
 
 def _take_failure(failures: list[BaseException]) -> BaseException:
@@ -160,63 +153,5 @@ def _take_failure(failures: list[BaseException]) -> BaseException:
     return first
 
 
-def run_all(function: Callable[[Job], object], jobs: Iterable[Job], threads: int) -> None:
-    """Call `function` on each job, and raise the first failure once every thread has stopped.
-
-    `concurrent.futures` takes no work after the main thread has ended, which is when the last
-    write of a script runs.
-    """
-    queue = deque(jobs)
-    failures: list[BaseException] = []
-
-    def work() -> None:
-        _work_off(queue, function, failures)
-
-    helpers = [Task(work, "helper") for _ in range(min(threads, len(queue)) - 1)]
-    try:
-        for helper in helpers:
-            helper.start(or_run_here=False)
-        work()
-    finally:
-        queue.clear()
-        for helper in helpers:
-            helper.join()
-    if failures:
-        raise _take_failure(failures)
-
-
-def run_requests(function: Callable[[Job], object], jobs: Iterable[Job], threads: int) -> None:
-    """Like `run_all`, for jobs that wait on a network. A failure or Ctrl-C is raised at once.
-
-    Jobs that are under way may run on until they next ask `called_off`, so each must hold a
-    reference to the memory that it uses.
-    """
-    queue = deque(jobs)
-    failures: list[BaseException] = []
-    outer = getattr(_requests, "called_off", bool)
-
-    def work() -> None:
-        _requests.called_off = lambda: bool(failures) or outer()
-        _work_off(queue, function, failures)
-
-    helpers = [Task(work, "request") for _ in range(min(threads, len(queue)))]
-    try:
-        for helper in helpers:
-            helper.start(or_run_here=False)
-        for helper in helpers:
-            while not helper.wait() and not failures:
-                pass
-        while queue and not failures:  # No thread could start, since Python is exiting.
-            function(queue.popleft())
-    except BaseException:
-        failures.append(InterruptedError())
-        raise
-    finally:
-        queue.clear()
-    if failures:
-        raise _take_failure(failures)
-
-
-def called_off() -> bool:
-    """Tell a job of `run_requests` whether its caller has stopped waiting for it."""
-    return bool(getattr(_requests, "called_off", bool)())
+run_requests = functools.partial(run_all, abandon=True)
+deferring_ctrl_c = handlers_deferred

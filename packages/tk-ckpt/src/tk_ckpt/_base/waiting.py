@@ -1,57 +1,53 @@
-"""Waits that say what they are waiting for, and that end."""
+"""Waits that end: at the Checkpointer's timeout, or soon after Ctrl-C."""
 
-import logging
 import math
 import sys
 import threading
 from collections.abc import Callable
 from time import monotonic
 
-logger = logging.getLogger("tk.ckpt")
+from tk_ckpt._common import waiting
 
-FIRST_NOTICE = 60.0  # Seconds. Each later notice comes after twice as long.
-POLL = 0.1  # Seconds between the checks of a wait.
 _GRACE_AFTER_INTERRUPT = 5.0
 
 last_check = -math.inf  # When any wait was last under way.
 
 
-class Wait:
-    """One wait, from now on. Call `check` every `POLL` seconds while it lasts.
+class TimedWait(waiting.Wait):
+    """One wait, from now on. Call `check` a few times a second while it lasts.
 
-    `what` completes the sentence "Waiting for ...". It and `muted` are called only when there is
+    `what` completes "Still waiting for ...". It and `speaks` are called only when there is
     something to say, so they may be slow.
     """
 
     def __init__(
-        self,
-        what: Callable[[], str],
-        timeout: float = math.inf,
-        muted: Callable[[], bool] = lambda: False,
+        self, what: Callable[[], str], timeout: float, speaks: Callable[[], bool] = lambda: True
     ) -> None:
-        self._what, self._timeout, self._muted = what, timeout, muted
-        self._start, self._notice = monotonic(), FIRST_NOTICE
-
-    @property
-    def elapsed(self) -> float:
-        return monotonic() - self._start
+        super().__init__(lambda: what() if speaks() else None)
+        self._what, self._timeout = what, timeout
 
     def check(self) -> None:
         """Log a notice if one is due, or raise TimeoutError."""
         global last_check
-        last_check, elapsed = monotonic(), self.elapsed
-        if elapsed >= self._timeout:
+        last_check = monotonic()
+        if self.seconds >= self._timeout:
             raise TimeoutError(
                 f"Gave up after {self._timeout:g} s of waiting for {self._what()}. If that can "
                 "take so long, give the Checkpointer a larger timeout."
             )
-        if elapsed >= self._notice:
-            self._notice = 2 * elapsed
-            if not self._muted():
-                logger.warning("Waiting for %s (%.0f s so far).", self._what(), elapsed)
+        self.tick()
 
 
-class Hurry:
+class Wait(TimedWait):
+    def __init__(self, what: Callable[[], str]) -> None:
+        super().__init__(what, math.inf)
+
+    @property
+    def elapsed(self) -> float:
+        return self.seconds
+
+
+class InterruptDeadline:
     """Passes Ctrl-C on to the waits of background threads, which Python does not interrupt."""
 
     def __init__(self) -> None:

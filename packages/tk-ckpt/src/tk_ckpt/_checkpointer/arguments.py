@@ -3,14 +3,12 @@
 import math
 import numbers
 import operator
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from tk_ckpt._base.tree import listing
 from tk_ckpt._save.retention import Best
 
 
@@ -75,10 +73,4 @@ def metrics(given: Any, best: Best | None) -> dict[str, Any]:
         if not isinstance(name, str) or (value is not None and type(value) not in allowed):
             raise TypeError(f"The metric {name!r} must be one number by name, not {value!r:.80}.")
         result[name] = value
-    if best and result and best.metric not in result:
-        warnings.warn(
-            f"best goes by {best.metric!r}, but the metrics are {listing(result)}, so this "
-            "checkpoint cannot be the best.",
-            stacklevel=2,
-        )
     return result

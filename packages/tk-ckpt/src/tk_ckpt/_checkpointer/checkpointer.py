@@ -1,7 +1,6 @@
 """The Checkpointer: when to save, and how to begin and end."""
 
 import contextlib
-import logging
 import os
 import signal
 import sys
@@ -13,41 +12,52 @@ from typing import Any, NoReturn, Self
 from tk_ckpt._base.url import Address
 from tk_ckpt._checkpointer import arguments
 from tk_ckpt._checkpointer.events import Observer, observers
-from tk_ckpt._checkpointer.groups import missing_groups
+from tk_ckpt._checkpointer.groups import check_groups
+from tk_ckpt._checkpointer.last_step import LastStep
+from tk_ckpt._checkpointer.optimizers import require_saved
+from tk_ckpt._checkpointer.restart_check import announce
 from tk_ckpt._checkpointer.session import Session
+from tk_ckpt._common import logger
 from tk_ckpt._job.ranks import Tally, world_size
 from tk_ckpt._restore import advice
-from tk_ckpt._restore.restore import Restore
+from tk_ckpt._restore.restore import restore
 from tk_ckpt._restore.search import Request, Restored
+from tk_ckpt._save.guard import Guard, Start
 from tk_ckpt._save.retention import Retention
-from tk_ckpt._state.baseline import Baseline
-from tk_ckpt._state.capture import Capture, capture, check_names
+from tk_ckpt._save.weights import Weights
+from tk_ckpt._state.capture import Capture, capture, track
+from tk_ckpt._state.objects import stateful_objects
 from tk_ckpt._storage import Location, locate, open_store
 
-logger = logging.getLogger("tk.ckpt")
+_DEFAULT_SECONDS = 600
+
+_all: "weakref.WeakSet[Checkpointer]" = weakref.WeakSet()  # An optimizer may be in any of them.
 
 
 class Checkpointer:
     """Save `state` in the background, atomically and with checksums, and restore it exactly.
 
-    Use it in a `with` block; leaving the block waits for the last write. Until then it catches
+    Use it in a `with` block. Leaving the block saves the last step that `maybe_save` saw, unless
+    the script has changed the weights since, and waits for the write. Until then it catches
     SIGTERM and SIGUSR1, and logs the Python stacks if steps stop coming. With a process group,
     all ranks must make it, make the same calls with the same steps, and see the same `directory`.
 
     Args:
         directory: The folder of checkpoints, which the first save makes, or `s3://bucket/prefix`.
-        state: Maps names to objects with `state_dict` and `load_state_dict`, tensors,
-            `torch.Generator`s, plain data, or dicts and lists of these. It is read afresh at each
-            save. A restore updates objects, tensors, dicts and lists in place and rebinds other
-            values in `state` itself; `None` accepts whatever was saved.
+        state: Maps names to modules, optimizers, tensors, generators, plain data or other objects.
+            It is read afresh at each save. A restore updates objects, tensors, dicts and lists in
+            place and rebinds other values in `state` itself; `None` accepts whatever was saved.
         every_steps: `maybe_save` saves at multiples of this.
-        every_seconds: `maybe_save` saves when this long has passed since the last save.
+        every_seconds: `maybe_save` saves when this long has passed since the last save. With
+            neither option that is 600, and `math.inf` turns it off.
         keep: How many of the newest checkpoints stay. `None` keeps all.
         keep_every: Multiples of this step are always due, and always stay.
         best: A metric's name, `"max"` or `"min"`, and optionally a count. The checkpoints with
             the best values stay too: one by default. The very best is at `best_path`.
         timeout: Seconds to wait for the other ranks, for a write or for a bucket's outage to end.
             Then an error names the ranks that did not come, or the cause. `None` waits on.
+        allow_nan: Also save trained parameters and optimizer state that are NaN or infinite, and
+            buffers that have become NaN. Otherwise such a save raises `FloatingPointError`.
 
     Examples:
         >>> import tempfile, torch
@@ -59,7 +69,7 @@ class Checkpointer:
         ...         checkpoints.maybe_save(step)
         >>> with Checkpointer(folder.name, state) as checkpoints:
         ...     checkpoints.restore(), len(state["losses"])
-        (4, 4)
+        (5, 5)
         >>> folder.cleanup()
     """
 
@@ -74,25 +84,31 @@ class Checkpointer:
         keep_every: int | None = None,
         best: tuple[str, str] | tuple[str, str, int] | None = None,
         timeout: float | None = 3600,
+        allow_nan: bool = False,
     ) -> None:
-        check_names(state)
+        track(state)
         self._store, self._state = open_store(directory), state
-        self._directory, self._baseline = self._store.path, Baseline(state)
+        self._directory, self._allow_nan = self._store.path, allow_nan
         every_steps = arguments.optional_count("every_steps", every_steps)
         keep = arguments.optional_count("keep", keep)
         keep_every = arguments.optional_count("keep_every", keep_every)
         self._periods = [period for period in (every_steps, keep_every) if period]
-        self._interval = arguments.seconds("every_seconds", every_seconds)
         self._scheduled = bool(self._periods) or every_seconds is not None
+        if every_steps is None and every_seconds is None:
+            every_seconds = _DEFAULT_SECONDS
+        self._interval = arguments.seconds("every_seconds", every_seconds)
         self._timeout = arguments.seconds("timeout", timeout)
         self._retention = Retention(self._store, keep, keep_every, arguments.best(best))
-        self._last_step: int | None = None
+        self._saved_step = -1  # Or the restored one.
         self._deadline = time.monotonic() + self._interval
         self._forked_from: dict[str, Any] | None = None
         self._hazards: list[str] = []  # Warnings that apply once the script shows that it trains.
         self._groups_checked = False
         self._observers: list[Observer] = []
+        self._start = Start()
+        self._start.note(Weights(state))
         self._session: Session | None = None
+        _all.add(self)
         session = self._open()
         if "TK_CKPT_DRILL" in os.environ:
             from tk_ckpt._drill.probe.calls import attach
@@ -105,7 +121,7 @@ class Checkpointer:
             raise
 
     def __enter__(self) -> Self:
-        self._open().listener.may_save = True
+        self._open()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -118,9 +134,9 @@ class Checkpointer:
             elif issubclass(kind, SystemExit):  # The exit status must not hide a failed write.
                 session.writer.wait()
             elif issubclass(kind, KeyboardInterrupt):
-                session.hurry.start()
+                session.interrupt.start()
         except KeyboardInterrupt:
-            session.hurry.start()
+            session.interrupt.start()
             raise
         finally:
             session.listener.answer()
@@ -204,7 +220,8 @@ class Checkpointer:
 
         Raises:
             FileNotFoundError: `source` is needed and does not exist.
-            ValueError: `source` lies in `directory`, or as for `restore`.
+            ValueError: `source` lies in `directory`, `directory` holds a run that did not come
+                from `source`, or as for `restore`.
         """
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"source={source!r:.80} must be the path of one checkpoint or run.")
@@ -219,8 +236,6 @@ class Checkpointer:
             self._forked_from = origin
             self._save(session, restored.step, None)
             session.writer.wait()
-        elif session.ranks.rank == 0:
-            advice.warn_of_other_origin(self._directory, path, self._forked_from)
         if self._forked_from is not None:
             logger.info("Forked from %(path)s at step %(step)d.", self._forked_from)
         return restored.step
@@ -228,8 +243,9 @@ class Checkpointer:
     def save(self, step: int, metrics: Mapping[str, Any] | None = None) -> None:
         """Take a snapshot of `state` and return; the write goes on in the background.
 
-        It first waits for the previous write, and raises if that failed. Saving a step again
-        replaces it atomically. All ranks must call it.
+        It first waits for the previous write, and raises if that failed. Saving again the step
+        that was last saved or restored replaces it atomically. Another job's checkpoint of `step`
+        is moved aside. All ranks must call it.
 
         Args:
             step: At least the newest step in the folder, unless an earlier one was restored.
@@ -238,8 +254,10 @@ class Checkpointer:
 
         Raises:
             TypeError: `state` holds something that cannot be saved.
-            ValueError: The folder has a later step.
-            RuntimeError: Another live job writes to the folder, or a newer one to the bucket.
+            ValueError: The folder has a later step, or `metrics` lacks the name that `best` gives.
+            RuntimeError: Another live job writes to the folder, or a newer one to the bucket; or
+                DDP's replicas differed in the previous save.
+            FloatingPointError: The previous save held NaN or infinity, and was not committed.
             OSError: The previous write failed.
             TimeoutError: Another rank, or the previous write, took longer than `timeout`.
         """
@@ -247,11 +265,10 @@ class Checkpointer:
         step = arguments.count("step", step)
         session.watchdog.calls += 1
         session.watchdog.step = step
-        session.listener.saves = True
-        self._tell_hazards()
+        self._begin_training(session)
         caught = self._save(session, step, metrics).signal
         # A loop that never calls `maybe_save` must still end when it is told to.
-        if caught and not session.polled:
+        if caught and session.last is None:
             self._stop(session, step, caught)
 
     def maybe_save(self, step: int) -> None:
@@ -260,13 +277,29 @@ class Checkpointer:
         After SIGTERM or SIGUSR1 on any rank, all ranks save the same step, at most two steps
         later, wait for the write, and raise `SystemExit(128 + signal)`. When nothing is due it
         waits neither for the device nor for other ranks to finish this step.
+
+        Raises:
+            TypeError: `state` holds something that cannot be saved. The first call checks that.
+            ValueError: `step` is below the restored step or the folder's newest, or an optimizer
+                that trains weights in `state` is not saved. Or as for `save`.
+            FloatingPointError: The last save held NaN or infinity, and was not committed.
         """
         if type(step) is not int or step < 0:
             step = arguments.count("step", step)
+        if step < self._saved_step:
+            raise ValueError(
+                f"maybe_save({step}) is below step {self._saved_step}, which this job has restored "
+                "or saved. A count from enumerate() or range() starts anew: pass loader.step, or "
+                "count on from what restore() returns."
+            )
         session, refused = self._session, False
-        if session is None or not session.polled:
+        if session is None or session.last is None:
             session = self._open()
-            refused = self._first_step(session)
+            refused = self._first_step(session, step)
+        elif session.optimizers.unchecked:
+            self._check_optimizers(session)
+        if step >= session.restart_check.due and not refused:
+            session.restart_check.sample(step)
         session.watchdog.calls += 1
         session.watchdog.step = step
         logs_next = False
@@ -276,13 +309,13 @@ class Checkpointer:
             if step != session.stop_after:
                 self._stop(session, session.stop_after, session.listener.caught)
             return
-        ranks = session.ranks
+        ranks, refused = session.ranks, refused or session.writer.must_stop
         if ranks.size > 1:
             # Ranks act on the last call's vote, so that none waits for another to get here.
             caught, due = ranks.tally()
         else:
             caught, due = session.listener.caught, refused or time.monotonic() >= self._deadline
-        if step != self._last_step:
+        if step != self._saved_step:
             for period in self._periods:
                 due = due or step % period == 0
         if caught or due:
@@ -293,6 +326,10 @@ class Checkpointer:
                 return
             if caught:
                 self._stop(session, step, caught)
+        else:
+            if session.last is None or session.last.is_stale():
+                session.last = LastStep(self._state, Weights(self._state))
+            session.last.note(step)
         if ranks.size > 1:
             due = refused or (ranks.rank == 0 and time.monotonic() >= self._deadline)
             ranks.vote("maybe_save", step, session.listener.caught, due)
@@ -303,6 +340,7 @@ class Checkpointer:
         A failure is raised once on every rank: here, by the next save, or on leaving.
         """
         if self._session is not None:
+            self._session.restart_check.wait()
             self._session.writer.wait()
 
     def _open(self) -> Session:
@@ -311,8 +349,8 @@ class Checkpointer:
             self.wait()
             self._close()
         if self._session is None:
-            session = Session(self._store, self._retention, self._timeout)
-            session.listener.may_save = session.watchdog.each_step = self._scheduled
+            session = Session(self._store, self._retention, self._timeout, self._allow_nan)
+            session.watchdog.expects_calls = self._scheduled
             self._finalizer = weakref.finalize(self, session.close)
             try:
                 session.open()
@@ -326,66 +364,105 @@ class Checkpointer:
         self._session = None
         self._finalizer()
 
-    def _first_step(self, session: Session) -> bool:
-        """Prepare for `maybe_save`. Return whether the folder has refused this job."""
+    def _first_step(self, session: Session, step: int) -> bool:
+        """Find now what would fail the first save. Return whether the folder refuses this job."""
+        self._begin_training(session)
+        with contextlib.suppress(ValueError):  # A lazy module may have its shapes by then.
+            self._dry_run()
+        self._check_optimizers(session)
+        self._observers = observers(self._state, self._directory)
+        session.watchdog.expects_calls = True
+        session.last = LastStep(self._state, Weights(self._state))
+        # The save that a refusal brings on says why, on every rank.
+        return session.ranks.rank == 0 and not session.writer.may_save(step)
+
+    def _begin_training(self, session: Session) -> None:
+        if not self._groups_checked:
+            check_groups(self._state, session.ranks.rank)
+        self._groups_checked = session.listener.saves = True
         self._tell_hazards()
-        self._observers = observers(self._state)
-        # A second job should fail at its first step. The save then says why, on every rank.
-        refused = session.ranks.rank == 0 and not session.writer.try_lock()
-        session.watchdog.find_loop()
-        session.polled = session.listener.saves = True
-        return refused
 
     def _tell_hazards(self) -> None:
-        if not self._groups_checked and self._open().ranks.rank == 0:
-            self._hazards += missing_groups(self._state)
-        self._groups_checked = True
         while self._hazards:
             logger.warning("%s", self._hazards.pop(0))
 
+    def _dry_run(self) -> Capture:
+        """Describe `state`, less the objects that would take that for a save."""
+        entries = self._state.items()
+        return capture({k: v for k, v in entries if not hasattr(type(v), "_on_checkpoint")})
+
+    def _check_optimizers(self, session: Session) -> None:
+        others = [one for one in _all if one is not self]
+        listed = (obj for one in (self, *others) for _, obj in stateful_objects(one._state))
+        for optimizer in session.optimizers.unlisted(listed):
+            require_saved(
+                optimizer,
+                self._dry_run().tensors,
+                lambda: [tensor for one in others for tensor in one._dry_run().tensors.values()],
+            )
+        session.optimizers.unchecked.clear()
+
     def _load(self, session: Session, request: Request) -> Restored | None:
-        check_names(self._state)
-        self._baseline.record(self._state)
         session.writer.join()
         call = "fork" if request.fork else "restore"
         self._begin(session, call, -1 if request.step is None else request.step)
-        with session.watchdog.restoring():
-            restored = Restore(self._state, request, session.ranks, self._baseline).run()
+        session.watchdog.calls += 1
+        session.watchdog.expects_calls = True  # A restore can hang on its disk, in any script.
+        try:
+            restored = restore(self._state, request, session.ranks)
+        finally:
+            session.watchdog.expects_calls = self._scheduled
         self._deadline = time.monotonic() + self._interval
-        session.writer.rewound = -1, []
-        if restored is None:
-            return None
-        own = restored.later is not None
-        if restored.later is not None:
-            self._last_step, self._forked_from = restored.step, restored.forked_from
-            session.writer.rewound = restored.step, restored.later
-        for observer in observers(self._state, () if request.fork and own else request.skip):
-            observer("resume" if own else "fork", restored.step)
-        self._observers = observers(self._state)
+        self._start.note(weights := Weights(self._state))
+        self._saved_step, session.last, session.writer.rewound = -1, None, (-1, [])
+        event, step = ("start", 0) if restored is None else ("fork", restored.step)
+        if restored is not None:
+            announce(f"Restored step {step} from {restored.path}.", session.ranks.rank)
+        if restored is not None and restored.later is not None:
+            event, self._forked_from = "resume", restored.forked_from
+            self._saved_step = self._retention.own_step = step
+            session.writer.rewound = step, restored.later
+            if session.ranks.rank == 0:
+                session.restart_check.begin(step, weights, resumed=True)
+        skip = () if event == "start" or (request.fork and event == "resume") else request.skip
+        for observer in observers(self._state, self._directory, skip):
+            observer(event, step)
         return restored
 
     def _save(
-        self, session: Session, step: int, metrics: Mapping[str, Any] | None, flag: bool = False
+        self,
+        session: Session,
+        step: int,
+        metrics: Mapping[str, Any] | None,
+        flag: bool = False,
+        event: str = "save",
     ) -> Tally:
         """Start a save. Return any rank's signal, and whether any rank has set `flag`."""
+        weights: Any = None
 
-        def read_state() -> Capture:
-            check_names(self._state)
-            self._observers = observers(self._state)
+        def read_state() -> tuple[Capture, Guard]:
+            nonlocal weights
+            self._observers = observers(self._state, self._directory)
             for observer in self._observers:
-                observer("save", step)
-            return capture(self._state, self._baseline)
+                observer(event, step)
+            captured, weights = capture(self._state), Weights(self._state)
+            stepped = session.optimizers.stepped
+            return captured, Guard(self._state, captured.tensors, weights, stepped, self._start)
 
         def read_metrics() -> dict[str, Any]:
             best = self._retention.best if session.ranks.rank == 0 else None
             return arguments.metrics(metrics, best)
 
-        session.hurry.exempt = isinstance(sys.exception(), KeyboardInterrupt)
+        session.interrupt.exempt = isinstance(sys.exception(), KeyboardInterrupt)
         session.writer.wait()
         tally = self._begin(session, "save", step, flag)
         session.writer.start(step, read_state, read_metrics, self._forked_from, self)
-        self._last_step = step
+        self._saved_step = step
         self._deadline = time.monotonic() + self._interval
+        if session.ranks.rank == 0:
+            session.restart_check.begin(step, weights, resumed=False)
+        if session.last is not None:
+            session.last = LastStep(self._state, weights)
         return tally
 
     def _begin(self, session: Session, call: str, step: int, flag: bool = False) -> Tally:
@@ -402,8 +479,19 @@ class Checkpointer:
             logger.warning("Saved step %d and stopping, on %s.", step, signal.Signals(caught).name)
         raise SystemExit(128 + caught)
 
+    def _save_last_step(self, session: Session, last: LastStep) -> None:
+        if self._begin(session, "__exit__", last.step, last.weights_have_changed()).flag:
+            text = f"Step {last.step} is not saved, since the script has changed the weights since."
+            announce(text, session.ranks.rank)
+            return
+        with last.rewound():
+            self._save(session, last.step, None, event="finish")
+
     def _leave(self, session: Session) -> None:
-        session.writer.wait()
+        if session.last is not None and session.last.step > self._saved_step:
+            session.writer.wait()
+            self._save_last_step(session, session.last)
+        self.wait()
         session.writer.close()  # Before any rank goes on, and perhaps opens the folder again.
         # All is durable, so a rank that has left by an exception need not fail the others.
         with contextlib.suppress(ConnectionError):

@@ -4,9 +4,13 @@ An object takes part by having a method `_on_checkpoint(name, event, step)`. The
 
 - "resume": it has been loaded from this run's own checkpoint.
 - "fork": it has been loaded from another run's, by `fork` or as a fallback.
+- "start": `restore` has found nothing to load.
 - "save": its `state_dict` is about to be taken.
-- "step": `maybe_save` has been called. A true result means that the script logs a row before the
-  next call, so a stop for a signal is put off until then.
+- "finish": the same, on leaving the block. A rerun may repeat what followed the last step.
+- "step": `maybe_save` has been called. A true result means that this step's row may be yet to
+  come, so a stop for a signal is put off until the next call.
+
+Before any event, its `_saved_to(directory)` is given the checkpoints' Path, or their URL as a str.
 """
 
 import functools
@@ -14,16 +18,19 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tk_ckpt._base.tree import label
-from tk_ckpt._state.objects import unmarked_leaves
+from tk_ckpt._base.url import Address
+from tk_ckpt._state.objects import stateful_objects
 
 Observer = Callable[[str, int], bool | None]
 
 
-def observers(state: Mapping[str, Any], skip: Collection[str] = ()) -> list[Observer]:
-    return [
-        functools.partial(leaf._on_checkpoint, label(place))
-        for name in state
-        if name not in skip
-        for place, leaf in unmarked_leaves(state[name], (name,))
-        if hasattr(type(leaf), "_on_checkpoint")
-    ]
+def observers(
+    state: Mapping[str, Any], directory: Address, skip: Collection[str] = ()
+) -> list[Observer]:
+    found: list[Observer] = []
+    for place, obj in stateful_objects(state):
+        if hasattr(type(obj), "_saved_to"):
+            obj._saved_to(directory)
+        if hasattr(type(obj), "_on_checkpoint") and place[0] not in skip:
+            found.append(functools.partial(obj._on_checkpoint, label(place)))
+    return found

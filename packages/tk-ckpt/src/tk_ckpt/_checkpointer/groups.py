@@ -11,27 +11,32 @@ from typing import Any
 from torch import nn
 
 from tk_ckpt._base.tensors import is_dtensor
-from tk_ckpt._state.objects import unmarked_leaves
+from tk_ckpt._common import logger
+from tk_ckpt._state.objects import stateful_objects
+
+# Without a group these change what the model computes. The others only miscount.
+_FATAL = ("Loader()", "seed_everything(per_rank=True)")
+_FIX = (
+    "Pass the ranks that hold different data, as in group=mesh['dp'].get_group(), or "
+    "group=dist.group.WORLD if all do."
+)
 
 
-def missing_groups(state: Mapping[str, Any]) -> list[str]:
-    """Return a warning if a model in `state` is split over ranks and some call lacked `group=`."""
-    objects = [leaf for name in state for _, leaf in unmarked_leaves(state[name], (name,))]
-    calls = sorted({call for leaf in objects for call in _read(leaf, "_without_group") or ()})
-    models = (leaf for leaf in objects if calls and isinstance(leaf, nn.Module))
+def check_groups(state: Mapping[str, Any], rank: int) -> None:
+    """Refuse, or point out, a call without `group=` where the model is split over ranks."""
+    objects = [obj for _, obj in stateful_objects(state)]
+    calls = sorted({call for obj in objects for call in _read(obj, "_without_group") or ()})
+    models = (obj for obj in objects if calls and isinstance(obj, nn.Module))
     split = next((name for model in models for name in _split_weights(model, "", False)), None)
-    grouped = next((leaf for leaf in objects if _read(leaf, "_in_subgroup")), None)
+    grouped = next((obj for obj in objects if calls and _read(obj, "_in_subgroup")), None)
+    sign = f"The {type(grouped).__name__} has a group of only some ranks"
     if split is not None:
         sign = f"The parameter {split!r} is split by tensor parallelism"
-    elif calls and grouped is not None:
-        sign = f"The {type(grouped).__name__} has a group of only some ranks"
-    else:
-        return []
-    return [
-        f"{sign}, but there is no group= in {' and '.join(calls)}. Ranks that share a sample then "
-        "draw different dropout masks, or count it twice. Pass the ranks that hold different data, "
-        "as in group=mesh['dp'].get_group(), or group=dist.group.WORLD if all do."
-    ]
+    text = f"{sign}, but there is no group= in {' and '.join(calls)}."
+    if split is not None and any(call in _FATAL for call in calls):
+        raise ValueError(f"{text} Ranks that share a layer would get different inputs. {_FIX}")
+    if rank == 0 and (split is not None or grouped is not None):
+        logger.warning("%s Ranks that share a sample are then taken for separate. %s", text, _FIX)
 
 
 def _read(obj: Any, name: str) -> Any:

@@ -3,9 +3,12 @@
 import contextlib
 import os
 
-from tk_ckpt._base.waiting import Hurry
+from tk_ckpt._base.waiting import InterruptDeadline
+from tk_ckpt._checkpointer.last_step import LastStep
+from tk_ckpt._checkpointer.optimizers import OptimizerWatch
+from tk_ckpt._checkpointer.restart_check import RestartCheck
 from tk_ckpt._job.ranks import Ranks
-from tk_ckpt._job.signals import Listener
+from tk_ckpt._job.signals import Listener, attend_to_signal
 from tk_ckpt._job.watchdog import Watchdog
 from tk_ckpt._save.retention import Retention
 from tk_ckpt._save.writer import Writer
@@ -13,22 +16,24 @@ from tk_ckpt._storage import Store
 
 
 class Session:
-    """Making one takes hold of nothing, and `close` is safe however far `open` got."""
+    """`close` is safe however far `open` got."""
 
-    def __init__(self, store: Store, retention: Retention, timeout: float) -> None:
+    def __init__(self, store: Store, retention: Retention, timeout: float, allow_nan: bool) -> None:
         self._pid = os.getpid()
-        self.hurry = Hurry()
-        self.ranks = Ranks(timeout, self.hurry)
-        self.writer = Writer(store, retention, self.ranks, timeout, self.hurry)
+        self.interrupt = InterruptDeadline()
+        self.ranks = Ranks(timeout, self.interrupt)
+        self.writer = Writer(store, retention, self.ranks, timeout, self.interrupt, allow_nan)
         self.listener = Listener()
-        self.watchdog = Watchdog(self.ranks.rank)
-        self.polled = False  # Whether `maybe_save` has been called.
+        self.watchdog = Watchdog(self.ranks.rank, attend_to_signal)
+        self.restart_check = RestartCheck(store)
+        self.optimizers = OptimizerWatch()
+        self.last: LastStep | None = None  # None until `maybe_save` is called, as after a restore.
         self.stop_after: int | None = None  # A step that was saved for a signal.
 
     def open(self) -> None:
         self.listener.open()
-        self.ranks.connect()
         self.watchdog.open()
+        self.ranks.connect()
 
     def close(self) -> None:
         if os.getpid() == self._pid:  # A forked child has a copy, and owns none of it.
@@ -36,4 +41,6 @@ class Session:
                 stack.callback(self.listener.close)
                 stack.callback(self.ranks.close)
                 stack.callback(self.writer.close)
+                stack.callback(self.restart_check.close)
+                self.optimizers.close()
                 self.watchdog.close()

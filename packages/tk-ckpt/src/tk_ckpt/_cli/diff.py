@@ -8,7 +8,7 @@ import torch
 
 from tk_ckpt._base.tensors import memory
 from tk_ckpt._base.tree import label, listing
-from tk_ckpt._format.manifest import ABSENT, Manifest
+from tk_ckpt._format.manifest import ABSENT, IMPLICIT, Manifest
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._read.reader import Reader, with_newest
 from tk_ckpt._state.compare import CompareTensors, differences
@@ -64,7 +64,7 @@ def _diff(left: Reader, right: Reader, only: Sequence[str]) -> Comparison:
             suffix = f" (rank {rank})" if by_rank else ""
             for at, how in differences(a.value(name, rank), b.value(name, rank), (name,), compare):
                 found.append(Difference(name, label(at) + suffix, how))
-        if min(a.version, b.version) > 1:  # Format 1 did not save them.
+        if (a.version, a.world_size) == (b.version, b.world_size):  # Versions save other ones.
             found += _attribute_differences(a, b, name, compare)
     left.verify_rest()
     right.verify_rest()
@@ -79,14 +79,15 @@ def _attribute_differences(
     def attributes(manifest: Manifest, rank: int) -> dict[tuple[str, str], Any]:
         return {
             (place, path): value
-            for place, note in manifest.notes(entry, rank).items()
+            for holder in (entry, IMPLICIT)
+            for place, note in manifest.notes(holder, rank).items()
+            if f"{place}/".startswith(f"{entry}/")
             for path, value in note.get("attributes", {}).items()
         }
 
-    for rank in range(max(a.world_size, b.world_size)):
-        # A rank that one side lacks is compared with its last, so replicated state is equal.
-        left, right = (attributes(side, min(rank, side.world_size - 1)) for side in (a, b))
-        suffix = f" (rank {rank})" if max(a.world_size, b.world_size) > 1 else ""
+    for rank in range(a.world_size):
+        left, right = attributes(a, rank), attributes(b, rank)
+        suffix = f" (rank {rank})" if a.world_size > 1 else ""
         for place in left | right:
             x, y = left.get(place, ABSENT), right.get(place, ABSENT)
             for at, how in differences(x, y, place, compare):

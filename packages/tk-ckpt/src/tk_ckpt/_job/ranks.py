@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from tk_ckpt._base.threads import Task, Worker
-from tk_ckpt._base.waiting import POLL, Hurry
-from tk_ckpt._job import letters
-from tk_ckpt._job.letters import Letter
-from tk_ckpt._job.roll_call import RollCall
+from tk_ckpt._base.threads import Task
+from tk_ckpt._base.waiting import InterruptDeadline
+from tk_ckpt._common.waiting import POLL
+from tk_ckpt._job import messages
+from tk_ckpt._job.messages import Message
+from tk_ckpt._job.rendezvous import Rendezvous
 from tk_ckpt._job.tree import Group, Tree
 
 Result = TypeVar("Result")
@@ -39,7 +40,7 @@ class Tally(NamedTuple):
     flag: bool = False
 
 
-class _Ring:
+class _AllReduce:
     """gloo's all-reduce, waited for like a `Task`. It needs no Python thread to pass a vote on."""
 
     def __init__(self, group: Group, ballot: torch.Tensor) -> None:
@@ -60,15 +61,14 @@ class _Ring:
 class Ranks:
     """All ranks make one, and then make the same calls. With one rank, nothing is sent."""
 
-    def __init__(self, timeout: float, hurry: Hurry) -> None:
+    def __init__(self, timeout: float, interrupt: InterruptDeadline) -> None:
         self.size = world_size()
         self.rank = dist.get_rank() if self.size > 1 else 0
-        self._timeout, self._hurry = timeout, hurry
+        self._timeout, self._interrupt = timeout, interrupt
         # There are two trees, as the training thread votes while the writer is in a meeting.
         self._votes: Any = None
         self._meetings: Any = None
-        self._relay = Worker("votes")
-        self._pending: tuple[_Ring | Task[None], torch.Tensor, str] | None = None
+        self._pending: tuple[_AllReduce | Task[None], torch.Tensor, str] | None = None
         self._exchange: Task[Any] | None = None
         self._teams: list[Group] = []
         self._vote_count = self._meeting_count = 0
@@ -77,29 +77,25 @@ class Ranks:
     def connect(self) -> None:
         if self.size == 1:
             return
-        self._roll = RollCall(self.rank, self.size, self._timeout)
-        # Or `new_group` would wait in silence for a rank that has not come.
-        self._roll.gather("to make its Checkpointer")
+        self._rendezvous = Rendezvous(self.rank, self.size, self._timeout)
 
         def connect() -> list[Tree]:
-            stores = map(self._roll.store, ("votes", "meetings"))
+            stores = map(self._rendezvous.store, ("votes", "meetings"))
             return [Tree(store, self.rank, self.size) for store in stores]
 
-        wait = self._roll.wait("connect", "to connect over gloo (see GLOO_SOCKET_IFNAME)")
+        wait = self._rendezvous.wait("connect", "to connect over gloo (see GLOO_SOCKET_IFNAME)")
         self._votes, self._meetings = Task(connect, "connect").start().result(wait)
-        if not self._votes.is_flat:
-            self._relay.start()
 
     def vote(self, call: str, step: int, signal: int = 0, flag: bool = False) -> None:
         """Cast a vote without waiting. It names the call, to expose ranks that are out of step."""
         index = _CALLS.index(call)
         ballot = torch.tensor([signal, flag, index, -index, step, -step], device="cpu")
         self._vote_count += 1
-        work: _Ring | Task[None]
+        work: _AllReduce | Task[None]
         if self._votes.is_flat:
-            work = _Ring(self._votes.groups[0], ballot)
+            work = _AllReduce(self._votes.groups[0], ballot)
         else:
-            work = self._relay.submit(functools.partial(self._votes.maximum, ballot))
+            work = Task(functools.partial(self._votes.maximum, ballot), "vote").start()
         self._pending = work, ballot, _describe(call, step)
 
     def tally(self) -> Tally:
@@ -109,7 +105,7 @@ class Ranks:
         work, ballot, occasion = self._pending
         try:
             if not work.wait(0):
-                check = self._roll.wait(f"vote {self._vote_count}", f"to reach {occasion}")
+                check = self._rendezvous.wait(f"vote {self._vote_count}", f"to reach {occasion}")
                 while not work.wait():
                     check()
             work.result()
@@ -155,7 +151,7 @@ class Ranks:
         try:
             return self._meet(work, decide, failed)
         except (KeyboardInterrupt, SystemExit):
-            if self._meetings is not None:  # This rank has lost its place in the conversation.
+            if self._meetings is not None:  # The others would wait for this rank's messages.
                 self._meetings.hang_up()
             raise
         finally:
@@ -164,7 +160,7 @@ class Ranks:
 
     def among(self, members: list[int], exchange: Callable[[Group], None]) -> None:
         """As part of a meeting's `work`: connect some ranks, and let them exchange tensors."""
-        store, groups = self._roll.store(f"team {self._meeting_count}"), []
+        store, groups = self._rendezvous.store(f"team {self._meeting_count}"), []
 
         def run() -> None:
             try:
@@ -174,7 +170,7 @@ class Ranks:
                 raise self._lost(None) from error
 
         try:
-            self._patiently(run)
+            self._on_thread(run)
         except BaseException:
             for group in groups:  # The other members would wait for this one.
                 group.hang_up()
@@ -197,9 +193,9 @@ class Ranks:
         for tree in trees:
             tree.hang_up()
         # A thread that leaves gloo as Python exits would abort it.
-        self._relay.stop(_GRACE_SECONDS)
-        if self._exchange is not None:
-            self._exchange.wait(_GRACE_SECONDS)
+        for task in (self._exchange, self._pending and self._pending[0]):
+            if isinstance(task, Task):
+                task.wait(_GRACE_SECONDS)
         for tree in trees:
             for group in tree.groups:
                 group.release()
@@ -221,41 +217,41 @@ class Ranks:
         self._meeting_count += 1
         failure: Exception | None = None
         try:
-            [report] = letters.write([work()])
+            [report] = messages.write([work()])
         except Exception as error:
-            failure, report = error, letters.write_error(error, self.rank)
+            failure, report = error, messages.write_error(error, self.rank)
         if self.rank:
             try:
-                reply = self._patiently(lambda: self._ask(report))
+                reply = self._on_thread(lambda: self._ask(report))
             except (ConnectionError, TimeoutError, InterruptedError) as error:
                 raise failure or error from error.__cause__
             if failure:
                 raise failure
-            return letters.read([reply])[0]
+            return messages.read([reply])[0]
 
         reports = [report]
         try:
-            reports = self._patiently(lambda: self._gather(report))
+            reports = self._on_thread(lambda: self._gather(report))
             if failure:
                 raise failure
-            answers = decide(letters.read(reports))
-            replies = [{}, *letters.write(answers[1:])]
+            answers = decide(messages.read(reports))
+            replies = [{}, *messages.write(answers[1:])]
         except Exception as error:
             with contextlib.suppress(OSError):
                 failed()
-            first = letters.first_error(reports) or letters.write_error(error, 0)
-            self._patiently(lambda: self._scatter([first] * self.size))
+            first = messages.first_error(reports) or messages.write_error(error, 0)
+            self._on_thread(lambda: self._scatter([first] * self.size))
             raise
-        self._patiently(lambda: self._scatter(replies))
+        self._on_thread(lambda: self._scatter(replies))
         return answers[0]
 
-    def _patiently(self, exchange: Callable[[], Result]) -> Result:
+    def _on_thread(self, exchange: Callable[[], Result]) -> Result:
         """Send and receive on a helper thread, since nothing can interrupt gloo's own waits."""
         point = f"meeting {self._meeting_count}"
-        wait = self._roll.wait(point, f"to finish its part of {self._occasion}", chair=0)
+        wait = self._rendezvous.wait(point, f"to finish its part of {self._occasion}", root=0)
 
         def check() -> None:
-            self._hurry.check()
+            self._interrupt.check()
             wait()
 
         task = Task(exchange, "exchange")
@@ -267,46 +263,46 @@ class Ranks:
             raise
 
     def _lost(self, rank: int | None) -> OSError:
-        """Explain a closed connection. The other side may only have tired of waiting."""
-        if reason := self._roll.reason_for_giving_up():
+        """Explain a closed connection. The other side may only have timed out."""
+        if reason := self._rendezvous.reason_for_giving_up():
             return TimeoutError(reason)
         who = "Another rank" if rank is None else f"Rank {rank}"
         return ConnectionError(f"{who} has died or left its Checkpointer. Its log says why.")
 
-    def _ask(self, report: Letter) -> Letter:
+    def _ask(self, report: Message) -> Message:
         """Pass this subtree's reports up and its answers down, and return this rank's."""
         tree = self._meetings
         reports = self._gather(report)
         try:
-            tree.up.send(tree.parent, letters.bundle(reports))
-            replies = letters.unbundle(tree.up.receive(tree.parent), {})
+            tree.up.send(tree.parent, messages.bundle(reports))
+            replies = messages.unbundle(tree.up.receive(tree.parent), {})
         except RuntimeError as error:
             lost = self._lost(tree.parent)
             # Or the ranks below would take this one for the cause.
-            self._scatter([letters.write_error(lost, None)] * len(reports))
+            self._scatter([messages.write_error(lost, None)] * len(reports))
             raise lost from error
         with contextlib.suppress(RuntimeError):
             tree.up.send(tree.parent, "0")
         self._scatter(replies)
         return replies[0]
 
-    def _gather(self, report: Letter) -> list[Letter]:
+    def _gather(self, report: Message) -> list[Message]:
         """Return the reports of this rank's subtree, in the order of the ranks."""
         tree, reports, known = self._meetings, [report], {text: text for text in report.values()}
         for branch in tree.branches:
             try:
-                reports += letters.unbundle(tree.down.receive(branch[0]), known)
+                reports += messages.unbundle(tree.down.receive(branch[0]), known)
             except RuntimeError:
-                reports += [letters.write_error(self._lost(branch[0]), None)] * len(branch)
+                reports += [messages.write_error(self._lost(branch[0]), None)] * len(branch)
         return reports
 
-    def _scatter(self, replies: list[Letter]) -> None:
+    def _scatter(self, replies: list[Message]) -> None:
         """Given the answers for this rank's subtree, send each child those for its own."""
         tree = self._meetings
         for branch in tree.branches:
             theirs = replies[branch.start - self.rank : branch.stop - self.rank]
             with contextlib.suppress(RuntimeError):
-                tree.down.send(branch[0], letters.bundle(theirs))
+                tree.down.send(branch[0], messages.bundle(theirs))
         # gloo drops undelivered data when a process ends, so wait for each child's receipt.
         for branch in tree.branches:
             with contextlib.suppress(RuntimeError):

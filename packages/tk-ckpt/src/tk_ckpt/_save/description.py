@@ -5,7 +5,7 @@ from typing import Any
 
 from tk_ckpt._base.tensors import describe, is_dtensor
 from tk_ckpt._format.manifest import checksum
-from tk_ckpt._job.letters import Sections
+from tk_ckpt._job.messages import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.setting import current_setting
 from tk_ckpt._save import sharing
@@ -34,7 +34,7 @@ class Description:
                 cells[grid] = [side[dim] for side in part.box for dim in dims]
             if not part.unique:
                 self._offered.setdefault(part.name, {})[claim] = part.data.nbytes
-        self.report = Sections(cells=cells, warnings=captured.warnings)
+        self.report = Sections(cells=cells)
         self.report.add_table("entries", captured.entries)
         self.report.add_table("tensors", tensors)
 

@@ -7,9 +7,11 @@ import json
 from typing import Any
 
 from tk_ckpt._base.tensors import Box
+from tk_ckpt._common.attendance import name_ranks
 from tk_ckpt._format.shards import Grid
 from tk_ckpt._format.tensor_info import is_grid
-from tk_ckpt._job.letters import Held, joined_table
+from tk_ckpt._job.messages import Held, joined_table
+from tk_ckpt._save.guard import odd_ranks
 from tk_ckpt._save.sharing import split_dims
 
 
@@ -74,6 +76,8 @@ class _Tensors:
         for tensor, _ in held:
             if tensor["mesh"]:
                 shards.setdefault(tensor["mesh"], set()).update(tensor["claims"])
+        if shards:
+            self._check_replicas(name, held)
         joined = {mesh: frozenset(claims) for mesh, claims in shards.items()}
         versions = [
             (tensor["facts"], joined.get(tensor["mesh"]) or frozenset(tensor["claims"]))
@@ -85,6 +89,22 @@ class _Tensors:
         return _by_rank(
             [(self._record(name, *one), ranks) for one, (_, ranks) in pairs], self._size
         )
+
+    def _check_replicas(self, name: str, held: Held) -> None:
+        """Ranks of a mesh that hold the same part of a DTensor must hold the same bits."""
+        parts: dict[Any, list[tuple[str, list[int]]]] = {}
+        for tensor, ranks in held:
+            for claim in tensor["claims"] if tensor["mesh"] else ():
+                part = tensor["mesh"], *self._pieces[claim]["start"]
+                parts.setdefault(part, []).append((claim, ranks))
+        for holders in parts.values():
+            if len({claim for claim, _ in holders}) > 1:
+                odd = odd_ranks({rank: claim for claim, ranks in holders for rank in ranks})
+                raise ValueError(
+                    f"Cannot save '{name}': its replicas differ, with other bits on "
+                    f"{name_ranks(odd)}. Either a device is faulty, or the script has changed it "
+                    "on only some ranks. Nothing was deleted."
+                )
 
     def _record(self, name: str, facts: dict[str, Any], claims: Any) -> dict[str, Any]:
         pieces = [self._pieces[claim] for claim in claims]
@@ -122,6 +142,6 @@ class _Tensors:
 
 def _misfit(name: str) -> ValueError:
     return ValueError(
-        f"Cannot save '{name}': the ranks' shards do not make up one tensor. Either its "
-        "replicas differ by rank, or some ranks of its mesh do not have it in their state."
+        f"Cannot save '{name}': the ranks' shards do not make up one tensor. Some ranks of its "
+        "mesh lack it in their state, or have it in another shape."
     )

@@ -1,17 +1,16 @@
-"""Which checkpoints stay: the newest, the best and the lasting ones, counting only sound ones."""
+"""Which checkpoints stay: the newest, the best and the milestones, counting only sound ones."""
 
 import contextlib
-import logging
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tk_ckpt._base.tree import listing
+from tk_ckpt._common import logger
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
 from tk_ckpt._read.reader import Reader
 from tk_ckpt._storage import Folder, Store
-
-logger = logging.getLogger("tk.ckpt")
 
 _CHEAP_TO_READ = 32 << 20  # Bytes. A best checkpoint up to this size is verified at every save.
 
@@ -23,12 +22,14 @@ class Best(NamedTuple):
 
 
 @dataclass
-class _Known:
+class Summary:
     """What is remembered of a checkpoint, so that its manifest is parsed only once."""
 
     metrics: dict[str, Any]
     sizes: dict[str, int]
     manifest_checksum: str
+    kept: dict[str, list[int]] | None  # For each reason, the steps that then stayed for it.
+    non_finite: list[str] | None
     stamps: list[Hashable] | None = None  # Of its files, when they were last seen to be sound.
     damaged: bool = False
 
@@ -40,22 +41,22 @@ class Retention:
         self, store: Store, keep: int | None, keep_every: int | None, best: Best | None
     ) -> None:
         self._store, self.keep, self.keep_every, self.best = store, keep, keep_every, best
-        self._known: dict[int, _Known] = {}
+        self._known: dict[int, Summary] = {}
         self._told: set[int] = set()
+        self._inherited: set[int] = set()  # Steps that stay by an earlier Checkpointer's rules.
+        self.own_step: int | None = None  # The one that this job has last saved or restored.
 
     def forget(self, steps: list[int] | None = None) -> None:
         """Drop what is remembered of these steps, or of all: they may have been saved again."""
         for step in list(self._known) if steps is None else steps:
             self._known.pop(step, None)
 
-    def note_saved(
-        self, step: int, metrics: dict[str, Any], sizes: dict[str, int], manifest: bytes
-    ) -> None:
+    def note_saved(self, step: int, known: Summary) -> None:
         """Remember a checkpoint that this job has just written, and so need not read back."""
-        known = self._known[step] = _Known(metrics, sizes, checksum(manifest))
+        self._known[step], self.own_step = known, step
         self._told.discard(step)
         with contextlib.suppress(OSError, DamagedError):  # `_is_sound` will report it.
-            known.stamps = _stamps(self._store.folder(step), sizes)
+            known.stamps = _stamps(self._store.folder(step), known.sizes)
 
     def metrics(self, step: int) -> dict[str, Any] | None:
         """Return a checkpoint's metrics, or None if it has no manifest that can be read."""
@@ -68,6 +69,59 @@ class Retention:
                     self._tell(step, error)
                 return None
         return self._known[step].metrics
+
+    def require_metric(self, metrics: dict[str, Any], steps: list[int]) -> None:
+        """Refuse metrics that lack the one of `best`, unless a checkpoint shows that it comes."""
+        if self.best is None or not metrics or (name := self.best.metric) in metrics:
+            return
+        if not any(name in (self.metrics(step) or ()) for step in reversed(steps)):
+            raise ValueError(
+                f"best goes by {name!r}, but the metrics are {listing(map(repr, metrics))}, so the "
+                f"best checkpoint would be deleted. Use one name in both places. If {name!r} "
+                "comes only with later saves, give it as None until then."
+            )
+
+    def last_good_step(self, steps: list[int]) -> int | None:
+        readable = (step for step in reversed(steps) if self.metrics(step) is not None)
+        return next((step for step in readable if not self._known[step].non_finite), None)
+
+    def reasons(self, steps: list[int], new: int, metrics: dict[str, Any]) -> dict[str, list[int]]:
+        """Return why checkpoints stay, for the manifest of step `new`, which joins `steps`.
+
+        A reason in the newest manifest is handed on, unless this Checkpointer has a rule for it.
+        """
+        newest = next((step for step in reversed(steps) if self.metrics(step) is not None), None)
+        earlier = {} if newest is None else self._known[newest].kept
+        if earlier is None:
+            earlier = {"unknown": self._unexplained(steps)}
+        own, present = {}, {*steps, new}
+        if self.keep_every:
+            own["keep_every"] = sorted(step for step in present if step % self.keep_every == 0)
+        if self.best:
+            older = [step for step in steps if step != new]
+            ranking = _ranked(self._scores(older) | {new: metrics}, self.best)
+            sound = [step for step in ranking if step == new or not self._known[step].damaged]
+            own[f"best {self.best.metric}"] = sound[: self.best.kept]
+        inherited = {
+            reason: [step for step in kept if step in present]
+            for reason, kept in earlier.items()
+            if reason not in own and not (reason == "unknown" and len(own) == 2)
+        }
+        self._inherited = {step for kept in inherited.values() for step in kept}
+        return {reason: kept for reason, kept in (inherited | own).items() if kept}
+
+    def _unexplained(self, steps: list[int]) -> list[int]:
+        """Return what other rules may have kept, under a release that recorded no reasons."""
+        found = {
+            s for s in steps[: -(self.keep or 3)] if not self.keep_every or s % self.keep_every
+        }
+        if self.best:
+            return sorted(found - set(self._ranking(steps)[: self.best.kept]))
+        scores = self._scores(steps)
+        for name in {name for metrics in scores.values() for name in metrics}:
+            for ranking in (_ranked(scores, Best(name, mode, 1)) for mode in ("min", "max")):
+                found.update(ranking[:1] if ranking[1:] else ())
+        return sorted(found)
 
     def best_step(self) -> int | None:
         """Return the sound checkpoint with the best metric; the earliest of equals."""
@@ -86,7 +140,7 @@ class Retention:
         for step in reversed(steps):
             if sound < self.keep:
                 sound += self.metrics(step) is not None and self._is_sound(step)
-            elif not self.keep_every or step % self.keep_every:
+            elif step not in self._inherited and (not self.keep_every or step % self.keep_every):
                 old.append(step)
         # A folder without a sound manifest may not be ours, or may be of a later release.
         old = [step for step in old if self.metrics(step) is not None]
@@ -102,15 +156,10 @@ class Retention:
             self._store.delete(doomed)
 
     def _ranking(self, steps: list[int]) -> list[int]:
-        """Return the steps that have the metric, the best first."""
-        if self.best is None:
-            return []
-        scores = []
-        for step in steps:
-            value = (self.metrics(step) or {}).get(self.best.metric)
-            if isinstance(value, int) or (isinstance(value, float) and not math.isnan(value)):
-                scores.append((-value if self.best.mode == "max" else value, step))
-        return [step for _, step in sorted(scores)]
+        return _ranked(self._scores(steps), self.best) if self.best else []
+
+    def _scores(self, steps: list[int]) -> dict[int, dict[str, Any]]:
+        return {step: self.metrics(step) or {} for step in steps}
 
     def _is_sound(self, step: int, among_best: bool = False, thorough: bool = False) -> bool:
         """Check the manifest and the files' sizes, and read the data if there is a reason to."""
@@ -143,9 +192,21 @@ class Retention:
             logger.warning("%s It no longer counts for `keep` or `best`; sound ones do.", error)
 
 
-def _summary(manifest: Manifest) -> _Known:
+def _ranked(scores: dict[int, dict[str, Any]], best: Best) -> list[int]:
+    """Return the steps that have the metric, the best first."""
+    ranked = []
+    for step, metrics in scores.items():
+        value = metrics.get(best.metric)
+        if isinstance(value, int) or (isinstance(value, float) and not math.isnan(value)):
+            ranked.append((-value if best.mode == "max" else value, step))
+    return [step for _, step in sorted(ranked)]
+
+
+def _summary(manifest: Manifest) -> Summary:
     sizes = {name: file["size"] for name, file in manifest.files.items()}
-    return _Known(manifest.metrics, sizes, checksum(manifest.raw))
+    return Summary(
+        manifest.metrics, sizes, checksum(manifest.raw), manifest.kept, manifest.non_finite
+    )
 
 
 def _stamps(folder: Folder, sizes: dict[str, int]) -> list[Hashable]:

@@ -16,7 +16,7 @@ import torch
 from tk_ckpt._base.tensors import Box, LocalBoxes, is_dtensor, local, memory
 from tk_ckpt._base.threads import cores, run_all
 from tk_ckpt._format.manifest import checksum
-from tk_ckpt._job.letters import joined_table
+from tk_ckpt._job.messages import joined_table
 
 _SLAB = 8 << 20  # A large tensor is cut into slabs of at least this size, for several to write.
 # Small parts go to one writer in lots, or each rank of a restore would open a file for each.

@@ -3,21 +3,21 @@
 import contextlib
 import ctypes
 import itertools
-import logging
 import mmap
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from tk_ckpt._base.tensors import Box
 from tk_ckpt._base.threads import cores, run_all
+from tk_ckpt._common import pinning
 from tk_ckpt._format import safetensors, shards
 from tk_ckpt._format.manifest import checksum
 from tk_ckpt._format.tensor_info import BLOCK
+from tk_ckpt._save.guard import worst_value
 from tk_ckpt._save.sharing import Part
 from tk_ckpt._storage import Draft, Store
-
-logger = logging.getLogger("tk.ckpt")
 
 # The dtypes that every supported safetensors reads. Others are stored as their bytes.
 _PORTABLE = {
@@ -27,7 +27,18 @@ _PORTABLE = {
 }
 _MADV_WIPEONFORK = 18  # Linux 4.14 and later; Python has no name for it.
 _COPY = 32 << 20
-_SMALL_COPY = 256 << 10
+_SMALL = 256 << 10  # Bytes. Below this, a call costs more than the data does.
+
+
+class _Placed(NamedTuple):
+    """A part in the file."""
+
+    claim: str
+    name: str
+    key: str
+    box: Box
+    dtype: torch.dtype
+    gridded: bool
 
 
 class _Buffer:
@@ -39,9 +50,9 @@ class _Buffer:
 
     def __init__(self, size: int) -> None:
         self.map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.map))
+        self.address = pinning.address_of(self.map)
         self.private = self.tried_pinning = False
-        self._pinned_by: torch.device | None = None
+        self.pinned_by: torch.device | None = None
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 self.map.madvise(mmap.MADV_HUGEPAGE)
@@ -49,32 +60,12 @@ class _Buffer:
                 self.map.madvise(_MADV_WIPEONFORK)
                 self.private = True
 
-    def pin(self, device: torch.device) -> None:
-        """Allow asynchronous copies into it. torch's pinned allocator would round its size up."""
-        self.tried_pinning = True
-        with torch.cuda.device(device):
-            portable = 1
-            status = torch.cuda.cudart().cudaHostRegister(self.address, len(self.map), portable)
-            if int(status) == 0:
-                self._pinned_by = device
-            else:
-                logger.warning("CUDA cannot pin the snapshot (%s), so saves are slower.", status)
-                with contextlib.suppress(RuntimeError):
-                    torch.ones(1, device=device)  # Or the next kernel would report this error.
-
-    def unpin(self) -> None:
-        device, self._pinned_by = self._pinned_by, None
-        if device is not None:
-            with torch.cuda.device(device):
-                torch.cuda.cudart().cudaHostUnregister(self.address)
-
 
 class Snapshot:
     def __init__(self) -> None:
         self._buffer: _Buffer | None = None
         self._copied: dict[torch.device, Any] = {}  # Events that pass when the copies are done.
-        # For each part in the file: its claim, key, start, shape, item size and `gridded`.
-        self._layout: list[tuple[str, str, Any, Any, int, bool]] = []
+        self._layout: list[_Placed] = []
         self._offsets = [0]  # Where each part begins, and where the last one ends.
 
     def take(self, parts: dict[str, Part]) -> None:
@@ -83,7 +74,7 @@ class Snapshot:
         claims = sorted(parts, key=lambda claim: _position(parts[claim]))
         ordered = [parts[claim] for claim in claims]
         self._layout = [
-            (claim, part.key, *part.box, part.data.itemsize, part.gridded)
+            _Placed(claim, part.name, part.key, part.box, part.data.dtype, part.gridded)
             for claim, part in zip(claims, ordered, strict=True)
         ]
         header = safetensors.header(map(_as_stored, ordered))
@@ -99,7 +90,8 @@ class Snapshot:
     def _copy(self, buffer: _Buffer, tensors: list[torch.Tensor]) -> None:
         gpus = {data.device for data in tensors if data.is_cuda}
         if gpus and not buffer.tried_pinning:
-            buffer.pin(next(iter(gpus)))
+            buffer.tried_pinning, gpu = True, next(iter(gpus))
+            buffer.pinned_by = gpu if pinning.pin(buffer.map, gpu, "the snapshot") else None
         image = torch.frombuffer(buffer.map, dtype=torch.uint8)
         streams = {gpu: torch.cuda.current_stream(gpu) for gpu in gpus}
         moves = []
@@ -111,7 +103,7 @@ class Snapshot:
                     target.copy_(data, non_blocking=data.is_cuda)
                     if data.is_cuda:  # If it is freed, another stream must not reuse it too soon.
                         data.record_stream(streams[data.device])
-                elif size < _SMALL_COPY:
+                elif size < _SMALL:
                     ctypes.memmove(buffer.address + offset, data.data_ptr(), size)
                 else:
                     to, source = buffer.address + offset, data.data_ptr()
@@ -125,40 +117,52 @@ class Snapshot:
         # torch's own copy would use one thread, as torchrun sets OMP_NUM_THREADS=1.
         run_all(lambda move: ctypes.memmove(*move), moves, cores())
 
-    def write(self, store: Store, draft: Draft, rank: int) -> dict[str, Any]:
-        """Write the file durably. Return its name and description, and its pieces by claim."""
+    def write(self, store: Store, draft: Draft, rank: int) -> tuple[dict[str, Any], dict[str, int]]:
+        """Write the file durably. Return its description, and each tensor's `worst_value`."""
         assert self._buffer is not None
         self._wait_for_gpus()
         layout, offsets = self._layout, self._offsets
         image = memoryview(self._buffer.map)[: offsets[-1]]
-        checksums: list[tuple[str, ...]] = [()] * len(layout)
+        checksums: list[list[str]] = []
+        worst: dict[str, int] = {}
 
-        def hash_all() -> None:
+        def scan(index: int, data: memoryview) -> None:
+            if found := worst_value(data, layout[index].dtype):
+                worst[layout[index].name] = max(found, worst.get(layout[index].name, 0))
+
+        def hash_and_scan() -> None:
+            sums: list[list[str]] = [[] for _ in layout]
             for index, (begin, end) in enumerate(itertools.pairwise(offsets)):
-                blocks = (image[at : min(at + BLOCK, end)] for at in range(begin, end, BLOCK))
-                checksums[index] = tuple(map(checksum, blocks))
+                for at in range(begin, end, BLOCK):
+                    sums[index].append(checksum(block := image[at : min(at + BLOCK, end)]))
+                    if end - begin >= _SMALL:  # While the block is in the cache.
+                        scan(index, block)
+            checksums[:] = sums
 
-        name = store.write(draft, rank, image, hash_all, direct=self._buffer.private)
+            def small_dtype(index: int) -> torch.dtype | None:
+                return layout[index].dtype if offsets[index + 1] - offsets[index] < _SMALL else None
+
+            for dtype, group in itertools.groupby(range(len(layout)), small_dtype):
+                run = list(group)
+                if dtype and worst_value(image[offsets[run[0]] : offsets[run[-1] + 1]], dtype):
+                    for index in run:
+                        scan(index, image[offsets[index] : offsets[index + 1]])
+
+        name = store.write(draft, rank, image, hash_and_scan, direct=self._buffer.private)
         pieces, gridded = {}, []
-        for index, (claim, key, start, shape, itemsize, is_gridded) in enumerate(layout):
-            if is_gridded:
-                gridded.append((itemsize, offsets[index], checksums[index]))
+        for part, offset, sums in zip(layout, offsets, checksums, strict=False):
+            if part.gridded:
+                gridded.append((part.dtype.itemsize, offset, sums))
             else:
-                pieces[claim] = {
-                    "file": name,
-                    "key": key,
-                    "offset": offsets[index],
-                    "start": start,
-                    "shape": shape,
-                    "checksums": checksums[index],
-                }
+                place = {"file": name, "key": part.key, "offset": offset}
+                pieces[part.claim] = place | part.box._asdict() | {"checksums": sums}
         file = {
             "size": len(image),
             "header_size": offsets[0],
             "header_checksum": checksum(image[: offsets[0]]),
             **shards.file_fields(gridded),
         }
-        return {"file": [name, file], "pieces": pieces}
+        return {"file": [name, file], "pieces": pieces}, worst
 
     @property
     def waits_for_gpu(self) -> bool:
@@ -166,9 +170,9 @@ class Snapshot:
 
     def release(self) -> None:
         self._wait_for_gpus()
-        if self._buffer is not None:
-            self._buffer.unpin()
-            self._buffer = None
+        buffer, self._buffer = self._buffer, None
+        if buffer is not None and buffer.pinned_by is not None:
+            pinning.unpin(buffer.map, buffer.pinned_by)
 
     def _wait_for_gpus(self) -> None:
         for gpu, event in list(self._copied.items()):

@@ -5,27 +5,26 @@ the storage calls to a daemon thread, so that a disk that hangs cannot keep the 
 """
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tk_ckpt._base.threads import Task
-from tk_ckpt._base.waiting import Hurry, Wait
-from tk_ckpt._format.manifest import seal
+from tk_ckpt._base.waiting import InterruptDeadline, TimedWait
+from tk_ckpt._common import logger
+from tk_ckpt._format.manifest import checksum, seal
 from tk_ckpt._format.values import Encoder
-from tk_ckpt._job.letters import Sections
+from tk_ckpt._job.messages import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._save import sharing
 from tk_ckpt._save.description import Description
+from tk_ckpt._save.guard import Guard, check_replicas, non_finite_error
 from tk_ckpt._save.merge import merge
-from tk_ckpt._save.retention import Retention
+from tk_ckpt._save.retention import Retention, Summary
 from tk_ckpt._save.snapshot import Snapshot
 from tk_ckpt._state.capture import Capture
 from tk_ckpt._storage import Draft, Store
-
-logger = logging.getLogger("tk.ckpt")
 
 Result = TypeVar("Result")
 
@@ -37,10 +36,11 @@ class _Save:
     step: int
     forked_from: dict[str, Any] | None
     description: Description = field(init=False)
+    guard: Guard = field(init=False)
     metrics: dict[str, Any] = field(default_factory=dict)
+    staying: list[int] = field(default_factory=list)  # The folder's steps, less the superseded.
     superseded: list[int] = field(default_factory=list)
     problem: Exception | None = None  # Why the snapshot failed.
-    again: bool = False  # Whether it replaces a checkpoint of its step.
     committed: bool = False
 
 
@@ -48,10 +48,16 @@ class Writer:
     """Writes one checkpoint at a time. Only rank 0 lists, locks, commits and deletes."""
 
     def __init__(
-        self, store: Store, retention: Retention, ranks: Ranks, timeout: float, hurry: Hurry
+        self,
+        store: Store,
+        retention: Retention,
+        ranks: Ranks,
+        timeout: float,
+        interrupt: InterruptDeadline,
+        allow_nan: bool,
     ) -> None:
         self._store, self._retention, self._ranks = store, retention, ranks
-        self._timeout, self._hurry = timeout, hurry
+        self._timeout, self._interrupt, self._allow_nan = timeout, interrupt, allow_nan
         # The step that was restored, and the checkpoints that were then ahead of it.
         self.rewound: tuple[int, list[int]] | None = None
         self.outcome: dict[str, Any] | None = None  # What rank 0 said after the last good save.
@@ -61,13 +67,16 @@ class Writer:
         self._awaited = False  # Whether the training thread is waiting for the write.
         self._tidy = False  # Whether the folder is known to hold no unfinished work.
         self._failure: BaseException | None = None
-        self._refusal: RuntimeError | None = None
+        self._refusal: Exception | None = None
+        self._told_of_drift = False
+        self.must_stop = False  # The last save was refused, so further steps would be lost.
 
-    def try_lock(self) -> bool:
-        """On rank 0: take the lock. If that fails, the next save tells all ranks why."""
+    def may_save(self, step: int) -> bool:
+        """On rank 0: take the lock, and check the step. If not, the next save tells all why."""
         try:
             self._lock()
-        except RuntimeError as error:
+            self._check_step(_Save(step, None))
+        except (RuntimeError, ValueError) as error:
             self._refusal = error  # Rather than wait for the lock a second time.
             return False
         except OSError:
@@ -77,7 +86,7 @@ class Writer:
     def start(
         self,
         step: int,
-        read_state: Callable[[], Capture],
+        read_state: Callable[[], tuple[Capture, Guard]],
         read_metrics: Callable[[], dict[str, Any]],
         forked_from: dict[str, Any] | None,
         owner: object,
@@ -87,11 +96,12 @@ class Writer:
 
         def offer() -> Sections:
             if self._storage_call is not None:  # One that timed out may still use the buffer.
-                wait = Wait(lambda: f"an earlier write to {self._store.path}", self._timeout)
+                wait = TimedWait(lambda: f"an earlier write to {self._store.path}", self._timeout)
                 while not self._storage_call.wait():
                     wait.check()
             save.metrics = read_metrics()
-            save.description = Description(read_state(), self._ranks)
+            captured, save.guard = read_state()
+            save.description = Description(captured, self._ranks)
             return save.description.offer()
 
         def plan(offers: list[Sections]) -> list[Any]:
@@ -119,7 +129,7 @@ class Writer:
     def wait(self) -> None:
         """Wait for the write, and raise its failure, once."""
         self.join()
-        failure, self._failure = self._failure, None
+        failure, self._failure, self.must_stop = self._failure, None, False
         if failure is not None:
             raise failure
 
@@ -127,8 +137,8 @@ class Writer:
         try:
             self.join()
         except KeyboardInterrupt:
-            self._hurry.exempt = False
-            self._hurry.start()
+            self._interrupt.exempt = False
+            self._interrupt.start()
             self.join()
             raise
         finally:
@@ -170,52 +180,66 @@ class Writer:
         if not self._tidy:
             self._store.discard_drafts()
         self._tidy = False
+        self._check_step(save)
+        if save.step in save.staying and save.step != self._retention.own_step:
+            save.superseded = [save.staying.pop(), *save.superseded]  # Another job has saved it.
+        if save.step in save.staying and not save.metrics:
+            save.metrics = self._retention.metrics(save.step) or {}
+        else:
+            self._retention.require_metric(save.metrics, save.staying)
+        return self._store.begin(save.step)
+
+    def _check_step(self, save: _Save) -> None:
         steps = self._store.steps()
         if self.rewound is not None and self.rewound[0] <= save.step:
             save.superseded = [step for step in self.rewound[1] if step in steps]
-        staying = [step for step in steps if step not in save.superseded]
-        if staying and staying[-1] > save.step:
-            raise ValueError(
-                f"Cannot save step {save.step}: {self._store.path} already has step {staying[-1]}. "
-                "To go on from there, call restore() first; if the script does, another job has "
-                "saved since, so start it again. To go back to an earlier checkpoint, run "
-                "`tk-ckpt rollback`. For a new run, use another folder."
-            )
-        save.again = save.step in staying
-        if save.again and not save.metrics:
-            save.metrics = self._retention.metrics(save.step) or {}
-        return self._store.begin(save.step)
+        save.staying = [step for step in steps if step not in save.superseded]
+        if not save.staying or save.staying[-1] <= save.step:
+            return
+        if self.rewound is None and self._retention.own_step is None:
+            fix = "This job has not called restore(). To go on from there, call it first."
+        elif save.staying[-1] == self._retention.own_step:
+            fix = "Steps must rise. To go back, run `tk-ckpt rollback`."
+        else:
+            fix = "Another job has saved since this one called restore(), so start it again."
+        raise ValueError(
+            f"Cannot save step {save.step}: {self._store.path} already has step "
+            f"{save.staying[-1]}. {fix} For a new run, use another folder."
+        )
 
     def _finish(self, save: _Save, draft: Draft, owner: object) -> None:
         def write() -> dict[str, Any]:
             if save.problem is not None:
                 raise save.problem
-            written = self._patiently(
+            written, worst = self._on_thread(
                 save, lambda: self._snapshot.write(self._store, draft, self._ranks.rank)
             )
-            return Sections(save.description.report | written)
+            return Sections(save.description.report | written | save.guard.report(worst))
 
         def commit(reports: list[Any]) -> list[Any]:
-            self._patiently(save, lambda: self._commit(save, draft, reports))
-            return [self._patiently(save, self._prune)] * len(reports)
+            self._on_thread(save, lambda: self._commit(save, draft, reports))
+            return [self._on_thread(save, self._prune)] * len(reports)
 
         def discard() -> None:
             if self._storage_call is None or self._storage_call.wait(0):
-                self._patiently(save, self._store.discard_drafts)
+                self._on_thread(save, self._store.discard_drafts)
 
         try:
             self.outcome = self._ranks.meet(write, commit, discard)
             # A deletion may leave files that a reader has open, for the next save to remove.
-            self.rewound, self._tidy = None, self._retention.keep is None and not save.again
+            self.rewound, self._tidy = (
+                None,
+                self._retention.keep is None and save.step not in save.staying,
+            )
         except BaseException as error:
             what = "was saved, but then" if save.committed else "was not saved"
             logger.error("The checkpoint of step %d %s: %s", save.step, what, error)
-            self._failure = error
+            self._failure, self.must_stop = error, not isinstance(error, OSError)
 
-    def _patiently(self, save: _Save, call: Callable[[], Result]) -> Result:
+    def _on_thread(self, save: _Save, call: Callable[[], Result]) -> Result:
         """Make a storage call. Its time counts only from when the script has to wait for it."""
         path, rank = self._store.folder(save.step).path, self._ranks.rank
-        wait: Wait | None = None
+        wait: TimedWait | None = None
 
         def what() -> str:
             if self._snapshot.waits_for_gpu:
@@ -229,9 +253,9 @@ class Writer:
 
         def check() -> None:
             nonlocal wait
-            self._hurry.check()
+            self._interrupt.check()
             if self._awaited or not threading.main_thread().is_alive():
-                wait = wait or Wait(what, self._timeout)
+                wait = wait or TimedWait(what, self._timeout)
                 wait.check()
 
         task = Task(named, "storage")
@@ -240,19 +264,27 @@ class Writer:
 
     def _commit(self, save: _Save, draft: Draft, reports: list[Any]) -> None:
         """On rank 0, once all ranks' files are durable."""
-        for text in dict.fromkeys(text for report in reports for text in report["warnings"]):
-            logger.warning("%s", text)
+        retention, step = self._retention, save.step
+        non_finite = list(dict.fromkeys(name for one in reports for name in one["non_finite"]))
+        if non_finite and not self._allow_nan:
+            raise non_finite_error(step, non_finite, retention.last_good_step(save.staying))
         tables = merge(reports)
+        if (drift := check_replicas(step, reports, tables["tensors"])) and not self._told_of_drift:
+            self._told_of_drift = True
+            logger.warning("%s", drift)
         metrics = {name: Encoder().encode(value, (name,)) for name, value in save.metrics.items()}
-        head = {"step": save.step, "metrics": metrics, **save.description.setting}
-        raw = seal(head | {"world_size": len(reports), "forked_from": save.forked_from} | tables)
-        self._retention.forget([save.step, *save.superseded])
+        head = {"step": step, "metrics": metrics, **save.description.setting}
+        head |= {"world_size": len(reports), "forked_from": save.forked_from}
+        kept = retention.reasons(save.staying, step, save.metrics)
+        raw = seal(head | tables | {"non_finite": non_finite, "kept": kept})
+        retention.forget([step, *save.superseded])
         if aside := self._store.commit(draft, raw, list(tables["files"]), save.superseded):
-            logger.warning("Moved the later steps %s to %s.", save.superseded, aside)
+            whose = "the later" if save.superseded[0] > step else "an earlier job's"
+            logger.warning("Moved %s steps %s to %s.", whose, save.superseded, aside)
         save.committed = True
-        logger.info("Saved %s.", self._store.folder(save.step).path)
+        logger.info("Saved %s.", self._store.folder(step).path)
         sizes = {name: file["size"] for name, file in tables["files"].items()}
-        self._retention.note_saved(save.step, save.metrics, sizes, raw)
+        retention.note_saved(step, Summary(save.metrics, sizes, checksum(raw), kept, non_finite))
 
     def _prune(self) -> dict[str, Any] | None:
         try:
