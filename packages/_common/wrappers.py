@@ -1,17 +1,19 @@
 """Looking through the wrappers of DDP, FSDP, `torch.compile` and activation checkpointing."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
+FSDP1_CHILD = "_fsdp_wrapped_module"
 # Each wrapper's class, and its child. By name, since importing the classes takes seconds.
 _CHILDREN = {
     "DataParallel": "module",
     "DistributedDataParallel": "module",
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "FullyShardedDataParallel": FSDP1_CHILD,
 }
 # No model has attributes of these names, so a key alone shows that they are a wrapper's.
 WRAPPER_NAMES = frozenset(_CHILDREN.values()) - {"module"}
@@ -33,7 +35,12 @@ class Slot(NamedTuple):
 
 def wrapped_name(module: object) -> str | None:
     """Return the name of the child that `module` wraps, or None if it is no wrapper."""
-    for base in type(module).__mro__:
+    return _child_name(type(module))
+
+
+@functools.lru_cache(maxsize=1024)
+def _child_name(kind: type) -> str | None:
+    for base in kind.__mro__:
         if base.__name__ in _CHILDREN and base.__module__.startswith("torch."):
             return _CHILDREN[base.__name__]
     return None

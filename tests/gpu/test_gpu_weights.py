@@ -45,8 +45,8 @@ def test_only_an_emptied_gpu_model_is_told_of_a_buffer_that_no_file_has(emptied)
     model = copy.deepcopy(network(1))
     model.register_buffer("cache", torch.ones(3), persistent=False)
     model = model.to("meta").to_empty(device="cuda") if emptied else model.cuda()
-    for parameter in model.parameters() if emptied else ():
-        parameter.data.zero_()  # As fresh GPU memory is, while reused memory may hold anything.
+    if emptied:
+        model.cache.fill_(torch.nan)  # As in torch's deterministic mode.
     assert ("cache" in str(load_weights(model, network(0).state_dict()))) == emptied
 
 

@@ -107,6 +107,8 @@ def test_a_llama_from_the_meta_device_is_told_of_its_rotary_buffer(tmp_path, cap
         with torch.device("meta"):
             model = llama()
         model.to_empty(device="cpu").tie_weights()
+        for buffer in model.buffers():
+            buffer.fill_(0.5)  # Reused memory may hold anything, the right values included.
         return model
 
     tk.load_weights(emptied(), tmp_path, strict=True)
@@ -115,9 +117,7 @@ def test_a_llama_from_the_meta_device_is_told_of_its_rotary_buffer(tmp_path, cap
     caplog.clear()
     model = emptied()
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
-    # Older transformers registers plain tensors, which look just like those of to_empty().
-    unmarked = [name for name, b in model.named_buffers() if not isinstance(b, torch.nn.Buffer)]
-    tk.load_weights(model, tmp_path, strict=True, ignore=unmarked)
+    tk.load_weights(model, tmp_path, strict=True)
     assert warnings_in(caplog) == ""
     assert torch.equal(logits(model), logits(trained))
 
@@ -187,6 +187,14 @@ def test_an_adapter_of_another_config_is_refused(change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         tk.load_weights(model, tmp_path / "adapter_model.safetensors", strict=True)
     assert torch.equal(logits(model), logits(llama(tied=False)))
+
+
+def test_another_scale_is_refused_without_strict_too_but_not_for_bare_tensors(tmp_path):
+    saved_adapter(tmp_path, ADAPTERS["LoRA"]())
+    model = peft.get_peft_model(llama(tied=False), peft.LoraConfig(**LORA, lora_alpha=32))
+    with pytest.raises(ValueError, match="lora_alpha=8.*as a mapping"):
+        tk.load_weights(model, tmp_path)
+    assert len(tk.load_weights(model, peft.load_peft_weights(str(tmp_path))).loaded) == 8
 
 
 def test_a_whole_peft_models_own_state_dict_still_counts_its_base(tmp_path):

@@ -92,6 +92,20 @@ def test_a_tied_weight_is_written_once_and_still_fills_an_untied_model(size, tmp
     assert same(untied.state_dict(), tied.state_dict())
 
 
+def test_buffers_keep_their_precision_in_a_module_and_in_a_copy_of_its_state(tmp_path):
+    model, biases = nn.Sequential(nn.Linear(2, 4)), torch.tensor([7.001, 7.002, 7.003, 7.004])
+    model[0].register_buffer("routing_bias", biases)
+    state = {"model": nn.DataParallel(model), "nested": {"net": model}, "ema": model.state_dict()}
+    save(tmp_path / "run", state)
+    for entry, prefix in ("model", ""), ("nested", "net."), ("ema", ""):
+        export(tmp_path / "run", entry, f"{tmp_path}/out/", "--dtype", "bfloat16")
+        found = opened(tmp_path / "out")
+        assert torch.equal(found[f"{prefix}0.routing_bias"], biases)
+        assert found[f"{prefix}0.bias"].dtype == found[f"{prefix}0.weight"].dtype == torch.bfloat16
+    export(tmp_path / "run", "model", tmp_path / "out", "--dtype", "float64")
+    assert {tensor.dtype for tensor in opened(tmp_path / "out").values()} == {torch.float64}
+
+
 def test_best_chooses_as_the_checkpointer_does(tmp_path):
     for step, score in enumerate([torch.nan, 0.9, 0.2, 0.9, "none", 0.5]):
         metrics = {"val:acc": score}

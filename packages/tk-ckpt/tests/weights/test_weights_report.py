@@ -29,7 +29,7 @@ def test_a_thousand_keys_make_a_few_short_lines():
     source = {name: torch.ones(2) for name in DEEP[:10]}
     source |= {name: torch.ones(3) for name in DEEP[10:500]}
     source |= {f"extra{i}.x": torch.ones(2) for i in range(500)}
-    report = load_weights(tree(*DEEP), source)
+    report = load_weights(tree(*DEEP), source, ignore="blocks")
     lists = report.loaded, report.mismatched, report.missing, report.unexpected
     assert list(map(len, lists)) == [10, 490, 500, 500]
     lines = str(report).splitlines()
@@ -50,12 +50,31 @@ def test_a_load_that_matches_nothing_fails_with_the_rename_that_works(saved, wan
     assert len(load_weights(model, source, rename=suggestion(raised.value)).loaded) == 1000
 
 
-def test_a_load_that_matches_little_suggests_the_rename_that_works():
+def test_a_load_that_matches_little_fails_with_the_rename_that_works():
     model = tree("head.w", *(f"trunk.{name}" for name in DEEP))
     source = {"head.w": torch.ones(2)} | {f"encoder.{name}": torch.ones(2) for name in DEEP}
-    rename = suggestion(load_weights(model, source))
+    with assert_unchanged(model), pytest.raises(ValueError, match="Only 1 entries") as raised:
+        load_weights(model, source)
+    rename = suggestion(raised.value)
     assert rename == {"encoder.": "trunk."}
     load_weights(model, source, rename=rename, strict=True)
+
+
+@pytest.mark.parametrize("size", [2, 3], ids=["other names", "other shapes"])
+def test_using_2_of_22_tensors_to_fill_2_of_22_is_refused_unless_the_rest_is_named(size):
+    model, prefix = tree("a.w", "a.b", *DEEP[:20]), "old." * (size == 2)
+    source = {"a.w": torch.ones(2), "a.b": torch.ones(2)}
+    source |= {prefix + name: torch.ones(size) for name in DEEP[:20]}
+    with assert_unchanged(model), pytest.raises(ValueError, match="Only 2 .*`ignore`.*`drop`"):
+        load_weights(model, source)
+    for options in {"drop": f"{prefix}blocks"}, {"ignore": "blocks"}:
+        assert load_weights(model, source, **options).loaded == ["a.w", "a.b"]
+
+
+def test_a_backbone_loads_into_a_larger_model_and_out_of_one():
+    backbone, larger = tree("a.w", "a.b", "fc.w"), tree("a.w", "a.b", *DEEP[:20])
+    assert load_weights(larger, values_for(backbone)).loaded == ["a.w", "a.b"]
+    assert load_weights(backbone, values_for(larger)).loaded == ["a.w", "a.b"]
 
 
 def test_a_load_where_only_the_names_match_is_an_error():
@@ -69,8 +88,8 @@ def test_a_prefix_that_matches_no_key_is_pointed_out(caplog):
     assert not caplog.records
 
 
-def fix(text, option):
-    return ast.literal_eval(re.search(rf"[Uu]se {option}=(.*)\.$", str(text), re.MULTILINE)[1])
+def fix(text):
+    return re.search("does not match (.*): give whole names", str(text))[1].split(", ")
 
 
 @pytest.mark.parametrize(
@@ -82,8 +101,8 @@ def test_a_drop_that_ends_inside_names_is_a_warning_with_the_fix(saved, drop, ca
     report = load_weights(model, source, drop=drop, rename=rename)
     assert [record.levelname for record in caplog.records] == ["WARNING"]
     assert "No key starts" not in str(report)
-    assert fix(report, "drop") == [f"{drop}6", f"{drop}7"]
-    assert load_weights(model, source, drop=fix(report, "drop"), rename=rename).loaded == ["conv.w"]
+    assert fix(report) == [f"{drop}6", f"{drop}7"]
+    assert load_weights(model, source, drop=fix(report), rename=rename).loaded == ["conv.w"]
 
 
 @pytest.mark.parametrize(("old", "new"), [("layer", "stage"), ("backbone_", "")])
@@ -92,22 +111,22 @@ def test_a_rename_that_ends_inside_names_gets_the_fix(old, new):
     source = {f"module.{old}{name}.w": torch.ones(2) for name in "ab"}
     with pytest.raises(ValueError, match="whole names") as raised:
         load_weights(model, source, rename={old: new})
-    load_weights(model, source, rename=fix(raised.value, "rename"), strict=True)
+    assert fix(raised.value) == [f"{old}a", f"{old}b"]
 
 
 def test_an_ignore_that_ends_inside_names_gets_the_fix():
     model, source = tree("w", "fc6.w", "fc7.w"), {"w": torch.ones(2)}
     with pytest.raises(ValueError, match="whole names") as raised:
         load_weights(model, source, strict=True, ignore="fc")
-    load_weights(model, source, strict=True, ignore=fix(raised.value, "ignore"))
+    load_weights(model, source, strict=True, ignore=fix(raised.value))
 
 
 def test_a_drop_by_the_name_after_rename_is_a_warning_with_the_fix(caplog):
     model = tree("conv.w", "fc.w")
     source, rename = prefixed("module.encoder.", values_for(model)), {"encoder": ""}
-    drop = fix(load_weights(model, source, drop="fc", rename=rename), "drop")
+    load_weights(model, source, drop="fc", rename=rename)
     assert "it applies before `rename`" in caplog.text
-    assert load_weights(model, source, drop=drop, rename=rename).loaded == ["conv.w"]
+    assert load_weights(model, source, drop="encoder.fc", rename=rename).loaded == ["conv.w"]
 
 
 def test_keys_cannot_forge_lines_or_flood_the_log():

@@ -154,6 +154,21 @@ def test_every_safetensors_dtype_keeps_its_bits(tmp_path):
         assert getattr(model, name).float().tolist() == tensor.float().tolist()
 
 
+@pytest.mark.parametrize("code", [">f4", ">f8", "<f2", ">i4", ">u2", "g", "?"])
+def test_arrays_of_any_byte_order_type_and_layout_keep_their_values(code, tmp_path):
+    values = [[1, 0, 1], [0, 0, 1]] if code == "?" else [[1, 2, 3], [4, 5, 300]]
+    array = np.array(values, code)
+    for laid_out in array, np.asfortranarray(array), array[::-1].copy()[::-1]:
+        torch.save({"weight": laid_out}, tmp_path / "file")
+        np.savez(tmp_path / "file.npz", weight=laid_out)
+        with np.load(tmp_path / "file.npz") as archive:
+            for source in {"weight": laid_out}, tmp_path / "file", archive:
+                load_weights(model := nn.Linear(3, 2, bias=False), source, strict=True)
+                assert model.weight.tolist() == values
+    with pytest.raises(ValueError, match="npz; pass numpy.load"):
+        load_weights(model, tmp_path / "file.npz")
+
+
 def test_names_that_save_model_left_out_fill_an_untied_model(tmp_path):
     def pair():
         return nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))

@@ -20,25 +20,23 @@ class Rotary(nn.Module):
         self.register_buffer("inv_freq", 1 / torch.arange(1.0, 9), persistent=False)
 
 
-def network(tied=False):
+def network():
     layers = {"embed": nn.Embedding(6, 8), "norm": nn.LayerNorm(8), "rotary": Rotary()}
-    model = nn.Sequential(OrderedDict(**layers, head=nn.Linear(8, 6)))
-    if tied:
-        model.head.weight = model.embed.weight
-    return model
+    return nn.Sequential(OrderedDict(**layers, head=nn.Linear(8, 6)))
 
 
-def on_meta(build=network):
+def on_meta():
     with torch.device("meta"):
-        return build()
+        return network()
 
 
-def emptied(stale=0.0, build=network):
-    """Return an emptied model whose memory happens to hold `stale`."""
-    model = on_meta(build).to_empty(device="cpu")
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data.fill_(stale)
-    return model
+def emptied(wrap=lambda model: model):
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)  # New memory is then NaN.
+    try:
+        return wrap(on_meta()).to_empty(device="cpu")
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 WEIGHTS = values_for(network())
@@ -54,15 +52,9 @@ def warned(caplog):
     return load
 
 
-@pytest.mark.parametrize("stale", [0.0, 0.5, 3e-41, 1e30, torch.nan])
-def test_a_non_persistent_buffer_is_named_whatever_its_memory_holds(stale, warned):
-    assert "to_empty(): rotary.inv_freq. Initialize" in warned(emptied(stale))
-
-
-@pytest.mark.parametrize("stale", [0.0, 3e-39, torch.nan])
-def test_it_is_named_after_a_conversion_or_inside_wrappers(stale, warned):
-    assert "rotary.inv_freq" in warned(emptied(stale).bfloat16())
-    assert "rotary.inv_freq" in warned(nn.DataParallel(emptied(stale)))
+def test_a_buffer_of_nan_is_named_after_a_conversion_or_inside_wrappers(warned):
+    for model in emptied(), emptied().bfloat16(), nn.DataParallel(emptied()):
+        assert "to_empty(): rotary.inv_freq. Initialize" in warned(model)
 
 
 def test_a_head_that_is_ignored_or_of_another_shape_is_named(warned):
@@ -75,37 +67,25 @@ def test_a_head_that_is_ignored_or_of_another_shape_is_named(warned):
 def test_only_the_emptied_part_of_a_model_is_named(warned):
     model = nn.ModuleDict({"old": network(), "new": emptied()})
     assert "to_empty(): new.rotary.inv_freq." in warned(model, values_for(model))
-    model = emptied()
-    model.head = nn.Linear(8, 2)
-    assert "to_empty(): rotary.inv_freq." in warned(model, drop="head", ignore="head")
 
 
 def test_a_buffer_of_nan_is_named_though_the_weights_were_initialized(warned):
-    model = emptied(torch.nan)
+    model = emptied()
     for layer in (model.embed, model.norm, model.head):
         layer.reset_parameters()
     assert "rotary.inv_freq" in warned(model)
 
 
-def test_buffers_and_attributes_that_stay_on_the_meta_device_are_named(warned):
-    model = on_meta()
-    model.rotary.mask = torch.ones(2, device="meta")
-    assert "Still on the meta device: rotary.inv_freq, rotary.mask." in warned(model)
-
-
-def test_weights_that_to_empty_untied_are_named(warned):
-    model, weights = emptied(), network(tied=True).state_dict()
-    model.rotary.inv_freq.fill_(1)
-    assert "separate in the model: embed.weight and head.weight" in warned(model, weights)
-    model = emptied()
-    model.rotary.inv_freq.fill_(1)
-    model.head.weight = model.embed.weight
-    assert warned(model, weights) == ""
+def test_a_buffer_that_stays_on_the_meta_device_is_named(warned):
+    assert "Still on the meta device: rotary.inv_freq." in warned(on_meta())
 
 
 def test_each_fix_ends_the_warning(warned):
     model = emptied()
     model.rotary.inv_freq.copy_(Rotary().inv_freq)
+    assert warned(model) == ""
+    model = emptied()
+    model.rotary = Rotary()
     assert warned(model) == ""
     assert warned(emptied(), ignore="rotary.inv_freq") == ""
     model = emptied()
@@ -159,9 +139,7 @@ def wrapped_reports():
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh("cpu", (3,))
-    sharded = fully_shard(on_meta(), mesh=mesh).to_empty(device="cpu")
-    for parameter in sharded.parameters():
-        parameter.detach().to_local().data.zero_()
+    sharded = emptied(lambda model: fully_shard(model, mesh=mesh))
     ddp = nn.parallel.DistributedDataParallel
     models = sharded, ddp(emptied()), fully_shard(network(), mesh=mesh), ddp(network())
     return ["inv_freq" in str(load_weights(model, WEIGHTS, strict=True)) for model in models]

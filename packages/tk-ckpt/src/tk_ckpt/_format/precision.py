@@ -1,7 +1,7 @@
 """Which of a module's tensors an export must not narrow. A state dict does not show that."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import nn
 
 from tk_ckpt._base.tensors import dtype_name
 from tk_ckpt._common.wrappers import own_slots, walk
+from tk_ckpt._format.manifest import Manifest
+from tk_ckpt._format.tensor_info import Stored
 
 
 def precision_note(model: nn.Module) -> dict[str, Any]:
@@ -18,7 +20,8 @@ def precision_note(model: nn.Module) -> dict[str, Any]:
     in_float16: set[str] = set()
     for prefix, module in walk(model):
         for slot in own_slots(module) if module._buffers else ():
-            if slot.is_buffer and slot.is_saved and _is_float(slot.tensor):
+            is_float = slot.tensor is not None and slot.tensor.is_floating_point()
+            if slot.is_buffer and slot.is_saved and is_float:
                 buffers.append(prefix + slot.key)
         always.update(vars(module).get("_keep_in_fp32_modules_strict") or ())
         in_float16.update(vars(module).get("_keep_in_fp32_modules") or ())
@@ -26,14 +29,18 @@ def precision_note(model: nn.Module) -> dict[str, Any]:
     return {"precision": note} if any(note.values()) else {}
 
 
-def precise_keys(note: Mapping[str, Any], keys: Iterable[str], dtype: torch.dtype) -> set[str]:
-    """Return the keys of a noted module that a conversion to `dtype` leaves as they are."""
-    kept = note.get("precision", {})
+def precise_keys(manifest: Manifest, tensors: Mapping[str, Stored], dtype: torch.dtype) -> set[str]:
+    """Return the dotted keys of an entry's tensors that must not be narrowed to `dtype`."""
+    if manifest.version < 3:  # It has no such notes. Keeping a vector as it is loses nothing.
+        others = (key for key in tensors if key.rpartition(".")[2] not in ("weight", "bias"))
+        return {key for key in others if len(tensors[key].shape) <= 1}
+    keys, globs = set(), set()
+    for entry in manifest.entries:  # An EMA has the keys of a module in another entry.
+        for rank in range(manifest.world_size if manifest.varies(entry) else 1):
+            for place, note in manifest.notes(entry, rank).items():
+                kept, path = note.get("precision", {}), place.split("/")[1:]
+                for key in kept.get("buffers", ()):
+                    keys |= {key, ".".join([*path, key])}
+                globs.update(kept.get(dtype_name(dtype), ()))
     # transformers searches for these anywhere in a name.
-    parts = [re.escape(glob).replace(r"\*", ".*") for glob in kept.get(dtype_name(dtype), ())]
-    matched = (key for key in keys if any(re.search(part, key) for part in parts))
-    return {*kept.get("buffers", ()), *matched}
-
-
-def _is_float(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and tensor.is_floating_point()
+    return keys | {key for key in tensors for glob in globs if fnmatchcase(key, f"*{glob}*")}

@@ -8,7 +8,6 @@ import torch
 from tk_ckpt._base.tensors import is_dtensor
 from tk_ckpt._base.text import some
 from tk_ckpt._weights import copying
-from tk_ckpt._weights.from_checkpoint import read
 from tk_ckpt._weights.model import ModelIndex
 from tk_ckpt._weights.names import Parts, is_under, parse_prefix
 
@@ -16,13 +15,8 @@ Adapt = Callable[[torch.Tensor], torch.Tensor]
 
 
 def parse_adapt(adapt: Mapping[str, Adapt] | None) -> dict[Parts, Adapt]:
-    if adapt is not None and not (
-        isinstance(adapt, Mapping) and all(map(callable, adapt.values()))
-    ):
-        raise TypeError(
-            f"`adapt` takes a mapping from names to functions of a tensor, like "
-            f"{{'pos_embed': resize}}, not {adapt!r:.200}."
-        )
+    if adapt and not (isinstance(adapt, Mapping) and all(map(callable, adapt.values()))):
+        raise TypeError(f"`adapt` takes a mapping from names to functions, not {adapt!r:.200}.")
     return {parse_prefix(name, "adapt"): function for name, function in (adapt or {}).items()}
 
 
@@ -48,7 +42,7 @@ def apply_adapt(state: dict[str, Any], functions: dict[Parts, Adapt], model: Mod
 
 
 def _call(function: Adapt, name: str, value: Any) -> torch.Tensor:
-    value = copying.from_numpy(read(value))
+    value = copying.from_numpy(copying.read(value))
     if not isinstance(value, torch.Tensor):
         raise ValueError(f"`adapt` matches {name!r}, which is not a tensor in the source.")
     whole = value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]

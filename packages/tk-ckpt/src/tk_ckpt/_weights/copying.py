@@ -1,8 +1,8 @@
 """Checking and copying one value into one of the model's tensors."""
 
 import functools
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,22 @@ from torch.nn.parameter import is_lazy
 from tk_ckpt._base.tensors import Box, is_dtensor, local, local_box
 from tk_ckpt._weights.find_entry import describe
 from tk_ckpt._weights.formats.mapped import MappedFiles, is_plain
-from tk_ckpt._weights.from_checkpoint import Unread, read
+
+
+@dataclass(frozen=True, eq=False)
+class Unread:
+    """A tensor, or a box of it, that has to be joined from pieces, and so cannot be mapped."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    fetch: Callable[[Box], torch.Tensor]
+    box: Box | None = None
+
+
+def read(value: Any) -> Any:
+    if isinstance(value, Unread):
+        return value.fetch(value.box or Box.whole(tuple(value.shape)))
+    return value
 
 
 def tie(value: Any) -> Hashable:
@@ -24,9 +39,10 @@ def tie(value: Any) -> Hashable:
 
 def from_numpy(value: Any) -> Any:
     """Return an array of numbers as a tensor, and any other value as it is."""
-    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
-        native = value.dtype.newbyteorder("=")
-        return torch.from_numpy(np.require(value, native, ["C", "W", "E"]))
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        # torch has neither the other byte order nor long doubles.
+        code = {"g": "d", "G": "D"}.get(value.dtype.char, value.dtype.char)
+        return torch.from_numpy(np.require(value, np.dtype(code), ["C", "W", "E"]))
     return value
 
 
@@ -100,8 +116,8 @@ def cannot_fail(value: Any, target: torch.Tensor) -> bool:
 
 
 def copy(value: Any, target: torch.Tensor, mapped: MappedFiles) -> None:
-    if not (is_plain(value) and is_plain(target)):
-        target.copy_(read(value))
+    if not (is_plain(value := read(value)) and is_plain(target)):
+        target.copy_(value)
         return
     for source, destination in mapped.pieces(value, target):
         destination.copy_(source)
@@ -113,7 +129,7 @@ def same_values(first: Any, second: Any, mapped: MappedFiles) -> bool:
     first, second = read(first), read(second)
     if not (is_plain(first) and is_plain(second)):
         return True  # Each rank could compare only its own shard, and they must all agree.
-    for one, other in mapped.pieces(first, second, last_use=False):
+    for one, other in mapped.pieces(first, second):
         other = other.to(one)
         if not (torch.equal(one, other) or ((one == other) | (one.isnan() & other.isnan())).all()):
             return False

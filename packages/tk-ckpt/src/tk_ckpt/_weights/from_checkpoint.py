@@ -3,7 +3,6 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,35 +12,10 @@ from tk_ckpt._base.url import Address, Url
 from tk_ckpt._format.tensor_info import Stored, is_tensor
 from tk_ckpt._read.reader import Reader
 from tk_ckpt._storage import find_checkpoints
+from tk_ckpt._weights.copying import Unread
 from tk_ckpt._weights.formats.mapped import MappedFiles
 
 _IN_MEMORY = 1 << 30  # Bytes of weights up to which a bucket's are read once, and held.
-
-
-@dataclass(frozen=True, eq=False)
-class Unread:
-    """A tensor, or a box of it, that cannot be mapped since it was saved in pieces."""
-
-    reader: Reader
-    stored: Stored
-    box: Box | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.stored.dtype
-
-    def read(self) -> torch.Tensor:
-        tensor = self.reader.request(self.stored, self.box)
-        self.reader.read()
-        return tensor
-
-
-def read(value: Any) -> Any:
-    return value.read() if isinstance(value, Unread) else value
 
 
 def holds_checkpoints(path: Address) -> bool:
@@ -68,13 +42,19 @@ def open_weights(
             descriptor = file.fileno()
             return None if descriptor is None else mapped.map_open(descriptor)
 
+    def join(stored: Stored, box: Box) -> torch.Tensor:
+        tensor = reader.request(stored, box)
+        reader.read()
+        return tensor
+
     def open_value(value: Any) -> Any:
         if not is_tensor(value):
             return reader.load(value)
         match value.record.pieces:
             case [piece] if fetch := map_file(piece.file):
                 return fetch(piece.offset, piece.nbytes, value.dtype).view(value.shape)
-        return opened.setdefault(value.name, Unread(reader, value))
+        unread = Unread(value.shape, value.dtype, functools.partial(join, value))
+        return opened.setdefault(value.name, unread)
 
     tensors = {value.name: value.record.nbytes for value in weights.values() if is_tensor(value)}
     if reader.folder.connections and sum(tensors.values()) <= _IN_MEMORY:

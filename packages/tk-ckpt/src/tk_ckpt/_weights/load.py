@@ -9,30 +9,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.text import some
-from tk_ckpt._base.url import Address, Url
+from tk_ckpt._base.url import Url
+from tk_ckpt._common import logger
+from tk_ckpt._common.groups import distributed
 from tk_ckpt._read.checkpoint import Checkpoint
 from tk_ckpt._read.reader import Reader, saved_value, with_newest
 from tk_ckpt._storage import is_checkpoint, locate
-from tk_ckpt._weights import names
+from tk_ckpt._weights import names, pretrained
 from tk_ckpt._weights.adapting import Adapt, apply_adapt, parse_adapt
 from tk_ckpt._weights.download import local_copy
 from tk_ckpt._weights.find_entry import find_weights
 from tk_ckpt._weights.formats.mapped import MappedFiles
 from tk_ckpt._weights.formats.paths import read_path, weight_file
 from tk_ckpt._weights.from_checkpoint import holds_checkpoints, open_weights
-from tk_ckpt._weights.model import ModelIndex, index_model
-from tk_ckpt._weights.peft_adapter import find_adapter, other_scaling
+from tk_ckpt._weights.model import ModelIndex
+from tk_ckpt._weights.peft_adapter import check_scaling, find_adapter
 from tk_ckpt._weights.plan import Plan
 from tk_ckpt._weights.report import LoadReport, suggest_rename
 from tk_ckpt._weights.undo import Undo
-from tk_ckpt._weights.uninitialized import Uninitialized
-
-logger = logging.getLogger("tk.ckpt")
+from tk_ckpt._weights.uninitialized import describe_uninitialized
 
 
 class _Options(NamedTuple):
@@ -61,6 +60,7 @@ def load_weights(
 
     The prefixes of DDP, `torch.compile` and activation checkpointing are ignored on both sides.
     A prefix matches whole names: `"fc"` and `"fc."` both match `fc.weight` and not `fc2.weight`.
+    A model of transformers takes the names and pieces that `save_pretrained` writes for it.
     Tied weights need only one of their names in the source. Values take the dtype and device
     of the model's tensors, and tensors on the meta device become CPU tensors.
 
@@ -78,7 +78,7 @@ def load_weights(
         rename: Old prefixes and their replacements. The longest that matches a key applies.
             `{"backbone.": ""}` removes a prefix, and `{"": "backbone."}` adds one.
         strict: Whether a missing, unexpected or mismatched entry is an error.
-        ignore: Prefixes of names in the report that `strict` lets pass.
+        ignore: Prefixes of names in the report that are expected gaps.
         adapt: Functions that change tensors on their way in, by name or prefix after `rename`,
             as in `{"pos_embed": resize}`. Each gets a whole CPU tensor and returns the new one.
 
@@ -88,8 +88,8 @@ def load_weights(
 
     Raises:
         FileNotFoundError: The path or one of its shards is missing.
-        ValueError: The source is damaged or ambiguous, two keys collide, nothing matches, or
-            `strict` finds a gap.
+        ValueError: The source is damaged or ambiguous, two keys collide, or `strict` finds a
+            gap; or, outside `ignore`, most of the source is unused and most of the model unfilled.
 
     Examples:
         >>> from torch import nn
@@ -111,22 +111,14 @@ def load_weights(
         names.parse_prefixes(ignore, "ignore"),
         parse_adapt(adapt),
     )
-    target = index_model(model)
-    place: Address | None = None
-    path: Path | None = None  # Of a file or folder that another program wrote.
-    if isinstance(source, str | os.PathLike):
-        found = locate(source)
-        place = found if isinstance(found, Url) else Path(source).expanduser()
+    target = ModelIndex(model)
 
-    def load(
-        contents: Any, label: str, mapped: MappedFiles, reader: Reader | None = None
-    ) -> LoadReport:
+    def load(contents: Any, label: str, mapped: MappedFiles, origin: Any = None) -> LoadReport:
         weights, found = find_weights(contents, key, target.names, label)
-        if reader is not None:
-            weights = open_weights(reader, weights, mapped)
+        if isinstance(origin, Reader):
+            weights = open_weights(origin, weights, mapped)
         label = f"{found!r:.80} of {label}" if found else label
-        with torch.no_grad():
-            return _apply(target, weights, label, mapped, options, path)
+        return _apply(target, weights, label, mapped, options, origin)
 
     def load_checkpoint(reader: Reader) -> LoadReport:
         entries = {name: saved_value(reader.manifest, name) for name in reader.manifest.entries}
@@ -136,98 +128,92 @@ def load_weights(
         return source._read(load_checkpoint)
     if isinstance(source, Mapping):
         return load(source, "the mapping", MappedFiles())
-    if place is None:
-        raise TypeError(
-            "`source` must be a path or a mapping such as a state dict, "
-            f"not a {type(source).__name__}."
-        )
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"`source` must be a path or a mapping, not a {type(source).__name__}.")
+    place = url if isinstance(url := locate(source), Url) else Path(source).expanduser()
     if is_checkpoint(place):
         return with_newest(place, load_checkpoint)
     is_run = holds_checkpoints(place)
     with contextlib.ExitStack() as stack:
         try:
             path = stack.enter_context(local_copy(place))
-            file = weight_file(path) if is_run else None
+            if is_run:
+                file = weight_file(path).name
+                _log(logging.WARNING, f"{place} holds both {file} and checkpoints. Loading {file}.")
         except (FileNotFoundError, ValueError):
             if not is_run:
                 raise
-            path = None
-        if path is None:
-            return with_newest(place, load_checkpoint)
-        if file is not None:
-            _log(
-                logging.WARNING,
-                f"{place} holds both {file.name} and checkpoints. Loading {file.name}; pass that "
-                "file or the folder of checkpoints to say which you mean.",
-            )
-        mapped = MappedFiles()
-        return load(read_path(path, mapped), str(place), mapped)
+        else:
+            return load(read_path(path, mapped := MappedFiles()), str(place), mapped, path)
+    return with_newest(place, load_checkpoint)
 
 
 def _log(level: int, text: object) -> None:
-    is_first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+    is_first_rank = not (dist := distributed()) or dist.get_rank() == 0
     logger.log(level if is_first_rank else logging.DEBUG, "%s", text)
 
 
+@torch.no_grad()
 def _apply(
     target: ModelIndex,
     weights: Mapping[Any, Any],
     label: str,
     mapped: MappedFiles,
     options: _Options,
-    path: Path | None,
+    origin: object,
 ) -> LoadReport:
     values = {str(name): value for name, value in weights.items()}
     translation = names.translate(values, target.names, options.drop, options.rename)
-    conflicts = []
-    if adapter := find_adapter(target, translation.keys):
-        translation.keys = {adapter.names.get(n, n): key for n, key in translation.keys.items()}
-        translation.before = {adapter.names.get(n, n): old for n, old in translation.before.items()}
-        conflicts = other_scaling(adapter, path) if path else []
     state = {name: values[old] for name, old in translation.keys.items()}
+    if adapter := find_adapter(target, state):
+        if isinstance(origin, Path):
+            check_scaling(adapter, origin)
+        state = {adapter.names.get(name, name): value for name, value in state.items()}
+        optional = target.slots.keys() - adapter.names.values()  # The base model's weights.
+    else:
+        state, optional = pretrained.convert(state, target), pretrained.never_saved(target)
     apply_adapt(state, options.adapt, target)
-    if target.with_own_loader:
-        mapped.expect_edits(state.values())
-    uninitialized = Uninitialized(target)
     with Undo() as undo:
         plan = Plan(target, _versions(weights, translation), mapped, undo)
         plan.prepare(dict(state))
         if plan.errors:
             raise ValueError(f"The model refuses {label}: {' '.join(plan.errors):.1000}")
-        if adapter:  # Its file is not meant to have the base model's weights.
-            expected = set(adapter.names.values())
-            plan.missing = [name for name in plan.missing if name in expected]
+        plan.missing = [name for name in plan.missing if name not in optional]
         report = _report(plan, state, translation, label)
-        if not report.loaded:
-            raise ValueError(f"Nothing in {label} matches the model.{report._details()}")
-        gaps = _outside(report, options.ignore, target)
-        unexplained = [*gaps.missing, *gaps.unexpected, *gaps.mismatched]
         if adapter:
             report._notes.append(f"Only the peft adapter {adapter.name!r} counts, not its base.")
-        report._notes.extend(conflicts + _partial_ignores(options.ignore, unexplained))
-        if options.strict and (unexplained or conflicts):
-            raise ValueError(
-                f"With strict=True, {label} does not fit the model, which is unchanged. "
-                f"List the prefixes of expected gaps in `ignore`.{gaps._details()}"
-            )
+        has_gaps = _check_gaps(report, options, target)
     plan.commit()
-    loaded = {name: state.get(name) for name in plan.loaded}
-    left_over = uninitialized.warnings(loaded, set(map(".".join, options.ignore)))
-    report._notes.extend(left_over)
-    is_suspect = unexplained or conflicts or translation.mistakes or left_over
-    _log(logging.WARNING if is_suspect else logging.INFO, report)
+    notes = describe_uninitialized(target, {*plan.loaded, *map(".".join, options.ignore)})
+    report._notes.extend(notes)
+    _log(logging.WARNING if has_gaps or notes or translation.mistakes else logging.INFO, report)
     return report
 
 
-def _partial_ignores(ignore: list[names.Parts], gaps: list[str]) -> list[str]:
-    """Explain each prefix in `ignore` that ends inside the name of a gap."""
-    split = {name: tuple(name.split(".")) for name in gaps}
-    found = []
-    for prefix in ignore:
-        size = len(prefix) - 1
-        rests = {name: parts[size:] for name, parts in split.items() if parts[:size] == prefix[:-1]}
-        found.append(names.partial_match("ignore", prefix, rests))
-    return [text for text in found if text]
+def _check_gaps(report: LoadReport, options: _Options, target: ModelIndex) -> bool:
+    """Refuse a load that fits too badly. Otherwise tell whether it has gaps outside `ignore`."""
+    missing, unexpected, mismatched = (
+        [name for name in gaps if not names.is_under(name, options.ignore, target.names)]
+        for gaps in (report.missing, report.unexpected, report.mismatched)
+    )
+    gaps = [tuple(name.split(".")) for name in missing + unexpected + mismatched]
+    report._notes.extend(
+        filter(None, (names.partial_match("ignore", p, gaps) for p in options.ignore))
+    )
+    if not report.loaded:
+        raise ValueError(f"Nothing in {report._source} matches the model.{report._details()}")
+    # A backbone leaves most of a larger model unfilled, but is used up itself; and the reverse.
+    if min(len(missing), len(unexpected)) + len(mismatched) > len(report.loaded):
+        problem = f"Only {len(report.loaded)} entries of {report._source} fit the model"
+    elif options.strict and gaps:
+        problem = f"With strict=True, {report._source} does not fit the model"
+    else:
+        return bool(gaps)
+    details = replace(report, missing=missing, unexpected=unexpected, mismatched=mismatched)
+    raise ValueError(
+        f"{problem}, which is unchanged. List the prefixes of expected gaps in `ignore`, or leave "
+        f"them out with `drop`.{details._details()}"
+    )
 
 
 def _versions(weights: Mapping[Any, Any], translation: names.Translation) -> dict[str, Any]:
@@ -254,7 +240,7 @@ def _report(
 
     before = translation.before
     hint = suggest_rename(
-        {before[name]: shape(state[name]) for name in plan.unexpected if name in state},
+        {before.get(name, name): shape(state[name]) for name in plan.unexpected if name in state},
         {name: shape(plan.model.tensor(name)) for name in plan.missing},
         [before[name] for name in plan.loaded if name in before],
     )
@@ -265,17 +251,3 @@ def _report(
         notes.append("The source has no keys left.")
     lists = list(plan.loaded), plan.missing, plan.unexpected, list(plan.mismatched)
     return LoadReport(*lists, label, plan.mismatched, notes)
-
-
-def _outside(report: LoadReport, ignored: list[names.Parts], target: ModelIndex) -> LoadReport:
-    """Return the report without the gaps that the user expects."""
-
-    def kept(gaps: list[str]) -> list[str]:
-        return [name for name in gaps if not names.is_under(name, ignored, target.names)]
-
-    return replace(
-        report,
-        missing=kept(report.missing),
-        unexpected=kept(report.unexpected),
-        mismatched=kept(report.mismatched),
-    )

@@ -1,19 +1,16 @@
 """From a source's keys to a model's names: wrappers, `drop` and `rename`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from tk_ckpt._base.text import some
-from tk_ckpt._common.text import shortened
 from tk_ckpt._common.wrappers import WRAPPER_NAMES
 
 # A key split at its dots.
 Parts = tuple[str, ...]
 
 MAX_KEY_PARTS = 100
-_MAX_SUGGESTED = 12
 
 
 def parse_prefix(prefix: Any, option: str) -> Parts:
@@ -42,14 +39,11 @@ def parse_renames(rename: Mapping[str, str] | None) -> dict[Parts, Parts]:
     return renames
 
 
-@dataclass
-class Translation:
-    # For each name on the model's side, the source's key.
-    keys: dict[str, str] = field(default_factory=dict)
-    # For each of those names, what it was before renaming.
-    before: dict[str, str] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)  # Options that matched no key.
-    mistakes: list[str] = field(default_factory=list)  # Those that nearly did, with the fix.
+class Translation(NamedTuple):
+    keys: dict[str, str]  # For each name on the model's side, the source's key.
+    before: dict[str, str]  # For each of those names, what it was before renaming.
+    unused: list[str]  # Options that matched no key.
+    mistakes: list[str]  # Those that nearly did, with the cause.
 
 
 def translate(
@@ -60,7 +54,7 @@ def translate(
     if any(len(parts) > MAX_KEY_PARTS for parts in raw.values()):
         raise ValueError(f"The source has a key nested more than {MAX_KEY_PARTS} levels deep.")
     bare = _unwrap(raw, model)
-    result = Translation()
+    result = Translation({}, {}, [], [])
     final = dict(bare)
     renamed: dict[str, Parts] = {}
     unused = []
@@ -83,10 +77,9 @@ def translate(
             )
         result.before[name] = ".".join(bare[key])
     for option, prefix in unused:
-        new = rename[prefix] if option == "rename" else None
-        mistake = partial_match(option, prefix, _matches(prefix[:-1], raw, bare, model), new)
-        if not mistake and option == "drop":
-            mistake = _dropped_by_new_name(prefix, bare, final)
+        mistake = partial_match(option, prefix, bare.values())
+        if option == "drop" and any(parts[: len(prefix)] == prefix for parts in final.values()):
+            mistake = f"drop={'.'.join(prefix)!r} had no effect: it applies before `rename`."
         if mistake:
             result.mistakes.append(mistake)
         else:
@@ -94,45 +87,12 @@ def translate(
     return result
 
 
-def partial_match(
-    option: str, prefix: Parts, rests: Mapping[str, Parts], new: Parts | None = None
-) -> str | None:
-    """Explain a prefix that ends inside a name, given what follows all but its last part."""
-    if not prefix:
-        return None
-    endings: dict[str, None] = {}
-    for rest in rests.values():
-        for part in rest:
-            if part.startswith(prefix[-1]):
-                endings[part.removeprefix(prefix[-1])] = None
-            if part != "module" and part not in WRAPPER_NAMES:
-                break
-    if not endings or "" in endings:
-        return None
+def partial_match(option: str, prefix: Parts, keys: Iterable[Parts]) -> str | None:
+    """Explain a prefix that ends inside a name."""
     typed = ".".join(prefix)
-    names = [typed + ending for ending in endings]
-    shown = [ending[:100] for ending in endings][:_MAX_SUGGESTED]
-    if new is None:
-        fix = repr([typed + ending for ending in shown])
-    else:
-        fix = repr({typed + ending: ".".join(new) + ending for ending in shown})
-    more = ", and so on" if len(endings) > len(shown) else ""
-    return (
-        f"{option}={typed!r} does not match {some(names)}, as a prefix matches whole names. "
-        f"For those, use {option}={fix}{more}."
-    )
-
-
-def _dropped_by_new_name(
-    prefix: Parts, bare: dict[str, Parts], final: dict[str, Parts]
-) -> str | None:
-    size = len(prefix)
-    for key, parts in final.items():
-        if parts[:size] == prefix and (old := bare[key][: len(bare[key]) - len(parts) + size]):
-            return (
-                f"drop={'.'.join(prefix)!r} had no effect: it applies before `rename`. "
-                f"Use drop={shortened('.'.join(old))!r}."
-            )
+    starts = dict.fromkeys(".".join(parts[: len(prefix)]) for parts in keys)
+    if typed and (names := [start for start in starts if start.startswith(typed)]):
+        return f"{option}={typed!r} does not match {some(names, 12)}: give whole names."
     return None
 
 
@@ -157,43 +117,25 @@ def _matches(
         size = len(prefix)
         if found := {key: parts[size:] for key, parts in bare.items() if parts[:size] == prefix}:
             return found
-    rests = _rests(prefix, raw, lambda key, at: _is_wrapper(raw[key], at, bare[key], model))
-    # The model cannot tell whether the `module` of a key that it lacks is DDP's. If the prefix
-    # matches only when it is, the prefix tells.
-    return rests or _rests(
-        prefix,
-        {key: parts for key, parts in raw.items() if ".".join(bare[key]) not in model},
-        lambda key, at: raw[key][at] == "module" or raw[key][at] in WRAPPER_NAMES,
-    )
+    rests = {}
+    for key, parts in raw.items():
+        # Only in a key of the model's own can a `module` be known as a real attribute.
+        is_real = "module" in bare[key] and ".".join(bare[key]) in model
+        skippable = WRAPPER_NAMES if is_real else WRAPPER_NAMES | {"module"}
+        if (rest := _after(prefix, parts, skippable)) is None:
+            rest = _after(prefix, bare[key], ())
+        if rest is not None:
+            rests[key] = rest
+    return rests
 
 
-def _rests(
-    prefix: Parts, keys: dict[str, Parts], is_wrapper: Callable[[str, int], bool]
-) -> dict[str, Parts]:
-    """Return what follows `prefix` in each key that has it. It may leave out the wrappers."""
-
-    def after(key: str, parts: Parts) -> Parts | None:
-        position = 0
-        for wanted in prefix:
-            while position < len(parts) and parts[position] != wanted:
-                if not is_wrapper(key, position):
-                    return None
-                position += 1
-            position += 1
-        return parts[position:] if position <= len(parts) else None
-
-    return {key: rest for key, parts in keys.items() if (rest := after(key, parts)) is not None}
-
-
-def _is_wrapper(parts: Parts, position: int, bare: Parts, model: Collection[str]) -> bool:
-    if parts[position] != "module":
-        return parts[position] in WRAPPER_NAMES
-    # Find the same place in the bare key. Of several `module` in a row, it keeps the last.
-    others = sum(part != "module" and part not in WRAPPER_NAMES for part in parts[:position])
-    start = [0, *(i + 1 for i, part in enumerate(bare) if part != "module")][others]
-    rest = tuple(part for part in parts[position:] if part not in WRAPPER_NAMES)
-    kept = _leading_modules(rest) <= _leading_modules(bare[start:])
-    return not (kept and ".".join((*bare[:start], "module")) in model)
+def _after(prefix: Parts, parts: Parts, skippable: Collection[str]) -> Parts | None:
+    """Return what follows `prefix` in a key, or None. The prefix may leave out wrappers."""
+    rest = iter(parts)
+    for wanted in prefix:
+        if next((part for part in rest if part == wanted or part not in skippable), None) != wanted:
+            return None
+    return tuple(rest)
 
 
 def _unwrap(keys: dict[str, Parts], model: Collection[str]) -> dict[str, Parts]:

@@ -1,6 +1,5 @@
 """peft's adapter files, whose keys lack the adapter's name and which hold no base weights."""
 
-import json
 import re
 import sys
 from collections.abc import Collection, Iterator
@@ -9,12 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from tk_ckpt._weights.formats.paths import read_json
 from tk_ckpt._weights.model import ModelIndex
 
 _WRAPPER = "base_model.model."  # In every file, also if the model has no PeftModel around it.
 # These change what the same weights compute, and no shape shows them.
 _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
-_MAX_CONFIG_BYTES = 10_000_000
 
 
 class Adapter(NamedTuple):
@@ -38,22 +37,17 @@ def find_adapter(model: ModelIndex, keys: Collection[str]) -> Adapter | None:
             # A file of base weights has the keys of `modules_to_save` too.
             if any(".modules_to_save." not in names[key] for key in foreign & names.keys()):
                 fitting[name] = Adapter(name, config, names)
-        if len(configs) == 1 and fitting:
-            return fitting.popitem()[1]
         if fitting:
-            active = _active_adapters(module)
-            if len(active) == 1 and active[0] in fitting:
-                return fitting[active[0]]
+            found = (getattr(part, "active_adapters", None) for part in module.modules())
+            active = next((names for names in found if isinstance(names, list)), [])
+            chosen = list(configs) if len(configs) == 1 else active
+            if len(chosen) == 1 and chosen[0] in fitting:
+                return fitting[chosen[0]]
             raise ValueError(
                 f"The source is a peft adapter that fits the model's {list(fitting)}, and the "
                 f"active ones are {active}. Choose one with model.set_adapter(name)."
             )
     return None
-
-
-def _active_adapters(module: nn.Module) -> list[str]:
-    found = (getattr(part, "active_adapters", None) for part in module.modules())
-    return next((names for names in found if isinstance(names, list)), [])
 
 
 def _file_keys(model: ModelIndex, prefix: str, adapter: str) -> Iterator[tuple[str, str]]:
@@ -69,7 +63,8 @@ def _file_keys(model: ModelIndex, prefix: str, adapter: str) -> Iterator[tuple[s
         if name in prompt or not (found := pattern.fullmatch(name)):
             continue
         holder = model.modules.get(f"{prefix}{found[1]}.")
-        if not isinstance(holder, nn.ModuleDict | nn.ParameterDict) and not _is_pefts(holder):
+        is_pefts = type(holder).__module__.startswith("peft.")
+        if not (is_pefts or isinstance(holder, nn.ModuleDict | nn.ParameterDict)):
             continue
         key = found[1].removesuffix(".modules_to_save")
         if not key.endswith(".lora_magnitude_vector"):  # DoRA's is saved without ".weight".
@@ -79,24 +74,16 @@ def _file_keys(model: ModelIndex, prefix: str, adapter: str) -> Iterator[tuple[s
             yield prefix + _WRAPPER + key, prefix + name
 
 
-def _is_pefts(module: nn.Module | None) -> bool:
-    return type(module).__module__.startswith("peft.")
-
-
-def other_scaling(adapter: Adapter, source: Path) -> list[str]:
-    """Describe how the `adapter_config.json` beside a file scales the weights differently."""
+def check_scaling(adapter: Adapter, source: Path) -> None:
+    """Refuse an adapter whose `adapter_config.json` scales the weights unlike the model's."""
     path = (source if source.is_dir() else source.parent) / "adapter_config.json"
     if not path.is_file():
-        return []
-    try:
-        with path.open("rb") as file:
-            saved = dict(json.loads(file.read(_MAX_CONFIG_BYTES)))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} is not a JSON object of at most 10 MB: {error}.") from error
-    return [
-        f"The adapter was trained with {option}={saved[option]!r:.80}, and the model has "
-        f"{live!r:.80}, so the outputs will differ. Build the model from its {path.name}."
-        for option in _SCALING
-        if option in saved
-        and (saved[option] or None) != ((live := getattr(adapter.config, option, None)) or None)
-    ]
+        return
+    saved = read_json(path)
+    for option in saved.keys() & _SCALING:
+        if (saved[option] or None) != ((live := getattr(adapter.config, option, None)) or None):
+            raise ValueError(
+                f"The adapter was trained with {option}={saved[option]!r:.80}, and the model has "
+                f"{live!r:.80}, so its outputs would differ. Build the model from {path}. To "
+                "rescale the adapter on purpose, pass its tensors as a mapping."
+            )

@@ -16,17 +16,11 @@ from torch.nn.parameter import is_lazy
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import is_dtensor
+from tk_ckpt._common.wrappers import wrapped_name
 from tk_ckpt._weights import copying
+from tk_ckpt._weights.copying import read
 from tk_ckpt._weights.formats.mapped import MappedFiles
-from tk_ckpt._weights.from_checkpoint import read
-from tk_ckpt._weights.model import (
-    ModelIndex,
-    has_own_post_hook,
-    is_torchs,
-    own_tensors,
-    reads_state,
-    wrapped,
-)
+from tk_ckpt._weights.model import ModelIndex, has_extra_state, is_torchs, own_tensors, reads_state
 from tk_ckpt._weights.undo import Undo
 
 State = dict[str, Any]
@@ -47,6 +41,11 @@ class Plan:
         # By the identity of a model's tensor: the names that filled it, and with what.
         self._given: dict[Hashable, tuple[list[str], Any]] = {}
         self._copies: dict[Hashable, tuple[Any, torch.Tensor]] = {}
+        # The slots of each meta tensor, by its id. A tied one has several.
+        self._meta = defaultdict(list)
+        for slot in model.slots.values():
+            if slot.tensor.is_meta:
+                self._meta[id(slot.tensor)].append(slot)
         self._last_hooks: list[tuple[Callable[..., Any], nn.Module]] = []
 
     def prepare(self, state: State) -> None:
@@ -64,21 +63,23 @@ class Plan:
             hook(module, _torch.IncompatibleKeys([], []))
 
     def _visit(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
-        own_loader = id(module) in self.model.with_own_loader
-        at_once = at_once or (own_loader and has_own_post_hook(module))
-        if at_once or own_loader:
-            self.undo.keep_module(module)
-        if own_loader and reads_state(module):
+        post_hooks = _torch.load_post_hooks(module).values()
+        at_once = at_once or not all(map(is_torchs, post_hooks))
+        if is_custom := reads_state(module):
             state.update({key: read(value) for key, value in state.items()})
-        if (inner := wrapped(module)) is not None:
+            self.mapped.may_be_edited = True
+        is_custom = is_custom or has_extra_state(module)
+        if at_once or is_custom:
+            self.undo.keep_module(module)
+        if name := wrapped_name(module):
             for hook in _torch.load_pre_hooks(module).values():
                 if not is_torchs(hook):  # torch's only put the wrapper's name back in the keys.
                     hook(*self._arguments(state, prefix))
-            self._visit(inner, state, prefix, at_once=at_once)
+            self._visit(getattr(module, name), state, prefix, at_once=at_once)
         else:
-            self._load_own(module, state, prefix, at_once=at_once or own_loader)
+            self._load_own(module, state, prefix, at_once=at_once or is_custom, is_custom=is_custom)
             self._visit_children(module, state, prefix, at_once=at_once)
-        for hook in _torch.load_post_hooks(module).values():
+        for hook in post_hooks:
             if is_torchs(hook):
                 self._last_hooks.append((hook, module))
             else:
@@ -102,14 +103,15 @@ class Plan:
         metadata = dict(self.metadata.get(prefix[:-1], {}))
         return state, prefix, metadata, True, self.missing, self.unexpected, self.errors
 
-    def _load_own(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
+    def _load_own(
+        self, module: nn.Module, state: State, prefix: str, *, at_once: bool, is_custom: bool
+    ) -> None:
         hooks: Any = _torch.load_pre_hooks(module)
-        own_loader = id(module) in self.model.with_own_loader
         # BatchNorm supplies the counter that old files lack. So that counts as missing only if
         # the source has nothing else for the layer.
         counter = f"{prefix}num_batches_tracked"
         made_up = counter not in state and isinstance(module, _torch.NormBase)
-        if not (hooks or own_loader or made_up) and _torch.loader_of(type(module)) in _STOCK:
+        if not (hooks or is_custom or made_up) and _torch.loader_of(type(module)) in _STOCK:
             own = self._claim(module, state, prefix, at_once=at_once)
             if own.keys() != state.keys():
                 self.missing += [key for key in own if key not in state]
@@ -123,9 +125,8 @@ class Plan:
             own = self._claim(module, state, prefix, at_once=at_once)
             state.update({key: tensor for key, tensor in own.items() if key in state})
 
-        for _, tensor in own_tensors(module):
-            if is_lazy(tensor):
-                self.undo.keep_lazy(tensor)
+        for tensor in filter(is_lazy, own_tensors(module).values()):
+            self.undo.keep_values(tensor)
         if (extra := f"{prefix}_extra_state") in state:
             state[extra] = copy.deepcopy(read(state[extra]))  # It outlives the mapped file.
         offered, known = _own_keys(module, state, prefix), len(self.unexpected)
@@ -134,11 +135,11 @@ class Plan:
             _torch.load_own_state(module, *self._arguments(state, prefix))
         finally:
             del hooks[intercept]
-        if own_loader:
+        if is_custom:
             refused = {*self.unexpected[known:], *self.mismatched}
             taken = _own_keys(module, state, prefix) + _consumed(module, offered, state, prefix)
             self.loaded |= {key: None for key in taken if key not in refused}
-            for value in (*vars(module).values(), *dict(own_tensors(module)).values()):
+            for value in (*vars(module).values(), *own_tensors(module).values()):
                 if self.mapped.holds(value):  # It has kept a tensor that is mapped from the file.
                     value.data = value.data.clone()
         if made_up:
@@ -146,7 +147,7 @@ class Plan:
 
     def _claim(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> State:
         """Assign the values in `state` to the module's own tensors, and return those by name."""
-        own = {prefix + name: tensor for name, tensor in own_tensors(module)}
+        own = {prefix + name: tensor for name, tensor in own_tensors(module).items()}
         for key, target in own.items():
             if key not in state:
                 continue
@@ -183,7 +184,7 @@ class Plan:
     def _materialize(self, key: str, target: Any, value: Any) -> torch.Tensor:
         """Give memory to a lazy or meta tensor, and return the tensor to fill."""
         if is_lazy(target):
-            self.undo.keep_lazy(target)
+            self.undo.keep_values(target)
             target.materialize(value.shape)
         if not target.is_meta:
             return target  # type: ignore[no-any-return]
@@ -192,9 +193,9 @@ class Plan:
         real = torch.empty_like(target, device="cpu")
         if isinstance(target, nn.Parameter):
             real = nn.Parameter(real, target.requires_grad)
-        for module, name in self.model.meta[id(target)]:
-            self.undo.on_error(setattr, module, name, target)
-            setattr(module, name, real)
+        for slot in self._meta[id(target)]:
+            self.undo.on_error(setattr, slot.owner, slot.key, target)
+            setattr(slot.owner, slot.key, real)
         return real
 
 

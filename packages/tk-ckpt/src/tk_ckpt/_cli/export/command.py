@@ -11,9 +11,10 @@ import torch
 from tk_ckpt._base.text import some
 from tk_ckpt._base.tree import label, leaves
 from tk_ckpt._cli.export.layout import check_folder, publish, staging_folder, write_layout
-from tk_ckpt._cli.export.writing import write_safetensors
+from tk_ckpt._cli.export.writing import Exported, write_safetensors
 from tk_ckpt._common.text import printable
-from tk_ckpt._format.manifest import DATA_FILE, DamagedError
+from tk_ckpt._format.manifest import DATA_FILE, DamagedError, Manifest
+from tk_ckpt._format.precision import precise_keys
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._read.checkpoint import Checkpoint
 from tk_ckpt._read.reader import Reader, joined_entry, with_newest
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=lambda text: text.lower().removeprefix("torch."),
         choices=_DTYPES,
         metavar="DTYPE",
-        help="convert floating-point tensors to bfloat16, float16, float32 or float64",
+        help="convert floating-point weights to bfloat16, float16, float32 or float64",
     )
     parser.add_argument(
         "--max-shard-size", type=_parse_size, metavar="SIZE", help="for a folder; default: 5GB"
@@ -78,14 +79,14 @@ def run(arguments: argparse.Namespace) -> int:
         joined = joined_entry(reader.manifest, entry)
         if joined.complaint:
             raise ValueError(joined.complaint)
-        tensors = _tensors(joined.value, entry)
+        tensors = _with_dtypes(_tensors(joined.value, entry), reader.manifest, dtype)
         with staging_folder(out, as_folder) as staging:
             if as_folder:
                 limit = arguments.max_shard_size or _DEFAULT_SHARD_BYTES
-                count = write_layout(staging, reader, tensors, dtype, limit)
+                count = write_layout(staging, reader, tensors, limit)
             else:
                 # Tied names get a copy each, so that the file fits `load_state_dict`.
-                write_safetensors(staging / out.name, reader, tensors, dtype, {})
+                write_safetensors(staging / out.name, reader, tensors, {})
                 count = len(tensors)
             reader.verify_rest()
             publish(staging, replace_layout=as_folder)
@@ -137,6 +138,19 @@ def _best(path: str, metric: str, mode: str) -> Folder:
             f"{some(list(seen), 20) or 'none; pass them to save(step, metrics)'}."
         )
     return min(scored, key=lambda pair: pair[0])[1]
+
+
+def _with_dtypes(
+    tensors: dict[str, Stored], manifest: Manifest, dtype: torch.dtype | None
+) -> dict[str, Exported]:
+    """Convert the floats, but narrow none that the checkpoint's notes show to need its bits."""
+    precise = precise_keys(manifest, tensors, dtype) if dtype else set()
+    result = {}
+    for key, stored in tensors.items():
+        new = dtype if dtype and stored.dtype in _DTYPES.values() else stored.dtype
+        stays = key in precise and new.itemsize <= stored.dtype.itemsize
+        result[key] = Exported(stored, stored.dtype if stays else new)
+    return result
 
 
 def _tensors(value: object, entry: str) -> dict[str, Stored]:

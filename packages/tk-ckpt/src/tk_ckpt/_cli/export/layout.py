@@ -9,14 +9,13 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 
 from tk_ckpt._base.text import some
-from tk_ckpt._cli.export.writing import durable_file, exported_size, write_safetensors
-from tk_ckpt._format.tensor_info import Stored
+from tk_ckpt._cli.export.writing import Exported, durable_file, write_safetensors
+from tk_ckpt._common.files import make_folder, sync_folder
 from tk_ckpt._read.reader import Reader
-from tk_ckpt._storage.posix.files import make_folder, sync_folder
+from tk_ckpt._weights.formats.paths import read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -28,7 +27,6 @@ _COMPANIONS = re.compile(
 )
 _STAGING = re.compile(r"\.(.*)\.exporting-[0-9a-f]{16}")
 _MARK = "exported_by", "tk-ckpt"  # In the metadata of each file, so a later export may replace it.
-_MAX_INDEX_BYTES = 100_000_000
 
 
 def check_folder(out: Path) -> None:
@@ -53,11 +51,10 @@ def _is_ours(path: Path) -> bool:
         return False
     try:
         if path.name == _INDEX:
-            with path.open("rb") as file:
-                return _MARK in json.loads(file.read(_MAX_INDEX_BYTES))["metadata"].items()
+            return _MARK in read_json(path)["metadata"].items()
         with safe_open(path, "numpy") as opened:
             return _MARK in opened.metadata().items()
-    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError):
         return False
 
 
@@ -81,36 +78,28 @@ def staging_folder(out: Path, as_folder: bool) -> Iterator[Path]:
                 path.rmdir()
 
 
-def write_layout(
-    folder: Path,
-    reader: Reader,
-    tensors: Mapping[str, Stored],
-    dtype: torch.dtype | None,
-    limit: int,
-) -> int:
+def write_layout(folder: Path, reader: Reader, tensors: Mapping[str, Exported], limit: int) -> int:
     """Write shards of at most `limit` bytes of tensors, and return the number of tensors."""
-    # A tied weight keeps its first name. transformers ties the others by the model's config.
+    # A tied weight keeps its first name, and transformers ties the others by the model's config.
+    # They are noted as `safetensors.torch.save_model` does, for loading into an untied model.
     kept: dict[str, str] = {}
-    for key, stored in tensors.items():
-        kept.setdefault(stored.name, key)
-    shards: list[dict[str, Stored]] = [{}]
+    aliases: dict[str, str] = {}
+    shards: list[dict[str, Exported]] = [{}]
     filled = total = 0
-    for key in kept.values():
-        size = exported_size(tensors[key], dtype)
-        if shards[-1] and filled + size > limit:  # A larger tensor gets a shard of its own.
+    for key, tensor in tensors.items():
+        if (first := kept.setdefault(tensor.stored.name, key)) != key:
+            aliases[key] = first
+            continue
+        if shards[-1] and filled + tensor.nbytes > limit:  # A larger one gets a shard of its own.
             shards.append({})
             filled = 0
-        shards[-1][key] = tensors[key]
-        filled, total = filled + size, total + size
-    # As `safetensors.torch.save_model` notes them, for `load_weights` into an untied model.
-    aliases = {
-        key: kept[stored.name] for key, stored in tensors.items() if kept[stored.name] != key
-    }
+        shards[-1][key] = tensor
+        filled, total = filled + tensor.nbytes, total + tensor.nbytes
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else _SINGLE
         metadata = {alias: key for alias, key in aliases.items() if key in shard}
-        write_safetensors(folder / name, reader, shard, dtype, metadata | dict([_MARK]))
+        write_safetensors(folder / name, reader, shard, metadata | dict([_MARK]))
         weight_map |= dict.fromkeys(shard, name)
     if len(shards) > 1:
         index = {"metadata": dict([("total_size", total), _MARK]), "weight_map": weight_map}

@@ -1,62 +1,48 @@
-"""Streams tensors from a checkpoint into a safetensors file.
-
-The library's `save_file` needs all of a file's tensors in memory, and its header has another
-order at each call.
-"""
+"""Streams tensors from a checkpoint into a safetensors file."""
 
 import contextlib
-import json
 import math
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tk_ckpt._base.tensors import Box, dtype_name, memory
+from tk_ckpt._common.files import fsync
+from tk_ckpt._format.safetensors import CODES, header
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._read.reader import Reader
-from tk_ckpt._weights.formats.safetensors_file import DTYPE_NAMES
 
 _CHUNK_BYTES = 8 << 20
-_CONVERTED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_PACKED = "float4_e2m1fn_x2"  # safetensors counts its two values in a byte separately.
-_CODES = {name: code for code, name in DTYPE_NAMES.items()} | {_PACKED: "F4"}
 
 
-def exported_dtype(stored: Stored, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype if dtype is not None and stored.dtype in _CONVERTED else stored.dtype
+class Exported(NamedTuple):
+    stored: Stored
+    dtype: torch.dtype
 
-
-def exported_size(stored: Stored, dtype: torch.dtype | None) -> int:
-    return math.prod(stored.shape) * exported_dtype(stored, dtype).itemsize
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.stored.shape) * self.dtype.itemsize
 
 
 def write_safetensors(
-    path: Path,
-    reader: Reader,
-    tensors: Mapping[str, Stored],
-    dtype: torch.dtype | None,
-    metadata: Mapping[str, str],
+    path: Path, reader: Reader, tensors: Mapping[str, Exported], metadata: Mapping[str, str]
 ) -> None:
+    for key, (stored, dtype) in tensors.items():
+        if stored.sparse or dtype not in CODES or key == "__metadata__":
+            what = "sparse tensors" if stored.sparse else "such name" if dtype in CODES else dtype
+            raise ValueError(f"Cannot export '{key}': safetensors has no {what}.")
     # Wider types go first, so that every tensor is aligned.
-    keys = sorted(tensors, key=lambda key: -exported_dtype(tensors[key], dtype).itemsize)
-    header: dict[str, Any] = {"__metadata__": {**metadata, "format": "pt"}}
-    offset = 0
-    for key in keys:
-        end = offset + exported_size(tensors[key], dtype)
-        header[key] = _describe(key, tensors[key], dtype) | {"data_offsets": [offset, end]}
-        offset = end
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     with durable_file(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for key in keys:
-            for box in _chunks(tensors[key]):
-                chunk = reader.request(tensors[key], box)
+        described = ((key, dtype, stored.shape) for key, (stored, dtype) in ordered)
+        file.write(header(described, {**metadata, "format": "pt"}))
+        for key, (stored, dtype) in ordered:
+            for box in _chunks(stored):
+                chunk = reader.request(stored, box)
                 reader.read()
-                chunk = _convert(key, chunk, exported_dtype(tensors[key], dtype))
+                chunk = _convert(key, chunk, dtype)
                 file.write(memory(chunk))
                 del chunk  # So that the next one can take its memory.
 
@@ -67,24 +53,11 @@ def durable_file(path: Path) -> Iterator[Any]:
         with path.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            fsync(file.fileno())
     except OSError as error:
         if error.filename or not error.errno:  # An error of the reader names its own file.
             raise
         raise OSError(error.errno, f"Cannot write {path}: {error.strerror}") from error
-
-
-def _describe(key: str, stored: Stored, dtype: torch.dtype | None) -> dict[str, Any]:
-    name, shape = dtype_name(exported_dtype(stored, dtype)), list(stored.shape)
-    if stored.sparse:
-        raise ValueError(f"Cannot export '{key}': safetensors has no sparse tensors.")
-    if name not in _CODES:
-        raise ValueError(f"Cannot export '{key}': safetensors has no torch.{name}.")
-    if key == "__metadata__":
-        raise ValueError(f"Cannot export '{key}': safetensors reserves that name.")
-    if name == _PACKED:
-        shape = [*shape[:-1], 2 * math.prod(shape[-1:])]
-    return {"dtype": _CODES[name], "shape": shape}
 
 
 def _chunks(stored: Stored) -> list[Box]:

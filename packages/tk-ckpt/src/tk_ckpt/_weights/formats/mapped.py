@@ -7,8 +7,7 @@ and would add up to a second model.
 
 import mmap
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +37,7 @@ class MappedFiles:
     def __init__(self) -> None:
         self._maps: list[tuple[int, mmap.mmap]] = []
         self._unreleased = 0
-        # Set once a hook may have edited tensors: how many of them start at each address.
-        self._edited: Counter[int] | None = None
+        self.may_be_edited = False  # By a load hook. Releasing a page would discard the edit.
 
     def __bool__(self) -> bool:
         return bool(self._maps)
@@ -62,52 +60,20 @@ class MappedFiles:
         self._maps.append((fetch(0, 1).data_ptr(), mapping))
         return fetch
 
-    def expect_edits(self, values: Iterable[Any]) -> None:
-        """Prepare for load hooks that may write to `values`.
-
-        Releasing a page would discard such a write. So from now on, only the pages of a tensor
-        that has just been copied are released.
-        """
-        self._edited = Counter(value.data_ptr() for value in values if is_plain(value))
-
     def holds(self, value: Any) -> bool:
-        return is_plain(value) and self._find(value) is not None
+        address = value.data_ptr() if is_plain(value) else 0
+        return any(0 <= address - base < len(mapping) for base, mapping in self._maps)
 
-    def pieces(
-        self, source: torch.Tensor, other: torch.Tensor, *, last_use: bool = True
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def pieces(self, source: torch.Tensor, other: torch.Tensor) -> Iterator[tuple[Any, Any]]:
         """Yield matching pieces of two tensors of one shape, and release each after its use."""
-        if source.nbytes > _PIECE_BYTES and self._maps and self._edited is None:
+        pairs = [(source, other)]
+        if source.nbytes > _PIECE_BYTES and self._maps:
             rows = max(1, len(source) * _PIECE_BYTES // source.nbytes)
             pairs = list(zip(source.split(rows), other.split(rows), strict=True))
-        else:
-            pairs = [(source, other)]
         for pair in pairs:
             yield pair
-            if last_use or self._edited is None:
-                self._release(pair[0])
-
-    def _find(self, tensor: torch.Tensor) -> tuple[int, mmap.mmap] | None:
-        address = tensor.data_ptr()
-        for base, mapping in self._maps:
-            if 0 <= address - base < len(mapping):
-                return address - base, mapping
-        return None
-
-    def _release(self, tensor: torch.Tensor) -> None:
-        if self._edited is None:
-            # Release whole files, since the kernel maps the neighbours of a page with it.
-            self._unreleased += tensor.nbytes
-            if self._unreleased > _PIECE_BYTES // 2:
+            self._unreleased += pair[0].nbytes
+            if self._unreleased > _PIECE_BYTES // 2 and not self.may_be_edited:
                 self._unreleased = 0
-                for _, mapping in self._maps:
+                for _, mapping in self._maps:  # Whole files: a page is mapped with its neighbours.
                     mapping.madvise(mmap.MADV_DONTNEED)
-        elif self._edited[tensor.data_ptr()] < 2 and (found := self._find(tensor)):
-            start, mapping = found
-            last = sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            first_page = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
-            size = (start + tensor.nbytes - first_page) // mmap.PAGESIZE * mmap.PAGESIZE
-            if size > 0 and last + 1 == tensor.numel():  # A strided view spans other tensors.
-                mapping.madvise(mmap.MADV_DONTNEED, first_page, size)

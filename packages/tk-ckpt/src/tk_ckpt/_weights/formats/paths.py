@@ -88,15 +88,19 @@ def _inside(folder: Path, name: str, named_by: Path) -> Path:
     return folder / name
 
 
-def _read_index(index: Path) -> dict[str, str]:
-    if index.stat().st_size > MAX_INDEX_BYTES:
-        raise ValueError(f"{index} is too large for an index: over {MAX_INDEX_BYTES:,} bytes.")
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_INDEX_BYTES:
+        raise ValueError(f"{path} is too large for an index: over {MAX_INDEX_BYTES:,} bytes.")
     try:
-        weight_map = json.loads(index.read_bytes()).get("weight_map")
+        return dict(json.loads(path.read_bytes()))
     except RecursionError:
-        raise ValueError(f"{index} is nested too deeply for an index.") from None
-    except ValueError as error:
-        raise ValueError(f"{index} is cut short or is not valid JSON: {error}.") from error
+        raise ValueError(f"{path} is nested too deeply.") from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is cut short or is not valid JSON: {error}.") from error
+
+
+def _read_index(index: Path) -> dict[str, str]:
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise ValueError(
             f"{index} is JSON, but not an index of shards: it has no 'weight_map' from tensor "

@@ -166,11 +166,12 @@ def _array(data: Any, dtype: "np.dtype[Any]", shape: tuple[int, ...], order: Any
     return np.frombuffer(data, dtype).reshape(shape, order=order).copy(order)
 
 
+@dataclass(eq=False)
 class Storage:
     """A block of a file's bytes, which tensors are views of."""
 
-    def __init__(self, data: torch.Tensor, dtype: torch.dtype) -> None:
-        self.data, self.dtype = data, dtype
+    data: torch.Tensor
+    dtype: torch.dtype
 
 
 def _strided(

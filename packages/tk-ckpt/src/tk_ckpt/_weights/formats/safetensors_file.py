@@ -7,22 +7,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from tk_ckpt._format.safetensors import DTYPE_NAMES
 from tk_ckpt._weights.formats.mapped import MappedFiles
 from tk_ckpt._weights.formats.rebuild import Placeholder
-
-DTYPE_NAMES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
 
 
 def read_safetensors(path: Path, mapped: MappedFiles) -> dict[str, Any]:

@@ -23,7 +23,6 @@ Fetch = Callable[[int, int], torch.Tensor]
 
 # torch.save never compresses, but a file that was unpacked and zipped again loads in torch.
 MAX_INFLATION, MIN_INFLATED_LIMIT = 20, 2**24
-_QUANTIZED_ITEM_SIZES = {"QInt32Storage": 4}
 
 
 def read_torch_file(path: Path, fetch: Fetch | None = None) -> Any:
@@ -65,12 +64,8 @@ def _describe(reference: Any) -> tuple[str, torch.dtype | None, int, int]:
         case "storage", Placeholder(name), str(key), _, int(count), *_ if count >= 0:
             kind = name.rpartition(".")[2]
             dtype = STORAGE_DTYPES.get(kind)
-            return (
-                key,
-                dtype,
-                dtype.itemsize if dtype else _QUANTIZED_ITEM_SIZES.get(kind, 1),
-                count,
-            )
+            item_size = dtype.itemsize if dtype else 4 if kind == "QInt32Storage" else 1
+            return key, dtype, item_size, count
     raise ValueError("its pickle has a malformed storage")
 
 
@@ -85,6 +80,8 @@ def _read_zip(file: BinaryIO, file_size: int, fetch: Fetch) -> Any:
             "it is a TorchScript archive, which holds code; if you trust it, save "
             "torch.jit.load(path).state_dict() and load that"
         )
+    if any(name.endswith(".npy") for name in archive.namelist()):
+        raise ValueError("it is NumPy's .npz; pass numpy.load(path) to load_weights")
     if "data.pkl" not in records:
         raise ValueError("it is a zip archive that torch.save did not write; unpack it first")
     unpacked = sum(info.file_size for info in records.values())
@@ -156,9 +153,7 @@ def _read_legacy(file: BinaryIO, fetch: Fetch) -> Any:
             if stream.tell() == len(stream):
                 raise ValueError("it is cut short; download or copy it again") from error
             raise
-        if type(keys) is not list or any(type(key) is not str for key in keys):
-            raise ValueError("its list of storages is damaged")
-        if sorted(keys) != sorted(sizes):
+        if type(keys) is not list or {*map(type, keys)} - {str} or sorted(keys) != sorted(sizes):
             raise ValueError("its list of storages is damaged")
         position = stream.tell()
         for key in keys:
