@@ -1,11 +1,14 @@
-"""EMA, clipping and AdamW on the CPU. Arguments select parts: ema, clip, host, adamw."""
+"""EMA, clipping and AdamW on the CPU. Arguments select parts: ema, clip, shards, host, adamw."""
 
 import sys
 
 import timm.utils
 import torch
 from harness import describe_machine, measure, report
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
+import tk_dist
 from tk_optim import EMA, build_optimizer, clip_grads
 
 TIMING = {"rounds": 15, "calls": 3}
@@ -58,6 +61,28 @@ def clip(*, tiny=False):
     report(title, measure(contenders, **TIMING), peer="clip_grad_norm_", target=None if tiny else 1)
 
 
+def time_shards():
+    layers = [torch.nn.TransformerEncoderLayer(384, 6, 1536) for _ in range(6)]
+    model = fully_shard(torch.nn.Sequential(*layers), mesh=init_device_mesh("cpu", (2,)))
+    parameters = list(model.parameters())
+
+    def new_gradients():  # So that every call has to scale them.
+        for parameter in parameters:
+            parameter.grad = 3 * parameter.detach()
+        torch.distributed.barrier()
+
+    contenders = {
+        "tk": lambda: clip_grads(model, 1.0),
+        "clip_grad_norm_": lambda: torch.nn.utils.clip_grad_norm_(parameters, 1.0),
+    }
+    return measure(contenders, rounds=21, setup=new_gradients)
+
+
+def shards():
+    title = "clip_grads on FSDP2 shards: 10 million gradients on 2 ranks"
+    report(title, tk_dist.spawn(time_shards, 2)[0], peer="clip_grad_norm_", target=1.5)
+
+
 def host():
     ema(tiny=True)
     clip(tiny=True)
@@ -74,7 +99,7 @@ def adamw():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ema, clip, host, adamw)}
+    parts = {part.__name__: part for part in (ema, clip, shards, host, adamw)}
     describe_machine()
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -79,6 +79,19 @@ def test_a_layer_that_something_else_updates_learns(way, caplog):
     assert not caplog.records
 
 
+def test_a_second_optimizer_whose_first_steps_overflow_is_waited_for():
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    optimizers = build_optimizer(model, {}), torch.optim.SGD(model[0].parameters())
+    before = model[0].requires_grad_(True).weight.clone()
+    for factor in [torch.inf] * 5 + [1] * 3:
+        model.zero_grad()
+        scaler.scale(model(torch.randn(4, 2)).sum() * factor).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+    assert not torch.equal(model[0].weight, before)
+
+
 def test_two_optimizers_over_one_model_each_train_only_their_part():
     model = network()
     head = build_optimizer(model, {})

@@ -39,7 +39,8 @@ class _Guard:
         if not suspects:
             self._before, self._waited = {p: fingerprint([p]) for p in untrained}, 0
             return
-        self._waited += 1
+        # After an overflow, a gradient scaler skips the other optimizer's step.
+        self._waited += all(_torch.local(p.grad).sum().isfinite() for p in suspects)
         if not all(are_equal(fingerprint([p]), self._before[p]) for p in suspects):
             self._trained.update(suspects)  # The script updates them itself.
         elif self._waited >= _PATIENCE:
