@@ -93,6 +93,33 @@ def test_sigterm_at_the_first_step_keeps_the_row_that_follows_its_save(tmp_path)
     assert_rows(tmp_path, 1, range(1, LAST + 1))
 
 
+def _epochs(folder, checkpoints, epochs):
+    run, meters, loader = tk.Run(folder), tk.Meters(), tk.Loader(range(9), 3)
+    state = {"run": run, "meters": meters, "loader": loader}
+    with run, tk.Checkpointer(checkpoints, state) as checkpoints:
+        checkpoints.restore()
+        for epoch in loader.epochs(epochs):
+            for _ in loader:
+                meters.update(loss=loader.step)
+                checkpoints.maybe_save(loader.step)
+            meters.update(accuracy=epoch)
+            run.log(loader.step, meters.flush())
+        run.log(loader.step, {"test": 1})
+
+
+@pytest.mark.parametrize(("size", "disk"), [(1, "kept"), (1, "lost"), (3, "lost")])
+def test_a_finished_job_has_each_row_once_when_run_again_or_made_longer(tmp_path, size, disk):
+    rows = [{"step": 3 * n + 3, "time": 0, "loss": 3 * n + 2, "accuracy": n} for n in range(3)]
+    tests = [{"step": step, "time": 0, "test": 1} for step in (6, 9)]
+    expected = {2: [*rows[:2], tests[0]], 3: [*rows[:2], tests[0], rows[2], tests[1]]}
+    for index, epochs in enumerate([2, 2, 3]):
+        folder = tmp_path / str(index) if disk == "lost" else tmp_path
+        arguments = folder, tmp_path / "checkpoints", epochs
+        run_ranks(_epochs, size, *arguments, backend="gloo" if size > 1 else None)
+        assert [row | {"time": 0} for row in tk.read_metrics(folder)] == expected[epochs]
+        assert not warnings_in(folder)
+
+
 def test_the_rows_follow_a_rollback(tmp_path):
     attempt(1, tmp_path)
     assert tk_ckpt(["rollback", str(tmp_path / "checkpoints"), "4"]) == 0

@@ -43,7 +43,7 @@ def _train(url, disks, stop_at, how):
     tk.seed_everything(0)
     model = tk.parallelize(torch.nn.Linear(4, 1))
     optimizer = torch.optim.AdamW(model.parameters())
-    with tk.Run(disk, carry_rows=True) as run:
+    with tk.Run(disk) as run:
         state = {"model": model, "optimizer": optimizer, "rng": tk.RandomState(), "run": run}
         with tk.Checkpointer(url, state, every_steps=4) as checkpoints:
             for step in range(checkpoints.restore() + 1, 17):

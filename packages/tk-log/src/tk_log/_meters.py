@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -25,24 +26,31 @@ class _Meter(abc.ABC):
     """Makes up for a flush that followed the restored save. See `tk_log._journal`."""
 
     _name, _step = "", -1
-    _last_call = ""  # Since the last step or save: "update" or "reset", which a flush is too.
+    _calls: tuple[str, ...] = ()  # Since the last step or save: "update", or "reset" for a flush.
     _restored_by = ""  # The Checkpointer's event, until the first call or step.
-    _before_reset: dict[str, Any] | None = None  # The state, if a reset came right after the step.
+    _at_step: Mapping[str, Any]  # A snapshot.
     _final_state: dict[str, Any] | None = None  # Stands for the state of a finished job.
+    _fresh: Any = None  # A copy with only the restart's updates, in case no flush is repeated.
 
     @abc.abstractmethod
     def _clear(self) -> None: ...
 
     @abc.abstractmethod
-    def _state(self) -> dict[str, Any]: ...
+    def _snapshot(self) -> dict[str, Any]:
+        """Return the state, with any tensors still unread."""
+
+    @abc.abstractmethod
+    def _load(self, state: Mapping[str, Any]) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's sums since the last flush or reset."""
-        return self._final_state or self._state()
+        return self._final_state or dict(_plain(self._snapshot()))
 
-    def _note_load(self, state: Mapping[str, Any]) -> None:
-        self._restored_by, self._last_call = "", ""
-        self._final_state = self._state() | _flushed(state) if _flushed(state) else None
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace this rank's sums."""
+        self._load(state)
+        self._restored_by, self._calls, self._fresh = "", (), None
+        self._final_state = _plain(self._snapshot()) | _late(state) if _late(state) else None
 
     def _on_checkpoint(self, name: str, event: str, step: int) -> None:
         if event not in EVENTS:
@@ -50,33 +58,36 @@ class _Meter(abc.ABC):
         if event in ("resume", "fork"):
             self._restored_by = event
         elif step != self._step:
+            if self._fresh:
+                self._load(self._fresh.state_dict())
             self._catch_up(next_call=None)
-        elif event == "finish" and self._before_reset and self._last_call == "reset":
-            self._final_state = self._before_reset | {"flushed": True}
-        self._name, self._step, self._last_call, self._before_reset = name, step, "", None
+        elif event == "finish" and "reset" in self._calls:
+            self._final_state = _plain(self._at_step) | {"late_calls": list(self._calls)}
+        self._name, self._step, self._calls, self._at_step = name, step, (), self._snapshot()
 
     def _note(self, call: str) -> None:
-        self._catch_up(call)
-        if call == "reset" and not self._last_call:
-            self._before_reset = self._state()
-        self._last_call = call
-        for journal in list(journals):
-            journal.note_meter(self._name, call, self._step)
+        if self._calls[-1:] != (call,):
+            self._catch_up(call)
+            self._calls = (*self._calls[:2], call)
+            for journal in list(journals):
+                journal.note_meter(self._name, call, self._step)
 
     def _catch_up(self, next_call: str | None) -> None:
         """Act before the restart's first call or, if none has come, at its first step."""
-        calls = ["reset"] if self._final_state else []
+        calls = self._final_state["late_calls"] if self._final_state else []
         if self._restored_by == "resume" and not calls:
-            pasts = filter(
-                None, (each.read(0, self._step) for each in journals if each.has_resumed)
-            )
-            calls = max((past.meters.get(self._name, []) for past in pasts), key=len, default=[])
-        self._restored_by, self._final_state = "", None
-        if next_call == "reset":  # The script repeats that call, and needs the restored sums.
+            pasts = [each.read(0, self._step) for each in journals if each.has_resumed]
+            calls = max((p.meters.get(self._name, []) for p in pasts if p), key=len, default=[])
+        self._restored_by, self._final_state, self._fresh = "", None, None
+        if next_call == "reset" or not calls:  # A flush that is repeated needs the restored sums.
             return
         if "reset" in (calls[:1] if next_call else calls):
             self._clear()
-        elif calls and not next_call and rank_and_size()[0] == 0:
+        elif "reset" in calls:
+            self._fresh = copy.copy(self)
+            self._fresh._clear()
+            self._fresh._calls = ("update",)
+        elif not next_call and rank_and_size()[0] == 0:
             logger.warning(
                 "The meter %r was updated after the save of step %d, and the restart has lost "
                 "that update. Update it before save or maybe_save.",
@@ -139,8 +150,9 @@ class Meters(_Meter):
         n = _operand("n", n)
         if isinstance(n, float):
             _check_weight(n)
-        if self._last_call != "update":
-            self._note("update")
+        self._note("update")
+        if self._fresh:
+            self._fresh.update(values, n=n)
         sums = self._sums
         # Built first and stored after, so that a bad value leaves the other keys as they were.
         sums.update(
@@ -153,7 +165,7 @@ class Meters(_Meter):
     def peek(self, reduce: Literal["mean", "sum"] = "mean") -> dict[str, float]:
         """Return this rank's values as `flush` would, without a reset or a collective call."""
         _check_reduce(reduce)
-        return _reduced(self._read(), reduce)
+        return _reduced(_plain(self._sums), reduce)
 
     def flush(self, reduce: Literal["mean", "sum"] = "mean") -> dict[str, float]:
         """Return the means weighted by `n` over all ranks, and start afresh.
@@ -163,21 +175,13 @@ class Meters(_Meter):
         whose `n` add up to 0 is NaN.
         """
         _check_reduce(reduce)
-        sums = self._read()
+        sums = _plain(self._sums)
         if (dist := distributed()) and dist.get_world_size(self._group) > 1:
             # Gathered, not reduced: keys may differ by rank, and a backend picks its own order.
             sums = _merged(gather(sums, "Meters.flush", self._group))
         self._note("reset")
         self._sums, self._last_flush = {}, sums
         return _reduced(sums, reduce)
-
-    def _state(self) -> dict[str, Any]:
-        return {"sums": self._read()} | ({"data_parallel": [*self._place]} if self._place else {})
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace this rank's sums."""
-        self._sums = {key: (float(total), float(n)) for key, (total, n) in state["sums"].items()}
-        self._note_load(state)
 
     def reshard_state(
         self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
@@ -192,16 +196,20 @@ class Meters(_Meter):
             by_place[place] = state["sums"] | by_place.get(place, {})  # Stages differ in keys.
         rank, world_size = self._place or (rank, world_size)
         mine = (by_place[place] for place in sorted(by_place)[rank::world_size])
-        return {"sums": _merged(mine)} | _flushed(states[0])
+        return {"sums": _merged(mine)} | _late(states[0])
 
     def _clear(self) -> None:
         self._sums = {}
 
     def _latest(self) -> dict[str, float]:
-        return _reduced(self._read() or self._last_flush, "mean")
+        return _reduced(_plain(self._sums) or self._last_flush, "mean")
 
-    def _read(self) -> Sums:
-        return {key: [float(total), float(n)] for key, (total, n) in self._sums.items()}
+    def _snapshot(self) -> dict[str, Any]:
+        place = {"data_parallel": self._place} if self._place else {}
+        return {"sums": dict(self._sums), **place}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._sums = {key: (float(total), float(n)) for key, (total, n) in state["sums"].items()}
 
 
 class AverageMeter(_Meter):
@@ -238,8 +246,9 @@ class AverageMeter(_Meter):
         caller = "AverageMeter.update"
         value, n = float(_number("value", value, caller)), _number("n", n, caller)
         _check_weight(n)
-        if self._last_call != "update":
-            self._note("update")
+        self._note("update")
+        if self._fresh:
+            self._fresh.update(value, n)
         if n:
             self._last = value
             self._append(value * n, n)
@@ -269,16 +278,14 @@ class AverageMeter(_Meter):
         """`sum / count`; 0 before the first update."""
         return self.sum / self.count if self._parts else 0.0
 
-    def _state(self) -> dict[str, Any]:
-        return {"val": self._last, "parts": [list(part) for part in self._parts]}
+    def _snapshot(self) -> dict[str, Any]:
+        return {"val": self._last, "parts": tuple(self._parts)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace this rank's state."""
+    def _load(self, state: Mapping[str, Any]) -> None:
         self._clear()
         self._last = state["val"]
         for total, n in state["parts"]:
             self._append(total, n)
-        self._note_load(state)
 
     def reshard_state(
         self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
@@ -287,11 +294,20 @@ class AverageMeter(_Meter):
         mine = states[rank::world_size]
         # A rank's own come last, so that they are the ones that a window keeps.
         parts = [part for state in reversed(mine) for part in state["parts"]]
-        return {"val": mine[0]["val"] if mine else 0.0, "parts": parts} | _flushed(states[0])
+        return {"val": mine[0]["val"] if mine else 0.0, "parts": parts} | _late(states[0])
 
 
-def _flushed(state: Mapping[str, Any]) -> dict[str, bool]:
-    return {"flushed": True} if state.get("flushed") else {}
+def _late(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {"late_calls": state["late_calls"]} if "late_calls" in state else {}
+
+
+def _plain(value: Any) -> Any:
+    """Return nested sums as dicts, lists and numbers. It waits for the GPU."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, int) else float(value)
 
 
 def _number(key: str, value: Any, caller: str) -> float:

@@ -126,6 +126,25 @@ def report_after_the_loop(loop):
     loop.finish(LAST - 1)
 
 
+def evaluate_after_the_loop(loop):
+    for step in range(loop.restore() + 1, LAST):
+        loop.train(step)
+        loop.maybe_save(step)
+    loop.train(100)
+    loop.report(LAST - 1)
+    loop.finish(LAST - 1)
+
+
+def save_first_then_evaluate(loop):
+    """The evaluation uses the same meters, so a restart's first update could be its repetition."""
+    for step in range(loop.restore() + 1, LAST + 1):
+        loop.train(step)
+        loop.maybe_save(step)
+        loop.meters.update(accuracy=step)
+        loop.average.update(1)
+        loop.report(step)
+
+
 def save_first(loop, every=1):
     for step in range(loop.restore() + 1, LAST + 1):
         loop.train(step)
@@ -159,11 +178,13 @@ SOUND = [
     save_at_the_top,
     the_readmes_loop,
     report_after_the_loop,
+    evaluate_after_the_loop,
 ]
 SAVING_FIRST = [
     save_first,
     save_first_and_log_seldom,
     save_first_in_epochs,
+    save_first_then_evaluate,
     save_epochs_then_evaluate,
 ]
 

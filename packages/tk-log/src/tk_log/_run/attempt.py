@@ -40,10 +40,11 @@ class Attempt:
         identity |= folder.read_identity(directory)
         self._previous = self._read_config()
         self.config = self._previous if config is None else plain_config(config)
-        self.changes = differences([self._previous, self.config]) if self._previous else {}
-        for key, (old, new) in list(self.changes.items()):
-            if "env:" in new and "${" not in old:  # Release 0.2.0 stored the variable's value.
-                del self.changes[key]
+        changes = differences([self._previous, self.config]) if self._previous else {}
+        # For `${oc.env:NAME}`, release 0.2.0 stored the variable's value, which must not be logged.
+        self.changes = {
+            key: (a, b) for key, (a, b) in changes.items() if "${" in a or "${" not in b
+        }
         if listed := "".join(f"\n  {key}: {a} -> {b}" for key, (a, b) in self.changes.items()):
             logger.warning("The config differs from the last attempt's:%s", listed)
         write_json(directory / folder.CONFIG, self.config)
