@@ -1,4 +1,4 @@
-"""The targets on one GPU. Arguments select parts: checkpoint, loader, meters, ema.
+"""The targets on one GPU. Arguments select parts: checkpoint, loader, meters, ema, checks.
 
 On simulated GPUs the sizes are small and the times mean nothing: that only tries the script.
 """
@@ -12,11 +12,15 @@ from pathlib import Path
 from statistics import median
 
 import torch
+import xxhash
 from harness import describe_machine, measure, report
 from torch import nn
 
 import tk_all as tk
 from simulated_gpus import ACTIVE as SMALL
+from tk_ckpt._save.guard import worst_value
+from tk_ckpt._save.weights import Sampler, Weights
+from tk_dist._sums import exact
 
 ROUNDS = 1 if SMALL else 5
 
@@ -176,9 +180,41 @@ def ema():
     report("An EMA update of ResNet-50", seconds, peer="timm ModelEmaV3", target=0.2)
 
 
+def checks():
+    """What exactness adds on a GPU: FSDP2's integer sums, the NaN scan and the fingerprint."""
+    rows = torch.randn(8, 2**10 if SMALL else 2**23, device="cuda")
+    total = exact.ExactSum(rows.shape[1], rows.dtype, rows.device)
+    bins, stock = torch.zeros_like(rows[0], dtype=torch.uint8), torch.zeros_like(rows[0])
+    digits = [torch.zeros_like(bins, dtype=torch.int32) for _ in range(2)]
+    contenders = {
+        "tk": lambda: total.add(rows),
+        "not fused": lambda: exact._add_in_pieces(rows, bins, *digits),
+        "floor: a float sum": lambda: stock.add_(rows.sum(0)),
+    }
+    title = f"Adding 8 ranks' gradients of {rows.shape[1]:,} elements as integers"
+    report(title, measure(contenders, rounds=ROUNDS), peer="not fused", target=0.25)
+
+    snapshot = memoryview(rows.cpu().numpy()).cast("B")  # The scan reads the host's copy.
+    contenders = {
+        "tk": lambda: worst_value(snapshot, rows.dtype),
+        "the checksum": lambda: xxhash.xxh3_128_digest(snapshot),
+    }
+    title = f"Scanning {snapshot.nbytes / 1e6:.0f} MB for NaN"
+    report(title, measure(contenders, rounds=ROUNDS), peer="the checksum")
+
+    model = resnet50()
+    sampler = Sampler(Weights({"model": model}).parameters, spread=True)
+    contenders = {
+        "tk": lambda: [values.to("cpu", non_blocking=True) for _, values in sampler.take()],
+        "a norm of each tensor": lambda: torch._foreach_norm(list(model.parameters())),
+    }
+    seconds = measure(contenders, rounds=ROUNDS, calls=1 if SMALL else 20)
+    report("A restart's fingerprint of ResNet-50", seconds, peer="a norm of each tensor")
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.distributed")
-    parts = {part.__name__: part for part in (checkpoint, loader, meters, ema)}
+    parts = {part.__name__: part for part in (checkpoint, loader, meters, ema, checks)}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"Unknown parts {sorted(unknown)}; choose from {list(parts)}.")
     describe_machine()

@@ -38,10 +38,11 @@ PARTS = {
     "meters": Part(25, ["torchmetrics"], [BENCHMARK, "meters"]),
     "ema": Part(25, ["timm"], [BENCHMARK, "ema"]),
     "loader": Part(70, ["torchvision"], [BENCHMARK, "loader"]),
-    "checkpoint": Part(140, [], [BENCHMARK, "checkpoint"]),
+    "checkpoint": Part(120, [], [BENCHMARK, "checkpoint"]),
+    "checks": Part(60, ["torchvision"], [BENCHMARK, "checks"]),
     "resume": Part(70, ["pytest", "torchvision"], [*PYTEST, RESNET]),
     "tests": Part(
-        250, ["pytest"], [*PYTEST, "tests/gpu", f"--ignore={RESNET}", f"--ignore={OWN_TEST}"]
+        210, ["pytest"], [*PYTEST, "tests/gpu", f"--ignore={RESNET}", f"--ignore={OWN_TEST}"]
     ),
 }
 

@@ -16,17 +16,18 @@ COMMAND = [sys.executable, Path(__file__).with_name("report.py")]
 @pytest.mark.gpus(1)
 @pytest.mark.skipif(not ACTIVE, reason="on a real GPU, run the command itself")
 def test_the_benchmarks_run_and_are_not_called_gpu_results(tmp_path):
-    result = forked.run([*COMMAND, "meters", "ema", "loader", "checkpoint"], cwd=tmp_path)
+    parts = "meters", "ema", "loader", "checkpoint", "checks"
+    result = forked.run([*COMMAND, *parts], cwd=tmp_path)
     text = (tmp_path / "gpu-report.md").read_text()
     assert result.returncode == 0, text
     assert text.startswith("# tk on simulated GPUs")
-    assert text.count("simulated times mean nothing") == text.count("target, at most") == 4
+    assert text.count("simulated times mean nothing") == text.count("target, at most") == 5
 
 
 def test_without_a_gpu_each_part_is_listed_as_not_run(tmp_path):
     result = forked.run(COMMAND, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert result.returncode == 1
-    assert (tmp_path / "gpu-report.md").read_text().count("| not run: this machine lacks") == 6
+    assert (tmp_path / "gpu-report.md").read_text().count("| not run: this machine lacks") == 7
 
 
 @pytest.mark.parametrize(
