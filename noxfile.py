@@ -49,9 +49,11 @@ def extras(package):
     return project(package).get("optional-dependencies", {})
 
 
-def third_party(package):
-    optional = [requirement for group in extras(package).values() for requirement in group]
-    return project(package)["dependencies"] + optional
+def third_party(*packages):
+    """Return the dependencies of those packages, with every extra."""
+    optional = [group for name in packages for group in extras(name).values()]
+    required = [project(name)["dependencies"] for name in packages]
+    return [requirement for group in required + optional for requirement in group]
 
 
 def requirements(*folders):
@@ -107,8 +109,7 @@ def share_torch(session, *pins, quick_start=True):
 
 def share_libraries(session):
     """Let the session also see every extra, and all that the tests use."""
-    wanted = [requirement for name in SIX for requirement in third_party(name)]
-    wanted += requirements(*PACKAGE_TESTS, *ACROSS_PACKAGES)
+    wanted = [*third_party(*SIX), *requirements(*PACKAGE_TESTS, *ACROSS_PACKAGES)]
     share(session, "libraries", sorted(set(wanted)), below=[share_torch(session)])
 
 
@@ -240,7 +241,7 @@ def left_out(session):
     """Say what a plain `nox` does not run."""
     session.warn(
         "Left out: `launchers` (needs root, Slurm and Open MPI), `hub` (downloads models), "
-        "`gpu`, `sweep`, `soak`, `oldest`, `torch211`, `demo`, `peers` and `bench`. "
+        "`gpu`, `sweep`, `soak`, `oldest`, `torch211`, `python314`, `demo`, `peers` and `bench`. "
         "Run one with `nox -s NAME`."
     )
 
@@ -307,7 +308,7 @@ def test_everything(session, pins, others):
 @nox.session(default=False)
 def oldest(session):
     """Test on the lowest version that any package declares of each dependency."""
-    lowest = {need.replace(">=", "==") for name in SIX for need in third_party(name)}
+    lowest = {need.replace(">=", "==") for need in third_party(*SIX)}
     shared = sorted(pin for pin in lowest if pin.split("==")[0] in SHARED)
     test_everything(session, shared, sorted(lowest))
 
@@ -315,8 +316,15 @@ def oldest(session):
 @nox.session(default=False)
 def torch211(session):
     """Test on torch 2.11."""
-    others = [requirement for name in SIX for requirement in third_party(name)]
-    test_everything(session, ["torch==2.11.*"], others)
+    test_everything(session, ["torch==2.11.*"], third_party(*SIX))
+
+
+@nox.session(default=False)
+def python314(session):
+    """Test on Python 3.14."""
+    if sys.version_info[:2] != (3, 14):  # The shared libraries follow nox's own Python.
+        session.error("Install nox under Python 3.14, and run that.")
+    test_everything(session, [], third_party(*SIX))
 
 
 @nox.session(default=False)

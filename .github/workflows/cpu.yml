@@ -39,13 +39,14 @@ jobs:
           - hub
           - oldest
           - torch211
+          - python314
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.session == 'python314' && '3.14' || '3.11' }}
       - run: |
           "$CONDA/bin/conda" create -y -q -p "$RUNNER_TEMP/minio" --override-channels -c conda-forge minio-server
           sudo ln -s "$RUNNER_TEMP/minio/bin/minio" /usr/local/bin/minio
