@@ -19,6 +19,7 @@ SHORT = {
 }
 ELSEWHERE = {
     "demo.py",  # It trains nothing itself, but starts digits.py.
+    "dqn.py",  # test_dqn.py kills it and compares the bits.
     "pretrain.py",  # test_pretrain.py makes the same checks, and imports transformers only once.
     "pretrain_data.py",
     "vision.py",  # So does test_vision.py, for timm and albumentations.
