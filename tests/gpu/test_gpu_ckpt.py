@@ -1,6 +1,8 @@
 """The Checkpointer with state on a GPU."""
 
+import contextlib
 import copy
+import logging
 import os
 import sys
 from unittest import TestCase
@@ -187,3 +189,51 @@ def test_ranks_keep_to_their_gpus_and_hear_once_of_changed_nccl_settings(tmp_pat
     assert [used for used, _ in ends] == [[rank] for rank in range(size)]
     [warning] = [text for _, texts in ends for text in texts]
     assert ": NCCL_ALGO was Ring and is Tree; NCCL_PROTO was unset and is Simple." in warning
+
+
+def attempt(folder, steps_at_12=1):
+    """Crash after step 15. No step may wait for the GPU, though some take fingerprints."""
+    state = make_state(0)
+    with (
+        TestCase().assertLogs("tk.ckpt", logging.INFO) as logs,
+        contextlib.suppress(ZeroDivisionError),
+        Checkpointer(folder, state, every_steps=10) as checkpoints,
+    ):
+        for step in range(checkpoints.restore() + 1, 16):
+            train(state, steps_at_12 if step == 12 else 1)
+            with no_host_sync() if step > 10 else contextlib.nullcontext():
+                checkpoints.maybe_save(step)
+            if step == 10:
+                checkpoints.wait()
+        raise ZeroDivisionError
+    return "\n".join(logs.output)
+
+
+@pytest.mark.gpus(1)
+def test_a_restart_checks_itself_without_waiting_for_the_device(tmp_path):
+    attempt(tmp_path)
+    assert "steps 11, 12, 14 have the same bits" in attempt(tmp_path)
+    assert "Step 12 differs" in attempt(tmp_path, steps_at_12=2)
+
+
+def refused_saves(folder):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4).cuda().half()
+    with Checkpointer(folder, {"model": nn.parallel.DistributedDataParallel(model)}) as checkpoints:
+        checkpoints.save(1)
+        model.bias.data.view(torch.int16)[2] ^= dist.get_rank() == 1
+        checkpoints.save(2)
+        with pytest.raises(RuntimeError, match="differ in model/bias.* on rank 1"):
+            checkpoints.wait()
+        model.bias.data.fill_(torch.inf)
+        checkpoints.save(3)
+        with pytest.raises(FloatingPointError, match="model/bias. The last good step is 1"):
+            checkpoints.wait()
+        model.bias.data.zero_()
+        checkpoints.maybe_save(4)  # Leaving saves it.
+    return sorted(path.name[-1] for path in folder.glob("step-*"))
+
+
+@pytest.mark.gpus(3)
+def test_unequal_replicas_and_infinite_weights_are_refused(tmp_path):
+    assert run_ranks(refused_saves, 3, tmp_path, backend="nccl") == [["1", "4"]] * 3

@@ -48,6 +48,15 @@ def test_show_names_entries_shapes_and_values_and_escapes_control_codes(tmp_path
     assert "param_groups/0/lr: 0.01" in run("show", folder(tmp_path, 1), "--all")[1]
 
 
+def test_show_gives_each_tensors_norm(tmp_path):
+    large = torch.full((2**22,), 60_000, dtype=torch.float16)
+    save(
+        tmp_path, {"a": torch.tensor([3, -4]), "b": large, "c": torch.tensor([3j]), "d": large > 0}
+    )
+    lines = [line for line in run("show", tmp_path)[1].splitlines() if line.startswith("  ")]
+    assert [line.partition(", norm ")[2] for line in lines] == ["5", "1.2288e+08", "3", ""]
+
+
 def test_verify_checks_every_checkpoint_of_a_folder(tmp_path):
     save_counts(tmp_path, 1, 2)
     assert run("verify", tmp_path) == (0, "step-000000001  sound\nstep-000000002  sound\n")

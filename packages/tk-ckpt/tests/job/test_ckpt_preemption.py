@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -182,3 +183,34 @@ def test_sigterm_to_torchrun_makes_all_ranks_save_one_step(tmp_path):
     [step] = steps_in(tmp_path)
     assert [path.read_text() for path in tmp_path.glob("rank?")] == [f"143 at {step}"] * 3
     assert loaded(tmp_path, "total").item() == 3 * step
+
+
+TIMES_OUT_ONCE = """
+import os, pathlib, signal, sys, time, torch.distributed as dist, tk_ckpt
+out, attempt = pathlib.Path(sys.argv[1]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+# Given this store, torch's own gloo group could dial the addresses of the last attempt's ranks.
+from torch.testing._internal.distributed import fake_pg
+store, rank, size = next(dist.rendezvous("env://"))
+dist.init_process_group("fake", store=store, rank=rank, world_size=size)
+with tk_ckpt.Checkpointer(out, {}, timeout=60 if attempt else 3) as checkpoints:
+    checkpoints.restore()
+    if (attempt, rank) == (0, 1):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(100)
+    checkpoints.save(attempt + 1)
+"""
+
+
+def test_a_timeout_does_not_fail_torchruns_later_restarts(tmp_path):
+    (tmp_path / "train.py").write_text(TIMES_OUT_ONCE)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
+    command += ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
+    ended = forked.run([*command, tmp_path / "train.py", tmp_path], env=environment, timeout=250)
+    assert "Gave up after 3 s of waiting for rank" in ended.stderr
+    assert (ended.returncode, steps_in(tmp_path)) == (0, [2]), ended.stderr
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -1,6 +1,7 @@
 """The best several stay, and a damaged checkpoint never costs a sound one its place."""
 
 import errno
+import json
 import os
 import random
 import re
@@ -9,11 +10,13 @@ from unittest import mock
 
 import pytest
 import torch
-from ckpt_support import data_files, flip, folder, messages, save_counts, steps_in
+from ckpt_support import data_files, flip, folder, messages, save, save_counts, steps_in
+from cli_support import run
 
 from tk_ckpt import Checkpointer
+from tk_ckpt._common import files
+from tk_ckpt._format.manifest import seal
 from tk_ckpt._save import retention
-from tk_ckpt._storage.posix import files
 
 HARMS = {
     "lost": lambda path: data_files(path)[0].unlink(),
@@ -104,7 +107,7 @@ def test_a_best_that_cannot_be_read_for_now_is_neither_damaged_nor_replaced(tmp_
     def unreadable(*args):
         raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(files, "_PAUSES", ())
+    monkeypatch.setattr(files, "PAUSES", ())
     with messages() as logged, _checkpointer(tmp_path) as checkpoints:
         checkpoints.save(1, {"accuracy": 0.9})
         checkpoints.save(2, {"accuracy": 0.8})
@@ -141,3 +144,56 @@ def test_a_save_that_keeps_all_lists_the_folder_once_and_opens_no_older_checkpoi
     assert [call.args[0] for call in listing.call_args_list].count(tmp_path) == 1
     opened = " ".join(str(call.args[0]) for call in opening.call_args_list)
     assert set(re.findall(r"step-\d+", opened)) == {"step-000000004"}
+
+
+def _run_with_rules(directory, best=2):
+    with _checkpointer(directory, keep=3, keep_every=4) as checkpoints:
+        for step in range(1, 13):
+            checkpoints.save(step, {"accuracy": -abs(step - best)})
+
+
+def test_a_checkpointer_that_names_no_rule_deletes_nothing_that_was_kept_for_one(tmp_path):
+    _run_with_rules(tmp_path)
+    assert steps_in(tmp_path) == [2, 4, 8, 10, 11, 12]
+    save(tmp_path, {}, 13)
+    assert steps_in(tmp_path) == [2, 4, 8, 11, 12, 13]
+    save(tmp_path, {}, 16, 17, keep=1, metrics={"accuracy": 5})
+    assert steps_in(tmp_path) == [2, 4, 8, 12, 17]
+    assert (
+        "keep_every: steps 4, 8, 12\nkept for best accuracy: step 2\n" in run("show", tmp_path)[1]
+    )
+    save(tmp_path, {}, 18, keep=1, keep_every=8)  # A rule that it does name is its own to apply.
+    assert steps_in(tmp_path) == [2, 8, 18]
+    save(tmp_path, {}, 19, keep=1, best=("accuracy", "max"), metrics={"accuracy": 1})
+    assert steps_in(tmp_path) == [8, 19]
+
+
+@pytest.mark.parametrize(
+    ("best", "options", "staying"),
+    [
+        (2, {}, {2, 4, 8, 12}),  # Step 12 is the best if lower is better.
+        (11, {}, {4, 8, 11}),
+        (2, {"keep_every": 8, "best": ("accuracy", "max")}, {2, 8}),
+    ],
+)
+def test_nor_what_a_release_that_recorded_no_reasons_may_have_kept(
+    tmp_path, best, options, staying
+):
+    _run_with_rules(tmp_path, best)
+    for path in tmp_path.glob("step-*/manifest.json"):
+        fields = json.loads(path.read_bytes())
+        del fields["checksum"], fields["head_checksum"], fields["kept"]
+        path.write_bytes(seal(fields))
+    save(tmp_path, {}, 13, 14, **options)
+    save(tmp_path, {}, 15, **options)
+    assert set(steps_in(tmp_path)) == staying | {13, 14, 15}
+
+
+def test_metrics_without_that_of_best_are_refused_unless_it_has_come_before(tmp_path):
+    with _checkpointer(tmp_path) as checkpoints:
+        with pytest.raises(ValueError, match="best goes by 'accuracy'.* are 'val/accuracy'"):
+            checkpoints.save(1, {"val/accuracy": 0.5})
+        checkpoints.save(1, {"accuracy": 0.5})
+    with _checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(2, {"loss": 0.1})
+    assert steps_in(tmp_path) == [1, 2]

@@ -19,7 +19,7 @@ from tk_ckpt._cli import main
 FORK = multiprocessing.get_context("fork")
 
 
-@mock.patch("tk_ckpt._storage.posix.lock._PATIENCE", 0.2)
+@mock.patch("tk_ckpt._common.lock.PATIENCE", 0.2)
 def _second_job(directory):
     assert restored_count(directory) == 1
     with pytest.raises(RuntimeError, match=r"Another live job \(process \d+"):

@@ -147,7 +147,7 @@ class RestartCheck:
 
     def _earlier_steps(self, own: dict[str, Any]) -> dict[str, Fingerprints]:
         """Return what an earlier attempt recorded after the same weights, in the same setting."""
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        with contextlib.suppress(Exception):  # The file may be missing, or hold anything.
             record = json.loads(self._store.read_fingerprints() or "")
             for saved in reversed(record["checkpoints"] if record["version"] == _VERSION else []):
                 if saved["step"] != own["step"]:
