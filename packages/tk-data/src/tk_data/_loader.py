@@ -364,7 +364,7 @@ class Loader:
                         here = after
                         on_delivery(functools.partial(self._deliver, loop, here, identify, version))
                         yield batch
-                        del batch  # Frees its shared memory for the batch that is ordered next.
+                        del batch  # Frees its shared memory for the batch that is requested next.
                 wait_for_caller()
                 if version != (self._restores, self._skips.changes):
                     continue
@@ -408,13 +408,9 @@ def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:
         )
     if missing := [name for name in ("version", *_KEYS_OF_VERSION_1) if name not in state]:
         raise ValueError(f"This is not the state of a Loader: it lacks {missing}.")
-    epoch, batch, step = (integer(name, state[name], 0) for name in ("epoch", "batch", "step"))
-    skipped_at = integer("skipped_at", state.get("skipped_at", -1), -1)
-    skips = [
-        (integer("A skip's step", at_step, 0), integer("A skip's count", count, 0))
-        for at_step, count in state.get("skips", [])
-    ]
-    first = min(step, integer("first_step", state.get("first_step", max(0, step - batch)), 0))
-    left_at = integer("left_at", state.get("left_at", 0), 0)
     seed = integer("seed", state["seed"])
-    return Position(seed, epoch, batch, step, skipped_at, first, left_at), skips
+    epoch, batch, step = (integer(name, state[name], 0) for name in ("epoch", "batch", "step"))
+    saved = {"skipped_at": -1, "first_step": step - batch, "left_at": 0, "skips": [], **state}
+    skipped_at, first, left_at = (integer(name, saved[name]) for name in Position._fields[4:7])
+    skips = [(integer("skips", at, 0), integer("skips", count, 0)) for at, count in saved["skips"]]
+    return Position(seed, epoch, batch, step, skipped_at, min(max(first, 0), step), left_at), skips

@@ -122,6 +122,8 @@ class Search:
 
     def _scan(self, container: Any, path: str | None, seen: dict[int, Any]) -> None:
         """Walk those items that lead to something. Without a path, their keys are their paths."""
+        if type(container) in (dict, deque, set):  # Another thread may be filling it.
+            container = container.copy()
         (keys, values), count = _keys_and_items(container), len(self.found)
         passed: set[int] = set()
         while chunk := list(itertools.islice(values, _CHUNK)):

@@ -13,7 +13,7 @@ from tk_data._base.arguments import dataset_length, integer, place_of
 from tk_data._datasets.stream import Stream
 from tk_data._order.blocks import share_budget
 from tk_data._order.hashing import Indices
-from tk_data._order.mixing import Ingredient, Turns, group_by
+from tk_data._order.mixing import MixSource, Turns, group_by
 from tk_data._reading.stored import MixedDataset, StoredDataset
 
 
@@ -41,12 +41,12 @@ class Mix(MixedDataset):
             raise ValueError(f"Two sources have one name among {[leaf[0] for leaf in leaves]}.")
         stored = [d._blocks if isinstance(d, StoredDataset) else None for _, d, _ in leaves]
         shuffles = share_budget(stored, [weight for _, _, weight in leaves])
-        self._ingredients = tuple(
-            Ingredient(name, len(dataset), weight, blocks)
+        self._sources = tuple(
+            MixSource(name, len(dataset), weight, blocks)
             for (name, dataset, weight), blocks in zip(leaves, shuffles, strict=True)
         )
-        self._joined: _Joined = _Joined([dataset for _, dataset, _ in leaves], self._ingredients)
-        self._turns = Turns([source.weight for source in self._ingredients])
+        self._joined: _Joined = _Joined([dataset for _, dataset, _ in leaves], self._sources)
+        self._turns = Turns([source.weight for source in self._sources])
         total = sum(len(dataset) for dataset, _ in sources.values())
         self._length = total if length is None else integer("length", length, 1)
 
@@ -59,13 +59,13 @@ class Mix(MixedDataset):
 
     def _locate(self, index: int) -> tuple[int, int]:
         [source], [draw] = self._turns.at(np.array([place_of(index, self._length)]))
-        return source, int(draw) % self._ingredients[source].length
+        return source, int(draw) % self._sources[source].length
 
     def _identify(self, index: int) -> Any:
         if not self._is_plain:
             return index
         source, index = self._locate(index)
-        return self._ingredients[source].name, index
+        return self._sources[source].name, index
 
     @property
     def _is_plain(self) -> bool:
@@ -75,9 +75,9 @@ class Mix(MixedDataset):
 class _Joined(ConcatDataset[Any], StoredDataset):
     """The sources end to end, which is what a loader reads."""
 
-    def __init__(self, datasets: list[Any], ingredients: tuple[Ingredient, ...]) -> None:
+    def __init__(self, datasets: list[Any], sources: tuple[MixSource, ...]) -> None:
         super().__init__(datasets)
-        self._ingredients = ingredients
+        self._sources = sources
         stored = list(self._stored())
         self._prefetches = any(member._prefetches for member, _ in stored)
         # The sources share one budget, which each fills at the rate of its weight.
@@ -86,11 +86,11 @@ class _Joined(ConcatDataset[Any], StoredDataset):
 
     def _identify(self, index: int) -> tuple[str, int]:
         number = bisect.bisect_right(self.cumulative_sizes, index)
-        source = self._ingredients[number]
+        source = self._sources[number]
         return source.name, index - self.cumulative_sizes[number] + source.length
 
     def _check(self) -> None:
-        for dataset, source in zip(self.datasets, self._ingredients, strict=True):
+        for dataset, source in zip(self.datasets, self._sources, strict=True):
             if (length := dataset_length(dataset)) != source.length:
                 raise ValueError(
                     f"The length of source {source.name!r} went from {source.length} to {length}, "
@@ -111,15 +111,15 @@ class _Joined(ConcatDataset[Any], StoredDataset):
         for member, _ in self._stored():
             member._stop_reading_ahead()
 
-    def _stored(self) -> Iterator[tuple[StoredDataset, Ingredient]]:
-        for member, source in zip(self.datasets, self._ingredients, strict=True):
+    def _stored(self) -> Iterator[tuple[StoredDataset, MixSource]]:
+        for member, source in zip(self.datasets, self._sources, strict=True):
             if isinstance(member, StoredDataset):
                 yield member, source
 
     def _split(self, indices: Indices) -> Iterator[tuple[StoredDataset, Indices]]:
         for number, places in group_by(np.searchsorted(self.cumulative_sizes, indices, "right")):
             if isinstance(member := self.datasets[number], StoredDataset):
-                start = self.cumulative_sizes[number] - self._ingredients[number].length
+                start = self.cumulative_sizes[number] - self._sources[number].length
                 yield member, indices[places] - start
 
 
@@ -137,7 +137,7 @@ def _leaves(sources: Any) -> Iterator[tuple[str, Any, float]]:
     for name, (dataset, weight) in sources.items():
         share = float(weight) / total
         if isinstance(dataset, Mix) and dataset._is_plain:
-            for member, inner in zip(dataset._joined.datasets, dataset._ingredients, strict=True):
+            for member, inner in zip(dataset._joined.datasets, dataset._sources, strict=True):
                 yield f"{name}/{inner.name}", member, share * inner.weight
         else:
             yield name, dataset, share

@@ -18,7 +18,7 @@ from tk_data._order.hashing import Indices, mix, text_key
 _SPAN = 4096
 
 
-class Ingredient(NamedTuple):
+class MixSource(NamedTuple):
     name: str
     length: int
     weight: float
@@ -33,7 +33,7 @@ class Turns:
     """
 
     def __init__(self, weights: Sequence[float]) -> None:
-        self._sources = count = len(weights)
+        self._leaves = count = len(weights)
         self._shares = np.zeros(2 * count - 1)
         self._children = np.zeros((2 * count - 1, 2), np.int64)  # The heavier, then the lighter.
         heap = sorted((weight, number) for number, weight in enumerate(weights))
@@ -46,7 +46,7 @@ class Turns:
     def at(self, turns: Indices) -> tuple[Indices, Indices]:
         """Return the source of each turn, and how many turns that source had before."""
         nodes, turns = np.full(len(turns), len(self._shares) - 1), turns.copy()
-        while len(inner := np.flatnonzero(nodes >= self._sources)):
+        while len(inner := np.flatnonzero(nodes >= self._leaves)):
             shares, turn = self._shares[nodes[inner]], turns[inner]
             before, after = (((turn + n) * shares + 0.5).astype(np.int64) for n in (0, 1))
             turns[inner] = np.where(after > before, before, turn - before)
@@ -56,11 +56,11 @@ class Turns:
     def counts(self, turns: int) -> list[int]:
         """Return how many of the first `turns` each source has."""
         counts = [turns] * len(self._shares)
-        for node in reversed(range(self._sources, len(counts))):
+        for node in reversed(range(self._leaves, len(counts))):
             heavier, lighter = self._children[node]
             counts[lighter] = int(counts[node] * self._shares[node] + 0.5)
             counts[heavier] = counts[node] - counts[lighter]
-        return counts[: self._sources]
+        return counts[: self._leaves]
 
 
 class Mixed:
@@ -72,7 +72,7 @@ class Mixed:
 
     def __init__(
         self,
-        sources: Sequence[Ingredient],
+        sources: Sequence[MixSource],
         drawn: Sequence[int],
         first_turn: int,
         length: int,
@@ -116,8 +116,10 @@ class Mixed:
         plain = np.full(len(places), self._shuffle)
         for number, own in group_by(sources) if self._laned else ():
             if laned := self._laned.get(number):
-                for lap, chosen in group_by(passes[own]):
-                    indices[own[chosen]], lanes[own[chosen]] = laned.at(lap, indices[own[chosen]])
+                for nth_pass, chosen in group_by(passes[own]):
+                    indices[own[chosen]], lanes[own[chosen]] = laned.at(
+                        nth_pass, indices[own[chosen]]
+                    )
                 widths[own], plain[own] = laned.lanes, False
         keys = mix(self._keys[sources[plain]], passes[plain])
         indices[plain] = permuted(indices[plain], lengths[plain], keys)
@@ -132,20 +134,20 @@ class _LanedSource:
         # With a stride near the golden section, any run of draws is spread evenly over the lanes.
         strides = range(self.lanes * 618 // 1000, self.lanes + 1)
         stride = next(stride for stride in strides if math.gcd(stride, self.lanes) == 1)
-        self._rota = np.arange(self.lanes) * stride % self.lanes
+        self._lane_order = np.arange(self.lanes) * stride % self.lanes
         size, longer = divmod(int(blocks.counts.sum()), self.lanes)
-        sizes = size + np.bincount(self._rota[:longer], minlength=self.lanes)
+        sizes = size + np.bincount(self._lane_order[:longer], minlength=self.lanes)
         self._cuts = np.concatenate([[0], np.cumsum(sizes)])
         self._lines: dict[int, Line] = {}
 
-    def at(self, lap: int, draws: Indices) -> tuple[Indices, Indices]:
+    def at(self, nth_pass: int, draws: Indices) -> tuple[Indices, Indices]:
         """Return the indices and the lanes of draws within one pass over the source."""
-        if lap not in self._lines:
-            line = Line(self._blocks, self._key, lap)
-            self._lines = {**dict(list(self._lines.items())[-1:]), lap: line}
+        if nth_pass not in self._lines:
+            line = Line(self._blocks, self._key, nth_pass)
+            self._lines = {**dict(list(self._lines.items())[-1:]), nth_pass: line}
         offsets, turns = np.divmod(draws, self.lanes)
-        lanes = self._rota[turns]
-        return self._lines[lap].indices(self._cuts, lanes, offsets), lanes
+        lanes = self._lane_order[turns]
+        return self._lines[nth_pass].indices(self._cuts, lanes, offsets), lanes
 
 
 def group_by(values: Indices) -> Iterator[tuple[int, Indices]]:

@@ -135,7 +135,7 @@ class Reader:
         try:
             return (self._collate or collator.collate)(samples)
         except Exception as error:
-            blame(error, f"collating {self._name_samples(piece.indices)}")
+            add_context(error, f"collating {self._name_samples(piece.indices)}")
             raise
 
     def _read_each(self, piece: Piece, read: Callable[[int], Any]) -> Iterator[Any]:
@@ -148,7 +148,7 @@ class Reader:
                     self.own.seed_sample(index, key)
                 yield read(index)
             except Exception as error:
-                blame(error, f"reading sample {self._name(index)}")
+                add_context(error, f"reading sample {self._name(index)}")
                 raise
 
     def _read_together(self, piece: Piece) -> Any:
@@ -161,7 +161,7 @@ class Reader:
             try:
                 samples = read(piece.indices.tolist())
             except Exception as error:
-                blame(error, f"reading {self._name_samples(piece.indices)}")
+                add_context(error, f"reading {self._name_samples(piece.indices)}")
                 raise
             if self._fingerprint() == before or not _is_list(samples, len(piece.indices)):
                 return samples
@@ -225,7 +225,7 @@ def _columns(dataset: Any) -> Sequence[torch.Tensor] | None:
     return None
 
 
-def blame(error: Exception, doing: str) -> None:
+def add_context(error: Exception, doing: str) -> None:
     """Say in the error's message what was being done, and keep its type and traceback."""
     note, args = f"while {doing}", error.args
     if isinstance(error, OSError) and error.strerror:

@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from tk_data._order.blocks import Blocks
 from tk_data._order.hashing import Indices
-from tk_data._order.mixing import Ingredient
+from tk_data._order.mixing import MixSource
 from tk_data._order.plan import Plan
 
 # Every batch is looked at this long before it is due.
@@ -60,7 +60,7 @@ class FileDataset(StoredDataset):
 class MixedDataset(StoredDataset):
     """A mix. A loader draws from its sources itself, so that they go on across epochs."""
 
-    _ingredients: tuple[Ingredient, ...]
+    _sources: tuple[MixSource, ...]
     _joined: StoredDataset  # The sources, end to end.
 
     def __len__(self) -> int:

@@ -7,14 +7,14 @@ from tk_data._base.arguments import integer
 from tk_data._base.messages import NEW_RUN, Messages
 from tk_data._base.search import Search
 from tk_data._order.layout import Layout
-from tk_data._order.mixing import Ingredient, Mixed, Turns
+from tk_data._order.mixing import Mixed, MixSource, Turns
 from tk_data._reading.stored import MixedDataset
 
 
 class _Phase(NamedTuple):
     """A stretch of a run in which the weights and the length of an epoch stay the same."""
 
-    sources: tuple[Ingredient, ...]
+    sources: tuple[MixSource, ...]
     drawn: tuple[int, ...]  # From each source, before turn 0.
     length: int
     unit: int  # An epoch ends at a multiple of this: the batch size with `drop_last`, or else 1.
@@ -92,12 +92,12 @@ class Mixture:
             )
         if saved is None or mix is None:
             return None
-        if sorted(saved["sources"]) != (names := [source.name for source in mix._ingredients]):
+        if sorted(saved["sources"]) != (names := [source.name for source in mix._sources]):
             raise ValueError(
                 f"The state was saved with a Mix of {sorted(saved['sources'])}, but this one has "
                 f"{names}. To stop drawing from a source, give it the weight 0. {NEW_RUN}"
             )
-        sources = tuple(_as_saved(s, saved["sources"][s.name]) for s in mix._ingredients)
+        sources = tuple(_as_saved(s, saved["sources"][s.name]) for s in mix._sources)
         drawn = tuple(integer("drawn", saved["sources"][name]["drawn"], 0) for name in names)
         return _Phase(sources, drawn, *(integer(n, saved[n], 0) for n in _Phase._fields[2:]))
 
@@ -107,7 +107,7 @@ class Mixture:
     def _first_phase(self, mix: MixedDataset) -> _Phase:
         sources = tuple(
             s._replace(blocks=s.blocks.as_released()) if s.blocks and self._released else s
-            for s in mix._ingredients
+            for s in mix._sources
         )
         return _Phase(sources, (0,) * len(sources), len(mix), self._unit)
 
@@ -115,8 +115,8 @@ class Mixture:
 def check_hidden_mixes(dataset: Any, messages: Messages) -> None:
     """Warn of a mix that is read by index, if that leaves some of its samples out for ever."""
     for mix, path in Search(dataset, "dataset", lambda kind: issubclass(kind, MixedDataset)).found:
-        counts = Turns([source.weight for source in mix._ingredients]).counts(len(mix))
-        for source, count in zip(mix._ingredients, counts, strict=True):
+        counts = Turns([source.weight for source in mix._sources]).counts(len(mix))
+        for source, count in zip(mix._sources, counts, strict=True):
             if source.weight and count < source.length:
                 messages.log(
                     f"The Mix `{path}` is read by index, so every epoch has only the first {count} "
@@ -125,7 +125,7 @@ def check_hidden_mixes(dataset: Any, messages: Messages) -> None:
                 )
 
 
-def _as_saved(source: Ingredient, saved: Mapping[str, Any]) -> Ingredient:
+def _as_saved(source: MixSource, saved: Mapping[str, Any]) -> MixSource:
     if saved["length"] != source.length:
         raise ValueError(
             f"The state was saved with {saved['length']} samples in source {source.name!r}, which "
@@ -139,9 +139,9 @@ def _as_saved(source: Ingredient, saved: Mapping[str, Any]) -> Ingredient:
     return source._replace(weight=float(saved["weight"]), blocks=blocks and blocks.as_saved(saved))
 
 
-def _identity(source: Ingredient) -> tuple[str, int, bytes]:
+def _identity(source: MixSource) -> tuple[str, int, bytes]:
     return source.name, source.length, source.blocks.counts.tobytes() if source.blocks else b""
 
 
-def _weights(sources: tuple[Ingredient, ...]) -> str:
+def _weights(sources: tuple[MixSource, ...]) -> str:
     return ", ".join(f"{source.weight:.4g} {source.name}" for source in sources)

@@ -12,7 +12,7 @@ import torch
 
 from tk_data._base.checksums import Sums, add
 from tk_data._order.hashing import mix, text_key
-from tk_data._reading.reader import blame
+from tk_data._reading.reader import add_context
 from tk_data._stream.maker import Maker, UnseededError, is_stateful
 
 _CHUNK = 256
@@ -114,7 +114,7 @@ class Lane:
         self._iterator = None  # Closed first, as its threads may use what the next one does.
         key = text_key("make", self._seed, self._number, epoch)
         next(self._maker.seed_each(np.array([key], np.uint64)))
-        with self._blamed("opening"):
+        with self._in_context("opening"):
             iterable = self._maker.iterable(self._number, epoch)
             self._hold("iterable", iterable, states)
             self._iterator = iter(iterable)
@@ -130,7 +130,7 @@ class Lane:
     def _take_snapshot(self) -> None:
         due = self._snapshots[-1].due if self._snapshots else 1
         if self._holders and self._samples >= due:
-            with self._blamed("taking the state_dict of"):
+            with self._in_context("taking the state_dict of"):
                 state = pickle.dumps({name: h.state_dict() for name, h in self._holders.items()})
             # Rounded, since equal states need not pickle to quite the same size.
             gap = max(_TRIAL, 2 ** len(state).bit_length() // _STATE_BYTES_A_SAMPLE)
@@ -164,7 +164,7 @@ class Lane:
         except StopIteration:
             self._iterator = iter(())  # Some iterators would start again.
         except Exception as error:
-            blame(error, f"reading sample {self._samples + len(samples)} of {self}")
+            add_context(error, f"reading sample {self._samples + len(samples)} of {self}")
             raise
         self._maker.check_draws()
         if self._samples == len(self._first_samples) < OPENING and len(self.openings) < 2:
@@ -182,11 +182,11 @@ class Lane:
                 self.notices.add("same epochs")
 
     @contextlib.contextmanager
-    def _blamed(self, doing: str) -> Iterator[None]:
+    def _in_context(self, doing: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            blame(error, f"{doing} {self}")
+            add_context(error, f"{doing} {self}")
             raise
 
     def __str__(self) -> str:

@@ -41,7 +41,7 @@ class OpenLanes:
             for a, b in cuts
         ]
         self._group = WorkerGroup(workers, self._readers) if workers else None
-        self._ordered: deque[int] = deque()
+        self._requested: deque[int] = deque()
         self._next = parts.first_batch  # The first batch that can still be had.
 
     @property
@@ -60,11 +60,11 @@ class OpenLanes:
                 results = [read_watched(self._readers[0], batch)]
             self._note(results)
         else:
-            while True:  # A skip may have passed over batches that were ordered.
-                number = self._ordered.popleft()
+            while True:  # A skip may have passed over batches that were requested.
+                number = self._requested.popleft()
                 results = [self._group.collect(n, number) for n in range(len(self._readers))]
                 self._note(results)
-                self.order(max(batch, number + 1), stop)
+                self.request(max(batch, number + 1), stop)
                 if number == batch:
                     break
         self._next = batch + 1
@@ -75,13 +75,13 @@ class OpenLanes:
         if self._group:
             self._group.stop()
 
-    def order(self, first: int, stop: float) -> None:
+    def request(self, first: int, stop: float) -> None:
         """Ask the workers for the next batches."""
-        batch = max(first, self._ordered[-1] + 1) if self._ordered else first
-        while self._group and len(self._ordered) < AHEAD and batch < stop:
+        batch = max(first, self._requested[-1] + 1) if self._requested else first
+        while self._group and len(self._requested) < AHEAD and batch < stop:
             for number in range(len(self._readers)):
                 self._group.request(number, batch)
-            self._ordered.append(batch)
+            self._requested.append(batch)
             batch += 1
 
     def _note(self, results: list[LaneBatch]) -> None:

@@ -10,7 +10,7 @@ from tk_data._order.layout import Layout
 from tk_data._reading.collate import Allocate, Collator
 from tk_data._reading.global_generators import GlobalSeeder
 from tk_data._reading.own_generators import Generators
-from tk_data._reading.reader import blame
+from tk_data._reading.reader import add_context
 from tk_data._stream.lane import OPENING, Lane, Mark
 from tk_data._stream.maker import Maker
 
@@ -67,7 +67,7 @@ class SeededCollate:
                 self._generators.seed(key)
                 return self._collate_fn(samples)
         except Exception as error:
-            blame(error, f"collating batch {batch} of the Stream")
+            add_context(error, f"collating batch {batch} of the Stream")
             raise
 
 

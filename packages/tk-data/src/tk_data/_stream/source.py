@@ -96,7 +96,7 @@ class StreamSource:
 
         lanes, keep = self._open(start), False
         try:
-            lanes.order(start.batch, stop)
+            lanes.request(start.batch, stop)
             try:
                 yield items()
             except GeneratorExit:  # The caller has left its loop.

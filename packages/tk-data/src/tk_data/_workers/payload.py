@@ -28,10 +28,10 @@ class Payload:
         self._writer = Writer(self._slot)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Arrival, (self._slot, pack(self.value, self._writer, _DatasetPickler))
+        return _Received, (self._slot, pack(self.value, self._writer, _DatasetPickler))
 
 
-class _Arrival:
+class _Received:
     def __init__(self, slot: Slot, spans: list[Span]) -> None:
         self._slot, self._spans = slot, spans
 

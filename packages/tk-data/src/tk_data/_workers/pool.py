@@ -30,7 +30,7 @@ AHEAD = 2
 _LENDABLE = 2
 
 
-class Reads(Protocol):
+class BatchReader(Protocol):
     """What a worker is given. It calls the method `read(batch, allocate, progress)`."""
 
     dataset: Any
@@ -62,7 +62,7 @@ class _Worker:
             self.connection.send(None)
         self.connection.close()
 
-    def answer(self, reader: Reads, batch: int, timeout: float | None) -> Any:
+    def answer(self, reader: BatchReader, batch: int, timeout: float | None) -> Any:
         """Wait for the worker's next answer, which is that for `batch`."""
 
         def samples() -> str:
@@ -107,7 +107,7 @@ class Workers:
         return Workers, (self.count, self.pin_for, self.timeout, self.messages)
 
     @contextlib.contextmanager
-    def read(self, reader: Reads, batches: Iterator[int]) -> Iterator[Iterator[Any]]:
+    def read(self, reader: BatchReader, batches: Iterator[int]) -> Iterator[Iterator[Any]]:
         """Start the workers, and give an iterator over what `reader` reads for `batches`."""
         group = WorkerGroup(self, [reader] * self.count)
         due: deque[tuple[int, int]] = deque()
@@ -139,7 +139,7 @@ class Workers:
 class WorkerGroup:
     """A worker for each reader. They start in order, each when it is first asked for a batch."""
 
-    def __init__(self, pool: Workers, readers: Sequence[Reads]) -> None:
+    def __init__(self, pool: Workers, readers: Sequence[BatchReader]) -> None:
         self._pool, self._readers = pool, readers
         self._payloads = {reader: Payload(reader) for reader in set(readers)}
         self._workers: list[_Worker] = []
