@@ -8,6 +8,7 @@ import itertools
 import random
 import sys
 import tempfile
+import time
 import tracemalloc
 
 import numpy as np
@@ -139,7 +140,10 @@ def generators():
 
     loaders = {"no records": Loader(Records(0, 0), 256), "tk": Loader(Records(10**6, 0), 256)}
     contenders = {name: lambda loader=loader: iter(loader) for name, loader in loaders.items()}
-    title = "Starting an iteration, which searches a dataset of 1,000,000 records"
+    first = time.perf_counter()
+    contenders["tk"]()
+    print(f"\nThe first scan of 1,000,000 records: {duration(time.perf_counter() - first)}")
+    title = "Starting a later iteration over a dataset of 1,000,000 records"
     report(title, measure(contenders, calls=50), peer="no records")
 
 
