@@ -61,7 +61,8 @@ class Loader:
         batches: A function of `(seed, epoch)` that returns the epoch's global batches, as lists
             of indices of any length. They are used in that order.
         micro_batch_size: Yield lists of micro-batches of this size, each of which is the same on
-            any number of ranks. A short global batch gives as many, but smaller.
+            any number of ranks up to their count; the ranks' lists may differ in length by one. A
+            short global batch gives as many, but smaller.
         rank: Defaults to the process group's.
         world_size: Defaults to the process group's.
         group: In place of those two, the ranks that get different data, such as

@@ -34,7 +34,7 @@ class Stream(IterableDataset):
         ({"world_size": 2, "weights": [1] * 3}, ValueError, "2 ranks.*seed"),
         ({"micro_batch_size": 5}, ValueError, "micro_batch_size=5.*12"),
         ({"micro_batch_size": 0}, ValueError, "micro_batch_size.*0"),
-        ({"micro_batch_size": 2, "world_size": 4}, ValueError, "6 micro.*4 ranks.*1, 2, 3, 6"),
+        ({"micro_batch_size": 2, "world_size": 7}, ValueError, "6 micro.*too few for 7 ranks"),
         ({"weights": [1, -2, 1]}, ValueError, r"weights\[1\] is -2"),
         ({"weights": [1, 1, float("nan")]}, ValueError, r"weights\[2\] is nan"),
         ({"weights": [0, 0, 0]}, ValueError, "All 3 weights are zero"),

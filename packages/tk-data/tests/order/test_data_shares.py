@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranks import run_ranks
-from tk_data import Loader
+from tk_data import Loader, Stream
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
 LENGTHS = st.integers(1, 30)
@@ -59,13 +59,22 @@ def test_micro_batches_are_the_same_on_any_number_of_ranks(length, count, micro,
         return global_batches(on_each_rank(ranks, Noisy(length), count * micro, **options))
 
     alone = epoch(1)
-    assert all(epoch(ranks) == alone for ranks in range(2, count + 1) if count % ranks == 0)
+    assert all(epoch(ranks) == alone for ranks in range(2, count + 1))
     rest = (length - 1) % (count * micro) + 1
     *full, last = [[len(samples) for samples, _ in batch] for batch in alone]
     assert full == [[micro] * count] * len(full)
     assert last == [-(-rest // count)] * count if pad else sum(last) == rest
     collate_draws = [drawn for batch in alone for _, drawn in batch]
     assert len(set(collate_draws)) == len(collate_draws)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("dataset", [range(99), Stream(lambda n, *_: range(50 * n, 999), lanes=2)])
+def test_ranks_take_consecutive_micro_batches_in_unequal_shares(dataset, workers):
+    options = {"micro_batch_size": 2, "collate_fn": list, "num_workers": workers}
+    [whole] = Loader(dataset, 16, **options).steps(1)
+    shares = [share for one in on_each_rank(3, dataset, 16, **options) for share in one.steps(1)]
+    assert shares == [whole[:2], whole[2:5], whole[5:]]
 
 
 def test_micro_batches_are_padded_by_default():

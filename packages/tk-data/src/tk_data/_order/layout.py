@@ -22,13 +22,12 @@ class Layout:
                 f"micro_batch_size={micro} does not divide global_batch_size={size}; "
                 f"use one of {_divisors(size)}."
             )
-        if self.pieces % ranks:
+        if self.pieces < ranks:
             raise ValueError(
-                f"global_batch_size={size} makes {self.pieces} micro-batches of {micro}, which do "
-                f"not split evenly over {ranks} ranks; these world sizes would work: "
-                f"{_divisors(self.pieces)}."
+                f"global_batch_size={size} makes {self.pieces} micro-batches of {micro}, too few "
+                f"for {ranks} ranks; use a smaller micro_batch_size, or fewer ranks."
             )
-        if self.pad and size % ranks:
+        if self.pad and size % self.pieces:
             raise ValueError(
                 f"global_batch_size={size} does not split evenly over {ranks} ranks; "
                 f"use a multiple of {ranks}, or pad=False for uneven shares."
@@ -48,10 +47,9 @@ class Layout:
         size, larger = divmod(samples, self.pieces)
         if self.pad and larger:
             size, larger = size + 1, 0
-        first = self.first_piece
         return [
             (piece * size + min(piece, larger), (piece + 1) * size + min(piece + 1, larger))
-            for piece in range(first, first + self.pieces // self.world_size)
+            for piece in range(self.first_piece, (self.rank + 1) * self.pieces // self.world_size)
             if size or piece < larger
         ]
 
