@@ -1,5 +1,6 @@
 """A loader's changes in mid-run, through real checkpoints and with a scheduler."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -50,3 +51,75 @@ def test_a_doubled_batch_keeps_the_samples_and_the_schedule_in_their_epochs(tmp_
     large = attempt(8)  # Saves nothing.
     attempt(4, last_step=14)  # 56 samples, as in 7 large batches.
     assert attempt(8, last_step=16) + attempt(8) == large[7:]
+
+
+def beside(a, b):
+    for _ in a.epochs(3):
+        yield from zip(a, b, strict=False)
+        yield "evaluation"
+
+
+def alone(a, b):
+    for _ in range(b.step, 6):
+        yield next(iter(b))
+
+
+def warm_up_then_steps(a, b):
+    if a.step < 3:
+        yield from itertools.islice(a, 3 - a.step)
+    yield from a.steps(7)
+
+
+@pytest.mark.parametrize("loop", [beside, alone, warm_up_then_steps])
+def test_loops_that_are_left_early_resume_from_every_checkpoint(loop, tmp_path):
+    def attempt(folder, peeks):
+        a, b = (tk.Loader(range(n), 2, shuffle=True, seed=n, collate_fn=list) for n in (8, 40))
+        for _ in range(peeks):
+            next(iter(a)), next(iter(b))
+        with tk.Checkpointer(tmp_path / folder, {"a": a, "b": b}) as checkpoints:
+            done = checkpoints.restore()
+            for step, event in enumerate(loop(a, b), done + 1):
+                checkpoints.save(step)
+                yield event
+
+    whole = list(attempt("unbroken", 0))
+    batches = [str(event) for event in whole if event != "evaluation"]
+    assert len(set(batches)) == len(batches) or loop is warm_up_then_steps
+    for event in whole:
+        with contextlib.closing(attempt("broken", 3)) as events:
+            assert next(events) == event
+
+
+def test_an_unseeded_split_is_refused_on_a_resume(tmp_path):
+    def attempt(seed, steps):
+        seed = tk.seed_everything(seed)
+        train, _ = torch.utils.data.random_split(range(100), [80, 20])
+        loader = tk.Loader(train, 8, shuffle=True)
+        with tk.Checkpointer(tmp_path, {"loader": loader}) as checkpoints:
+            checkpoints.restore()
+            for _ in loader.steps(steps):
+                checkpoints.save(loader.step)
+        return seed
+
+    first = attempt(None, 2)
+    with pytest.raises(ValueError, match="split or ordered in another way"):
+        attempt(None, 4)
+    assert tk.read_checkpoint(tmp_path).step == 2
+    attempt(first, 4)
+    assert tk.read_checkpoint(tmp_path).step == 4
+
+
+@pytest.mark.parametrize("stop", [3, 4, 6])
+def test_the_last_save_of_a_job_lets_a_longer_one_go_on(stop, tmp_path):
+    def attempt(folder, steps):
+        a, b = (tk.Loader(range(n), 2, shuffle=True, seed=n, collate_fn=list) for n in (8, 40))
+        with tk.Checkpointer(tmp_path / folder, {"a": a, "b": b}) as checkpoints:
+            checkpoints.restore()
+            for _ in a.epochs(3):
+                for pair in zip(a, b, strict=False):
+                    if a.step > steps:  # This has taken one more batch of each.
+                        return
+                    yield pair
+                    checkpoints.maybe_save(a.step)
+
+    assert [*attempt("extended", stop), *attempt("extended", 12)] == list(attempt("unbroken", 12))

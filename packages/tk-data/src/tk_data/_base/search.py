@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -122,12 +122,10 @@ class Search:
 
     def _scan(self, container: Any, path: str | None, seen: dict[int, Any]) -> None:
         """Walk those items that lead to something. Without a path, their keys are their paths."""
-        if type(container) in (dict, deque, set):  # Another thread may be filling it.
-            container = container.copy()
         (keys, values), count = _keys_and_items(container), len(self.found)
         passed: set[int] = set()
-        while chunk := list(itertools.islice(values, _CHUNK)):
-            names = list(itertools.islice(keys, _CHUNK))
+        for start in range(0, len(values), _CHUNK):
+            chunk, names = values[start : start + _CHUNK], keys[start : start + _CHUNK]
             if self._leads_on(chunk, seen, passed):
                 for key, item in zip(names, chunk, strict=False):
                     if self._leads_on([item], seen, passed):
@@ -277,11 +275,12 @@ def _items(container: Any) -> tuple[list[tuple[Any, Any]], bool]:
     return [(n, item(container, n)) for n in (*range(4), *range(size - 4, size))], False
 
 
-def _keys_and_items(container: Any) -> tuple[Iterator[Any], Iterator[Any]]:
+def _keys_and_items(container: Any) -> tuple[Sequence[Any], list[Any]]:
+    """Return copies, since a dataset's own thread may be filling the container."""
     if (base := _base(container)) is dict:
-        return iter(dict.keys(container)), iter(dict.values(container))
-    items = np.asarray(container).flat if base is np.ndarray else base.__iter__(container)
-    return itertools.repeat(None) if base in (set, frozenset) else itertools.count(), items
+        return list(dict.keys(container)), list(dict.values(container))
+    items = list(np.asarray(container).flat if base is np.ndarray else base.__iter__(container))
+    return [None] * len(items) if base in (set, frozenset) else range(len(items)), items
 
 
 def _base(container: Any) -> Any:
