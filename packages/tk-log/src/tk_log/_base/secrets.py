@@ -3,6 +3,7 @@
 A secret is known by its name. Its value is then remembered, and masked wherever else it turns up.
 """
 
+import functools
 import json
 import os
 import re
@@ -41,12 +42,18 @@ _known: list[str] = []  # The longest first, since one may contain another.
 
 def is_secret(name: str, value: object) -> bool:
     """Tell whether a value is a secret, going by its name or dotted path."""
-    if not isinstance(value, str | int) or _NOT_A_SECRET.fullmatch(text := str(value)):
+    if not (kind := _kind(name)) or not isinstance(value, str | int):
         return False
+    is_harmless = kind == "token" and _NOT_A_TOKEN.fullmatch(str(value))
+    return not (is_harmless or _NOT_A_SECRET.fullmatch(str(value)))
+
+
+@functools.lru_cache(1024)
+def _kind(name: str) -> str | None:
     words = "_" + re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
     if words.endswith("token"):
-        return not (_TOKENIZERS.search(words) or _NOT_A_TOKEN.fullmatch(text))
-    return _NAME.search(words) is not None
+        return None if _TOKENIZERS.search(words) else "token"
+    return "other" if _NAME.search(words) else None
 
 
 def remember(secret: str) -> str:
