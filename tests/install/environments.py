@@ -17,6 +17,7 @@ import venv
 import zipfile
 from pathlib import Path
 
+import uv
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -77,6 +78,14 @@ class Environment:
         self.libraries |= set(map(canonicalize_name, needed))
         return self.packages
 
+    def install_with_uv(self, *requirements):
+        """Name them in a file, as a lock or a dependency would, so that uv trusts its cache."""
+        (file := self.folder / "requirements.txt").write_text("\n".join(requirements))
+        options = ["--offline", "--no-index", "--no-deps", "--no-build-isolation", "--no-config"]
+        options += ["--python", self.python, "--cache-dir", self.folder / "uv-cache", "-r", file]
+        run(uv.find_uv_bin(), "pip", "install", *options, PYTHONPATH=str(self._stock))
+        return self.packages
+
     def borrow(self, source, *requirements, without=()):
         """Link in what the requirements bring: tk from `source`, and the rest from the stock.
 
@@ -123,7 +132,8 @@ def _inside(folder, site, hidden, function, args):
     """This fork has imported torch already, which would take seconds in a new interpreter."""
     os.chdir(folder)
     standard = Path(sysconfig.get_path("stdlib"))
-    sys.path[:] = map(str, [standard, standard / "lib-dynload", site])
+    editable = [path.read_text().strip() for path in site.glob("*tk_*.pth")]
+    sys.path[:] = map(str, [standard, standard / "lib-dynload", site, *editable])
     sys.meta_path[:] = [each for each in sys.meta_path if "pytest" not in type(each).__module__]
     for name in list(sys.modules):
         if name.startswith("tk_") or name.partition(".")[0] in hidden:

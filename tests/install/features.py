@@ -80,6 +80,10 @@ def wandb(tk):
     assert list(Path("run/wandb").glob("offline-run-*/*.wandb"))
 
 
+def edit_of_common(tk):
+    assert importlib.import_module(f"{tk.__name__}._common").EDITED
+
+
 def use(package, feature, *args):
     """Return None if the feature works, or else the message that its user gets."""
     tk = importlib.import_module(package.replace("-", "_"))

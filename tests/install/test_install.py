@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import shutil
+import tarfile
 import tomllib
 import zipfile
 from pathlib import Path
@@ -12,6 +13,7 @@ import pyarrow.parquet
 import pytest
 import zstandard
 from environments import Environment, run, stock
+from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
 import object_store
@@ -47,7 +49,7 @@ EVERYTHING = f"tk-all[{','.join(sorted({extra for _, extra in EXTRAS}))}]"
 
 def copy_checkout(folder):
     unneeded = shutil.ignore_patterns("tests", "__pycache__", ".*")
-    shutil.copytree(REPOSITORY / "packages", folder / "packages", ignore=unneeded)
+    shutil.copytree(REPOSITORY / "packages", folder / "packages", symlinks=True, ignore=unneeded)
     shutil.copy(REPOSITORY / "pyproject.toml", folder)
     return folder
 
@@ -96,12 +98,69 @@ def sources(environment):
     return {path.relative_to(environment.site): path.read_bytes() for path in files}
 
 
-def test_path_brings_all_seven_and_a_reinstall_shows_an_edit(new_environment, tmp_path):
+def edit_common(checkout):
+    with (checkout / "packages/_common/__init__.py").open("a") as file:
+        file.write("EDITED = True\n")
+
+
+def edited(environment):
+    """Return the packages whose copy of `_common` has that edit."""
+    files = environment.site.glob("tk_*/_common/__init__.py")
+    return sorted(p.parts[-3].replace("_", "-") for p in files if "EDITED" in p.read_text())
+
+
+def test_each_wheel_carries_its_own_copy_of_common(released):
+    common = {path.name: path.read_bytes() for path in REPOSITORY.glob("packages/_common/*.py")}
+    for name in SIX:
+        copies = released.site.glob(f"{name.replace('-', '_')}/_common/*.py")
+        assert {path.name: path.read_bytes() for path in copies} == common != {}
+    assert not list(released.site.glob("_common*"))
+
+
+def test_path_brings_all_seven_and_a_reinstall_shows_an_edit(new_environment, released, tmp_path):
     environment, checkout = new_environment(), copy_checkout(tmp_path)
     assert environment.install(checkout) == sorted([*SEVEN, "tk-repo"])
+    assert sources(environment) == sources(released)
     (checkout / "packages/tk-log/src/tk_log/_edit.py").touch()
+    edit_common(checkout)
     environment.install(checkout)
-    assert (environment.site / "tk_log/_edit.py").exists()
+    assert ((environment.site / "tk_log/_edit.py").exists(), edited(environment)) == (True, SIX)
+
+
+def test_uv_builds_each_package_again_after_an_edit_to_common(new_environment, tmp_path):
+    environment, checkout = new_environment(), copy_checkout(tmp_path)
+    wanted = [f"{name} @ {(checkout / 'packages' / name).as_uri()}" for name in SIX]
+    assert (environment.install_with_uv(*wanted), edited(environment)) == (SIX, [])
+    edit_common(checkout)
+    environment.install_with_uv(*wanted)
+    assert edited(environment) == SIX
+
+
+def test_sdists_hold_real_files_and_give_what_wheels_do(new_environment, released, tmp_path):
+    checkout, dist = copy_checkout(tmp_path / "checkout"), tmp_path / "dist"
+    for name in SIX:
+        [built] = SdistBuilder(str(checkout / "packages" / name)).build(directory=str(dist))
+        with tarfile.open(built) as archive:
+            assert all(member.isfile() for member in archive)
+    shutil.rmtree(checkout)
+    environment = new_environment()
+    assert environment.install("--no-deps", *dist.iterdir()) == SIX
+    six = {path: data for path, data in sources(released).items() if "tk_all" not in path.parts[0]}
+    assert sources(environment) == six
+
+
+@pytest.mark.parametrize("name", SIX)
+def test_a_package_is_editable_with_no_sibling_in_sight(new_environment, released, name):
+    environment = new_environment()
+    checkout = copy_checkout(environment.folder / "checkout")
+    for sibling in set(SEVEN) - {name}:
+        shutil.rmtree(checkout / "packages" / sibling)
+    assert environment.install("--no-deps", "-e", checkout / "packages" / name) == [name]
+    [project] = importlib.metadata.distributions(name=name, path=[str(environment.site)])
+    environment.borrow(released, *(each for each in project.requires if "extra ==" not in each))
+    edit_common(checkout)
+    assert environment.call(features.use, name, ALONE[name]) is None
+    assert environment.call(features.use, name, features.edit_of_common) is None
 
 
 def test_wheels_hold_no_path_and_tk_all_has_every_extra(wheels):
@@ -177,5 +236,5 @@ def test_a_feature_names_its_extra_and_works_with_it(
 
     # Today's torch depends on fsspec.
     error = new_environment().borrow(released, name, without=["fsspec"]).call(*use)
-    assert f"{name}'s extra `{extra}`" in error or f"the extra {name}[{extra}]" in error
+    assert f"{name}'s extra `{extra}`" in error
     assert new_environment().borrow(released, f"{name}[{extra}]").call(*use) is None
