@@ -94,6 +94,8 @@ class Client(abc.ABC):
                     rejection = f"{_REJECTIONS[code]} ({code}); renew the credentials"
                 elif used.keys or status not in (401, 403):
                     raise _failure(error, action, cannot, s3) from None
+                else:
+                    _working.add(settings)
             else:
                 _working.add(settings)
                 return result
@@ -195,7 +197,7 @@ def transient_cause(error: Exception) -> str | None:
     """Name an error that another try may not meet. Return None for any other."""
     boto, urllib3 = _module("botocore.exceptions"), _module("urllib3.exceptions")
     status, code = _answer(error)
-    if code in _THROTTLING:
+    if code in _THROTTLING:  # Thousands of ranks that start together must outlast it.
         _working.add(credentials.settings())
     # A 404 that does not say what is missing comes from a gateway, and not from the store.
     unexplained = status == 404 and not code.startswith("NoSuch")

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from tk_ckpt._base.threads import run_all
 from tk_ckpt._common.files import fsync, refuse_dangling_link, retry
-from tk_ckpt._common.files import make_folder as make_folder
-from tk_ckpt._common.files import sync_folder as sync_folder
 
 _CHUNK = 16 << 20
 _WRITERS = 4
@@ -43,28 +41,23 @@ def _write_file(path: Path, data: memoryview, meanwhile: Callable[[], None], dir
     with contextlib.ExitStack() as stack:
         plain = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         stack.callback(os.close, plain)
-        descriptors = [plain]
+        fast = plain
         if len(data) >= _CHUNK:
             os.ftruncate(plain, len(data))  # Writes that extend a file cannot run in parallel.
             if direct:
                 with contextlib.suppress(OSError):
-                    descriptors.insert(0, os.open(path, os.O_WRONLY | os.O_DIRECT))
-                    stack.callback(os.close, descriptors[0])
+                    fast = os.open(path, os.O_WRONLY | os.O_DIRECT)
+                    stack.callback(os.close, fast)
 
         def write(begin: int, end: int) -> None:
-            descriptor = descriptors[0]
+            try:  # A direct write takes whole pages only, and some file systems refuse it.
+                if fast != plain:
+                    begin += os.pwrite(fast, data[begin : end - end % mmap.PAGESIZE], begin)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
             while begin < end:
-                # A direct write takes whole pages only.
-                stop = end if descriptor == plain else end - end % mmap.PAGESIZE
-                if stop <= begin:
-                    descriptor = plain
-                    continue
-                try:
-                    begin += os.pwrite(descriptor, data[begin:stop], begin)
-                except OSError as error:
-                    if error.errno != errno.EINVAL or descriptor == plain:
-                        raise
-                    descriptor = plain
+                begin += os.pwrite(plain, data[begin:end], begin)
 
         jobs: list[Callable[[], None]] = [meanwhile]
         for begin in range(0, len(data), _CHUNK):

@@ -132,7 +132,7 @@ class S3Store(Store):
         self, draft: Draft, manifest: bytes, files: Sequence[str], supersede: Sequence[int]
     ) -> Url | None:
         def edit(head: BucketHead) -> BucketHead:
-            head = _without(_superseding(head, supersede), [draft.step])
+            head = _without(_without(head, supersede, supersede=True), [draft.step])
             return replace(head, checkpoints=[*head.checkpoints, _folder(draft)])
 
         self._requests.put(self.path / _folder(draft) / MANIFEST, manifest)
@@ -143,7 +143,7 @@ class S3Store(Store):
             self._tidy(head)
         except OSError as error:  # The next commit tries again.
             logger.warning("Cannot delete what earlier saves have left: %s", error)
-        return self._newest_superseded(head) if supersede else None
+        return self.path / f"superseded-{len(head.superseded)}" if supersede else None
 
     def discard_drafts(self) -> None:
         # After any other failure a commit may still be on its way, so the next one tidies up.
@@ -155,7 +155,8 @@ class S3Store(Store):
                 delete_folders(self._requests, drafts)
 
     def supersede(self, steps: Sequence[int]) -> Url:
-        return self._newest_superseded(self._change(lambda head: _superseding(head, steps)))
+        head = self._change(lambda head: _without(head, steps, supersede=True))
+        return self.path / f"superseded-{len(head.superseded)}"
 
     def delete(self, steps: Sequence[int]) -> None:
         self._tidy(self._change(lambda head: _without(head, steps)))
@@ -181,11 +182,8 @@ class S3Store(Store):
             self._seen = Version(head, etag)
             return self._seen
         found = read_head(self._requests, self.path)
-        if found is not None and found.etag == old.etag:
-            raise OSError(
-                f"The store refuses to replace {self.path / HEAD}, although its ETag matches. It "
-                "does not support If-Match as Amazon S3 does."
-            )
+        if found is not None and found.etag == old.etag:  # Trying again would never end.
+            raise OSError(f"The store refuses to replace {self.path / HEAD} by its right ETag.")
         if found is not None and found.head == head:  # The reply was lost, and the retry refused.
             self._seen = found
             return found
@@ -210,9 +208,6 @@ class S3Store(Store):
             delete_leftovers(self._requests, self.path, head)
             self._untidy = False
 
-    def _newest_superseded(self, head: BucketHead) -> Url:
-        return self.path / f"superseded-{len(head.superseded)}"
-
     def _replaced_error(self) -> LockedError:
         if self._seen is not None and self._seen.etag is None:
             return LockedError(f"{self.path} has been deleted while this job wrote to it.")
@@ -226,19 +221,11 @@ def _folder(draft: Draft) -> str:
     return f"{draft.token}/{folder_name(draft.step)}"
 
 
-def _split(head: BucketHead, steps: Sequence[int]) -> tuple[list[str], list[str]]:
-    """Return the folders of the other steps, and of these."""
+def _without(head: BucketHead, steps: Sequence[int], *, supersede: bool = False) -> BucketHead:
+    """Take those steps out of the list, to be deleted or else to be kept aside."""
     folders = by_step(head.checkpoints)
     chosen = [folders.pop(step) for step in sorted(steps) if step in folders]
-    return list(folders.values()), chosen
-
-
-def _without(head: BucketHead, steps: Sequence[int]) -> BucketHead:
-    others, chosen = _split(head, steps)
-    return replace(head, checkpoints=others, dropped=[*head.dropped, *chosen])
-
-
-def _superseding(head: BucketHead, steps: Sequence[int]) -> BucketHead:
-    others, chosen = _split(head, steps)
-    groups = [*head.superseded, chosen] if chosen else head.superseded
-    return replace(head, checkpoints=others, superseded=groups)
+    head = replace(head, checkpoints=list(folders.values()))
+    if supersede and chosen:
+        return replace(head, superseded=[*head.superseded, chosen])
+    return replace(head, dropped=[*head.dropped, *chosen])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tk_ckpt._base.threads import run_requests
+from tk_ckpt._base.threads import run_all
 from tk_ckpt._base.url import Url
 from tk_ckpt._format.head import SAVE, BucketHead
 from tk_ckpt._storage.s3.probe import PROBE
@@ -21,8 +21,8 @@ def delete_folders(requests: Requests, folders: Iterable[Url]) -> None:
             abort_uploads(requests, Url(url.removesuffix(MARKER)))
         requests.delete(url)
 
-    run_requests(find, folders, THREADS)
-    run_requests(delete, doomed, THREADS)
+    run_all(find, folders, THREADS, abandon=True)
+    run_all(delete, doomed, THREADS, abandon=True)
 
 
 def delete_leftovers(requests: Requests, root: Url, head: BucketHead) -> None:
@@ -36,4 +36,4 @@ def delete_leftovers(requests: Requests, root: Url, head: BucketHead) -> None:
     unlisted = [s[0] for s in saves if int(s[1]) <= head.writer.number and s[0] not in kept]
     delete_folders(requests, [root / name for name in unlisted])
     probes = [root / name for name in listing.files if PROBE.fullmatch(name)]
-    run_requests(requests.delete, probes, THREADS)
+    run_all(requests.delete, probes, THREADS, abandon=True)

@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from tk_ckpt._base.threads import run_requests
+from tk_ckpt._base.threads import run_all
 from tk_ckpt._base.url import Url
 from tk_ckpt._common.s3 import StoreError, TransientError, address
 from tk_ckpt._storage.s3.requests import THREADS, Requests
@@ -92,7 +92,7 @@ def _upload_parts(
         )["ETag"]
 
     jobs: list[Callable[[], None]] = [meanwhile, *(functools.partial(send, part) for part in parts)]
-    run_requests(lambda job: job(), jobs, THREADS)
+    run_all(lambda job: job(), jobs, THREADS, abandon=True)
 
     def complete(s3: Any) -> None:
         s3.complete_multipart_upload(**which, MultipartUpload={"Parts": parts})
