@@ -131,6 +131,38 @@ def test_rolled_back_run_equals_one_that_always_skipped(drilled, base, tmp_path,
     assert tk.read_checkpoint(rolled)["loader"]["epoch"] == 5  # 23 batches, and 4 in an epoch.
 
 
+def failure_of(script, out):
+    try:
+        run_script(script, out)
+    except (FloatingPointError, ValueError) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def test_nan_is_traced_from_the_guard_to_its_sample_and_skipped(drilled, tmp_path):
+    always = drilled("Skipping a bad batch")
+    script, out = tmp_path / "recipe.py", tmp_path / "mended"
+    final, text = script.read_text(), SECTIONS["Skipping a bad batch"].replace("\n", " ")
+    checking = re.sub(r"loader\.skip.*", "", final)
+
+    script.write_text(re.sub(r"if not all.*\n.*", "", checking))
+    guard = run_alone(failure_of, script, out)
+    assert guard.startswith(re.search(r"`(FloatingPointError.*?)`", text)[1])
+    assert re.search(r"last good step is \d+", text)[0] in guard
+    assert "recipes.md#skipping-a-bad-batch" in guard
+
+    script.write_text(checking)
+    step, *samples = map(int, re.findall(r"\d+", run_alone(failure_of, script, out)))
+    assert len(samples) == 12
+    assert 94 in samples
+    assert f"here {step}," in text
+    assert f"at_step={step - 1})" in final
+
+    script.write_text(final)
+    assert run_alone(failure_of, script, out) is None
+    assert tk.read_checkpoint(out).step == 18
+    assert same_checkpoint(always, out)
+
+
 def test_ramp_halves_the_steps_of_an_epoch_twice(drilled):
     assert list(column(drilled("ramp"), "loss")) == [8, 12, 14, 16]
 
