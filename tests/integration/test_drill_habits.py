@@ -48,7 +48,7 @@ def test_sound_script_with_step_times_passes_and_is_killed_after_each_place(dril
 
 
 def test_habits_that_tk_makes_exact_pass(drill):
-    code, output = drill("logs after the save", "unfreezes", "seeds torch alone")
+    code, output = drill("logs after the save", "unfreezes", "seeds torch alone", "zip")
     assert code == 0, output
     assert "generators that the run never draws from: rng/numpy, rng/python" in output
 

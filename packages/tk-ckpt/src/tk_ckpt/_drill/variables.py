@@ -116,7 +116,8 @@ def not_brought_back(
     for name in saved | should:
         reset, lasting = strays(name, restored, saved), strays(name, then, should)
         is_entry = name not in restart.saved.variables | right.variables
-        is_read = not is_entry and _data(before.get(name, {})) & fed
+        held = {path: d for path, d in before.get(name, {}).items() if path in (reset or lasting)}
+        is_read = not is_entry and _data(held) & fed
         moved = set(reset) & set(strays(name, before, should))
         if reset and is_entry:
             role = _NOT_LOADED if lasting else None

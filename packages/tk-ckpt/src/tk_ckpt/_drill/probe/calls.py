@@ -127,11 +127,11 @@ class _Probe:
         saved = Digests()
         for name, value in self._state.items():
             parts = saved.of(value)
-            # A Run or a Table only counts rows, and the drill reads the rows themselves. A meter
-            # makes up for a flush that followed the save only when the next step begins.
-            is_of_tk_log = type(value).__module__.startswith("tk_log")
-            is_unsettled = record.step == self._restored
-            if not (is_of_tk_log and (hasattr(value, "log") or is_unsettled)):
+            # tk-log's meters make up for a flush that followed the save only at the next step.
+            is_unsettled = (
+                type(value).__module__.startswith("tk_log") and record.step == self._restored
+            )
+            if parts and not is_unsettled:
                 record.entries[name] = parts
         variables = script.Variables(self._state, saved)
         record.variables = variables.of_script()
@@ -194,7 +194,7 @@ class _Watch:
             is_generator = code.co_flags & inspect.CO_GENERATOR and script.is_script(frame)
             is_next = code.co_name == "__next__" and frame.f_back and script.is_script(frame.f_back)
             if is_generator or is_next:
-                self._iterators[name] = self._variables.of_variable(dict(frame.f_locals))
+                self._iterators[name] = self._variables.of_iterator(frame)
 
 
 def _begins_a_forward_pass(frame: FrameType) -> bool:

@@ -5,6 +5,7 @@ This shares no code with the Checkpointer's own walk, so that it can show what t
 
 import collections
 import contextlib
+import dataclasses
 import datetime
 import enum
 import numbers
@@ -124,6 +125,11 @@ class Digests:
         return {"": DATA + xxhash.xxh3_64_hexdigest(raw.numpy().data)}
 
     def _stateful(self, value: Any) -> Parts:
+        # A Run or a Table only counts rows, and the drill reads the rows themselves.
+        has_rows = type(value).__module__.startswith("tk_log") and hasattr(value, "log")
+        return {} if has_rows else self._state_dict(value)
+
+    def _state_dict(self, value: Any) -> Parts:
         try:
             state = value.state_dict()
         except Exception:  # ZeRO's optimizer refuses until it has gathered its shards.
@@ -135,11 +141,13 @@ class Digests:
 
     def _object(self, value: Any) -> Parts:
         kind = type(value)
-        is_code = issubclass(kind, type | types.ModuleType | types.FunctionType)
-        is_resource = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-        if is_code or (is_resource and not issubclass(kind, _HOLDERS)):
+        package = kind.__module__.partition(".")[0]
+        # Code, locks, files, loggers and the Checkpointer itself hold nothing of the run.
+        is_tool = package in sys.stdlib_module_names or package.startswith("tk_")
+        is_holder = issubclass(kind, _HOLDERS) or dataclasses.is_dataclass(kind)
+        if issubclass(kind, type) or (is_tool and not is_holder):
             return {}
-        found = dict(vars(value)) if hasattr(kind, "__dict__") and kind.__dictoffset__ else {}
+        found = dict(vars(value)) if kind.__dictoffset__ else {}
         for name in (name for base in kind.__mro__ for name in vars(base).get("__slots__", ())):
             with contextlib.suppress(AttributeError):
                 found[name] = object.__getattribute__(value, name)

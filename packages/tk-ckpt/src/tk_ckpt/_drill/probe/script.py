@@ -82,16 +82,30 @@ class Variables(Digests):
             for name, value in (*own_globals.items(), *frame.f_locals.items()):
                 if name[:2] != "__" and names.setdefault(name, value) is not value:
                     names[f"{frame.f_code.co_name}: {name}"] = value  # Two functions use one name.
+        # An object that holds the entries, such as a trainer, is where the script keeps variables.
+        for name, value in list(names.items()):
+            is_plain = _is_own(type(value).__module__) and id(value) not in self._saved.known
+            held = vars(value) if is_plain and type(value).__dictoffset__ else {}
+            if any(is_stateful(item) and id(item) in self._saved.known for item in held.values()):
+                names |= {f"{name}.{key}": item for key, item in held.items()}
+                self.known[id(value)] = value, {}
         self._named = {id(value): value for value in names.values()}
         found = {GLOBAL_GENERATORS: global_generators()}
         for name, value in names.items():
             self._named.pop(id(value), None)
-            if parts := self.of_variable(value):
+            if parts := self._of_variable(value):
                 is_plain = type(value) in ATOMS or isinstance(value, torch.Tensor)
                 found[f"`{name}`" + ("" if is_plain else f" ({type(value).__name__})")] = parts
         return found
 
-    def of_variable(self, value: Any) -> Parts:
+    def of_iterator(self, frame: FrameType) -> Parts:
+        parts = self._of_variable(dict(frame.f_locals))
+        if frame.f_code.co_name == "__next__" or _is_own(frame.f_globals.get("__name__")):
+            return parts
+        # A library's generator, such as a progress bar, counts for its batches and not its clocks.
+        return {path: d for path, d in parts.items() if d.startswith((DATA, WEIGHTS))}
+
+    def _of_variable(self, value: Any) -> Parts:
         self._budget = _MOST_VALUES
         with contextlib.suppress(Exception):  # No odd object may fail the script.
             return self.of(value)
@@ -127,7 +141,7 @@ class Variables(Digests):
             return self._fields(held.items())
         if not is_stock:
             return self._object(value)
-        return {} if id(value) in self._saved.known else super()._stateful(value)
+        return {} if id(value) in self._saved.known else self._state_dict(value)
 
     def _object(self, value: Any) -> Parts:
         kind = type(value)
@@ -142,9 +156,7 @@ class Variables(Digests):
         if issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
             # These have no attributes. Pickling would show more, but Python 3.14 ends that.
             return self._fields(enumerate(gc.get_referents(value)))
-        if id(value) in self._saved.known or kind.__module__.startswith("tk_"):
-            return {}
-        return super()._object(value)
+        return {} if id(value) in self._saved.known else super()._object(value)
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> Parts:
         if mapping is self._state:  # Only an object with a state dict can hold more than is saved.
