@@ -27,7 +27,7 @@ class Loop:
         self.kind, self.outcome = kind, _Outcome()
         self.start = self.position = start  # The position is that after the caller's last batch.
         self.undo_to = start  # Earlier than `start` if peeks came before this loop.
-        self.has_trained = False  # A Checkpointer has seen a step of it, so it is no peek.
+        self.has_trained = False  # A Checkpointer has seen a step while it was open.
         self.identify: Identify = None
         self.around: list[_Outcome] = []  # Of other loaders' loops that ran around or beside it.
         self.outer: Loop | None = None  # The same loader's loop, if that was open at the start.
@@ -90,6 +90,11 @@ class Cursor:
         self.loop = loop
         return loop
 
+    def advance(self, loop: Loop, position: Position, identify: Identify) -> None:
+        self.loop, loop.position, loop.identify = loop, position, identify
+        if loop.around:  # One that has finished by now is not what ends this loop.
+            loop.around = [other for other in loop.around if not other.finished]
+
     def close(self, loop: Loop) -> None:
         loop.outcome.left = not loop.outcome.finished
         # A peek from inside the loader's own loop leaves that loop as it was.
@@ -117,10 +122,10 @@ class Cursor:
             return False
         if batch == loop.position.left_at:
             return True
-        if loop.kind is Kind.EPOCH:
-            return any(other.finished for other in loop.around)
-        is_one_batch = loop.position.step == loop.start.step + 1
-        return any(not other.left for other in loop.around) or (self.past_restore and is_one_batch)
+        if loop.kind is Kind.EPOCH or loop.has_trained:
+            return any(other.finished for other in loop.around)  # So `zip` ended it.
+        # It ran within one step of another loader, or is `next(iter(loader))` and no peek.
+        return any(not other.left for other in loop.around) or (self.past_restore and batch == 1)
 
     def _after(self, loop: Loop) -> Position:
         """Return where one bare loop begins after another that did not finish."""

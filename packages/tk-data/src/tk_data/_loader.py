@@ -307,8 +307,8 @@ class Loader:
         if event in ("start", "resume", "fork"):
             self._cursor.undo_peeks()
             self._cursor.past_restore = True
-        elif (loop := self._cursor.loop).is_open or not loop.is_short:
-            loop.has_trained = True
+        elif self._cursor.loop.is_open:
+            self._cursor.loop.has_trained = True
 
     def _bookmark(self) -> _Bookmark:
         loop = self._cursor.loop
@@ -374,7 +374,7 @@ class Loader:
                     here = self._source.skip(here, skip_count)._replace(skipped_at=here.step)
                     if here.epoch == epoch:
                         continue
-                self._cursor.loop, loop.position = loop, here
+                self._cursor.advance(loop, here, loop.identify)
                 if one_epoch or (last_step is not None and here.step >= last_step):
                     loop.outcome.finished = True
                     return
@@ -397,7 +397,7 @@ class Loader:
                 "prefetch had already read the batches that the loader is to skip; "
                 "call prefetch again."
             )
-        self._cursor.loop, loop.position, loop.identify = loop, position, identify
+        self._cursor.advance(loop, position, identify)
 
 
 def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:

@@ -154,6 +154,15 @@ def test_a_look_before_training_changes_nothing(look, train):
     assert loader.state_dict() == plain.state_dict()
 
 
+def test_an_iterator_that_is_kept_for_evaluation_does_not_end_the_training_epoch():
+    a, b = pair(True, 2)
+    held_out = iter(b)
+    for _ in a.epochs(1):
+        for _ in itertools.islice(a, 3):
+            next(held_out, None)
+        assert (a.state_dict()["epoch"], a.state_dict()["batch"]) == (0, 3)
+
+
 @pytest.mark.parametrize("counted", [False, True])
 @pytest.mark.parametrize("stop", range(1, 9))
 def test_a_save_after_a_break_that_stops_the_script_resumes_with_the_next_batch(stop, counted):

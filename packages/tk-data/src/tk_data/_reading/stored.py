@@ -1,6 +1,6 @@
 """What a `Loader` knows of tk's own datasets beyond their length, and reading ahead."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from tk_data._order.hashing import Indices
 from tk_data._order.mixing import MixSource
 from tk_data._order.plan import Plan
 
-# Every batch is looked at this long before it is due.
-_NEAR_BATCHES = 16
+# Every batch is looked at this long before it is due, or up to `_AT_ONCE` batches earlier.
+_NEAR_BATCHES, _AT_ONCE = 12, 5
 # A process prefetches at most this many of its own batches, and stops at about this many samples.
 _OWN_BATCHES, _OWN_SAMPLES = 8, 256
 
@@ -86,27 +86,28 @@ class Lookahead:
     def reading(self, batch: int) -> None:
         if self._dataset._prefetches:
             first, self._own = max(batch, self._own), batch + (self._own_batches + 1) * self._stride
-            for own in range(first, self._own, self._stride):
-                if (indices := self._share(own)) is not None:
-                    self._dataset._prefetch(indices)
+            if len(indices := self._shares(range(first, self._own, self._stride))):
+                self._dataset._prefetch(indices)
         if not self._dataset._horizon:
             return
-        for near in range(max(batch, self._near), batch + _NEAR_BATCHES + 1):
-            self._announce(near, soon=True)
-        self._near = batch + _NEAR_BATCHES + 1
+        if batch >= self._near:  # The batch that is due goes first.
+            self._announce([batch], soon=True)
+        # Several at once, since a call costs as much for each source of a mix.
+        if batch + _NEAR_BATCHES > self._near:
+            first, self._near = max(batch + 1, self._near), batch + _NEAR_BATCHES + _AT_ONCE
+            self._announce(range(first, self._near), soon=True)
         # A large block takes long to fetch, but is in use for as long, so a few looks find it.
         if self._far_batches > _NEAR_BATCHES and batch + self._far_batches >= self._far:
-            self._announce(batch + self._far_batches, soon=False)
+            self._announce([batch + self._far_batches], soon=False)
             self._far = batch + self._far_batches + (self._far_batches // 32 | 1)
 
     def stop(self) -> None:
         self._dataset._stop_reading_ahead()
 
-    def _announce(self, batch: int, soon: bool) -> None:
-        if (indices := self._share(batch)) is not None:
+    def _announce(self, batches: Iterable[int], soon: bool) -> None:
+        if len(indices := self._shares(batches)):
             self._dataset._read_ahead(indices, soon)
 
-    def _share(self, batch: int) -> Indices | None:
-        if batch < self._plan.count and (pieces := self._plan.share(batch)):
-            return np.concatenate([piece.indices for piece in pieces])
-        return None
+    def _shares(self, batches: Iterable[int]) -> Indices:
+        shares = (self._plan.share(batch) for batch in batches if batch < self._plan.count)
+        return np.concatenate([np.arange(0), *(p.indices for share in shares for p in share)])
