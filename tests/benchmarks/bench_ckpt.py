@@ -1,8 +1,10 @@
 """Checkpoints of a 124-million-parameter transformer with AdamW (1.5 GB), beside the peers.
 
-Parts: block, durable, restore, idle, scale, small. Files go to the temporary folder (TMPDIR).
+Parts: block, durable, guard, restore, idle, scale, small.
+Files go to the temporary folder (TMPDIR).
 """
 
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -16,6 +18,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -137,6 +140,32 @@ def durable(root):
     report("Time until durable", seconds, peer="torch.save + fsync", target=0.7)
 
 
+def guard(root):
+    """The NaN guard and the replica check, against saves from which they are patched out."""
+    subject, blocked = Subject(root), {True: [], False: []}
+
+    class NoGuard:
+        def __init__(self, *arguments):
+            self.report = lambda worst: {"non_finite": [], "in_ddp": [], "outside_ddp": {}}
+
+    def save(guarded):
+        with contextlib.ExitStack() as stack:
+            if not guarded:
+                patch = stack.enter_context
+                patch(mock.patch("tk_ckpt._checkpointer.checkpointer.Guard", NoGuard))
+                patch(mock.patch("tk_ckpt._save.snapshot.worst_value", lambda data, dtype: 0))
+            start = time.perf_counter()
+            subject.save()
+            blocked[guarded].append(time.perf_counter() - start)
+            subject.checkpoints.wait()
+
+    contenders = {"no guard": lambda: save(False), "tk": lambda: save(True)}
+    seconds = measure(contenders, rounds=7, setup=subject.clear)
+    report("Time until durable", seconds, peer="no guard", target=1.1)
+    without, with_guard = (statistics.median(blocked[guarded][1:]) for guarded in (False, True))
+    report("Time that a save blocks", {"no guard": without, "tk": with_guard}, peer="no guard")
+
+
 def restore(root):
     subject = Subject(root)
     subject.save()
@@ -173,11 +202,37 @@ def restore(root):
 
 
 def idle(root):
+    """A step that saves nothing, and one of the few that take a fingerprint."""
+    torch.set_num_threads(1)
+    for layers, width in [(1, 64), (4, 128), (12, 256)]:
+        idle_beside_a_step(root / str(layers), layers, width)
     with Checkpointer(root, {}, every_steps=1000, every_seconds=600, keep_every=5000) as ours:
         contenders = {"tk": lambda: ours.maybe_save(1), "floor: read the clock": time.monotonic}
         seconds = measure(contenders, calls=100_000)
-    report("maybe_save when not due", seconds, peer="floor: read the clock")
-    print(f"  target, at most 5 us: {'met' if seconds['tk'] <= 5e-6 else 'MISSED'}")
+    report("maybe_save with an empty state", seconds, peer="floor: read the clock")
+
+
+def idle_beside_a_step(directory, layers, width, steps=100):
+    blocks = (nn.TransformerEncoderLayer(width, 4, 4 * width) for _ in range(layers))
+    model, batch = nn.Sequential(*blocks), torch.randn(16, 4, width)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    times = {"the step": [], "tk": []}
+    with Checkpointer(directory, {"model": model, "optimizer": optimizer}) as checkpoints:
+        for step in range(steps + 1):
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            middle = time.perf_counter()
+            checkpoints.maybe_save(step)
+            times["the step"].append(middle - start)
+            times["tk"].append(time.perf_counter() - middle)
+            if not step:
+                checkpoints.save(step)
+                checkpoints.wait()
+    seconds = {name: statistics.median(values) for name, values in times.items()}
+    seconds["tk, with a fingerprint"] = statistics.median(times["tk"][2**n] for n in range(7))
+    report(f"maybe_save, {layers} layers of width {width}", seconds, peer="the step", target=0.01)
 
 
 def scale(root):
@@ -242,7 +297,7 @@ def measure_size(directory, count, numbers):
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.distributed")
     describe_machine()
-    parts = {part.__name__: part for part in (block, durable, restore, idle, scale, small)}
+    parts = {part.__name__: part for part in (block, durable, guard, restore, idle, scale, small)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))

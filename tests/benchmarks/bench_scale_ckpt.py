@@ -36,7 +36,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tk_ckpt import Checkpointer
 from tk_ckpt._base.threads import Task
-from tk_ckpt._job.letters import Sections
+from tk_ckpt._job.messages import Sections
 from tk_ckpt._state.capture import capture
 
 TENSORS = 291  # As in a Llama of 32 layers.
@@ -102,7 +102,7 @@ class Gloo:
 
 class NobodyIsLate:
     def __init__(self, *arguments):
-        self.store, self.gather = str, lambda doing: None
+        self.store = str
         self.wait = lambda *arguments, **options: lambda: None
 
 
@@ -163,9 +163,9 @@ def simulation(training):
     def task(self, function, *arguments, **options):
         make_task(self, counting_time(function, here.rank), *arguments, **options)
 
-    def capturing(state, baseline):
+    def capturing(state):
         if here.rank == 0:
-            return capture(state, baseline)
+            return capture(state)
         own = capture({"generators": state["generators"]})
         return own._replace(
             entries=shared.entries | own.entries, tensors=shared.tensors | own.tensors
@@ -185,7 +185,7 @@ def simulation(training):
         "tk_ckpt._base.tensors.shard_shape_and_offset": shard,
         "tk_ckpt._base.threads.Task.__init__": task,
         "tk_ckpt._checkpointer.checkpointer.capture": capturing,
-        "tk_ckpt._job.ranks.RollCall": NobodyIsLate,
+        "tk_ckpt._job.ranks.Rendezvous": NobodyIsLate,
         "tk_ckpt._job.signals.Listener.open": lambda self: None,
         "tk_ckpt._job.watchdog.Watchdog.open": lambda self: None,
     }
@@ -235,8 +235,7 @@ def measure(size, directory):
         assert [one.initial_seed() for one in states[rank]["generators"]] == [rank] * GENERATORS
 
     def vote(rank):
-        ranks[rank].maybe_save(0)
-        ranks[rank]._session.ranks.tally()
+        ranks[rank]._session.ranks.begin("maybe_save", 0, 0)
 
     with simulation(training):
         yield "Sockets of a rank, at most", max(on_all_ranks(size, make)["sockets"].values())

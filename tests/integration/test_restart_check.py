@@ -1,4 +1,4 @@
-"""The restart check after real kills, with faults planted; and the save on leaving, with a Loader."""
+"""The restart check after real kills with planted faults, and the save on leaving with a Loader."""
 
 import logging.handlers
 import os

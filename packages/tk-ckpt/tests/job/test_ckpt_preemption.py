@@ -188,10 +188,12 @@ def test_sigterm_to_torchrun_makes_all_ranks_save_one_step(tmp_path):
 TIMES_OUT_ONCE = """
 import os, pathlib, signal, sys, time, torch.distributed as dist, tk_ckpt
 out, attempt = pathlib.Path(sys.argv[1]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-# Given this store, torch's own gloo group could dial the addresses of the last attempt's ranks.
-from torch.testing._internal.distributed import fake_pg
-store, rank, size = next(dist.rendezvous("env://"))
-dist.init_process_group("fake", store=store, rank=rank, world_size=size)
+dist.init_process_group("gloo")
+dist.barrier()
+rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
+for key in store.list_keys() if rank == 0 else ():
+    if "cpu/" in key:  # Or torch's own group could dial this attempt's addresses in the next.
+        assert store.delete_key(key)
 with tk_ckpt.Checkpointer(out, {}, timeout=60 if attempt else 3) as checkpoints:
     checkpoints.restore()
     if (attempt, rank) == (0, 1):
@@ -201,6 +203,7 @@ with tk_ckpt.Checkpointer(out, {}, timeout=60 if attempt else 3) as checkpoints:
 """
 
 
+@pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="this torch lists no keys")
 def test_a_timeout_does_not_fail_torchruns_later_restarts(tmp_path):
     (tmp_path / "train.py").write_text(TIMES_OUT_ONCE)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]

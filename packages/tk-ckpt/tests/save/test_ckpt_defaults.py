@@ -184,11 +184,10 @@ def test_another_jobs_checkpoint_of_the_same_step_is_moved_aside(tmp_path):
 
 def test_what_cannot_be_saved_is_refused_at_the_first_step(tmp_path):
     with (
-        pytest.raises(TypeError, match="'batches/value'"),
         Checkpointer(tmp_path, {"batches": Box(x for x in [1])}) as checkpoints,
+        pytest.raises(TypeError, match="'batches/value'"),
     ):
         checkpoints.maybe_save(1)
-        pytest.fail("the first step passed")
 
 
 class _Copying(Box):

@@ -83,6 +83,8 @@ def test_the_job_stops_at_its_next_step_and_not_only_at_its_next_save(tmp_path):
         checkpoints.save(1)
         with pytest.raises(FloatingPointError):
             until(lambda: checkpoints.maybe_save(2))
+        state["weight"].data.zero_()
+    assert steps_in(tmp_path) == []
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64", "complex64"])
@@ -138,8 +140,8 @@ def test_masks_placeholders_meters_and_a_scalers_skipped_steps_raise_nothing(tmp
     model.register_buffer("unset", torch.tensor(math.nan))
     model.frozen_mask = nn.Parameter(torch.tensor(-math.inf), requires_grad=False)
     optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu")
-    state = dict(model=model, optimizer=optimizer, scaler=scaler, meter=Box(torch.tensor(math.nan)))
-    state["best"] = [math.inf, torch.tensor(math.inf)]
+    state = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    state |= {"meter": Box(torch.tensor(math.nan)), "best": [math.inf, torch.tensor(math.inf)]}
     with Checkpointer(tmp_path, state, every_steps=1) as checkpoints:
         for step, value in enumerate([math.inf, 1, math.nan], 1):
             optimizer.zero_grad()

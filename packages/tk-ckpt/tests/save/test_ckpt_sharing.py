@@ -103,7 +103,7 @@ def test_a_reader_during_pruning_and_saving_again_always_gets_a_whole_checkpoint
 
 def _fork_during_a_write(directory):
     real, forked = os.pwrite, threading.Event()
-    os.pwrite = lambda *args: forked.wait(60) and real(*args)
+    os.pwrite = lambda fd, data, at: (len(data) < 1e6 or forked.wait(60)) and real(fd, data, at)
     values = torch.arange(6_000_000, dtype=torch.int32)
     with Checkpointer(directory, {"x": values}) as checkpoints:
         checkpoints.save(1)
