@@ -15,19 +15,14 @@ def mesh_of(tensor: Tensor) -> Any:
     return getattr(tensor, "device_mesh", None)
 
 
-def fingerprint(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Return the sum and some elements of this rank's shards, without waiting for the device."""
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """Describe this rank's shards by their sums and some elements. It waits for the device."""
     found = []
     for shard in (local(tensor).detach() for tensor in tensors):
         if shard.layout == torch.strided and not shard.is_meta:
             sample = shard.flatten()[:: shard.numel() // 64 + 1]
-            found += [shard.sum(dtype=widened(shard.dtype)), sample.clone()]
-    return found
-
-
-def are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    """Compare two fingerprints. As text, NaN equals itself."""
-    return repr([part.tolist() for part in first]) == repr([part.tolist() for part in second])
+            found += [shard.sum(dtype=widened(shard.dtype)).item(), sample.tolist()]
+    return repr(found)  # As text, NaN equals itself.
 
 
 def is_misaligned(tensor: Tensor) -> bool:

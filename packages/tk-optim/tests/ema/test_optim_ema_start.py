@@ -45,15 +45,33 @@ def assert_same(first, second):
     ],
     ids=["loaded", "assigned", "initialized"],
 )
-@pytest.mark.parametrize("options", [{}, {"factors": (math.inf, math.inf, 1, 1)}])
-def test_an_ema_made_before_the_weights_equals_one_made_after(change, options):
+def test_an_ema_made_before_the_weights_equals_one_made_after(change):
     early, late = network(0), network(0)
     ema = EMA(early, 0.9)
     change(early)
     torch.optim.SGD(network(2).parameters()).step()  # Another model's training.
     change(early)
     change(late)
-    assert_same(train(early, ema, **options), train(late, EMA(late, 0.9), **options))
+    assert_same(train(early, ema), train(late, EMA(late, 0.9)))
+
+
+def test_so_it_does_if_a_gradient_scaler_skips_the_first_steps():
+    early, late, factors = network(0), network(1), (math.inf, math.inf, 1, 1)
+    ema = EMA(early, 0.9)
+    early.load_state_dict(late.state_dict())
+    assert_same(train(early, ema, factors), train(late, EMA(late, 0.9), factors))
+
+
+def test_so_it_does_in_a_loop_without_an_optimizer_and_leaves_no_hook():
+    model = network(0)
+    ema = EMA(model, 1)
+    model.load_state_dict(network(1).state_dict())
+    model(torch.ones(2)).backward()
+    for parameter in model.parameters():
+        parameter.data -= parameter.grad
+    ema.update()
+    assert_same(ema.module.state_dict(), network(1).state_dict())
+    assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
 
 
 def test_a_compiled_step_starts_the_average_too():

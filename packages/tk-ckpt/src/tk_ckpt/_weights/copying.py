@@ -30,6 +30,10 @@ def read(value: Any) -> Any:
     return value
 
 
+def shape_of(value: Any) -> Any:
+    return None if is_lazy(value) else getattr(value, "shape", None)
+
+
 def tie(value: Any) -> Hashable:
     """Return a key that tied tensors share, also those that have no address."""
     if is_plain(value) and (address := value.data_ptr()):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.text import some
 from tk_ckpt._base.url import Url
@@ -21,6 +20,7 @@ from tk_ckpt._read.reader import Reader, saved_value, with_newest
 from tk_ckpt._storage import is_checkpoint, locate
 from tk_ckpt._weights import names, pretrained
 from tk_ckpt._weights.adapting import Adapt, apply_adapt, parse_adapt
+from tk_ckpt._weights.copying import shape_of
 from tk_ckpt._weights.download import local_copy
 from tk_ckpt._weights.find_entry import find_weights
 from tk_ckpt._weights.formats.mapped import MappedFiles
@@ -235,13 +235,14 @@ def _versions(weights: Mapping[Any, Any], translation: names.Translation) -> dic
 def _report(
     plan: Plan, state: dict[str, Any], translation: names.Translation, label: str
 ) -> LoadReport:
-    def shape(value: Any) -> Any:
-        return None if is_lazy(value) else getattr(value, "shape", None)
-
     before = translation.before
     hint = suggest_rename(
-        {before.get(name, name): shape(state[name]) for name in plan.unexpected if name in state},
-        {name: shape(plan.model.tensor(name)) for name in plan.missing},
+        {
+            before.get(name, name): shape_of(state[name])
+            for name in plan.unexpected
+            if name in state
+        },
+        {name: shape_of(plan.model.tensor(name)) for name in plan.missing},
         [before[name] for name in plan.loaded if name in before],
     )
     notes = translation.mistakes + ([hint] if hint else [])

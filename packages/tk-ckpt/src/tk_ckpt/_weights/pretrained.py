@@ -15,7 +15,7 @@ from torch import nn
 from tk_ckpt._base.tensors import Box
 from tk_ckpt._base.text import some
 from tk_ckpt._common.wrappers import children, original_class
-from tk_ckpt._weights.copying import Unread, from_numpy, read
+from tk_ckpt._weights.copying import Unread, from_numpy, read, shape_of
 from tk_ckpt._weights.model import ModelIndex
 
 
@@ -23,15 +23,14 @@ def convert(state: dict[str, Any], model: ModelIndex) -> dict[str, Any]:
     """Return `state` under the model's own names, if transformers' rules make more of it fit."""
 
     def fitting(values: dict[str, Any]) -> int:
-        pairs = ((model.tensor(name), value) for name, value in values.items())
-        return sum(t is not None and t.shape == getattr(v, "shape", None) for t, v in pairs)
+        return sum(shape_of(v) == shape_of(model.tensor(k)) for k, v in values.items())
 
     models = _transformers(model)
     for prefix, module in models.items():
         is_outermost = next(filter(prefix.startswith, models)) == prefix
         if is_outermost and fitting(state) < len(state):
             own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-            names = {name.removeprefix(prefix) for name in model.slots if name.startswith(prefix)}
+            names = {k.removeprefix(prefix): k for k in model.slots if k.startswith(prefix)}
             converted = {k: v for k, v in state.items() if not k.startswith(prefix)}
             converted |= {prefix + k: v for k, v in _converted(own, _unwrapped(module), names)}
             state = max(state, converted, key=fitting)
@@ -75,7 +74,9 @@ def _unwrapped(module: nn.Module) -> Any:
     return result
 
 
-def _converted(state: dict[str, Any], model: Any, names: set[str]) -> Iterator[tuple[str, Any]]:
+def _converted(
+    state: dict[str, Any], model: Any, names: dict[str, str]
+) -> Iterator[tuple[str, Any]]:
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -84,10 +85,10 @@ def _converted(state: dict[str, Any], model: Any, names: set[str]) -> Iterator[t
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     inputs: dict[str, list[tuple[str, str, Any]]] = {}
-    taken = set()
+    taken, base = set(), model.base_model_prefix
     for key in sorted(state, key=loading.dot_natural_key):  # Experts are stacked in this order.
-        name, pattern = loading.rename_source_key(key, renamings, converters)
-        if name not in names or name in taken or not hasattr(state[key], "shape"):
+        name, pattern = loading.rename_source_key(key, renamings, converters, base, names)
+        if name not in names or name in taken or shape_of(state[key]) is None:
             name, pattern = key, None
         if pattern is None:
             taken.add(name)

@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 
 from tk_optim import _steps, _torch
 from tk_optim._modules import named_parameters
-from tk_optim._tensors import are_equal, fingerprint
+from tk_optim._tensors import fingerprint
 
 _PATIENCE = 2  # Steps in which another optimizer may show itself, by stepping.
 _WALK_EVERY = 100  # Steps between searches of the model for new parameters.
@@ -24,7 +24,7 @@ class _Guard:
         self._trained = set(_steps.parameters_of(optimizer))
         self._others: dict[Tensor, str] = {}
         self._step = self._waited = 0
-        self._before: dict[Tensor, list[Tensor]] = {}  # The suspects when they were first seen.
+        self._before: dict[Tensor, str] = {}  # The suspects when they were first seen.
 
     @_torch.never_compiled
     def check(self, *_: object) -> None:
@@ -41,7 +41,7 @@ class _Guard:
             return
         # After an overflow, a gradient scaler skips the other optimizer's step.
         self._waited += all(_torch.local(p.grad).sum().isfinite() for p in suspects)
-        if not all(are_equal(fingerprint([p]), self._before[p]) for p in suspects):
+        if any(fingerprint([parameter]) != self._before[parameter] for parameter in suspects):
             self._trained.update(suspects)  # The script updates them itself.
         elif self._waited >= _PATIENCE:
             more = f" (and {len(suspects) - 1} more)" * (len(suspects) > 1)

@@ -26,9 +26,9 @@ _DERIVED = ("_averaged", "_guarded", "_copied", "_spectral", "_narrowed", "_watc
 class EMA:
     """An exponential moving average of a model's parameters and buffers.
 
-    The average starts at the weights that the optimizer's first step starts from, so they may be
-    loaded after the EMA is made. It is kept in float32 at least. The model may be wrapped in DDP
-    or `torch.compile`, or sharded by FSDP2. No random number is drawn.
+    The average starts at the weights that training starts with, so they may be loaded after the
+    EMA is made. It is kept in float32 at least. The model may be wrapped in DDP or
+    `torch.compile`, or sharded by FSDP2. No random number is drawn.
 
     Float buffers are averaged, unless their names show that they are not statistics: masks,
     queues, codebooks, caches, counters and the state of parametrizations are copied. So are
@@ -100,8 +100,7 @@ class EMA:
         every rank.
         """
         weight = 1 - (self._decay if decay is None else _read_decay(decay))
-        if self._start:
-            self._start.before_update()
+        self._start = None
         self._move(weight)
 
     def _move(self, weight: float) -> None:
@@ -127,8 +126,8 @@ class EMA:
 
         As with a module, the tensors are live, not copies. Those of a sharded model are DTensors.
         """
-        if self._start:
-            self._start.before_save()
+        if self._start:  # A run that resumes from this state would not catch up.
+            self._start.catch_up()
         reshard(self.module.modules())
         return {name: average.detach() for name, average in self._averages().items()}
 

@@ -8,44 +8,43 @@ from torch.optim import Optimizer
 
 from tk_optim import _steps
 from tk_optim._common.wrappers import reshard
-from tk_optim._tensors import are_equal, fingerprint
+from tk_optim._tensors import fingerprint, mesh_of
 
 
 class Start:
-    """Has an EMA catch up at the model's first optimizer step, unless training is under way.
+    """Has an EMA catch up with the model until training begins. The EMA then drops this object.
 
-    Weights that the script has put in the average must stay. A gradient scaler may skip the first
-    steps, so updates can come earlier; but if the model has changed since the first of them, the
-    script trains it without an optimizer.
+    The first gradient shows that moment even if a gradient scaler skips the step, or there is no
+    optimizer. For parameters that are sharded, or replaced by a load, the first step shows it.
     """
 
     def __init__(self, ema: Any, model: nn.Module) -> None:
         self._ema, self._model = weakref.proxy(ema), model
-        self._watched: nn.Module = ema.module
-        self._before, self._since = _fingerprint(self._watched), list[Tensor]()
+        self._average = self._fingerprint()
         _steps.listeners.add(self)
         _steps.listen()
+        reference = weakref.ref(self)
+
+        def on_gradient(_: Tensor) -> None:
+            if (start := reference()) and remove_hooks():
+                start.catch_up()
+
+        # FSDP2 cannot reshard in the middle of a backward pass.
+        is_sharded = any(mesh_of(parameter) is not None for parameter in model.parameters())
+        trained = [] if is_sharded else [p for p in model.parameters() if p.requires_grad]
+        hooks = [parameter.register_post_accumulate_grad_hook(on_gradient) for parameter in trained]
+        remove_hooks = weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
 
     def before_step(self, optimizer: Optimizer) -> None:
         if not set(self._model.parameters()).isdisjoint(_steps.parameters_of(optimizer)):
-            self._catch_up()
+            self.catch_up()
             self._ema._start = None
 
-    def before_update(self) -> None:
-        if self._watched is not self._model:
-            self._since, self._watched = _fingerprint(self._watched), self._model
-            self._before += _fingerprint(self._model)
-
-    def before_save(self) -> None:
-        if self._watched is not self._model:  # A run that resumes from here would not catch up.
-            self._catch_up()
-
-    def _catch_up(self) -> None:
-        if are_equal(self._before, self._since + _fingerprint(self._watched)):
+    def catch_up(self) -> None:
+        if self._average == self._fingerprint():  # What the script loads into it stays.
             self._ema._restart_if_weights_differ()
-            self._before, self._since = _fingerprint(self._watched), []
+            self._average = self._fingerprint()
 
-
-def _fingerprint(model: nn.Module) -> list[Tensor]:
-    reshard(model.modules())
-    return fingerprint(model.parameters())
+    def _fingerprint(self) -> str:
+        reshard(self._ema.module.modules())
+        return fingerprint(self._ema.module.parameters())
