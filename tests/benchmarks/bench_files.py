@@ -1,20 +1,23 @@
 """tk's Files beside webdataset, streaming datasets and a floor, on generated shards.
 
-Parts: epoch, resume, fetches, latency, memory, shuffle. All run by default; `fetches` and `latency`
-need `minio` on PATH.
+Parts: epoch, resume, fetches, latency, memory, shuffle, scale, budget. All run by default;
+`fetches`, `latency` and `budget` need `minio` on PATH.
 """
 
 import contextlib
+import gzip
 import io
 import itertools
 import json
 import logging
 import os
+import resource
 import shutil
 import statistics
 import sys
 import tarfile
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -25,11 +28,14 @@ import pyarrow
 import pyarrow.parquet
 import torch
 import torch.distributed as dist
-from harness import describe_machine, report
+from harness import describe_machine, duration, report
 
 import object_store
 from ranks import run_alone, run_ranks
-from tk_data import Files, Loader
+from tk_data import Files, Loader, Mix, Tokens
+from tk_data._datasets.files import dataset as files_module
+from tk_data._order.blocks import BUDGET, Blocks, Laned
+from tk_data._storage.local import Local
 
 SHARDS, EACH, BATCH = 20, 1000, 96
 
@@ -45,8 +51,9 @@ def write(folder, suffix, shards=SHARDS, each=EACH, size=2000):
         rows = [{"id": n, "txt": text[s : s + size]} for n, s in zip(numbers, starts, strict=True)]
         if suffix == "parquet":
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=250)
-        elif suffix == "jsonl":
-            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        elif suffix.startswith("jsonl"):
+            lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+            path.write_bytes(gzip.compress(lines, 1) if suffix.endswith("gz") else lines)
         else:
             with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
                 for row, name in itertools.product(rows, ["id", "txt"]):
@@ -190,14 +197,15 @@ def in_minio(paths):
 
 
 def epoch_on_a_rank(url, root, shared):
+    files_module.BUDGET = 2**29  # 512 of these small blocks, so that they are shuffled by lanes.
     cache = root / ("node" if shared else f"node-{dist.get_rank()}")
     return sum(map(len, ours(url, cache, num_workers=2)))
 
 
 def fetches(root):
     print("\nBytes fetched from MinIO for each byte of data: 3 ranks with 2 workers each")
-    for suffix in "tar", "parquet":
-        paths = write(root / suffix, suffix)
+    for suffix, shards in ("tar", 200), ("parquet", 800):
+        paths = write(root / suffix, suffix, shards, SHARDS * EACH // shards)
         size = sum(Path(path).stat().st_size for path in paths)
         with in_minio(paths) as (url, proxy):
             for name, shared, part in [
@@ -266,24 +274,139 @@ def memory(root):
             print(f"  {suffix}, {count:7,} samples: {grown / 1e6:.0f} MB", flush=True)
 
 
+def classes_in_micro_batches(labels):
+    labels = np.asarray(labels)
+    return np.mean([len(set(row)) for row in labels[: len(labels) // 32 * 32].reshape(-1, 32)])
+
+
 def shuffle(root):
-    shards, each, batch, classes = 512, 64, 768, 1000
-    paths, total = write(root / "sorted", "tar", shards, each, size=1), shards * each
-    steps = 20
-    orders = {
-        "a global permutation": torch.randperm(total)[: steps * batch].tolist(),
-        "tk": itertools.chain(*ours(paths, root / "cache", batch).steps(steps)),
-        "webdataset, buffer of 1,000": numbers(
-            itertools.islice(by_webdataset(paths), 2000, 2000 + steps * batch)
-        ),
-    }
-    print(f"\nClasses in a batch of {batch}, from {shards} shards sorted into {classes:,} classes")
-    for name, order in orders.items():
-        labels = np.array(list(order)).reshape(steps, batch) * classes // total
-        print(f"  {name:52}{np.mean([len(np.unique(row)) for row in labels]):6.0f}")
+    print("\nClasses in a micro-batch of 32, from files of one class each, in batches of 256")
+    table, total = {}, 40_000
+    for count in 10, 100, 1000:
+        each, paths = total // count, write(root / str(count), "tar", count, total // count, 1)
+        orders = {
+            "a full shuffle": torch.randperm(total),
+            "webdataset, buffer of 1,000": numbers(by_webdataset(paths)),
+            "tk, on these files": list(itertools.chain(*ours(paths, root / "cache", 256))),
+        }
+        # The order follows from the blocks' counts and sizes alone, so no terabytes are written.
+        for name, blocks, size in [
+            ("plain files of 1 GB", 125, 8e6),
+            ("compressed files of 250 MB", 1, 250e6),
+            ("compressed files of 1 GB", 1, 1e9),
+        ]:
+            sizes = np.full(count * blocks, int(size))
+            chosen = Blocks(np.full(len(sizes), 1000), sizes).within(BUDGET)
+            for label, layout in ("tk", chosen), ("release 0.2.0", chosen.as_released()):
+                length = len(sizes) * 1000
+                if layout.lanes:
+                    order = Laned(layout, 256, 0, 0).at(0, min(length, total))[0]
+                else:
+                    order = np.array(next(iter(Loader(range(length), length, shuffle=True))))
+                orders[f"{label}, {name}"] = order // (1000 * blocks) * each
+        for name, order in orders.items():
+            table.setdefault(name, []).append(classes_in_micro_batches(np.asarray(order) // each))
+    print(f"  {'Files':52}{10:8}{100:8}{1000:8}")
+    for name, row in table.items():
+        print(f"  {name:52}" + "".join(f"{value:8.1f}" for value in row))
 
 
-PARTS = {part.__name__: part for part in (epoch, resume, fetches, latency, memory, shuffle)}
+def first_batch_and_epoch(make, whole):
+    """Return the CPU time to the first batch and to the end, and the growth of peak memory."""
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    batches = iter(Loader(make(), BATCH, shuffle=True, seed=0))
+    next(batches)
+    first = time.process_time() - start
+    samples = BATCH * (1 + sum(1 for _ in itertools.islice(batches, None if whole else 100)))
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return first, time.process_time() - start, samples, grown / 1e3
+
+
+def one_source(paths, cache, whole=True):
+    return first_batch_and_epoch(lambda: Files(paths, cache=cache), whole)
+
+
+def many_sources(paths, cache, whole=True):
+    def make():
+        return Mix({path: (Files(path, cache=cache), 1) for path in paths})
+
+    return first_batch_and_epoch(make, whole)
+
+
+def read_table(path):
+    start = time.process_time()
+    pyarrow.parquet.read_table(path, use_threads=False)
+    return time.process_time() - start
+
+
+def scale(root):
+    print("\nThe usual size and ten times that: CPU time, and growth of memory")
+    print(f"  {'':52}{'first batch':>12}{'epoch':>12}{'a sample':>12}{'MB':>6}")
+
+    def show(name, function, paths, cached=False, whole=True):
+        if not cached:
+            shutil.rmtree(root / "cache", ignore_errors=True)
+        first, end, samples, grown = run_alone(function, paths, root / "cache", whole)
+        times = duration(first), duration(end) * whole, duration((end - first) / samples)
+        print(f"  {name:52}{times[0]:>12}{times[1]:>12}{times[2]:>12}{grown:6.0f}", flush=True)
+        return first
+
+    for count in 300, 3000:
+        paths = write(root / f"files-{count}", "jsonl", count, 20, 200)
+        for cached in False, True:
+            state = ", cached" * cached
+            one = show(f"one Files of {count:,} files{state}", one_source, paths, cached)
+            mix = show(f"a Mix of {count:,} Files{state}", many_sources, paths, cached)
+            print(f"    starts in {mix / one:.2f} of the time; the target is 1.5")
+    for groups in 250, 2500:
+        table = pyarrow.table({"id": range(20 * groups), "txt": ["text" * 25] * 20 * groups})
+        pyarrow.parquet.write_table(table, path := root / f"{groups}.parquet", row_group_size=20)
+        show(f"Parquet with {groups:,} row groups", one_source, path)
+    for rows in 10**5, 10**6:
+        table = pyarrow.table({"id": range(rows), "txt": [f"{n:0100}" for n in range(rows)]})
+        pyarrow.parquet.write_table(table, path := root / f"{rows}.parquet")
+        read_table(path)  # For its imports.
+        first = show(f"one row group of {rows:,} rows", one_source, path, whole=False)
+        print(f"    {first / run_alone(read_table, path):.1f} times read_table; the target is 5")
+    for last in 99_998, 999_998:
+        start = time.process_time()
+        with contextlib.suppress(FileNotFoundError):
+            Files(f"{root}/{{0..{last}}}.tar")
+        name = f"the error for {last + 1:,} missing names"
+        print(f"  {name:52}{duration(time.process_time() - start):>12}")
+
+
+def past_the_cache(paths, cache):
+    size, fetched, chunks = sum(Path(path).stat().st_size for path in paths), [], Local.chunks
+    os.environ["TK_DATA_CACHE_GB"] = str(len(paths) * 100 * 2000 / 4 / 1e9)
+    starts = range(0, len(paths), 4)
+    mix = Mix({str(n): (Files(paths[n : n + 4], cache=cache), 1) for n in starts})
+    Local.chunks = lambda self, file, *span: fetched.append(file.size) or chunks(self, file, *span)
+    grown = first_batch_and_epoch(lambda: mix, True)[3]
+    return sum(fetched) / size, grown
+
+
+def threads_of_tokens(url, count):
+    mix = Mix({str(n): (Tokens(f"{url}/{n}.npy", 64), 1) for n in range(count)})
+    return max(threading.active_count() for _ in Loader(mix, BATCH, shuffle=True, seed=0).steps(3))
+
+
+def budget(root):
+    print("\nOne budget for a process")
+    logging.getLogger("tk.data").setLevel(logging.ERROR)
+    for count in 16, 160:
+        paths = write(root / str(count), "jsonl.gz", 4 * count, 100)
+        ratio, grown = run_alone(past_the_cache, paths, root / f"cache-{count}")
+        print(f"  a Mix of {count} Files, 4 times the cache: fetches {ratio:.2f}, {grown:.0f} MB")
+    for number in range(300):
+        np.save(root / f"{number}.npy", np.arange(number, number + 9999, dtype="uint16"))
+    with in_minio(root.glob("*.npy")) as (url, _):
+        for count in 30, 300:
+            threads = run_alone(threads_of_tokens, url, count)
+            print(f"  a Mix of {count} Tokens in a bucket: {threads} threads in the process")
+
+
+PARTS = {p.__name__: p for p in (epoch, resume, fetches, latency, memory, shuffle, scale, budget)}
 
 if __name__ == "__main__":
     describe_machine()
@@ -291,4 +414,5 @@ if __name__ == "__main__":
     pyarrow.set_cpu_count(1)
     for name in sys.argv[1:] or PARTS:
         with tempfile.TemporaryDirectory() as folder:
+            os.environ["XDG_CACHE_HOME"] = folder
             PARTS[name](Path(folder))

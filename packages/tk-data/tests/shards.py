@@ -8,6 +8,8 @@ import tarfile
 
 import pytest
 
+from tk_data import Files, Mix
+
 FORMATS = ["tar", "tar.gz", "jsonl", "jsonl.gz", "jsonl.zst", "parquet"]
 
 
@@ -72,3 +74,40 @@ def flip(path, at):
         byte = file.read(1)[0]
         file.seek(at)
         file.write(bytes([byte ^ 1]))
+
+
+def _numbers(folder, suffix, counts, size=40):
+    return Files(write_shards(folder, suffix, counts, size), transform=checked_id)
+
+
+def _alone(suffix, counts, size=40):
+    def attempts(folder):
+        dataset = [_numbers(folder, suffix, counts, size)]
+        return [(dataset, 4), (dataset, 9), (dataset, 40)]
+
+    return attempts
+
+
+def _mixes(folder):
+    a, b = _numbers(folder / "a", "jsonl.gz", [9] * 12), _numbers(folder / "b", "tar", [30, 7])
+    first = Mix({"a": (a, 2), "b": (b, 1), "plain": (range(1000, 1020), 1)})
+    second = Mix({"a": (a, 1), "new": (_numbers(folder / "c", "jsonl", [5] * 9), 1)})
+    return [([first], 4), ([first], 9), ([first, second], 20), ([second], 30)]
+
+
+def _replaced(folder):
+    first, second = (
+        _numbers(folder / "a", "jsonl", [24] * 3),
+        _numbers(folder / "b", "tar", [9] * 8),
+    )
+    return [([first], 4), ([first], 6), ([first, second], 8), ([second], 14)]
+
+
+# A run's attempts: the dataset that each restores, the one that it then reads, and its last step.
+RELEASED_RUNS = {
+    "plain tar": _alone("tar", [110, 0, 1, 69], 900),
+    "plain lines": _alone("jsonl", [200, 3], 900),
+    "gzip": _alone("jsonl.gz", [2] * 100),
+    "mixes": _mixes,
+    "another dataset": _replaced,
+}

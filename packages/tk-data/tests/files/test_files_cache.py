@@ -18,7 +18,7 @@ from shards import checked_id, flip, ids, shard_bytes, write_shards
 
 from ranks import outcomes, run_alone, run_ranks
 from tk_data import Files, Loader
-from tk_data._datasets.files import catalog, shelf
+from tk_data._datasets.files import catalog, rows
 from tk_data._storage import cache, sharing
 
 SUFFIXES = ["tar", "jsonl.gz", "parquet"]
@@ -126,6 +126,18 @@ def test_the_cache_keeps_to_its_limit_with_workers_and_spares_other_files(tmp_pa
     assert not abandoned.exists()
 
 
+def test_the_cache_is_for_its_owner_alone(tmp_path):
+    paths, new, old = write_shards(tmp_path, "jsonl.gz", [5]), tmp_path / "new", tmp_path / "old"
+    umask = os.umask(0)
+    try:
+        (old / "blocks").mkdir(parents=True)  # As release 0.2.0 left it.
+        Files(paths, cache=new), Files(paths, cache=old)
+    finally:
+        os.umask(umask)
+    assert len(entries(new)) == len(entries(old)) == 2
+    assert not any(path.stat().st_mode & 0o077 for path in [new, *new.rglob("*"), *old.rglob("*")])
+
+
 def test_a_bad_limit_or_folder_is_refused(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match="cache must be the path of a local folder"):
         Files(tmp_path, cache="s3://bucket/cache")
@@ -172,10 +184,11 @@ def test_more_blocks_than_a_process_may_have_open(tmp_path):
 
 
 def test_finished_blocks_are_closed(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "_TURN_READS", 20)
+    monkeypatch.setattr(rows, "_ROUND_READS", 20)
     dataset = Files(write_shards(tmp_path, "jsonl.gz", [10] * 30))
     assert ids(dataset) == list(range(300))
-    assert [block for block in range(30) if block in dataset._rows._shelf] == [26, 27, 28, 29]
+    still_open = {*dataset._rows.current, *dataset._rows.previous}
+    assert {28, 29} <= still_open <= {25, 26, 27, 28, 29}
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -196,8 +209,8 @@ def test_unpacking_leaves_nothing_for_the_garbage_collector(tmp_path, suffix):
 
 def test_reading_blocks_for_single_samples_is_reported_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TK_DATA_CACHE_GB", "0")
-    monkeypatch.setattr(shelf, "_TURN_READS", 1)
-    monkeypatch.setattr("tk_data._datasets.files.dataset._MOST_LANES", 1)
+    monkeypatch.setattr(rows, "_ROUND_READS", 1)
+    monkeypatch.setattr("tk_data._datasets.files.dataset.BUDGET", 2**21)
     dataset = Files(write_shards(tmp_path, "jsonl.gz", [50] * 10))
     assert ids(dataset) == list(range(500))
     assert "for a few samples each" not in caplog.text

@@ -7,7 +7,7 @@ import io
 import json
 import os
 import random
-import re
+import shutil
 import subprocess
 import tarfile
 
@@ -35,16 +35,15 @@ def test_samples_come_in_order_from_uneven_and_empty_shards(tmp_path, monkeypatc
     monkeypatch.setattr(local, "CHUNK", chunk)
     monkeypatch.setattr(compression, "CHUNK", chunk)
     write_shards(tmp_path, suffix, [0, 130, 1, 0, 70], size=900)
-    dataset = Files(tmp_path)
+    dataset = Files(tmp_path, cache=tmp_path / ".cache")
     assert ids(dataset) == list(range(201))
     assert dataset[-1] == dataset[200]
     for index in (201, -202):
         with pytest.raises(IndexError, match=f"Index {index} .* 201 samples"):
             dataset[index]
     # With the index at hand and the blocks gone, they are unpacked on demand.
-    for entry in dataset._rows._arguments[0].caches.blocks.folder.glob("*"):
-        entry.unlink()
-    assert ids(Files(tmp_path)) == list(range(201))
+    shutil.rmtree(tmp_path / ".cache" / "blocks", ignore_errors=True)
+    assert ids(Files(tmp_path, cache=tmp_path / ".cache")) == list(range(201))
 
 
 @pytest.mark.parametrize("suffix", ["tar", "tar.gz"])
@@ -100,19 +99,83 @@ def test_a_pax_size_overrides_the_headers(tmp_path):
     )
 
 
-def test_members_that_no_sample_would_hold_whole_are_reported(tmp_path, caplog):
-    link = tarfile.TarInfo("c.jpg")
-    link.type, link.linkname = tarfile.LNKTYPE, "a.jpg"
-    members = [("a.jpg", b""), ("b.jpg", b""), ("a.cls", b""), ("README", b""), ("d/0001", b"")]
-    (tmp_path / "a.tar").write_bytes(link.tobuf() + tar_bytes(members))
+def link(name):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = tarfile.LNKTYPE, "a.jpg"
+    return info.tobuf()
+
+
+def tar_of(path, *names, first=b""):
+    path.write_bytes(first + tar_bytes([(name, name.encode()) for name in names]))
+    return path
+
+
+def test_members_that_are_left_out_or_repeated_are_reported(tmp_path, caplog):
+    tar_of(tmp_path / "a.tar", "a.jpg", "b.jpg", "a.jpg", "README", "d/0001", first=link("last"))
     (tmp_path / "b.tar").touch()
     for _ in "indexed", "cached":
         caplog.clear()
         assert samples(tmp_path) == by_webdataset(tmp_path / "a.tar")
-        assert re.search("a.tar has members of 'a' that are not next to each other", caplog.text)
-        assert re.search("a.tar has links, such as 'c.jpg'", caplog.text)
-        assert "a.tar has members without an extension, such as 'd/0001'" in caplog.text
+        assert "a.tar has several samples with the key 'a'" in caplog.text
+        assert "a.tar has members without an extension" in caplog.text
         assert "b.tar has 0 bytes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a.jpg", "b.jpg", "a.cls", "b.cls"], "'a' that are not next to each other.*--sort=name"),
+        ([f"{pet}.{n}.jpg" for pet in ("cat", "dog") for n in range(50)], "such as 'cat.0.jpg'"),
+        (["1.2.840.7.dcm", "1.2.840.8.dcm"], "several dots"),
+        (["a.mp3", "Track 2.0 (live).mp3"], "several dots"),
+        (["a_jpg.rf.c0ffee.jpg", "a_jpg.rf.c0ffee.txt", "b_jpg.rf.face.jpg"], "several dots"),
+        (["Dr. No.mp4", "Dr. Who.mp4", "Up.mp4"], "'Dr.' would be one sample"),
+    ],
+)
+def test_names_that_would_split_or_merge_samples_are_refused(tmp_path, names, message):
+    with pytest.raises(ValueError, match=message):
+        Files(tar_of(tmp_path / "a.tar", *names))
+
+
+def test_fields_with_dots_are_read_where_they_are_meant(tmp_path):
+    for fields in ["left.jpg", "right.jpg"], ["0.jpg", "1.jpg", "json"], ["cam0.png", "3d.npy"]:
+        for keys in "a", "abc":
+            path = tar_of(tmp_path / "a.tar", *(f"{k}.{field}" for k in keys for field in fields))
+            assert samples(path) == by_webdataset(path)
+    frames = tar_of(tmp_path / "b.tar", "a.0.jpg", "a.1.jpg", "b.0.jpg", "b.1.jpg")
+    assert samples(frames, columns=["0.jpg", "1.jpg"]) == by_webdataset(frames)
+    with pytest.raises(ValueError, match=r"No sample has \['jpg'\].*'0.jpg'.*its first dot"):
+        Files(frames, columns=["jpg"])
+
+
+def test_a_link_is_refused_if_a_sample_would_lack_it(tmp_path):
+    path = tar_of(tmp_path / "a.tar", "a.cls", "a.jpg", first=link("b.jpg"))
+    with pytest.raises(ValueError, match="links, such as 'b.jpg'.*--hard-dereference"):
+        Files(path)
+    assert samples(path, columns=["cls"]) == [{"__key__": "a", "cls": b"a.cls"}]
+
+
+def test_what_describes_an_archive_is_no_sample(tmp_path, caplog):
+    path = tar_of(tmp_path / "a.tar", "README.md", "./d/LICENSE.txt", "a.jpg", "d/e/Thumbs.db")
+    assert samples(path) == samples(path, columns=["jpg"]) == [{"__key__": "a", "jpg": b"a.jpg"}]
+    assert not caplog.text
+    path = tar_of(tmp_path / "b.tar", "labels.csv", "a.jpg", "info.json", "b.jpg", "z.txt")
+    assert [sample["__key__"] for sample in samples(path, columns=["jpg"])] == ["a", "b"]
+    assert "outside columns=, such as 'labels.csv'" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["JPEG", "jpeg"])
+def test_an_extension_is_asked_for_in_any_case(tmp_path, name):
+    path = tar_of(tmp_path / "a.tar", "n01_1.JPEG", "n01_1.cls")
+    assert samples(path, columns=[name]) == [{"__key__": "n01_1", name: b"n01_1.JPEG"}]
+
+
+def test_a_sparse_member_is_refused_with_the_fix_for_either_tar(tmp_path):
+    info = tarfile.TarInfo("GNUSparseFile.0/a.npy")
+    info.pax_headers = {"GNU.sparse.major": "1", "GNU.sparse.realsize": "9"}
+    (tmp_path / "a.tar").write_bytes(info.tobuf() + bytes(1024))
+    with pytest.raises(ValueError, match="is sparse.* --sparse.* --no-read-sparse"):
+        Files(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -143,6 +206,8 @@ SPELLINGS = {
     "bom": BOM + b"\n".join(LINES),
     "blank lines": b"\n \r\n" + b"\n\n\t\n".join(LINES) + b"\n\n ",
     "padded": b"".join(b"  " + line + b" \t\n" for line in LINES),
+    "array": json.dumps(ROWS).encode(),
+    "indented array": BOM + json.dumps(ROWS, indent=2, ensure_ascii=False).encode() + b"\r\n",
     "joined files": b"".join(BOM + line + b"\n" for line in [*LINES[:2], b"", *LINES[2:]]),
 }
 
@@ -178,11 +243,8 @@ def test_what_datasets_writes_and_reads(tmp_path):
         assert samples(tmp_path / name) == expected
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"compression": "zstd", "data_page_version": "2.0", "write_page_index": True}],
-)
-def test_parquet_of_every_kind_of_column(tmp_path, options):
+@pytest.mark.parametrize("form", ["parquet", "parquet 2", "feather", "stream"])
+def test_every_kind_of_column(tmp_path, form):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     moment = datetime.datetime(2024, 2, 29, 1, 2, 3, tzinfo=datetime.UTC)
     table = arrow.table(
@@ -198,12 +260,40 @@ def test_parquet_of_every_kind_of_column(tmp_path, options):
             "ok": [True, False, None],
         }
     )
-    parquet.write_table(table, path := tmp_path / "a.parquet", row_group_size=2, **options)
+    path = tmp_path / "a"
+    if form.startswith("parquet"):
+        options = {"compression": "zstd", "data_page_version": "2.0", "write_page_index": True}
+        parquet.write_table(table, path, row_group_size=2, **(options if "2" in form else {}))
+    else:
+        write = arrow.ipc.new_file if form == "feather" else arrow.ipc.new_stream
+        options = arrow.ipc.IpcWriteOptions(compression="lz4")
+        with write(str(path), table.schema, options=options) as writer:
+            writer.write_table(table, max_chunksize=2)
     for columns in None, ["ok", "image"], ["days", "kind"], ["a.b"]:
-        expected = parquet.read_table(path).select(columns or table.column_names).to_pylist()
+        expected = table.select(columns or table.column_names).to_pylist()
         read = samples(path, columns=columns)
         assert read == expected
         assert list(read[0]) == list(expected[0])
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow"])
+def test_long_blocks_give_pyarrows_rows(tmp_path, suffix):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    count, path, rng = 70_000, tmp_path / f"a.{suffix}", random.Random(0)
+    words = [None if n % 7 == 0 else f"{n:0{n % 300}}" for n in range(count)]
+    table = arrow.table({"n": range(count), "word": words, "list": [[n] for n in range(count)]})
+    if suffix == "parquet":
+        parquet.write_table(table, path)
+    else:
+        with arrow.ipc.new_stream(str(path), table.schema) as writer:
+            writer.write_table(table, max_chunksize=999)
+    dataset = Files(path)
+    assert len(dataset) == count
+    for n in 0, count - 1, *rng.sample(range(count), 500):
+        assert dataset[n] == {"n": n, "word": words[n], "list": [n]}
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"a.{suffix} is (truncated|corrupt)"):
+        Files(path)
 
 
 @pytest.mark.parametrize("suffix", ["tar", "jsonl", "parquet"])
@@ -260,7 +350,12 @@ def test_a_corrupt_file_is_named_with_the_place(tmp_path, suffix, at, message):
         ("a.jsonl", b'{"a": "\xe9"}', "Line 1 .* is not UTF-8 at its byte 8"),
         ("a.jsonl", '{"a": 1}'.encode("utf-16"), "seems to be UTF-16"),
         ("a.jsonl", b"{}\r{}\r", "CR alone"),
-        ("a.json", b'[\n  {"a": 1}\n]', "one whole object on each line"),
+        ("a.json", b'{\n  "a": 1\n}', "one whole object on each line"),
+        ("a.json", b'[\n  {"a": 1},\n]', "a.json is neither one JSON array.* line [23]"),
+        ("a.jsonl", b'[{"a": 1}]\n[{"a": 2}]', "nor a line for each object.* line 2"),
+        ("a.json", b'[{"a": 1}, 2]', "Item 1 of the array in .*a.json is not a JSON object"),
+        ("a.json", b"[" * 10**6, "a.json is neither one JSON array"),
+        ("a.arrow", b"ARROW1\0\0" + b"x" * 99, "a.arrow is corrupt"),
         ("a.jsonl", b'{"a":' + b"[" * 10**6, "Line 1 .* nested too deeply"),
         ("a.tar", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),

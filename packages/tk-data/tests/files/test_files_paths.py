@@ -16,7 +16,7 @@ from tk_data import Files
 from tk_data._storage import retries
 
 NAMES = ["a/s-08.jsonl", "a/s-09.jsonl", "a/s-10.jsonl", "a/sub/t.jsonl.gz", "b/[1].jsonl"]
-NAMES += [f"c/{n}.jsonl" for n in range(8, 13)]
+NAMES += [f"c/{n}.jsonl" for n in range(8, 13)] + ["d[v1]/s-0.jsonl", "d1/s-0.jsonl"]
 CLUTTER = ["a/README.md", "a/dataset_info.json", "a/._s-08.jsonl", "a/.git/u.jsonl", "a/_tmp/v.pq"]
 EXPANSIONS = [
     ("a/s-09.jsonl", [1]),
@@ -28,6 +28,13 @@ EXPANSIONS = [
     ("a/s-{08..10}.jsonl", [0, 1, 2]),
     ("c/{8..12}.jsonl", [7, 8, 9, 5, 6]),
     ("{b,a/sub}/*", [3, 4]),
+    ("b/[1].jsonl", [4]),
+    ("d[v1]/*.jsonl", [10]),
+    ("d[v1]/s-[0-9].jsonl", [10]),
+    ("d[v1]", [10]),
+    ("d[v12]/*.jsonl", [11]),
+    ("a/s*", [0, 1, 2]),
+    ("[ab]/su*", [3]),
     ("a", [0, 1, 2, 3]),
     ("a/", [0, 1, 2, 3]),
     (["b", "a/s-10.jsonl", "a/s-0*", "a/s-10.jsonl"], [4, 2, 0, 1, 2]),
@@ -63,6 +70,8 @@ def test_each_form_of_paths(root):
         ("a/s-{08..11}.jsonl", "a/s-11.jsonl is neither a file nor a folder"),
         ("c/{8..13}.jsonl", "c/13.jsonl is neither"),
         ("nothing", "nothing is neither"),
+        ("{000000..999998}.tar", "000000.tar is neither"),
+        ("a{.tar", "a{.tar is neither"),
     ]:
         with pytest.raises(FileNotFoundError, match=message):
             Files(f"{root}/{paths}")
@@ -74,9 +83,10 @@ def test_local_paths_as_people_write_them(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     relative = path.relative_to(tmp_path)
     forms = path, path.parent, f"file://{path}", f"~/{relative}", relative, tmp_path.glob("*/*")
+    forms += f"{path.parent}/*.jsonl", f"{relative.parent}/{{00..00}}.jsonl"
     datasets = [Files(paths) for paths in forms]
     monkeypatch.chdir("/")
-    assert [ids(dataset) for dataset in datasets] == [[0, 1]] * 6
+    assert [ids(dataset) for dataset in datasets] == [[0, 1]] * 8
     assert sorted(tmp_path.rglob("*")) == [path.parent, path]  # Nothing is written beside it.
 
 
@@ -152,6 +162,11 @@ def test_an_http_server_that_ignores_ranges_and_sometimes_fails(tmp_path, monkey
         (["train/00.jsonl", "val/00.jsonl"], True),
         (["pretrain_train.jsonl", "pretrain_dev.jsonl"], True),
         (["train/medieval.jsonl", "train/unit_test.jsonl"], False),
+        (["c4-train.00001-of-01024.json.gz", "c4-validation.00000-of-00008.json.gz"], True),
+        (["train-00000-of-00001-9a1f3c.jsonl", "test-00000-of-00001-b7e0aa.jsonl"], True),
+        (["train2017/a.jsonl", "val2017/b.jsonl"], True),
+        (["constraints.jsonl", "web-dev.jsonl"], False),
+        (["train-tickets.jsonl", "web-dev.jsonl"], False),
         (["test/a.jsonl", "test/b.jsonl"], False),
     ],
 )
@@ -159,7 +174,7 @@ def test_a_folder_with_held_out_data_is_not_trained_on_whole(tmp_path, names, re
     for number, name in enumerate(names):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(shard_bytes("jsonl", [number]))
-    assert sorted(ids(Files(tmp_path / "**" / "*.jsonl"))) == [0, 1]
+    assert sorted(ids(Files(tmp_path / "**" / "*.json*"))) == [0, 1]
     if refused:
         with pytest.raises(ValueError, match=f"several splits.*{names[0]} and .*{names[1]}"):
             Files(tmp_path)

@@ -1,40 +1,107 @@
 """The shuffle by blocks, alone and under a Loader."""
 
+import json
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from shards import FORMATS, checked_id, flip, shard_bytes, write_shards
+from shards import FORMATS, RELEASED_RUNS, checked_id, flip, shard_bytes, write_shards
 from torch.utils.data import ConcatDataset, Subset
 
-from tk_data import Files, Loader
-from tk_data._order.blocks import Blocks, Laned, permuted
+from tk_data import Files, Loader, Mix
+from tk_data._order.blocks import BUDGET, Blocks, Laned, permuted, share_budget
 
 
-def order(counts, lanes, window, period, seed=0, epoch=0):
-    laned = Laned(Blocks(np.array(counts), None, lanes, window, 1), period, seed, epoch)
+def order(counts, lanes, window, period, seed=0, epoch=0, version=2):
+    laned = Laned(Blocks(np.array(counts), None, lanes, window, version), period, seed, epoch)
     return laned.at(0, sum(counts))[0]
 
 
-def test_any_layout_gives_each_sample_once_and_any_part_alone():
+@pytest.fixture
+def small_budget(monkeypatch):
+    """Four small blocks fill it, so that small data is shuffled by lanes."""
+    monkeypatch.setattr("tk_data._datasets.files.dataset.BUDGET", 2**22)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_any_layout_gives_each_sample_once_and_any_part_alone(version):
     rng = random.Random(0)
     for seed in range(60):
         counts = [rng.choice([1, 2, 7, 300]) for _ in range(rng.randint(1, 40))]
-        lanes, window, period = rng.choice([1, 3, 64]), rng.randint(1, 8), rng.randint(1, 200)
-        whole = order(counts, lanes, window, period, seed)
+        lanes, window, period = rng.choice([1, 3, 64]), rng.randint(1, 32), rng.randint(1, 200)
+        whole = order(counts, lanes, window, period, seed, version=version)
         assert sorted(whole) == list(range(sum(counts)))
         first, last = sorted(rng.randint(0, sum(counts)) for _ in range(2))
-        alone = Laned(Blocks(np.array(counts), None, lanes, window, 1), period, seed, 0).at(
-            first, last
-        )[0]
-        assert alone.tolist() == whole[first:last].tolist()
+        laned = Laned(Blocks(np.array(counts), None, lanes, window, version), period, seed, 0)
+        assert laned.at(first, last)[0].tolist() == whole[first:last].tolist()
 
 
 def test_the_order_that_saved_runs_imply_never_changes():
     saved = [12, 2, 4, 7, 10, 13, 9, 15, 1, 0, 16, 8, 11, 3, 17, 18, 5, 6, 14, 19]
+    assert order([3, 5, 2, 4, 6], 2, 2, 4, seed=1, epoch=2, version=1).tolist() == saved
+    saved = [1, 11, 4, 16, 2, 13, 7, 18, 0, 3, 14, 17, 12, 6, 19, 9, 10, 5, 15, 8]
     assert order([3, 5, 2, 4, 6], 2, 2, 4, seed=1, epoch=2).tolist() == saved
+
+
+@pytest.mark.parametrize("name", RELEASED_RUNS)
+def test_a_run_of_release_0_2_keeps_its_order_through_later_saves(tmp_path, caplog, name):
+    """The states and the batches after them were written by that release's code."""
+    saved = json.loads((Path(__file__).parent / "runs_of_0.2.0.json").read_text())[name]
+    state, seen = saved["state"], []
+    for dataset, steps in RELEASED_RUNS[name](tmp_path)[1:]:
+        resumed = Loader(dataset[0], 12, shuffle=True, seed=3, collate_fn=list)
+        resumed.load_state_dict(state)
+        resumed.dataset = dataset[-1]
+        seen += resumed.steps(steps)
+        state = json.loads(json.dumps(resumed.state_dict()))
+    assert seen == saved["batches"]
+    assert all("Each source continues" in message for message in caplog.messages)
+
+
+def classes_in(labels, size):
+    return np.mean(
+        [len(set(part)) for part in labels[: len(labels) // size * size].reshape(-1, size)]
+    )
+
+
+@pytest.mark.parametrize("in_mix", [False, True])
+def test_each_ranks_micro_batches_of_sorted_files_are_well_mixed(tmp_path, in_mix):
+    write_shards(tmp_path, "jsonl.gz", [256] * 10, size=2)
+    files = Files(tmp_path, transform=lambda row: row["id"] // 256)
+    dataset = Mix({"files": (files, 1)}) if in_mix else files
+    for rank in 0, 7:
+        share = Loader(dataset, 256, shuffle=True, seed=0, rank=rank, world_size=8)
+        assert classes_in(torch.cat(list(share)).numpy(), 32) > 9.2
+
+
+@pytest.mark.parametrize("batch", [32, 96, 256, 4096])
+@pytest.mark.parametrize(
+    ("files", "blocks_in_each", "megabytes"),
+    [(10, 400, 8), (100, 40, 8), (1000, 4, 8), (100, 1, 250), (1000, 1, 100)],
+)
+def test_beyond_the_budget_a_micro_batch_has_the_classes_of_a_full_shuffle(
+    files, blocks_in_each, megabytes, batch
+):
+    count, each = files * blocks_in_each, 50_000 // (files * blocks_in_each)
+    blocks = Blocks(np.full(count, each), np.full(count, megabytes * 10**6)).within(BUDGET)
+    assert 0 < blocks.lanes * blocks.window * megabytes * 10**6 <= BUDGET
+    labels = Laned(blocks, batch, 0, 0).at(0, count * each)[0] // (each * blocks_in_each)
+    assert classes_in(labels, 32) >= 0.9 * files * (1 - (1 - 1 / files) ** 32)
+
+
+def test_the_sources_of_a_mix_share_one_budget():
+    rng = random.Random(0)
+    for _ in range(50):
+        counts = [rng.choice([1, 20, 3000]) for _ in range(rng.choice([1, 2, 16, 300]))]
+        weights = np.array([rng.choice([0, 1, 50]) for _ in counts]) + np.eye(len(counts))[0]
+        sources = [Blocks(np.full(count, 100), np.full(count, 8 * 10**6)) for count in counts]
+        chosen = share_budget(sources, (weights / weights.sum()).tolist())
+        in_use = sum(blocks.lanes * blocks.window or len(blocks.counts) for blocks in chosen)
+        assert in_use * 8 * 10**6 <= BUDGET
+        assert any(blocks.lanes for blocks in chosen) == (sum(counts) * 8 * 10**6 > BUDGET)
 
 
 def test_short_permutations_are_even():
@@ -48,14 +115,14 @@ def test_short_permutations_are_even():
 
 def test_ranks_share_few_blocks_and_a_batch_mixes_many():
     counts = [100] * 1536
-    blocks = order(counts, 64, 8, 768).reshape(-1, 768) // 100
-    for ranks in 3, 8, 64:
+    blocks = order(counts, 16, 32, 768).reshape(-1, 768) // 100
+    for ranks in 3, 8, 16:
         fetched = sum(len(np.unique(share)) for share in np.hsplit(blocks, ranks))
-        assert fetched <= 1.05 * len(counts)
+        assert fetched <= (1.13 if 16 % ranks else 1) * len(counts)  # Or they share lanes.
     assert np.mean([len(np.unique(batch)) for batch in blocks]) > 300
     # At no step are more blocks begun and unfinished than the windows hold.
     steps = [np.nonzero(blocks == block)[0] for block in range(0, len(counts), 4)]
-    assert max(sum(s.min() <= at <= s.max() for s in steps) for at in range(200)) <= 1.3 * 512 / 4
+    assert max(sum(s.min() <= at < s.max() for s in steps) for at in range(200)) <= 1.2 * 512 / 4
 
 
 def test_drop_last_leaves_out_other_samples_in_each_epoch_even_of_one_block():
@@ -77,6 +144,7 @@ def loader(paths, size=12, **options):
 
 
 @pytest.mark.parametrize("suffix", ["tar", "jsonl.gz", "parquet"])
+@pytest.mark.usefixtures("small_budget")
 def test_the_same_batches_on_other_ranks_and_workers_after_the_data_has_moved(tmp_path, suffix):
     write_shards(tmp_path / "a", suffix, [110, 0, 1, 69], size=900)
     whole = loader(tmp_path / "a")
@@ -96,8 +164,9 @@ def test_the_same_batches_on_other_ranks_and_workers_after_the_data_has_moved(tm
     assert [a + b + c for a, b, c in zip(*shares, strict=True)] == expected[7:]
 
 
-def test_another_batch_size_finishes_the_epoch_and_then_has_lanes_of_its_own(tmp_path):
-    write_shards(tmp_path, "jsonl", [100, 100])
+def test_another_batch_size_finishes_the_epoch_and_then_has_lanes_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("tk_data._datasets.files.dataset.BUDGET", 2**27)
+    write_shards(tmp_path, "jsonl", [1] * 200)
     seen, state = [], None
     for size, step in (12, 5), (8, 9), (10, None):
         attempt = loader(tmp_path, size, pad=False)
@@ -118,8 +187,9 @@ def test_the_states_lanes_and_window_decide_the_order(tmp_path):
     assert [s[0] for batch in attempt for s in batch] == order([10] * 9, 2, 3, 6, seed=3).tolist()
 
 
+@pytest.mark.usefixtures("small_budget")
 def test_a_state_of_another_kind_of_shuffle_is_reported(tmp_path, caplog):
-    write_shards(tmp_path, "jsonl", [30])
+    write_shards(tmp_path, "jsonl", [3] * 10)
     other = Loader(range(30), 12, shuffle=True, seed=3)
     next(iter(other))
     loader(tmp_path).load_state_dict(other.state_dict())

@@ -82,7 +82,7 @@ def test_a_skip_leaves_out_those_batches_once(dataset):
 def test_another_batch_size_is_told_and_repeats_nothing(dataset, caplog):
     whole = run(dataset, (1, 0))
     rest = run(dataset, (3, 0), whole[1][1], size=12)
-    assert "saved with global_batch_size=24, and is loaded with 12" in caplog.text
+    assert "global_batch_size=24, and is loaded with global_batch_size=12" in caplog.text
     before, after = ([repr(s) for batch, _ in part for s in batch] for part in (whole, rest[:4]))
     assert len({*before[:48], *after}) == 96
     if not isinstance(dataset, Stream):

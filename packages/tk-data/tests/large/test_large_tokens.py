@@ -1,9 +1,11 @@
 import gzip
 import os
 import pickle
+import resource
 import shutil
 import struct
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,8 +13,8 @@ import torch
 from data_helpers import eventually, on_each_rank
 
 from object_store import client
-from tk_data import Loader, Tokens
-from tk_data._datasets.tokens import ranges
+from ranks import run_alone
+from tk_data import Loader, Mix, Tokens
 
 IDS = np.random.default_rng(0).integers(0, 50_000, 1000)
 
@@ -48,6 +50,11 @@ def megatron(path, tokens=IDS, code=8, dtype="<u2"):
     return bare(path, tokens, dtype)
 
 
+def litgpt(path, code=8, dtype="<u2"):
+    path.write_bytes(b"LITPKDS" + struct.pack("<QBQ", 1, code, 1000) + IDS.astype(dtype).tobytes())
+    return path
+
+
 def npy(path, tokens=IDS, dtype="<u2"):
     np.save(path.with_suffix(".npy"), tokens.astype(dtype))
     return path.with_suffix(".npy")
@@ -58,6 +65,8 @@ LAYOUTS = {
     "llm.c, Llama 3": lambda path: llmc(path, IDS, 20240801, 7, "<u4"),
     "Megatron, uint16": megatron,
     "Megatron, int32": lambda path: megatron(path, IDS, 4, "<i4"),
+    "lit-gpt, uint16": litgpt,
+    "lit-gpt, int32": lambda path: litgpt(path, 4, "<i4"),
     "npy": npy,
     "npy, big-endian": lambda path: npy(path, IDS, ">i8"),
     "npy, one row": lambda path: npy(path, IDS[None]),
@@ -97,11 +106,59 @@ def test_no_sample_crosses_the_end_of_a_file(tmp_path):
         Tokens(paths, 13, dtype="uint16")
 
 
-def test_a_type_of_the_wrong_width_is_told(tmp_path):
-    with pytest.warns(UserWarning, match="as if its tokens were wider"):
-        Tokens(bare(tmp_path / "a.bin", IDS * 2, "uint32"), 8, dtype="uint16")
-    with pytest.warns(UserWarning, match="as if its tokens were narrower"):
-        Tokens(bare(tmp_path / "b.bin"), 8, dtype="uint32")
+@pytest.mark.parametrize("vocabulary", [65, 50_257, 128_256, 262_145])
+def test_the_wrong_type_is_refused_and_the_right_one_is_read(tmp_path, vocabulary):
+    rng = np.random.default_rng(0)
+    for tokens in rng.integers(0, vocabulary, 5000), rng.zipf(1.2, 5000) % vocabulary:
+        for written, wrong, fault in [
+            ("<u4", "<u2", "are wider"),
+            ("<i8", "<u2", "are wider"),
+            ("<i8", "<i4", "are wider"),
+            ("<u4", "<i8", "are narrower"),
+            (">u4", "<u4", "other byte order"),
+            *[("<u2", "<u4", "are narrower")] * (vocabulary < 2**16),
+        ]:
+            path = bare(tmp_path / f"{written}{tokens.sum()}.bin", tokens, written)
+            assert samples(Tokens(path, 999, dtype=written)) == expected(tokens, 999)
+            with pytest.raises(ValueError, match=f"does not hold .*{fault}"):
+                Tokens(path, 8, dtype=wrong)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype"),
+    [
+        (np.stack([IDS, IDS % 4], 1).ravel(), "uint16"),  # States and actions.
+        (np.zeros(1000), "uint16"),
+        (np.arange(1000) % 2, "uint16"),
+        (np.where(np.arange(1000) % 100 < 20, IDS, 0), "uint16"),  # Padded.
+        (np.where(np.arange(1000) % 100 < 20, IDS, -100), "int32"),
+        (IDS * 2000, "uint32"),  # A catalogue of 100 million items.
+    ],
+)
+def test_unusual_tokens_are_not_taken_for_the_wrong_type(tmp_path, tokens, dtype):
+    path = bare(tmp_path / "a.bin", tokens, dtype)
+    assert samples(Tokens(path, 9, dtype=dtype)) == expected(tokens, 9)
+
+
+def test_megatrons_cached_indexes_are_no_tokens(tmp_path, caplog):
+    megatron(tmp_path / "web_text_document.bin")
+    for name in [
+        "web_text_document_train_indexmap_90ns_16sl_1234s_doc_idx",
+        "web_text_document_valid_indexmap_9ns_16sl_1234s_sample_idx",
+        "index-cache/0a1b2c_index",
+        "web_text_document/cache/GPTDataset_indices/0a1b2c-GPTDataset-train-shuffle_index",
+        "cache/0a1b2c-BlendedDataset-test-dataset_sample_index",
+    ]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / name, np.arange(99))
+    for name in "README.md", "_SUCCESS", "tokenizer.json", "cache/0a1b2c-description.txt":
+        (tmp_path / name).write_text("{}")
+    for paths in tmp_path, tmp_path / "*", tmp_path / "**":
+        assert samples(Tokens(paths, 16)) == expected(IDS, 16)
+    assert not caplog.text
+    bare(tmp_path / "more.tokens")
+    assert samples(Tokens(tmp_path, 16)) == expected(IDS, 16)
+    assert f"are not read, such as {tmp_path}/more.tokens" in caplog.text
 
 
 def test_what_is_not_a_token_file_is_named(tmp_path):
@@ -193,14 +250,63 @@ def test_data_may_move_but_not_change(tmp_path):
         _loader(new).load_state_dict(state)
 
 
-def test_a_file_that_changes_during_a_run_is_named_and_a_touched_one_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(ranges, "_LOOK_AGAIN_SECONDS", -1)
+def test_a_file_that_changes_during_a_run_is_named_and_a_touched_one_is_not(tmp_path):
     dataset = Tokens(path := bare(tmp_path / "a.bin"), 8, dtype="uint16")
     os.utime(path, (1, 1))
     assert samples(dataset) == expected(IDS, 8)
     bare(path, IDS[::-1])
     with pytest.raises(ValueError, match=f"{path} has changed"):
         dataset[0]
+
+
+def batches_until_the_error(folder, workers, rename):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
+    loader, seen = _loader(folder, num_workers=workers), []
+    with pytest.raises(ValueError, match=r"\d\.bin has changed"):  # noqa: PT012
+        for batch in loader:
+            seen.append(batch.tolist())
+            for path in folder.iterdir() if loader.step == 3 else ():
+                if rename:
+                    bare(folder.parent / "new", IDS[:100] // 2).rename(path)
+                else:
+                    with path.open("r+b") as file:
+                        file.write((IDS[:100] // 2).astype("uint16").tobytes())
+    return seen
+
+
+@pytest.mark.parametrize(("workers", "rename"), [(0, False), (0, True), (2, False), (2, True)])
+def test_no_batch_has_changed_bytes_with_more_files_than_descriptors(tmp_path, workers, rename):
+    (folder := tmp_path / "tokens").mkdir()
+    for number in range(120):
+        os.utime(bare(folder / f"{number}.bin", IDS[number : number + 100]), (1, 1))
+    whole = [batch.tolist() for batch in _loader(folder)]
+    seen = run_alone(batches_until_the_error, folder, workers, rename)
+    assert len(seen) >= 3
+    assert seen == whole[: len(seen)]
+
+
+def test_an_edit_between_the_checked_pieces_of_a_large_file_is_named(tmp_path):
+    (path := tmp_path / "a.bin").touch()
+    os.truncate(path, 2**30)
+    os.utime(path, (1, 1))
+    dataset = Tokens(path, 8, dtype="uint16")
+    os.link(path, tmp_path / "backup")
+    assert not dataset[10_000].any()
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), b"\7", 160_000)
+    with pytest.raises(ValueError, match="a.bin has changed its time"):
+        dataset[10_000]
+
+
+def test_a_store_that_cannot_refuse_another_version_is_checked_at_each_save(tmp_path):
+    pytest.importorskip("fsspec")
+    os.utime(path := bare(tmp_path / "a.bin"), (1, 1))
+    loader = _loader(f"local://{path}")
+    list(loader.steps(3))
+    loader.state_dict()
+    bare(path, IDS[::-1])
+    with pytest.raises(ValueError, match="a.bin has changed"):
+        loader.state_dict()
 
 
 def test_a_huge_file_opens_without_being_read_and_its_end_is_checked(tmp_path):
@@ -235,8 +341,24 @@ def test_a_bucket_gives_the_same_batches_fetches_each_once_and_may_fail(tmp_path
     loader, moved = Loader(remote, 6, **options), Loader(local, 6, **options)
     assert torch.equal(next(loader.steps()), next(moved.steps()))
     moved.load_state_dict(loader.state_dict())
-    eventually(lambda: all(thread.name != "tk-tokens" for thread in threading.enumerate()))
+    eventually(lambda: all(thread.name != "tk-files-fetch" for thread in threading.enumerate()))
 
     client().put_object(Bucket=bucket, Key="t/a.bin", Body=bytes(2000))
     with pytest.raises(ValueError, match=f"s3://{bucket}/t/a.bin has changed"):
         list(loader)
+
+
+def test_a_mix_of_many_sources_in_a_bucket_has_one_pool_of_threads(tmp_path, bucket, proxy):
+    for number in range(4):
+        data = npy(tmp_path / "a", IDS + number).read_bytes()
+        client().put_object(Bucket=bucket, Key=f"{number}.npy", Body=data)
+    mix = Mix({str(n): (Tokens(f"s3://{bucket}/{n}.npy", 9), 1) for n in range(4)})
+    counts = []
+
+    def count(request):
+        counts.append(sum(thread.name == "tk-files-fetch" for thread in threading.enumerate()))
+        time.sleep(0.02)
+
+    proxy.fault = count
+    list(Loader(mix, 16, shuffle=True, seed=0).steps(1))
+    assert 8 < max(counts) <= 32

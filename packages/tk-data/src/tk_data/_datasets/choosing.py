@@ -1,41 +1,103 @@
-"""Mistakes in choosing a dataset's files, which would otherwise show only in a model's quality."""
+"""Which files in a folder are data, as far as that holds for `Files` and `Tokens` alike."""
 
 import os
 import re
 from collections.abc import Hashable, Iterable
 
+from tk_data._common import logger
+from tk_data._common.groups import distributed
+from tk_data._common.text import printable
+from tk_data._storage.paths import Listing, parts
 from tk_data._storage.store import File
 
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
+# What common tools put beside the data: tk, Hugging Face's datasets, Spark, Delta and Megatron too.
+_is_clutter = re.compile(
+    r"""
+    /(__MACOSX | __pycache__ | _temporary | _spark_metadata | _delta_log | _change_data
+      | index-cache)/
+    | /((README|LICEN[CS]E|NOTICE|CITATION|(MD5|SHA\d+)SUMS)(\.(txt|rst|cff))? | Thumbs\.db
+      | desktop\.ini | _SUCCESS | _(common_)?metadata | _(committed|started)_\w*
+      | cache-[0-9a-f]{16}\w*\.arrow | (blocks|indexes)/[0-9a-f]{32}(\.partial)?)$
+    | (\.(md|py|sh|ipynb|ya?ml|log|lock|crc|md5|sha\d*|idx|index) | _\$folder\$
+      | -description\.txt | [-_](doc|document|sample|shuffle|dataset)_(idx|index)\.npy)$
+    """,
+    re.VERBOSE,
+).search
+_is_kept_index = re.compile(r"/[0-9a-f]{32}$").search
+# What comes before a split's word, the word, and the rest of that file's or folder's name.
+_SPLIT = re.compile(
+    r"(.*)(?<![a-z])(train(?:ing)?|val|valid|validation|dev|eval|test)(?![a-z])([^/]*)"
+)
 
 
-def refuse_splits(folder: str, files: list[File]) -> None:
-    """Raise if the files under a folder are training data and held-out data, by their names."""
-    shared = os.path.commonprefix([file.url for file in files]).rfind("/") + 1  # noqa: RUF071
-    names = {file.url: file.url[shared:].lower() for file in files}
-    held_out = {url for url, name in names.items() if _HELD_OUT.search(name)}
-    training = {url for url, name in names.items() if "train" in name} - held_out
-    if training and held_out:
-        raise ValueError(
-            f"{folder} holds several splits, such as {min(training)} and {min(held_out)}. "
-            "Choose with a glob."
+def notice(message: str) -> None:
+    """Log on the first rank only, since all ranks tend to build the same datasets."""
+    if not (dist := distributed()) or dist.get_rank() == 0:
+        logger.warning(printable(message))
+
+
+def candidates(listing: Listing) -> tuple[list[File], list[File]]:
+    """Return the files that may be data, and those that a folder hides by a leading underscore."""
+    given, shown, hidden = parts(listing.name), list[File](), list[File]()
+    for file in sorted(listing.files):
+        names = [name for name in file.url.split("/") if name not in given]
+        if not _is_clutter(f"/{'/'.join(names)}"):
+            is_hidden = listing.is_folder and any(n[:1] == "_" and "=" not in n for n in names)
+            (hidden if is_hidden else shown).append(file)
+    is_specific = not (listing.is_folder or listing.name.endswith("*"))  # As `*.log` is.
+    return shown or listing.files * is_specific, hidden
+
+
+def report_unread(listing: Listing, files: list[File]) -> None:
+    if files := [file for file in files if file.size and not _is_kept_index(file.url)]:
+        notice(
+            f"{len(files)} of the files in {listing.name} are not read, such as {files[0].url}. If "
+            "they are data, name them in a list."
         )
 
 
-def describe_copies(contents: Iterable[tuple[str, Hashable]]) -> list[str]:
-    """Return a warning if two URLs have equal contents. One that is listed twice is meant so."""
+def shape(name: str) -> str:
+    """Return what the shards of a series share: a name without its numbers, hashes and suffixes."""
+    return re.sub(r"\b[0-9a-f]*\d[0-9a-f]*\b|\.[^\d/][^/]*$|[\d._-]", "", name)
+
+
+def refuse_splits(folder: str, files: list[File]) -> None:
+    """Raise if a folder has names that differ only as `train` and `test` do."""
+    shared = os.path.commonprefix([file.url for file in files]).rfind("/") + 1  # noqa: RUF071
+    training: dict[tuple[str, str], str] = {}
+    held_out: dict[tuple[str, str], str] = {}
+    for file in files:
+        if name := _SPLIT.match(file.url[shared:].lower()):
+            side = training if name[2].startswith("train") else held_out
+            side.setdefault((shape(name[1]), shape(name[3])), file.url)
+    if key := min(training.keys() & held_out.keys(), default=None):
+        raise ValueError(
+            f"{folder} holds several splits, such as {training[key]} and {held_out[key]}. "
+            "Choose with a glob."
+        )
+    if training and held_out:
+        notice(
+            f"{min(training.values())} and {min(held_out.values())} are read as one dataset. If "
+            "they are different splits, choose with a glob."
+        )
+
+
+def report_copies(contents: Iterable[tuple[str, Hashable]]) -> bool:
+    """Tell whether two URLs have equal contents. One that is listed twice is meant so."""
     first: dict[Hashable, str] = {}
     for url, identity in contents:
         if (other := first.setdefault(identity, url)) != url:
-            return [
+            notice(
                 f"{other} and {url} seem to hold the same samples, which then come twice in each "
                 "epoch. If one is a copy or a link, leave it out."
-            ]
-    return []
+            )
+            return True
+    return False
 
 
-def describe_empty(file: File) -> str:
-    return (
-        f"{file.url} has 0 bytes and is read as having no samples. If it should have some, its "
-        "download or its writer failed."
-    )
+def report_empty(files: Iterable[File]) -> None:
+    if empty := next((file for file in files if not file.size), None):
+        notice(
+            f"{empty.url} has 0 bytes and is read as having no samples. If it should have some, "
+            "its download or its writer failed."
+        )

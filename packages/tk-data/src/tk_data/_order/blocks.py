@@ -90,10 +90,7 @@ def _count_lanes(most: int) -> int:
 class Line:
     """One epoch's permuted blocks, end to end. Any range of its places can be a lane."""
 
-    def __init__(self, blocks: Any, *rest: int) -> None:
-        seed, epoch = rest[-2:]
-        if len(rest) == 3:
-            blocks = Blocks(blocks, blocks, 1, rest[0], 1)
+    def __init__(self, blocks: Blocks, seed: int, epoch: int) -> None:
         self._blocks, self._key, counts = blocks, text_key("blocks", seed, epoch), blocks.counts
         numbers = shuffled(np.arange(len(counts)), len(counts), self._key, 0)
         self._firsts = (np.cumsum(counts) - counts)[numbers]

@@ -2,11 +2,12 @@
 
 An entry is written under a lock as `NAME.partial`, and renamed. The kernel drops the lock of a
 killed process, and whoever needs the entry next starts it again. Nothing is flushed to disk, so
-readers check a checksum.
+readers check a checksum. Only its owner can read it, whoever may read the data.
 """
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import math
 import os
@@ -15,9 +16,10 @@ import shutil
 import time
 import zlib
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tk_data._base.messages import Once
+from tk_data._storage.descriptors import read_and_close
 
 _SETTING, _DEFAULT_GB = "TK_DATA_CACHE_GB", 32
 # Each entry is charged at least the limit divided by this, so that a scan stays quick.
@@ -43,11 +45,26 @@ class Cache:
         self._allowance = 0  # What this process may write before it scans again.
         self.is_full = False  # Has been at some time.
         self._complaint = complaint
+        self._bytes_read = 0
+        self._last_reads: dict[str, int] = {}  # `_bytes_read` at each entry's last read.
+        with contextlib.suppress(OSError):
+            folder.chmod(0o700)  # Release 0.2.0 let everyone read it.
+
+    def path(self, name: str) -> str:
+        return f"{self.folder}/{name}"
+
+    def size(self, name: str) -> int:
+        return os.stat(self.path(name)).st_size  # noqa: PTH116
+
+    def read(self, name: str, size: int, start: int) -> bytes:
+        """Read part of an entry. It is not kept open, or evicting it would free nothing."""
+        self._last_reads[name] = self._bytes_read = self._bytes_read + size
+        return read_and_close(self.path(name), size, start)
 
     def get(self, name: str) -> bytes | None:
         """Return what `put` has stored, if it is still there and whole."""
         with contextlib.suppress(OSError):
-            if (value := unsealed(name, (self.folder / name).read_bytes())) is not None:
+            if (value := unsealed(name, Path(self.path(name)).read_bytes())) is not None:
                 self.touch(name)
                 return value
         return None
@@ -58,7 +75,7 @@ class Cache:
 
     def touch(self, name: str) -> None:
         with contextlib.suppress(OSError):
-            os.utime(self.folder / name)
+            os.utime(self.path(name))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(OSError):
@@ -83,9 +100,14 @@ class Cache:
         limit = min(self._limit, used + (shutil.disk_usage(self.folder).free - stored) // 2)
         if used > 0.95 * limit:
             self.is_full = True
+            # Evicting blocks that are in use would fetch each again for every few samples.
+            since = self._bytes_read - limit // 2
+            self._last_reads = {
+                name: at for name, at in self._last_reads.copy().items() if at > since
+            }
             for entry in entries if evict else ():
-                if used > 0.9 * limit and self._evict(entry.name):
-                    used -= entry.charge
+                if used > 0.9 * limit and entry.name not in self._last_reads:
+                    used -= entry.charge * self._evict(entry.name)
             if used > limit or not evict:
                 raise OSError(f"it may use only {max(limit, 0):,} bytes (see {_SETTING})")
         self._allowance = (limit - used) // _WRITERS
@@ -106,7 +128,7 @@ class Cache:
             if name.endswith(".partial"):
                 with Writer(self, name.removesuffix(".partial")) as abandoned:
                     return abandoned.is_writing
-            (self.folder / name).unlink(missing_ok=True)  # Those who have it open read on.
+            (self.folder / name).unlink(missing_ok=True)
         except (OSError, BusyError):
             return False
         return True
@@ -119,11 +141,22 @@ class _Entry(NamedTuple):
     charge: int
 
 
-class Caches(NamedTuple):
+class Caches:
     """Indexes have room of their own, since they are small and take long to make."""
 
-    indexes: Cache
-    blocks: Cache
+    def __init__(self, root: Path, size: float) -> None:
+        self._arguments, complaint = (root, size), Once()
+        self.indexes = Cache(root / "indexes", int(size / 16), _MOST_INDEXES, complaint)
+        self.blocks = Cache(root / "blocks", int(size * 15 / 16), _MOST_BLOCKS, complaint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared_caches, self._arguments
+
+
+@functools.cache
+def _shared_caches(root: Path, size: float) -> Caches:
+    """All datasets of a process keep one account of a folder."""
+    return Caches(root, size)
 
 
 def open_caches(folder: str | os.PathLike[str] | None) -> Caches:
@@ -137,8 +170,7 @@ def open_caches(folder: str | os.PathLike[str] | None) -> Caches:
         size = float(setting) * 1e9
     if not 0 <= size < math.inf:
         raise ValueError(f"{_SETTING} must be a number of gigabytes, such as 50, not {setting!r}.")
-    indexes = Cache(root / "indexes", int(size / 16), _MOST_INDEXES, complaint := Once())
-    return Caches(indexes, Cache(root / "blocks", int(size * 15 / 16), _MOST_BLOCKS, complaint))
+    return _shared_caches(root, size)
 
 
 class Writer:
@@ -159,7 +191,9 @@ class Writer:
         if self._optional and self._cache.is_full:
             return self
         try:
-            self._cache.folder.mkdir(parents=True, exist_ok=True)
+            if not self._cache.folder.is_dir():
+                self._cache.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+                self._cache.folder.mkdir(0o700, exist_ok=True)
             self._claim()
         except OSError as error:
             self._give_up(error)
@@ -210,8 +244,10 @@ class Writer:
         self.commit()
 
     def _claim(self) -> None:
-        descriptor = os.open(self._partial, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(self._partial, os.O_RDWR | os.O_CREAT, 0o600)
         try:
+            if os.fstat(descriptor).st_mode & 0o077:  # It was there before, and may be another's.
+                os.fchmod(descriptor, 0o600)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -1,12 +1,12 @@
 """Files on a disk or a network file system."""
 
-import errno
 import glob
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from tk_data._common.files import TRANSIENT_ERRORS
 from tk_data._storage.store import CHUNK, File, changed, is_hidden
 
 
@@ -38,7 +38,7 @@ class Local:
                 yield chunk
 
     def is_transient(self, error: Exception) -> bool:
-        return getattr(error, "errno", None) in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
+        return getattr(error, "errno", None) in TRANSIENT_ERRORS
 
 
 def _stat(name: str) -> File | None:
@@ -51,8 +51,12 @@ def _stat(name: str) -> File | None:
         return None
     if not stat.S_ISREG(status.st_mode):
         return None
+    return File(str(path), status.st_size, version_of(status))
+
+
+def version_of(status: os.stat_result) -> str:
     # `cp -p` and rsync put the modification time back, but nothing can do that to ctime.
-    return File(str(path), status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+    return f"{status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _raise(error: OSError) -> None:

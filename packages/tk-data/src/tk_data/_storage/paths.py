@@ -1,27 +1,40 @@
 """Expands the `paths` argument of a dataset into files."""
 
 import functools
+import glob
 import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
+
+from braceexpand import braceexpand
 
 from tk_data._storage.reading import retried, store_of
 from tk_data._storage.store import File
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-Choose = Callable[[str, list[File]], list[File]]
 
 _MOST_NAMES = 10**6
-_BRACES = re.compile(r"\{(\d+\.\.\d+|[^{}]*,[^{}]*)\}")
 
 
-def expand(paths: Paths, choose: Choose) -> list[File]:
+class Listing(NamedTuple):
+    """All the files under a folder, or all that match a glob."""
+
+    name: str
+    files: list[File]
+    is_folder: bool
+
+
+Choose = Callable[[Listing], list[File]]
+
+
+def expand(paths: Paths, choose: Choose) -> tuple[list[File], frozenset[str]]:
     """Return the files of a glob, a brace range or a folder, sorted, or those of a list of these.
 
-    `choose(folder, files)` picks the data among all the files under a folder.
+    `choose` picks the data in a listing. The second result is the `parts` that all paths share.
     """
     if isinstance(paths, Mapping):  # As the `data_files` of Hugging Face. Its keys are no paths.
         raise TypeError(f"paths is a mapping with the keys {list(paths)}; give one of its values.")
@@ -30,69 +43,80 @@ def expand(paths: Paths, choose: Choose) -> list[File]:
     items = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else list(paths)
     if not (items := [item for item in items if not (isinstance(item, str) and item.isspace())]):
         raise ValueError("paths is empty; give at least one file, folder or glob.")
-    groups = [_names(item) for item in items]
-    # Looked up together, since a store may answer for all of them in one request.
-    exact: dict[str, File | None] = {}
-    names = sorted({n for group in groups for n in group if not (_is_glob(n) and "://" in n)})
-    for _, same_store in itertools.groupby(names, lambda name: type(store_of(name))):
-        urls = list(same_store)
-        found = retried(urls[0], functools.partial(store_of(urls[0]).stat, urls))
-        exact.update(zip(urls, found, strict=True))
-    files: list[File] = []
-    for group in groups:
-        files += sorted({f for name in group for f in _files(name, exact.get(name), choose)})
-    return files
+    groups: list[set[File]] = [set() for _ in items]
+    names = ((group, *n) for group, item in zip(groups, items, strict=True) for n in _names(item))
+    # A store may answer for many names in one request, but a wrong range should fail at once.
+    size, shared = 64, None
+    while batch := list(itertools.islice(names, size)):
+        found = look_up(real + rest for _, real, rest in batch if not _has_wildcard(rest))
+        for group, real, rest in batch:
+            file = found.get(real + rest)
+            group.update([file] if file else _list(real, rest, choose))
+            shared = parts(real + rest) if shared is None else shared & parts(real + rest)
+        size *= 32
+    return [file for group in groups for file in sorted(group)], shared or frozenset()
 
 
-def _names(item: object) -> list[str]:
+def parts(name: str) -> frozenset[str]:
+    """Return the names of the folders on the way to a path, and its own."""
+    return frozenset(
+        (name if "://" in name or name[0] == "/" else f"{Path.cwd()}/{name}").split("/")
+    )
+
+
+def _names(item: object) -> Iterator[tuple[str, str]]:
+    """Yield each name in two parts: one that exists, and so is no pattern, and the rest."""
     if not isinstance(item, str | os.PathLike):
         raise TypeError(f"paths must be a path, a URL or a list of these, but holds {item!r}.")
     # The lines of a list of shards keep their ends, and a BOM if Windows has saved it.
     if not (text := os.fspath(item).strip("\ufeff \t\r\n").removeprefix("file://")):
         raise ValueError("paths holds an empty string; give a file, a folder or a glob.")
+    real = ""
     if "://" not in text:
         if lost := re.match(r"(s3|gs|hf|https?):/", text):
             raise ValueError(f"{text} lacks a slash after {lost[0]}; pass a str, not a Path.")
-        text = os.path.expanduser(text)  # noqa: PTH111 - a Path would drop a last slash.
-        if os.path.lexists(text):
-            return [text]
-    parts = _BRACES.split(text)
-    choices = [_choices(part, text) if n % 2 else [part] for n, part in enumerate(parts)]
-    _check_count(math.prod(map(len, choices)), text)
-    return ["".join(chosen) for chosen in itertools.product(*choices)]
-
-
-def _choices(inside: str, text: str) -> list[str]:
-    if "," in inside:
-        return inside.split(",")
-    ends = inside.split("..")
-    first, last = sorted(map(int, ends))
-    _check_count(last - first + 1, text)
-    padded = any(len(end) > 1 and end.startswith("0") for end in ends)
-    return [str(n).zfill(max(map(len, ends)) * padded) for n in range(first, last + 1)]
-
-
-def _check_count(count: int, text: str) -> None:
-    if count > _MOST_NAMES:
+        real = text = os.path.expanduser(text)  # noqa: PTH111 - a Path would drop a last slash.
+        while real and not os.path.lexists(real):
+            real = os.path.dirname(real)  # noqa: PTH120
+    rest = text[len(real) :]
+    ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)", rest)
+    if (count := math.prod(abs(int(a) - int(b)) + 1 for a, b in ranges)) > _MOST_NAMES:
         raise ValueError(f"{text} stands for {count:,} names; the limit is {_MOST_NAMES:,}.")
+    try:
+        return ((real, name) for name in braceexpand(rest, escape=False))
+    except ValueError:  # A brace without its partner is a real character.
+        return iter([(real, rest)])
 
 
-def _is_glob(name: str) -> bool:
-    if name.startswith(("http://", "https://")):
-        return "*" in name.partition("?")[0]
-    return bool(re.search(r"[*?[]", name))
+def _has_wildcard(text: str) -> bool:
+    if text.startswith(("http://", "https://")):
+        text = text.partition("?")[0]
+    return "*" in text or "?" in text
 
 
-def _files(name: str, exact: File | None, choose: Choose) -> list[File]:
-    if exact:
-        return [exact]
-    store, is_local = store_of(name), "://" not in name
-    where = f" (the working folder is {Path.cwd()})" if is_local and name[0] != "/" else ""
+def look_up(names: Iterable[str]) -> dict[str, File | None]:
+    found: dict[str, File | None] = {}
+    for _, same_store in itertools.groupby(sorted({*names}), lambda name: type(store_of(name))):
+        urls = list(same_store)
+        files = retried(urls[0], functools.partial(store_of(urls[0]).stat, urls))
+        found.update(zip(urls, files, strict=True))
+    return found
+
+
+def _list(real: str, rest: str, choose: Choose) -> list[File]:
+    store = store_of(name := real + rest)
+    if not _has_wildcard(rest) and (files := retried(name, lambda: store.walk(name))):
+        return choose(Listing(name, files, is_folder=True))
+    is_relative = "://" not in name and name[0] != "/"
     shown = name if name.isprintable() and " " not in name else repr(name)  # Stray spaces show.
-    if _is_glob(name) and not (is_local and Path(name).is_dir()):
-        if not (files := retried(name, lambda: store.glob(name))):
-            raise FileNotFoundError(f"No file matches {shown}{where}.")
-        return files
-    if not (files := retried(name, lambda: store.walk(name))):
-        raise FileNotFoundError(f"{shown} is neither a file nor a folder with files{where}.")
-    return choose(name, files)
+    shown += f" (the working folder is {Path.cwd()})" * is_relative
+    if not (_has_wildcard(rest) or "[" in rest):
+        raise FileNotFoundError(f"{shown} is neither a file nor a folder with files.")
+    # Brackets are real characters as far into the name as files bear that out.
+    for real_brackets in reversed(range(rest.count("[") + 1)):
+        pattern = glob.escape(real) + rest.replace("[", "[[]", real_brackets)
+        for below in "", "/**/*":  # Spark's `out/*` may match only its markers and its folders.
+            files = retried(name, functools.partial(store.glob, pattern + below))
+            if files and (chosen := choose(Listing(name, files, is_folder=False))):
+                return chosen
+    raise FileNotFoundError(f"No file matches {shown}.")

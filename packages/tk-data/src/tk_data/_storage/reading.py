@@ -1,6 +1,7 @@
 """Reads bytes from any store, and tries again after a slow or broken reply."""
 
-from collections.abc import Callable, Iterator
+import io
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from tk_data._storage.local import Local
@@ -35,6 +36,25 @@ def chunks(file: File, start: int, stop: int) -> Iterator[bytes]:
                 raise ConnectionError(f"the reply ended {stop - start} bytes early")
         except Exception as error:
             tries.failed(error, f"read bytes {start} to {stop} of {file.url}")
+
+
+class Stream(io.RawIOBase):
+    """A file object over pieces of bytes. It reads less than is asked only at their end."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self._pieces, self._rest, self.position = iter(pieces), memoryview(b""), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        taken = [self._rest[:size]]
+        self._rest, size = self._rest[size:], size - len(taken[0])
+        while size and (piece := next(self._pieces, None)) is not None:
+            taken.append(memoryview(piece)[:size])
+            self._rest, size = memoryview(piece)[size:], size - len(taken[-1])
+        self.position += len(data := b"".join(taken))
+        return data
 
 
 def retried(url: str, request: Callable[[], T]) -> T:

@@ -37,8 +37,8 @@ class Store(Protocol):
 
 
 def is_hidden(relative_path: str) -> bool:
-    """Tell the likes of `.git/`, macOS's `._a.tar` and Spark's `_temporary/` from data."""
-    return any(part.startswith((".", "_")) for part in relative_path.split("/"))
+    """Tell the likes of `.git/` and macOS's `._a.tar` from data."""
+    return any(part.startswith(".") for part in relative_path.split("/"))
 
 
 def changed(file: File) -> DataError:

@@ -1,77 +1,86 @@
-"""Inflates gzip and Zstandard files of any number of members, a bounded piece at a time."""
+"""A file's contents, inflated if its first bytes are those of gzip or Zstandard."""
 
+import gzip
+import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from tk_data._base.extras import require
+from tk_data._common.extras import require
 from tk_data._datasets.files import limits
-from tk_data._storage.reading import chunks
+from tk_data._datasets.files.format import refuse_other_kinds
+from tk_data._storage.reading import Stream, chunks
 from tk_data._storage.store import CHUNK, DataError, File
 
 FIX = "Decompress it, or split it into smaller files."
 # Once a file has inflated this far, its ratio tells whether it is worth measuring before going on.
 _PROBE_BYTES = 2**24
 _SUSPECT_RATIO = 100
+_END = b"the end " * 64
 
 
-class Codec(NamedTuple):
-    start: Callable[[], Any]  # Returns the decompressor for one member.
-    error: type[Exception]
-    step: int  # At the format's highest ratio, this many bytes inflate to about 64 MiB.
+def contents(file: File, raw: Iterable[bytes], measure: bool) -> tuple[Iterable[bytes], bool]:
+    """Return a file's inflated bytes, and whether they are its own.
 
-
-def codec_of(file: File, head: bytes) -> Codec | None:
-    """Go by the first bytes, since downloads get decompressed and keep their names."""
+    With `measure`, find out early if they are past the limit.
+    """
+    head, raw = peek(raw)
+    refuse_other_kinds(file, head)
+    # Not by the name, since downloads get decompressed and keep theirs.
     if head.startswith(b"\x1f\x8b"):
-        return Codec(lambda: zlib.decompressobj(31), zlib.error, 2**16)
+        reader: Any = gzip.GzipFile(fileobj=(source := Stream(raw)), mode="rb")
+        pieces, errors = iter(lambda: reader.read(CHUNK), b""), (gzip.BadGzipFile, zlib.error)
     # The second is a skippable frame, with which pzstd starts.
-    if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
+    elif head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
         zstandard = require("zstandard", "zstd", f"Reading {file.url}")
+        source = Stream(itertools.chain(raw, [zstandard.compress(_END)]))
         decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)  # As with `--long=31`.
-        return Codec(decompressor.decompressobj, zstandard.ZstdError, 2**11)
-    return None
+        reader = decompressor.stream_reader(source, read_across_frames=True, closefd=False)
+        pieces, errors = _up_to_end(reader), zstandard.ZstdError
+    else:
+        return raw, True
+    return _checked(file, pieces, source, errors, measure), False
 
 
-def inflated(file: File, codec: Codec, raw: Iterable[bytes], measure: bool) -> Iterator[bytes]:
-    """Yield the file's contents. With `measure`, find out early if they are past the limit."""
-    total, pieces, size = 0, [], 0
-    for piece, consumed in _pieces(file, codec, raw):
-        total += len(piece)
-        if total > limits.BLOCK_BYTES:
-            raise limits.block_too_large(file.url, FIX)
-        if measure and total > _PROBE_BYTES:
-            ratio = total / consumed
-            if ratio > _SUSPECT_RATIO or ratio * file.size > limits.BLOCK_BYTES:
+def peek(pieces: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """Return at least the first 512 bytes, if there are so many, and all the pieces again."""
+    head, rest = b"", iter(pieces)
+    while len(head) < 512 and (piece := next(rest, None)) is not None:
+        head += piece
+    return head, itertools.chain([head], rest)
+
+
+def _up_to_end(reader: Any) -> Iterator[bytes]:
+    """zstandard takes a truncated frame for the file's end, so a frame of ours must follow."""
+    held = b""
+    while piece := reader.read(CHUNK):
+        held += piece
+        yield held[: -len(_END)]
+        held = held[-len(_END) :]
+    if held != _END:
+        raise EOFError
+
+
+def _checked(
+    file: File, pieces: Iterator[bytes], source: Stream, errors: Any, measure: bool
+) -> Iterator[bytes]:
+    total = 0
+    try:
+        for piece in pieces:
+            if (total := total + len(piece)) > limits.BLOCK_BYTES:
+                raise limits.block_too_large(file.url, FIX)
+            most = min(_SUSPECT_RATIO, limits.BLOCK_BYTES / file.size) * source.position
+            if measure and total > max(_PROBE_BYTES, most):
                 measure = False  # Inflating alone is much faster than parsing.
-                again = codec_of(file, next(chunks(file, 0, 4))) or codec
-                for _ in inflated(file, again, chunks(file, 0, file.size), measure=False):
+                for _ in contents(file, chunks(file, 0, file.size), measure=False)[0]:
                     pass
-        pieces.append(piece)
-        if (size := size + len(piece)) >= CHUNK:
-            yield b"".join(pieces)
-            pieces, size = [], 0
-    yield b"".join(pieces)
-
-
-def _pieces(file: File, codec: Codec, raw: Iterable[bytes]) -> Iterator[tuple[bytes, int]]:
-    member, consumed = None, 0
-    for chunk in raw:
-        for start in range(0, len(chunk), codec.step):
-            data = chunk[start : start + codec.step]
-            consumed += len(data)
-            # gzip allows zeros after a member, which tar pads its output with.
-            while data := data if member else data.lstrip(b"\0"):
-                member = member or codec.start()
-                try:
-                    piece = member.decompress(data)
-                except codec.error as error:
-                    raise DataError(
-                        f"{file.url} is corrupt at or before byte {consumed}: {error}."
-                    ) from error
-                yield piece, consumed
-                data, member = (member.unused_data, None) if member.eof else (b"", member)
-    if member:
+            yield piece
+    except EOFError:
         raise DataError(
-            f"{file.url} is truncated: its compressed data breaks off at byte {consumed}."
-        )
+            f"{file.url} is truncated: its compressed data breaks off at byte {file.size}."
+        ) from None
+    except errors as error:
+        place = min(source.position, file.size)
+        raise DataError(
+            f"{file.url} is corrupt at or before byte {place}, or truncated: {error}."
+        ) from error

@@ -4,25 +4,21 @@ import abc
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from tk_data._datasets.files import compression, limits
-from tk_data._datasets.files.format import Block, Index, Keep, refuse_other_kinds
+from tk_data._datasets.files.format import BLOCK_BYTES, Block, Format, Index, Keep
 from tk_data._datasets.files.records import Packer
 from tk_data._storage.reading import chunks
 from tk_data._storage.sharing import Tick
 from tk_data._storage.store import DataError, File
 
 # Where blocks end decides the order of saved runs, so these never change.
-_BLOCK_BYTES, _BLOCK_SAMPLES = 2**23, 2**14
+_BLOCK_SAMPLES = 2**14
 # A small file has several blocks too, or ranks would have to share most of them.
 _FEWEST_BLOCKS, _SMALLEST_BLOCK_BYTES = 4, 2**16
 
 
-class Sequential(abc.ABC):
-    def __init__(self, columns: list[str] | None) -> None:
-        self._columns = columns
-
+class Sequential(Format):
     @abc.abstractmethod
     def split(
         self, data: Iterable[bytes], url: str, index: Index | None
@@ -32,14 +28,17 @@ class Sequential(abc.ABC):
         With `index`, the data is a whole file: check all of it, and note there what is seen.
         """
 
-    @abc.abstractmethod
-    def decode(self, record: bytes) -> dict[str, Any]: ...
+    def contents(
+        self, file: File, raw: Iterable[bytes], measure: bool
+    ) -> tuple[Iterable[bytes], bool]:
+        """Return what `split` takes, and whether that is the file's own bytes."""
+        return compression.contents(file, raw, measure)
 
     def index(self, file: File, keep: Keep, tick: Tick) -> Index:
         index = Index()
-        data, is_plain = _contents(file, _ticking(chunks(file, 0, file.size), tick), measure=True)
+        data, is_plain = self.contents(file, _ticking(chunks(file, 0, file.size), tick), True)
         records = self.split(data, file.url, index)
-        count = max(_FEWEST_BLOCKS, -(-file.size // _BLOCK_BYTES))
+        count = max(_FEWEST_BLOCKS, -(-file.size // BLOCK_BYTES))
         target = max(_SMALLEST_BLOCK_BYTES, -(-file.size // count)) if is_plain else math.inf
         for first in records:
             with keep(len(index.blocks), is_plain) as packer:
@@ -59,27 +58,12 @@ class Sequential(abc.ABC):
         data: Iterable[bytes] = chunks(file, block.start, block.stop)
         try:
             if not block.is_plain:
-                data, _ = _contents(file, iter(data), measure=False)
+                data, _ = self.contents(file, data, measure=False)
             for start, record in self.split(data, file.url, None):
                 packer.add(block.start + start, record)
         except DataError:  # Indexing found no fault, so these are other bytes.
             return False
         return (packer.samples, packer.checksum()) == (block.samples, block.checksum)
-
-    def describe(self, block: Block) -> str:
-        return f"bytes {block.start} to {block.stop}"
-
-
-def _contents(file: File, raw: Iterator[bytes], measure: bool) -> tuple[Iterable[bytes], bool]:
-    """Return a file's inflated bytes, and whether they are its own."""
-    head = b""
-    while len(head) < 64 and (chunk := next(raw, None)):
-        head += chunk
-    refuse_other_kinds(file, head)
-    raw = itertools.chain([head], raw)
-    if codec := compression.codec_of(file, head):
-        return compression.inflated(file, codec, raw, measure), False
-    return raw, True
 
 
 def _ticking(raw: Iterable[bytes], tick: Tick) -> Iterator[bytes]:

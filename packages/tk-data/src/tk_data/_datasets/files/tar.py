@@ -7,6 +7,7 @@ sample may take here, so they are parsed by hand. A member's name is never used 
 import re
 import struct
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -23,12 +24,18 @@ _REGULAR, _LINKS, _WITHOUT_BODY = frozenset(b"0\x007"), frozenset(b"12"), frozen
 _LONG_NAME, _SPARSE, _PAX = ord("L"), ord("S"), frozenset(b"xX")
 # Headers that describe the next member.
 _PREFIXES = frozenset(b"LKxXg")
-_METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset reserves these names.
-_WITHOUT_EXTENSION = re.compile(r"(.*/)?(?!README|LICEN[CS]E|__)[^/.]+").fullmatch
+# WebDataset reserves names such as `__meta__`, and the others describe an archive or its folder.
+_METADATA = re.compile(
+    r"__[^/]*__($|/)|(\./)?([^/]*/)?(README|LICEN[CS]E)(\.[^/]*)?$|(.*/)?(Thumbs\.db|desktop\.ini)$"
+)
+_METADATA_STEMS = frozenset(["README", "LICENSE", "LICENCE", "Thumbs", "desktop"])
+_NUMBERED = re.compile(r"\d+(?![a-z\d])")
 _PAX_OF_INTEREST = re.compile(rb" path=|size=").search
 _PAX_FIELD = re.compile(rb"(\d{1,10}) ([^=]+)=")
-# This many keys are remembered, to notice a sample whose members lie apart.
-_MOST_KEYS = 2**17
+_MOST_NAMES = 2**17  # That the checks of a file remember.
+_IS_SPARSE = (
+    "is sparse; create the archive without GNU tar's --sparse, or with bsdtar's --no-read-sparse"
+)
 
 
 class _NeedsMoreError(Exception):
@@ -36,14 +43,26 @@ class _NeedsMoreError(Exception):
 
 
 class Tar(Sequential):
+    def __init__(self, columns: list[str] | None) -> None:
+        super().__init__(columns)
+        # Each extension that is wanted, as the user spells it.
+        self._wanted = {name.lower(): name for name in columns or () if name != "__key__"}
+
     def split(
         self, data: Iterable[bytes], url: str, index: Index | None
     ) -> Iterator[tuple[int, bytes]]:
         chunks, buffer = iter(data), b""
         offset = at = 0  # Of the buffer in the file, and of the next header in the buffer.
-        key, fields, start, stop = None, {"__key__"}, 0, 0  # The sample so far.
-        keys: set[str] = set()
-        notes = index or Index()
+        key, start, stop = None, 0, 0  # The sample so far.
+        fields: dict[str, None] = {}
+        names = index and _Names(url, index, self._wanted, self._columns is not None)
+
+        def is_sample(key: str) -> bool:
+            is_wanted = not (self._wanted and self._wanted.keys().isdisjoint(fields))
+            if names:
+                names.check_sample(key, fields, is_wanted)
+            return is_wanted
+
         while True:
             first = at if key is None else start
             try:
@@ -72,27 +91,21 @@ class Tar(Sequential):
                 break
             if kind in _REGULAR and (parts := _key_and_field(name)):
                 if parts[0] != key:
-                    if key is not None:
+                    if key is not None and is_sample(key):
                         yield offset + start, buffer[start:stop]
-                    key, fields, start = parts[0], {"__key__"}, at
-                    if key in keys:
-                        notes.warnings.setdefault("apart", _APART.format(url=url, key=key))
-                    elif len(keys) < _MOST_KEYS:
-                        keys.add(key)
-                if parts[1] in fields:
+                    key, fields, start = parts[0], {}, at
+                if parts[1] in fields or parts[1] == "__key__":
                     raise DataError(f"{url} has {name!r} twice in a row, at byte {offset + at}.")
-                fields.add(parts[1])
-                if self._columns and len(notes.columns) < len(self._columns):
-                    notes.columns.update(fields.intersection(self._columns))
+                fields[parts[1]] = None
                 if (stop := end) - start > limits.SAMPLE_BYTES:
                     raise limits.sample_too_large(f"The sample {key!r} of {url}")
-            elif kind in _LINKS:
-                notes.warnings.setdefault("link", _LINK.format(url=url, name=name))
-            elif kind in _REGULAR and _WITHOUT_EXTENSION(name):
-                notes.warnings.setdefault("bare", _BARE.format(url=url, name=name))
+            elif names and (kind in _REGULAR or kind in _LINKS):
+                names.check_other(name, kind in _LINKS)
             at = end
-        if key is not None:
+        if key is not None and is_sample(key):
             yield offset + start, buffer[start:stop]
+        if names:
+            names.finish()
 
     def decode(self, record: bytes) -> dict[str, Any]:
         sample: dict[str, Any] = {}
@@ -104,25 +117,93 @@ class Tar(Sequential):
                 sample[field] = record[start:stop]
         if self._columns is None:
             return sample
-        return {k: v for k, v in sample.items() if k in self._columns or k == "__key__"}
+        kept = {name: sample[field] for field, name in self._wanted.items() if field in sample}
+        return {"__key__": sample["__key__"]} | kept
 
 
-_APART = (
-    "{url} has members of {key!r} that are not next to each other, so they make separate samples. "
-    "Create the archive with `tar --sort=name`."
-)
-_BARE = "{url} has members without an extension, such as {name!r}, and no sample includes them."
-_LINK = (
-    "{url} has links, such as {name!r}, and no sample includes them. Create the archive with "
-    "`tar --dereference --hard-dereference`."
-)
+class _Names:
+    """Checks that grouping by names loses no member of a file, and merges or splits no sample."""
+
+    def __init__(self, url: str, index: Index, wanted: dict[str, str], has_columns: bool) -> None:
+        self._url, self._index, self._wanted, self._has_columns = url, index, wanted, has_columns
+        self._first_fields: dict[str, str] = {}  # By key.
+        self._counts = Counter[str]()  # Of fields with a dot.
+        self._dotted: list[tuple[str, list[str]]] = []  # The samples that have no other fields.
+        index.types["__key__"] = ""
+
+    def check_sample(self, key: str, fields: dict[str, None], is_wanted: bool) -> None:
+        types, first = self._index.types, next(iter(fields))
+        if not fields.keys() <= types.keys():
+            names = (self._wanted.get(field, field) for field in fields)
+            types.update((n, "") for n in names if len(types) < 256 or n.lower() in self._wanted)
+        if not is_wanted:
+            return self._leave_out(f"{key}.{first}")
+        if not self._has_columns and len(self._first_fields) < _MOST_NAMES:
+            self._note_dots(key, [field for field in fields if "." in field], len(fields))
+        if (earlier := self._first_fields.get(key)) is None:
+            if len(self._first_fields) < _MOST_NAMES:
+                self._first_fields[key] = first
+        elif earlier not in fields:
+            raise DataError(
+                f"{self._url} has members of {key!r} that are not next to each other, so they "
+                "would make separate samples. Create the archive with `tar --sort=name`."
+            )
+        else:
+            text = f"{self._url} has several samples with the key {key!r}, and all are read."
+            self._index.notices.setdefault("repeated", text)
+
+    def check_other(self, name: str, is_link: bool) -> None:
+        parts = _key_and_field(name)
+        if is_link and parts and (parts[1] in self._wanted or not self._wanted):
+            raise DataError(
+                f"{self._url} has links, such as {name!r}, which hold no data. Create the archive "
+                "with GNU `tar --dereference --hard-dereference`."
+            )
+        if (
+            "." not in (base := name.rpartition("/")[2])
+            and not base.startswith("_")
+            and not _METADATA.match(name)
+        ):
+            self._leave_out(name)
+
+    def finish(self) -> None:
+        if len(self._first_fields) > 1:
+            for key, fields in self._dotted:
+                if all(self._counts[field] == 1 for field in fields):
+                    raise self._ambiguous(key, fields[0])
+
+    def _note_dots(self, key: str, dotted: list[str], count: int) -> None:
+        """`a.left.jpg` and `a.right.jpg` are one sample. `cat.0.jpg` and `cat.1.jpg` may not be."""
+        if dotted:
+            self._counts.update(dotted)
+        if len(dotted) == count:
+            if all(map(_NUMBERED.match, dotted)):
+                raise self._ambiguous(key, dotted[0])
+            self._dotted.append((key, dotted))
+
+    def _ambiguous(self, key: str, field: str) -> DataError:
+        return DataError(
+            f"{self._url} has names with several dots, such as '{key}.{field}'. WebDataset splits "
+            f"at the first, so all that start with '{key}.' would be one sample, with the field "
+            f"{field!r}. If that is meant, list the fields in columns=. If not, create the archive "
+            "with only the extensions' dots in its names."
+        )
+
+    def _leave_out(self, name: str) -> None:
+        self._index.notices.setdefault(
+            "left out",
+            f"{self._url} has members without an extension or outside columns=, such as {name!r}, "
+            "and no sample includes them.",
+        )
 
 
 def _key_and_field(name: str) -> tuple[str, str] | None:
     """Split a name at the first dot after its folders. Hidden files, as macOS adds, have none."""
     base = name.rfind("/") + 1
     dot = name.find(".", base)
-    if dot <= base or (name[0] == "_" and _METADATA.match(name)):
+    if dot <= base or (
+        (name[0] == "_" or name[base:dot] in _METADATA_STEMS) and _METADATA.match(name)
+    ):
         return None
     return name[:dot], name[dot + 1 :].lower()
 
@@ -168,7 +249,7 @@ def _body_size(kind: int, size: int, pax_size: int | None) -> int:
     if size < 0:
         raise ValueError("has no valid size")
     if kind == _SPARSE:
-        raise ValueError("is sparse; create the archive without --sparse")
+        raise ValueError(_IS_SPARSE)
     if kind in _WITHOUT_BODY:
         return 0
     return size if pax_size is None or kind in _PREFIXES else pax_size
@@ -203,7 +284,7 @@ def _pax(body: bytes, name: bytes | None, size: int | None) -> tuple[bytes | Non
                 raise ValueError("has no valid size")
             size = int(value)
         elif field[2].startswith(b"GNU.sparse."):
-            raise ValueError("is sparse; create the archive without --sparse")
+            raise ValueError(_IS_SPARSE)
     return name, size
 
 

@@ -1,7 +1,7 @@
 """The public dataset over token files."""
 
 import bisect
-import functools
+import contextlib
 import itertools
 import json
 
@@ -9,21 +9,27 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from tk_data._base.arguments import integer, place_of, rank_and_world_size
-from tk_data._base.messages import Messages
-from tk_data._datasets.choosing import describe_copies, describe_empty, refuse_splits
-from tk_data._datasets.tokens.headers import Header, read_header
+from tk_data._base.arguments import integer, place_of
+from tk_data._common.s3_credentials import Handover
+from tk_data._datasets.choosing import (
+    candidates,
+    refuse_splits,
+    report_copies,
+    report_empty,
+    report_unread,
+)
+from tk_data._datasets.tokens.headers import Header, is_other_file, read_header
 from tk_data._datasets.tokens.ranges import Range, Ranges
 from tk_data._order.hashing import Indices
 from tk_data._reading.stored import FileDataset
 from tk_data._storage.cache import entry_name, open_caches
-from tk_data._storage.paths import Paths, expand
-from tk_data._storage.reading import retried, store_of
+from tk_data._storage.paths import Listing, Paths, expand, look_up
 from tk_data._storage.sharing import Tick, index_once
 from tk_data._storage.store import File
 
 # Part of each cached header's name. Raise it when `Header` or its checks change.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
+_METADATA = (".json", ".dsc")
 
 
 class Tokens(FileDataset):
@@ -37,7 +43,7 @@ class Tokens(FileDataset):
             its own order. Each is local, `s3://` or another URL that fsspec opens.
         length: The tokens that the model sees at once.
         dtype: The type of the tokens in a bare file, such as `"uint16"` for nanoGPT's. It is not
-            needed for a `.npy`, a file of llm.c, or one with Megatron's `.idx` beside it.
+            needed for a `.npy`, a file of llm.c or lit-gpt, or one with Megatron's `.idx`.
 
     Raises:
         FileNotFoundError: If one of `paths` matches nothing.
@@ -55,7 +61,7 @@ class Tokens(FileDataset):
 
     def __init__(self, paths: Paths, length: int, *, dtype: DTypeLike | torch.dtype | None = None):
         self._length, given = integer("length", length, 1), _type_name(dtype)
-        files = expand(paths, _choose)
+        files, _ = expand(paths, _choose)
         files = [file for file in files if not file.url.endswith(".idx")] or files
         self._headers = headers = _headers(files, given)
         self._urls = tuple(file.url for file in files)
@@ -70,8 +76,11 @@ class Tokens(FileDataset):
                 f"A sample takes length + 1 = {self._length + 1} tokens, but the longest file, "
                 f"{url}, has {tokens}."
             )
-        _report(dict(zip(files, headers, strict=True)))
-        self._ranges = Ranges(files, functools.partial(_is_same, headers))
+        report_empty(files)
+        pairs = zip(self._urls, headers, strict=True)
+        report_copies((url, (h.tokens, h.checksum)) for url, h in pairs if h.tokens)
+        self._ranges = Ranges(files, headers)
+        self._credentials = Handover()  # For spawned workers.
 
     def __len__(self) -> int:
         return self._edges[-1]
@@ -87,6 +96,9 @@ class Tokens(FileDataset):
 
     def _stop_reading_ahead(self) -> None:
         self._ranges.stop()
+
+    def _check_unchanged(self) -> None:
+        self._ranges.check_unchanged()
 
     def _locate(self, index: int) -> Range:
         number = bisect.bisect_right(self._edges, index) - 1
@@ -106,24 +118,18 @@ def _type_name(dtype: DTypeLike | torch.dtype | None) -> str | None:
     raise TypeError(f'dtype must be an integer type, such as "uint16", not {dtype!r}.')
 
 
-def _choose(folder: str, files: list[File]) -> list[File]:
+def _choose(listing: Listing) -> list[File]:
+    files, unread = candidates(listing)
+    files = [file for file in files if not file.url.endswith(_METADATA)] or files
+    if not listing.is_folder:
+        return files
     if not (chosen := [file for file in files if file.url.lower().endswith((".bin", ".npy"))]):
-        raise FileNotFoundError(f"None of the {len(files)} files in {folder} is a .bin or a .npy.")
-    refuse_splits(folder, chosen)
+        count = len(listing.files)
+        raise FileNotFoundError(f"None of the {count} files in {listing.name} is a .bin or a .npy.")
+    refuse_splits(listing.name, chosen)
+    unread += [file for file in sorted({*files} - {*chosen}) if not is_other_file(file.url)]
+    report_unread(listing, unread)
     return chosen
-
-
-def _report(headers: dict[File, Header]) -> None:
-    messages = Messages(rank_and_world_size(None, None)[0])
-    for file, header in headers.items():
-        if header.doubt:
-            name = np.dtype(header.dtype).name
-            messages.log(f"Check dtype={name!r}: in {file.url}, {header.doubt}.")
-    copies = describe_copies(
-        (f.url, (h.tokens, h.checksum)) for f, h in headers.items() if h.tokens
-    )
-    for warning in copies + [describe_empty(file) for file in headers if not file.size][:1]:
-        messages.log(warning)
 
 
 def _headers(files: list[File], dtype: str | None) -> list[Header]:
@@ -142,15 +148,9 @@ def _megatron_indexes(files: list[File]) -> dict[File, File | None]:
     indexes: dict[File, File | None] = {}
     binaries = sorted(file for file in files if file.url.endswith(".bin"))
     for _, group in itertools.groupby(binaries, lambda file: file.url.rpartition("/")[0]):
-        neighbours = list(group)
-        urls = [file.url.removesuffix(".bin") + ".idx" for file in neighbours]
-        try:
-            found = retried(urls[0], functools.partial(store_of(urls[0]).stat, urls))
-        except PermissionError:  # What a bucket that may not be listed says of a missing key.
-            continue
-        indexes.update(zip(neighbours, found, strict=True))
+        urls = {file: file.url.removesuffix(".bin") + ".idx" for file in group}
+        # That is what a bucket that may not be listed says of a missing key.
+        with contextlib.suppress(PermissionError):
+            found = look_up(urls.values())
+            indexes |= {file: found[url] for file, url in urls.items()}
     return indexes
-
-
-def _is_same(headers: list[Header], number: int, file: File) -> bool:
-    return read_header(file, None, headers[number].dtype)[:4] == headers[number][:4]

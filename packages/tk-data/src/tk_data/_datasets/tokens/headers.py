@@ -1,4 +1,4 @@
-"""Where a file's tokens start, and their type: from NumPy's, llm.c's or Megatron's header."""
+"""Where a file's tokens start, and their type: from the header of the tool that wrote it."""
 
 import codecs
 import io
@@ -21,20 +21,24 @@ _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 # Megatron's .idx: the magic, a version, the type's code, and the counts of sequences and documents.
 _MEGATRON_MAGIC, _MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9xQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# lit-gpt's packed files: the magic, a version, Megatron's type code, and the count of tokens.
+_LITGPT_MAGIC, _LITGPT_HEADER = b"LITPKDS", struct.Struct("<7xQBQ")
 _FOREIGN = {
     b"\x1f\x8b\x08": "compressed with gzip; decompress it",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard; decompress it",
     b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write; use numpy.save",
     b"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
+    b"\xfd7zXZ\0": "compressed with xz; decompress it",
+    b"\x89HDF\r\n": "an HDF5 file; write its tokens with numpy.save",
     _MEGATRON_MAGIC: "a Megatron index; give the .bin file beside it",
 }
 # A glob such as `data/*` also matches what lies beside the tokens, and any bytes pass for ids.
-_OTHER_NAMES = re.compile(
+is_other_file = re.compile(
     r"\.(pkl|pickle|pth?|safetensors|parquet|arrow|h5|hdf5|model|tar|bz2|xz|lz4|idx)$", re.I
-)
+).search
 _TEXT = re.compile(r"[^\0-\x08\x0e-\x1f]{16,}")
 # A larger file's checksum covers only pieces, so that a run on terabytes starts at once.
-_WHOLE_UP_TO, _PIECES, _PIECE_BYTES = 2**25, 32, 2**15
+WHOLE_UP_TO, _PIECES, _PIECE_BYTES = 2**25, 32, 2**15
 
 
 class Header(NamedTuple):
@@ -42,7 +46,6 @@ class Header(NamedTuple):
     tokens: int
     dtype: str
     checksum: int
-    doubt: str  # Why the dtype that was given for a bare file looks wrong, if it does.
 
 
 def read_header(file: File, index: File | None, dtype: str | None) -> Header:
@@ -51,7 +54,9 @@ def read_header(file: File, index: File | None, dtype: str | None) -> Header:
     for magic, kind in _FOREIGN.items():
         if head.startswith(magic):
             raise DataError(f"{file.url} is {kind}.")
-    stated = _numpy(file, head) or _llmc(file, head) or _megatron(file, index)
+    stated = (
+        _numpy(file, head) or _llmc(file, head) or _litgpt(file, head) or _megatron(file, index)
+    )
     start, tokens, found = stated or _bare(file, head, dtype)
     item = np.dtype(found)
     if dtype and np.dtype(dtype).name != item.name:
@@ -64,8 +69,22 @@ def read_header(file: File, index: File | None, dtype: str | None) -> Header:
             f"{file.url} ends at byte {file.size:,}, but its header gives {tokens:,} tokens of "
             f"{item.name}, which end at byte {size:,}. It is truncated or corrupt; copy it again."
         )
-    doubt = "" if stated else _doubt(head, item)
-    return Header(start, tokens, item.str, _checksum(file, start, item), doubt)
+    pieces = sample(file, start)
+    if not stated:
+        _check_width(file, pieces[0], item)
+    return Header(start, tokens, item.str, checksum(file, start, item.str, pieces))
+
+
+def sample(file: File, start: int) -> list[bytes]:
+    """Return the pieces of a file that its checksum covers."""
+    if (size := file.size - start) <= WHOLE_UP_TO:
+        return [read(file, start, file.size)]
+    starts = (start + n * (size - _PIECE_BYTES) // (_PIECES - 1) for n in range(_PIECES))
+    return [read(file, first, first + _PIECE_BYTES) for first in starts]
+
+
+def checksum(file: File, start: int, dtype: str, pieces: list[bytes]) -> int:
+    return zlib.crc32(b"".join(pieces), zlib.crc32(f"{file.size - start} {dtype}".encode()))
 
 
 def _numpy(file: File, head: bytes) -> tuple[int, int, str] | None:
@@ -102,6 +121,22 @@ def _llmc(file: File, head: bytes) -> tuple[int, int, str] | None:
     return None
 
 
+def _litgpt(file: File, head: bytes) -> tuple[int, int, str] | None:
+    if not head.startswith(_LITGPT_MAGIC):
+        return None
+    version, code, tokens = _LITGPT_HEADER.unpack_from(head.ljust(_LITGPT_HEADER.size, b"\0"))
+    return _LITGPT_HEADER.size, tokens, _coded_type(file, version, code)
+
+
+def _coded_type(file: File, version: int, code: int) -> str:
+    if version != 1 or code not in _MEGATRON_TYPES:
+        raise DataError(
+            f"{file.url} has version {version} and type code {code}, but Tokens reads version 1, "
+            "with integer tokens."
+        )
+    return _MEGATRON_TYPES[code]
+
+
 def _megatron(file: File, index: File | None) -> tuple[int, int, str] | None:
     if index is None:
         return None
@@ -115,22 +150,17 @@ def _megatron(file: File, index: File | None) -> tuple[int, int, str] | None:
     offsets = _MEGATRON_HEADER.size + 4 * sequences
     if index.size < offsets + 8 * (sequences + documents):
         raise DataError(f"{index.url} ends early, at byte {index.size:,}; copy it again.")
-    if version != 1 or code not in _MEGATRON_TYPES:
-        raise DataError(
-            f"{index.url} has version {version} and type code {code}, but Tokens reads version 1 "
-            "of Megatron's index, with integer tokens."
-        )
+    dtype = _coded_type(index, version, code)
     if not sequences:
-        return 0, 0, _MEGATRON_TYPES[code]
+        return 0, 0, dtype
     end = offsets + 8 * sequences
     last_length = int.from_bytes(read(index, offsets - 4, offsets), "little")
     last_offset = int.from_bytes(read(index, end - 8, end), "little")
-    dtype = _MEGATRON_TYPES[code]
     return 0, last_offset // np.dtype(dtype).itemsize + last_length, dtype
 
 
 def _bare(file: File, head: bytes, dtype: str | None) -> tuple[int, int, str]:
-    if other := _OTHER_NAMES.search(file.url):
+    if other := is_other_file(file.url):
         raise DataError(f"{file.url} is a {other[0]} file, and no flat array of token ids.")
     # With one byte a token, text is what a model of bytes trains on.
     if not (dtype and np.dtype(dtype).itemsize == 1) and _is_text(head):
@@ -160,25 +190,33 @@ def _is_text(head: bytes) -> bool:
         return False
 
 
-def _doubt(head: bytes, dtype: np.dtype[Any]) -> str:
-    """Nothing in a bare file states its type, but the wrong width leaves a pattern."""
-    if len(tokens := np.frombuffer(head, dtype, len(head) // dtype.itemsize)) < 64:
-        return ""
-    if dtype.itemsize <= 4 and tokens[1::2].max() < 4 and len(np.unique(tokens[::2])) > 16:
-        return "every second token is almost 0, as if its tokens were wider"
-    high = tokens.astype(np.uint64) >> np.uint64(16)
-    if dtype.itemsize >= 4 and np.median(high) >= 64 and len(np.unique(high)) > 16:
-        return "most tokens are above 4 million, as if its tokens were narrower"
-    return ""
+def _check_width(file: File, data: bytes, dtype: np.dtype[Any]) -> None:
+    """Nothing in a bare file states its type, but the wrong one leaves a pattern."""
+    width = dtype.itemsize
+    if len(data := data[: len(data) - len(data) % (2 * width)]) < 64 * width:
+        return
+    low, high = _halves(data, dtype.str[0], width)
+    # Ids beyond the type's range also fill that range. A small action after each state does not.
+    is_spillover = np.mean(high > 0) < 0.1 or low.max() > 0.8 * 256**width
+    if high.max() < 16 and is_spillover and _varies(low):
+        raise _wrong_type(file, dtype, "every second token is almost 0, so its tokens are wider")
+    low, high = _halves(data, dtype.str[0], max(width // 2, 1))
+    if width >= 4 and np.mean(high > 0) > 0.5 and high.max() > low.max() // 2 and _varies(high):
+        fault = "most tokens are huge, so its tokens are narrower or in the other byte order"
+        raise _wrong_type(file, dtype, fault)
 
 
-def _checksum(file: File, start: int, dtype: np.dtype[Any]) -> int:
-    size = file.size - start
-    spans = [(start, file.size)]
-    if size > _WHOLE_UP_TO:
-        starts = (start + n * (size - _PIECE_BYTES) // (_PIECES - 1) for n in range(_PIECES))
-        spans = [(first, first + _PIECE_BYTES) for first in starts]
-    checksum = zlib.crc32(f"{size} {dtype.str}".encode())
-    for span in spans:
-        checksum = zlib.crc32(read(file, *span), checksum)
-    return checksum
+def _halves(data: bytes, order: str, width: int) -> Any:
+    """Return the low and the high halves of integers of twice that width."""
+    return np.frombuffer(data, f"{order}u{width}").reshape(-1, 2).T[:: -1 if order == ">" else 1]
+
+
+def _varies(values: np.ndarray[Any, Any]) -> bool:
+    return len(np.unique(values[: 2**16])) > 16
+
+
+def _wrong_type(file: File, dtype: np.dtype[Any], fault: str) -> ValueError:
+    return ValueError(
+        f"{file.url} does not hold {dtype.name}: read in that way, {fault}. Pass the dtype that it "
+        "was written with. If these really are its ids, write them with numpy.save."
+    )

@@ -1,103 +1,88 @@
-"""Reads byte ranges of token files, and starts on those that are expected."""
+"""Reads byte ranges of token files, and checks that the files are as the run found them."""
 
+import functools
 import os
-import queue
-import threading
-import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-from tk_data._storage.descriptors import OpenFile
-from tk_data._storage.reading import read, store_of
-from tk_data._storage.store import File, changed
+from tk_data._datasets.tokens.headers import WHOLE_UP_TO, Header, checksum, sample
+from tk_data._storage.descriptors import Descriptor, forget_shared, open_shared
+from tk_data._storage.local import version_of
+from tk_data._storage.paths import look_up
+from tk_data._storage.reading import read
+from tk_data._storage.store import DataError, File, changed
+from tk_data._storage.threads import SMALL, Fetches
 
 Range = tuple[int, int, int]  # The file's number, the first byte, and the size.
 
-# Each remote sample is a request of its own, so it takes many at once to hide their latency.
-_THREADS = 32
-_LOOK_AGAIN_SECONDS = 1.0
-_Tasks = queue.SimpleQueue[tuple[Future[bytes], File, int, int] | None]
-
-
-class _Local(NamedTuple):
-    opened: OpenFile
-    until: float  # When to look whether the file has changed.
+# These stores refuse to read any other version of a file than the one that was listed.
+_CHECKED_STORES = ("s3://", "hf://")
 
 
 class Ranges:
-    """`is_same(number, file)` tells whether a file with a new version has the old contents."""
-
-    def __init__(self, files: list[File], is_same: Callable[[int, File], bool]) -> None:
-        self._files, self._is_same = files, is_same
-        self._reset()
+    def __init__(self, files: list[File], headers: list[Header]) -> None:
+        self._files, self._headers, self._fetches = files, headers, Fetches()
+        self._open: dict[int, Descriptor] = {}
+        self._fetched: dict[Range, bytes] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ranges, (self._files, self._is_same)
+        return Ranges, (self._files, self._headers)
 
     def read(self, wanted: Range) -> bytes:
-        self._check_fork()
         number, start, size = wanted
-        file = self._files[number]
-        if file.is_remote:
-            future = self._expected.pop(wanted, None)
-            return future.result() if future else read(file, start, start + size)
-        if len(data := self._open(number).read(start, size)) < size:
-            raise changed(file)
-        return data
+        if (file := self._files[number]).is_remote:
+            self._fetches.wait(wanted)
+            return self._fetched.pop(wanted, None) or read(file, start, start + size)
+        if (descriptor := self._open.get(number)) is None:
+            descriptor = open_shared(file)
+            if descriptor.may_stay_open():
+                self._open[number] = descriptor
+        data = os.pread(descriptor.fileno(), size, start)
+        # After the read, since a write changes a file's time before its bytes.
+        if len(data) == size and version_of(os.fstat(descriptor.fileno())) == file.version:
+            return data
+        self._open.pop(number, None)
+        forget_shared(file)
+        self._adopt(number, look_up([file.url])[file.url])
+        return self.read(wanted)
 
     def expect(self, ranges: Iterable[Range]) -> None:
-        self._check_fork()
         for wanted in ranges:
             number, start, size = wanted
-            if not self._files[number].is_remote:
-                if local := self._local.get(number):
-                    local.opened.will_need(start, size)
-            elif wanted not in self._expected:
-                if self._threads < min(_THREADS, len(self._expected) + 1):
-                    self._threads += 1
-                    arguments = (self._tasks,)
-                    threading.Thread(None, _fetch, "tk-tokens", arguments, daemon=True).start()
-                future = self._expected[wanted] = Future()
-                self._tasks.put((future, self._files[number], start, start + size))
+            if self._files[number].is_remote:
+                self._fetches.request(wanted, functools.partial(self._fetch, wanted), SMALL, True)
+            elif descriptor := self._open.get(number):
+                descriptor.will_need(start, size)
 
     def stop(self) -> None:
-        self._check_fork()
-        for future in self._expected.values():
-            future.cancel()
-        for _ in range(self._threads):
-            self._tasks.put(None)
-        self._reset()
+        self._fetches.stop()
+        self._fetched.clear()
 
-    def _check_fork(self) -> None:
-        if self._pid != os.getpid():  # Threads do not survive a fork.
-            self._reset()
+    def check_unchanged(self) -> None:
+        """Look at the files whose reads would not have shown a change."""
+        urls = {f.url for f in self._files if f.is_remote and not f.url.startswith(_CHECKED_STORES)}
+        found = look_up(urls)
+        for number, file in enumerate(self._files):
+            if (current := found.get(file.url, file)) != file:
+                self._adopt(number, current)
 
-    def _reset(self) -> None:
-        self._pid, self._threads = os.getpid(), 0
-        self._local: dict[int, _Local] = {}
-        self._expected: dict[Range, Future[bytes]] = {}
-        self._tasks: _Tasks = queue.SimpleQueue()
+    def _fetch(self, wanted: Range) -> None:
+        number, start, size = wanted
+        self._fetched[wanted] = read(self._files[number], start, start + size)
 
-    def _open(self, number: int) -> OpenFile:
-        local, now = self._local.get(number), time.monotonic()
-        if local is None or now > local.until:
-            file = self._files[number]
-            opened = OpenFile(file.url)
-            [current] = store_of(file.url).stat([file.url])
-            if current != file:  # It may only have been touched, to escape a scratch disk's purge.
-                if not (current and current.size == file.size and self._is_same(number, current)):
-                    raise changed(file)
-                self._files[number] = current
-            local = self._local[number] = _Local(opened, now + _LOOK_AGAIN_SECONDS)
-        return local.opened
-
-
-def _fetch(tasks: _Tasks) -> None:
-    while task := tasks.get():
-        future, file, start, stop = task
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(read(file, start, stop))
-            except Exception as error:
-                future.set_exception(error)
+    def _adopt(self, number: int, current: File | None) -> None:
+        """Go on with a file that was only linked, or touched to escape a scratch disk's purge."""
+        file, header = self._files[number], self._headers[number]
+        if current is None or current.size != file.size:
+            raise changed(file)
+        pieces = sample(current, header.start)
+        if checksum(current, header.start, header.dtype, pieces) != header.checksum:
+            raise changed(file)
+        was_written = current.version.partition(" ")[0] != file.version.partition(" ")[0]
+        if was_written and file.size - header.start > WHOLE_UP_TO:
+            raise DataError(
+                f"{file.url} has changed its time since this run first read it, and is too large "
+                "to have been checked in full. If it was edited, put the old file back. Then, or "
+                "if it was only touched, run the same command again."
+            )
+        self._files[number] = current
