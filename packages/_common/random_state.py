@@ -30,11 +30,14 @@ class GlobalGenerators:
     def __init__(self, place: tuple[int, int] | None = None) -> None:
         self._place = place
 
+    def _accelerator_in_use(self) -> str | None:
+        return _accelerator_type()
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state, as tensors and plain data that `weights_only=True` accepts."""
-        kind = _accelerator_type()
+        kind = self._accelerator_in_use()
         devices = {kind: accelerator().get_rng_state()} if kind else {}
-        for index in _other_gpus_in_use():
+        for index in _other_gpus_in_use() if kind else ():
             devices[f"cuda:{index}"] = torch.cuda.get_rng_state(index)
         numpy = np.random.get_state(legacy=False)
         state = _pack(random.getstate(), numpy, torch.get_rng_state(), devices)
@@ -54,7 +57,7 @@ class GlobalGenerators:
         kind, saved = _accelerator_type(), state["accelerator"]
         if kind and kind in saved:
             _load_accelerator(saved, kind)
-        elif kind or saved:
+        elif saved or self._accelerator_in_use():
             logger.warning(
                 "The generators were saved on %s, but this process has %s; only those on the CPU "
                 "continue. For the same bits, resume on the same kind of device.",
@@ -96,7 +99,7 @@ class GlobalGenerators:
         cpu = torch.Generator()
         seed_torch_cpu(cpu, seed)
         numpy = np.random.RandomState(type(np.random.get_bit_generator())(seed))  # type: ignore[attr-defined]
-        kind = _accelerator_type()
+        kind = self._accelerator_in_use()
         return _pack(
             random.Random(seed).getstate(),
             numpy.get_state(legacy=False),

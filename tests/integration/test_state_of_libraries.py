@@ -5,6 +5,7 @@ import os
 import random
 import signal
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -67,6 +68,42 @@ def test_a_restore_gives_the_same_bits_in_any_order_of_entries(tmp_path, caplog,
     self_training(tmp_path / "stopped", order + 1, order)
     expected = self_training(tmp_path / "whole", None, 0)
     assert self_training(tmp_path / "stopped", None, order + 100) == expected
+    assert not caplog.messages
+
+
+def environment(kind):
+    import gymnasium as gym
+
+    def single():
+        env = gym.wrappers.NormalizeObservation(gym.make("CartPole-v1", max_episode_steps=17))
+        return gym.wrappers.FrameStackObservation(gym.wrappers.NormalizeReward(env), 2)
+
+    if kind == "vector":
+        return gym.vector.SyncVectorEnv([single] * 3)
+    if kind == "single":
+        return gym.wrappers.Autoreset(gym.wrappers.RecordEpisodeStatistics(single()))
+    return gym.wrappers.Autoreset(gym.make(kind))
+
+
+def play(directory, kind, last):
+    """The seeds are set at the first step, so a rerun's spaces have made no generator yet."""
+    state = {"env": (env := environment(kind)), "seen": []}
+    with tk.Checkpointer(directory, state) as checkpoints:
+        for step in range(checkpoints.restore(), last):
+            if step == 0:
+                env.reset(seed=0)
+                env.action_space.seed(0)
+            observation, reward, ended, *_ = env.step(env.action_space.sample())
+            state["seen"].append([np.asarray(x).tolist() for x in (observation, reward, ended)])
+            checkpoints.maybe_save(step + 1)
+    return state["seen"]
+
+
+@pytest.mark.parametrize("kind", ["single", "vector", "Pendulum-v1", "FrozenLake-v1", "Taxi-v4"])
+def test_gymnasiums_environments_resume_exactly(tmp_path, caplog, kind):
+    for last in (5, 17, 30):
+        play(tmp_path / "stopped", kind, last)
+    assert play(tmp_path / "stopped", kind, 60) == play(tmp_path / "whole", kind, 60)
     assert not caplog.messages
 
 

@@ -35,9 +35,9 @@ from tk_ckpt import (
     load_weights,
     read_checkpoint,
 )
+from tk_ckpt._common import files
 from tk_ckpt._read import checkpoint as reading
 from tk_ckpt._read import reader
-from tk_ckpt._storage.posix import files
 
 FORMAT_1 = Path(__file__).parent / "format" / "format-1"
 
@@ -233,7 +233,7 @@ def test_a_passing_read_error_is_retried_and_a_lasting_one_is_not_corruption(
     save(tmp_path, {"model": network()})
     preadv, model = os.preadv, network(seed=1)
     monkeypatch.setattr(os, "preadv", failing)
-    monkeypatch.setattr(files, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(files, "PAUSES", (0, 0, 0))
     for read in (lambda: read_checkpoint(tmp_path)["model"], lambda: load_weights(model, tmp_path)):
         failures = 100
         with pytest.raises(OSError, match=f"{os.strerror(number)}.*safetensors"):

@@ -8,22 +8,23 @@ from tk_ckpt import _torch
 
 def _distributed_names():
     from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Shard, distribute_tensor
 
     mesh = init_device_mesh("cpu", (3,))
     tensor = distribute_tensor(torch.arange(5), mesh, [Shard(0)])
     shape, offset = _torch.shard_shape_and_offset(tensor.shape, mesh, tensor.placements)
-    _torch.default_store().add("ranks", 1)
-    torch.distributed.barrier()
-    seen = _torch.default_store().add("ranks", 0)
-    return _torch.local_shard(tensor).tolist(), tuple(shape), tuple(offset), seen
+    layer = fully_shard(torch.nn.Linear(1, 1, bias=False), mesh=mesh)
+    [record] = _torch.fsdp_parameters(layer)
+    assert (record.sharded_param is layer.weight, _torch.unreduced_gradient(record)) == (True, None)
+    return _torch.local_shard(tensor).tolist(), tuple(shape), tuple(offset)
 
 
-def test_the_names_for_shards_and_the_store():
+def test_the_names_for_shards():
     assert run_ranks(_distributed_names, 3) == [
-        ([0, 1], (2,), (0,), 3),
-        ([2, 3], (2,), (2,), 3),
-        ([4], (1,), (4,), 3),
+        ([0, 1], (2,), (0,)),
+        ([2, 3], (2,), (2,)),
+        ([4], (1,), (4,)),
     ]
 
 
@@ -58,17 +59,10 @@ def test_the_names_for_loading_one_module():
 
 
 def test_the_names_for_modules():
-    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-
     layer = torch.nn.BatchNorm1d(1)
     assert all(hasattr(layer, method) for method in _torch.MODULE_STATE_METHODS)
     assert _torch.metadata(layer.state_dict())[""] == {"version": 2}
-    assert _torch.checkpointed(checkpoint_wrapper(layer)) is layer
-    [(path, _)] = checkpoint_wrapper(layer).named_children()
-    assert _torch.without_checkpointing(f"0.{path}.weight") == "0.weight"
-    assert _torch.unset_buffers(torch.nn.InstanceNorm1d(1))[:2] == ["running_mean", "running_var"]
-    compiled = torch.compile(layer, backend="eager")
-    assert _torch.submodule(compiled, _torch.compiled_attribute(compiled)) is layer
+    assert _torch.submodule(torch.nn.Sequential(layer), "0") is layer
     assert not _torch.has_state_hooks(layer)
     layer.register_load_state_dict_post_hook(print)
     assert _torch.has_state_hooks(layer)
@@ -81,6 +75,7 @@ def test_the_names_for_optimizers_schedulers_and_sparse_tensors():
     optimizer.step()
     others = vars(optimizer).keys() - _torch.OPTIMIZER_ATTRIBUTES
     assert all(name == "step" or name.endswith("_hooks") for name in others)
+    assert _torch.takes_step_hooks(optimizer)
     assert not _torch.has_load_hooks(optimizer)
     optimizer.register_load_state_dict_post_hook(print)
     assert _torch.has_load_hooks(optimizer)

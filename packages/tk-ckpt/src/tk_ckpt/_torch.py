@@ -1,6 +1,5 @@
 """The private torch names that this package uses. tests/test_ckpt_torch.py checks each."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,11 +26,6 @@ def shard_shape_and_offset(
 def storage_id(tensor: torch.Tensor) -> int:
     """Identify a tensor's storage. Unlike an address, this also works for an empty one."""
     return int(tensor.untyped_storage()._cdata)
-
-
-def default_store() -> Any:
-    """Return the key-value store through which the ranks of the default group met."""
-    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -125,20 +119,22 @@ def submodule(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
     return children[name] if name in children else None  # noqa: SIM401
 
 
-def checkpointed(module: torch.nn.Module) -> torch.nn.Module | None:
-    """Return the module inside an activation checkpointing wrapper, or None for any other."""
-    return submodule(module, "_checkpoint_wrapped_module")
+def fsdp_parameters(module: Any) -> list[Any]:
+    """Return FSDP2's record of each parameter that `fully_shard` of this very module manages."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [record for group in groups if group for record in group.fsdp_params]
 
 
-def without_checkpointing(path: str) -> str:
-    """Turn a path of `named_modules` into one of `state_dict`, which skips such wrappers."""
-    return path.replace("_checkpoint_wrapped_module.", "")
+def unreduced_gradient(record: Any) -> torch.Tensor | None:
+    """Return what FSDP2 has summed on this rank while its gradient sync was off."""
+    summed: torch.Tensor | None = record.unsharded_accumulated_grad
+    return getattr(vars(record).get("_unsharded_param"), "grad", None) if summed is None else summed
 
 
-def compiled_attribute(module: object) -> str | None:
-    """Return the attribute in which `torch.compile` keeps a model, or None for any other."""
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")  # Slow to import, and often not needed.
-    return "_orig_mod" if dynamo and isinstance(module, dynamo.OptimizedModule) else None
+def takes_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A wrapper that never calls `Optimizer.__init__` has nowhere to keep them."""
+    return "_optimizer_step_post_hooks" in vars(optimizer)
 
 
 def metadata(state_dict: object) -> Any:
@@ -164,11 +160,6 @@ def inner_schedulers(scheduler: object) -> Sequence[Any]:
 def set_last_rates(scheduler: Any, rates: list[Any]) -> None:
     """Set what a scheduler's `get_last_lr()` returns."""
     scheduler._last_lr = rates
-
-
-def unset_buffers(module: torch.nn.Module) -> list[str]:
-    """Return the names of a module's own buffers that are None, and so in no state dict."""
-    return [name for name, buffer in module._buffers.items() if buffer is None]
 
 
 def last_rates(scheduler_state: dict[str, Any]) -> Sequence[Any]:

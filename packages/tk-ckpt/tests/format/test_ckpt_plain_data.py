@@ -1,7 +1,5 @@
 """Plain data and tensors come back exactly, or fail by name."""
 
-import collections
-import fractions
 import random
 import tempfile
 
@@ -87,10 +85,6 @@ def test_keys_that_print_alike_stay_apart(tmp_path):
     assert bits(back) == bits(state)
 
 
-class Table(dict):
-    pass
-
-
 class Subclass(torch.Tensor):
     pass
 
@@ -99,11 +93,10 @@ class Subclass(torch.Tensor):
     "value",
     [
         object(),
-        fractions.Fraction(1, 3),
+        print,
+        iter([1]),
         random.SystemRandom(),
         torch.ones(2).max(0),
-        Table(),
-        collections.defaultdict(lambda: 1),
         np.array([None]),
         np.ma.array([1]),
         torch.empty(2, device="meta"),

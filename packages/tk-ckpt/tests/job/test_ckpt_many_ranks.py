@@ -30,7 +30,8 @@ from torch.distributed.tensor import DTensor, Shard
 from ranks import outcomes, run_ranks
 from tk_ckpt import Checkpointer, PerRank
 from tk_ckpt._job import ranks, tree
-from tk_ckpt._restore import neighbours, search
+from tk_ckpt._restore import search
+from tk_ckpt._restore.reading import neighbours
 
 MANY = 40 if os.environ.get("TK_FULL_SWEEP") == "1" else 12
 

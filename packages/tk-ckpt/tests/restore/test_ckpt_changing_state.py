@@ -1,5 +1,6 @@
 """State whose shape changes in mid-run, and entries that depend on each other."""
 
+import dataclasses
 import itertools
 import random
 
@@ -9,20 +10,62 @@ from ckpt_support import Box, bits, contents, network, restore, save, train, tra
 from torch import nn
 from torch.optim import lr_scheduler
 
-from tk_ckpt import Checkpointer
+from tk_ckpt import Checkpointer, PerRank
 
 
-def test_an_entry_that_the_script_adds_in_mid_run_is_told_with_a_fix_that_works(tmp_path, caplog):
-    save(tmp_path / "run", {"step": 4, "best": 0.5}, 4)
-    restore(tmp_path / "run", {"step": 0})
-    [message] = caplog.messages
-    assert "has 'best', which state lacks" in message
-    assert "as None if need be" in message
-    caplog.clear()
-    restore(tmp_path / "run", state := {"step": 0, "best": None})
-    restore(tmp_path / "run", {"step": 0}, skip=["best"])
-    restore(tmp_path / "new", {"step": 0}, fallback=tmp_path / "run")
-    assert (state["best"], caplog.messages) == (0.5, [])
+def _adding(directory, last, make):
+    with Checkpointer(directory, state := training()) as checkpoints:
+        for step in range(checkpoints.restore() + 1, last + 1):
+            train(state, [step])
+            if step == 2:
+                state["added"] = make()
+            checkpoints.save(step)
+    return state
+
+
+@dataclasses.dataclass
+class Best:
+    weights: torch.Tensor
+
+
+class Meter:
+    def __init__(self):
+        self.total = 4
+
+
+def test_an_entry_that_the_script_adds_in_mid_run_comes_back(tmp_path, caplog):
+    for name, make, read in [
+        ("number", lambda: 0.5, lambda added: added == 0.5),
+        ("record", lambda: [Best(torch.ones(1))], lambda added: added == [Best(torch.ones(1))]),
+        ("object", Meter, lambda added: (type(added), added.total) == (Meter, 4)),
+        ("marked", lambda: PerRank(7), lambda added: added.obj == 7),
+    ]:
+        for last in (2, 3, 4):
+            assert read(_adding(tmp_path / name, last, make)["added"])
+    for state, options in [(training(), {"skip": ["added"]}), ({"model": network()}, {})]:
+        restore(tmp_path / "number", state, **options)
+        assert "added" not in state
+    restore(tmp_path / "new", state := training(), fallback=tmp_path / "number")
+    assert ("added" in state, caplog.messages) == (False, [])
+
+
+def test_an_object_with_a_state_dict_that_is_built_in_mid_run_is_refused(tmp_path, caplog):
+    _adding(tmp_path / "run", 3, Box)
+    for state in (training(), training() | {"added": None}):
+        with pytest.raises(ValueError, match=r"'added' was an object of class Box.*before restore"):
+            restore(tmp_path / "run", state)
+    assert restore(tmp_path / "run", training() | {"added": Box()}) == 3
+    save(tmp_path / "dropped", training() | {"ema": Box()})
+    restore(tmp_path / "dropped", training())
+    assert ["the run goes on without it" in text for text in caplog.messages] == [True]
+
+
+def test_a_switch_to_another_class_of_optimizer_in_mid_run_is_refused(tmp_path):
+    with Checkpointer(tmp_path, state := training()) as checkpoints:
+        state["optimizer"] = torch.optim.SGD(state["model"].parameters())
+        checkpoints.save(1)
+    with pytest.raises(ValueError, match="saved as SGD, to which the script switched.*Keep both"):
+        restore(tmp_path, training())
 
 
 @pytest.mark.parametrize("live", [None, {}, {"other": Box()}])
@@ -128,11 +171,11 @@ def test_moments_follow_their_parameters_when_a_set_lists_them_in_another_order(
 
 def test_another_class_of_optimizer_is_told_and_references_to_groups_stay_live(tmp_path, caplog):
     save(tmp_path, train(training(), [0]))
-    optimizer = torch.optim.Adam((model := network()).parameters())
+    optimizer = torch.optim.Adam((model := network()).parameters(), lr=0.01)
     group = optimizer.param_groups[0]
     restore(tmp_path, {"model": model, "optimizer": optimizer})
     assert optimizer.param_groups[0] is group
-    assert group["lr"] == 0.01
+    assert len(optimizer.state) == 6
     assert "'optimizer' was saved as AdamW, and that state now goes into Adam." in caplog.text
 
 

@@ -90,7 +90,8 @@ def test_a_plateau_schedule_repeats_the_sources_reductions_or_tells(tmp_path, ca
     assert _run(forked, range(6, 10), 1.0) == expected
     assert not caplog.messages
 
-    save(tmp_path / "late", source, 6)  # This Checkpointer never saw the first rates.
+    _run(late := _state(_plateau()), range(6), 1.0)
+    save(tmp_path / "late", late, 6)  # No Checkpointer has seen its first rates.
     for name, schedule, why in [
         ("source", _plateau(patience=3), "the source had another patience"),
         ("source", _plateau(mode="max"), "starts afresh"),
@@ -163,7 +164,7 @@ class Counting(torch.optim.SGD):
         group["k"] = group.get("k", 0) + 1
 
 
-def test_counters_in_groups_are_the_sources_and_restore_still_takes_all(tmp_path):
+def test_counters_in_groups_are_the_sources_in_a_fork_and_a_restore(tmp_path):
     def state(lr, growth):
         return {"optimizer": Counting(network().parameters(), lr, growth)}
 
@@ -174,7 +175,7 @@ def test_counters_in_groups_are_the_sources_and_restore_still_takes_all(tmp_path
     save(tmp_path / "source", source)
     fork(tmp_path / "fork", forked := state(0.005, 3), tmp_path / "source")
     restore(tmp_path / "new", restored := state(0.005, 3), fallback=tmp_path / "source")
-    assert (group(forked), group(restored)) == ([0.005, 3, 0.005, 2, 1], [0.5, 2, 0.5, 2, 1])
+    assert (group(forked), group(restored)) == ([0.005, 3, 0.005, 2, 1], [0.005, 3, 0.5, 2, 1])
 
 
 def test_a_fork_may_regroup_drop_and_add_parameters(tmp_path, caplog):

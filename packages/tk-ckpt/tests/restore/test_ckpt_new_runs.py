@@ -1,5 +1,6 @@
 """`fork`, and the arguments of `restore` that would break a later resume."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -40,7 +41,7 @@ def _trunk(directory, *steps):
 
 
 def _files(directory):
-    return {path: path.stat().st_ctime_ns for path in [directory, *directory.rglob("*")]}
+    return {path: path.is_dir() or path.stat().st_ctime_ns for path in directory.rglob("*")}
 
 
 def _fork_and_lose_the_source(root):
@@ -129,29 +130,34 @@ def test_a_bad_source_is_an_error_and_changes_nothing(tmp_path):
     assert _files(tmp_path) == before
 
 
-def test_a_fork_into_the_folder_of_another_run_says_that_it_ignores_its_source(tmp_path):
-    for name in ("a", "b"):
-        _trunk(tmp_path / name, 4, 5)
+def test_a_fork_into_the_folder_of_another_run_is_refused_unless_the_source_has_moved(tmp_path):
+    _trunk(tmp_path / "a", 4, 5)
+    _trunk(tmp_path / "b", 3, 5)
     _branch(tmp_path / "branch", folder(tmp_path / "a", 4))
+    before = _files(tmp_path)
     for directory, source, text in [
         ("b", tmp_path / "a", "which was not forked"),
         ("branch", tmp_path / "b", "which was forked from"),
         ("branch", folder(tmp_path / "a", 5), "which was forked from"),
     ]:
-        with messages() as logged:
-            _branch(tmp_path / directory, source)
-        assert [text in line for line in logged] == [True]
+        with pytest.raises(ValueError, match=f"{text}.*a new folder"):
+            _branch(tmp_path / directory, source, last=10)
+    assert _files(tmp_path) == before
     with messages() as logged:
+        _branch(tmp_path / "branch", shutil.copytree(tmp_path / "a", tmp_path / "copy"))
         _branch(tmp_path / "branch", folder((tmp_path / "a").rename(tmp_path / "moved"), 4))
-    assert logged == []
+    assert ["has a copy" in line for line in logged] == [True]
 
 
 def _told(directory, trains, schedule=None, **arguments):
     state = {"x": None, "head": Box(0)}
-    with messages() as logged, Checkpointer(directory, state, every_steps=schedule) as checkpoints:
+    checkpoints = Checkpointer(directory, state, every_steps=schedule)
+    # It leaves by an exception, so that no last step is saved.
+    with messages() as logged, contextlib.suppress(InterruptedError), checkpoints:
         step = checkpoints.restore(**arguments)
         for offset in (1, 2) if trains else ():
             checkpoints.maybe_save(step + offset)
+        raise InterruptedError
     return logged
 
 
@@ -198,7 +204,8 @@ def test_an_observer_hears_of_each_restore_step_and_save(tmp_path):
     for _ in range(2):
         with Checkpointer(tmp_path / "new", {"logs": [PerRank(observer)]}) as checkpoints:
             checkpoints.maybe_save(checkpoints.fork(tmp_path / "old") + 1)
-    expected = [("fork", 4), ("save", 4), ("step", 5), ("resume", 4), ("step", 5)]
+    expected = [("fork", 4), ("save", 4), ("step", 5), ("finish", 5)]
+    expected += [("resume", 5), ("step", 6), ("finish", 6)]
     assert observer.events == [("logs/0", *event) for event in expected]
 
 

@@ -136,19 +136,26 @@ class Stateless:
         pass
 
 
-def test_state_that_cannot_be_saved_is_told_once_and_what_has_none_is_not(tmp_path, caplog):
-    state = _state(Noisy) | {"moving": Stateless(), "still": Stateless(), "loss": nn.MSELoss()}
-    state["scaler"] = torch.amp.GradScaler("cpu", enabled=False)
-    state["optimizer"].helper = type("Helper", (), {})()
-    state["optimizer"].helper.average = torch.zeros(1)
-    with Checkpointer(tmp_path, state) as checkpoints:
+def test_an_object_with_an_empty_state_dict_and_an_optimizers_helper_come_back(tmp_path, caplog):
+    def state():
+        made = _state(Noisy) | {"moving": Stateless(), "still": Stateless(), "loss": nn.MSELoss()}
+        made["optimizer"].helper = type("Helper", (), {})()
+        made["optimizer"].helper.average = torch.zeros(1)
+        return made | {"scaler": torch.amp.GradScaler("cpu", enabled=False)}
+
+    with Checkpointer(tmp_path, old := state()) as checkpoints:
         for step in range(checkpoints.restore(), 3):
-            state["moving"].calls += 1
+            old["moving"].calls += 1
+            old["optimizer"].helper.average += 2
             checkpoints.save(step)
-    assert [message.split(". ")[0] for message in caplog.messages] == [
-        "'optimizer' will not resume exactly: its state dict lacks helper",
-        "'moving' will not resume exactly: its state dict is empty, yet it has calls",
-    ]
+    (new := state())["still"].name = "edited"
+    restore(tmp_path, new)
+    assert (new["moving"].calls, new["optimizer"].helper.average, new["still"].name) == (
+        3,
+        6,
+        "edited",
+    )
+    assert not caplog.messages
 
 
 def _zero(seed=0):

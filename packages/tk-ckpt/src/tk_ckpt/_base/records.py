@@ -1,19 +1,30 @@
-"""Records: named tuples, dataclasses and namespaces, taken apart and built without their code."""
+"""Objects, taken apart and built without their code.
+
+A record is one that is just its fields: a named tuple, a dataclass or a namespace.
+"""
 
 import argparse
 import dataclasses
 import functools
+from collections import OrderedDict, deque
 from collections.abc import Mapping
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
+
+import numpy as np
+
+ITEMS = "[items]"  # The field for the contents of an object that is also a container.
+CONTAINERS = (OrderedDict, dict, deque, list, set, np.ndarray)
 
 
 @functools.lru_cache(maxsize=1024)
 def record_kind(cls: type) -> str | None:
-    """Return "namedtuple", "dataclass" or "namespace", or None for any other class."""
+    """Return "namedtuple", "dataclass", "namespace", a stand-in's own kind, or None."""
     stateful = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
     if stateful or cls.__module__.startswith("tk_ckpt."):  # This package's markers are leaves.
         return None
+    if "_stands_in" in vars(cls):
+        return vars(cls)["_stands_in"]  # type: ignore[no-any-return]
     if issubclass(cls, tuple):
         return "namedtuple" if hasattr(cls, "_fields") else None
     if issubclass(cls, argparse.Namespace | SimpleNamespace):
@@ -26,51 +37,100 @@ def kind_of(value: object) -> str | None:
     return record_kind(type(value))  # type: ignore[arg-type]
 
 
+@functools.lru_cache(maxsize=1024)
 def declared_fields(cls: Any) -> tuple[str, ...]:
-    """Return the fields that a class of records declares. A namespace declares none."""
+    """Return the fields that a named tuple's or a dataclass's class declares."""
     if dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))
-    return tuple(getattr(cls, "_fields", ()))
+    return tuple(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else ()
 
 
-def fields(record: Any) -> dict[str, Any]:
-    """Return a record's values by name, with any that `__post_init__` or later code has added."""
-    cls = type(record)
-    if isinstance(record, tuple):
-        return dict(zip(declared_fields(cls), record, strict=True))
-    values = {name: getattr(record, name) for name in declared_fields(cls) if hasattr(record, name)}
-    for name, value in getattr(record, "__dict__", {}).items():
-        if not name.startswith("__") and not _is_cache(cls, name):
-            values[name] = value
+@functools.lru_cache(maxsize=1024)
+def _layout(cls: type) -> tuple[dict[str, Any], Any]:
+    """Return a class's slots by name, and the kind of container that it extends, if any."""
+    slots = {
+        name: slot
+        for base in reversed(cls.__mro__)
+        for name, slot in (vars(base).items() if "__slots__" in vars(base) else ())
+        if type(slot) is MemberDescriptorType
+    }
+    return slots, next((base for base in CONTAINERS if issubclass(cls, base)), None)
+
+
+def fields(obj: Any) -> dict[str, Any]:
+    """Return an object's values by name. A record's cached properties are left out."""
+    cls = type(obj)
+    if isinstance(obj, tuple):
+        return dict(zip(declared_fields(cls), obj, strict=True))
+    slots, base = _layout(cls)  # type: ignore[arg-type]
+    values = {name: getattr(obj, name) for name in slots if hasattr(obj, name)}
+    values |= {k: v for k, v in _attributes(obj).items() if type(k) is str and k[:2] != "__"}
+    if record_kind(cls):  # type: ignore[arg-type]
+        return {k: v for k, v in values.items() if not is_cache(cls, k)}
+    if base is np.ndarray:
+        return {"shape": obj.shape, ITEMS: list(obj.flat)}
+    if base is not None:
+        items = base.items(obj) if issubclass(base, dict) else base.__iter__(obj)
+        values[ITEMS] = deque(items, obj.maxlen) if base is deque else base(items)
     return values
 
 
-def is_frozen(record: Any) -> bool:
-    options = getattr(type(record), "__dataclass_params__", None)
-    return isinstance(record, tuple) or (options is not None and options.frozen)
+def is_frozen(obj: Any) -> bool:
+    options = getattr(type(obj), "__dataclass_params__", None)
+    return isinstance(obj, tuple) or (options is not None and options.frozen)
+
+
+def is_cache(cls: type, name: str) -> bool:
+    return isinstance(getattr(cls, name, None), functools.cached_property)
+
+
+def blank(cls: Any, values: Mapping[str, Any]) -> Any:
+    """Make an object for `assign`. As with pickle, its constructor has already had its effect."""
+    if cls is np.ndarray:
+        return np.empty(values["shape"], object)
+    base = SimpleNamespace if issubclass(cls, SimpleNamespace) else _layout(cls)[1] or object
+    return base.__new__(cls)  # type: ignore[call-overload]
 
 
 def build(cls: Any, values: Mapping[str, Any]) -> Any:
-    """Make a record as pickle would: `__init__` and `__post_init__` have had their effect."""
     if issubclass(cls, tuple):
         return tuple.__new__(cls, values.values())
-    record = cls.__new__(cls)
-    assign(record, values)
-    return record
+    assign(obj := blank(cls, values), values)
+    return obj
 
 
-def assign(record: Any, values: Mapping[str, Any]) -> None:
-    """Give a record these values and no others."""
-    cls, attributes = type(record), getattr(record, "__dict__", {})
-    for name in [name for name in attributes if not name.startswith("__")]:
+def assign(obj: Any, values: Mapping[str, Any]) -> None:
+    """Give an object these values and no others."""
+    (slots, base), attributes = _layout(type(obj)), _attributes(obj)  # type: ignore[arg-type]
+    for name in [name for name in attributes if str(name)[:2] != "__"]:
         del attributes[name]
-    declared = declared_fields(cls)
+    for name, slot in slots.items():
+        if name not in values and hasattr(obj, name):
+            slot.__delete__(obj)
     for name, value in values.items():
-        if name in declared:
-            object.__setattr__(record, name, value)  # It may be a slot.
+        if name in slots:
+            slots[name].__set__(obj, value)
+        elif name == ITEMS and base is not None:
+            refill(obj, value, base)
         else:
             attributes[name] = value
 
 
-def _is_cache(cls: type, name: str) -> bool:
-    return isinstance(getattr(cls, name, None), functools.cached_property)
+def refill(container: Any, items: Any, base: Any) -> None:
+    """Replace a container's contents by the methods of `base`, which a subclass may override."""
+    if base is np.ndarray:
+        flat = np.fromiter(items, object, len(items))
+        container[...] = flat.reshape(container.shape)
+    elif issubclass(base, dict):
+        pairs = list(items.items())
+        base.clear(container)
+        for key, item in pairs:
+            base.__setitem__(container, key, item)
+    elif base is deque:
+        deque.__init__(container, items, getattr(items, "maxlen", container.maxlen))
+    else:
+        base.__init__(container, items)
+
+
+def _attributes(obj: Any) -> dict[Any, Any]:
+    return vars(obj) if type(obj).__dictoffset__ else {}

@@ -93,6 +93,36 @@ def local(tensor: Any) -> torch.Tensor:
     return held.detach() if held.requires_grad or type(held) is not torch.Tensor else held
 
 
+def is_real(value: Any) -> bool:
+    """Tell whether a value is a tensor, and not a lazy module's placeholder for one."""
+    return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided or 0 not in (strides := tensor.stride()):
+        return False
+    return any(stride == 0 and size > 1 for stride, size in zip(strides, tensor.shape, strict=True))
+
+
+def copy_into(live: torch.Tensor, saved: torch.Tensor) -> None:
+    with torch.inference_mode(live.is_inference()):
+        if live.layout == torch.strided:
+            if (held := local(live)).numel():
+                held.copy_(local(saved))
+            return
+        with torch.no_grad():  # A detached sparse tensor would get indices of its own.
+            if live.layout == torch.sparse_coo:
+                live.sparse_resize_and_clear_(saved.shape, saved.sparse_dim(), saved.dense_dim())
+            else:
+                live.resize_as_sparse_(saved.to(live.device))
+            live.copy_(saved.to(live.device))
+
+
+def backup_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy this rank's part of a tensor, off the accelerator."""
+    return local(tensor).to("cpu", copy=True)
+
+
 def identity(tensor: torch.Tensor) -> Hashable:
     """Return a key that tied tensors share, for as long as they live."""
     held = local(tensor)

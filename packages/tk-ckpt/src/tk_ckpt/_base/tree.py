@@ -61,6 +61,17 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     return records.fields(value).items() if records.kind_of(value) else None
 
 
+def below(value: Any, keys: Place, default: Any) -> Any:
+    """Return the part of a value at these keys, indices or fields."""
+    for key in keys:
+        if type(value) in SEQUENCES:
+            value = value[key] if type(key) is int and key < len(value) else default
+        else:
+            items = value if type(value) in DICTS else dict(children(value) or ())
+            value = items.get(key, default)
+    return value
+
+
 def replaced(container: Any, changes: dict[Any, Any]) -> Any:
     """Return a copy of a container in which some keys, indices or fields have other items."""
     if records.kind_of(container):

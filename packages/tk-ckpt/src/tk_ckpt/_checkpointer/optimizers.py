@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from tk_ckpt._base.tensors import local
 from tk_ckpt._base.tree import leaves
 from tk_ckpt._save.weights import address
-from tk_ckpt._state.optimizers import family
+from tk_ckpt._state.kinds.optimizers import family
 
 
 class OptimizerWatch:

@@ -18,10 +18,10 @@ from tk_ckpt._cli.health import examine
 from tk_ckpt._cli.rollback import rollback
 from tk_ckpt._common.text import printable
 from tk_ckpt._drill import command as drill
+from tk_ckpt._format.compare import summary
 from tk_ckpt._format.manifest import DamagedError, Manifest, NewerFormatError
 from tk_ckpt._format.tensor_info import Stored, is_tensor
 from tk_ckpt._read.reader import Reader, joined_entry, with_newest
-from tk_ckpt._state.compare import summary
 from tk_ckpt._storage import LockedError, exists, find_checkpoints, is_file
 
 _LINES = 20  # Per entry, unless --all is given.

@@ -8,10 +8,10 @@ import torch
 
 from tk_ckpt._base.tensors import memory
 from tk_ckpt._base.tree import label, listing
+from tk_ckpt._format.compare import CompareTensors, differences
 from tk_ckpt._format.manifest import ABSENT, IMPLICIT, Manifest
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._read.reader import Reader, with_newest
-from tk_ckpt._state.compare import CompareTensors, differences
 from tk_ckpt._storage import Location
 
 

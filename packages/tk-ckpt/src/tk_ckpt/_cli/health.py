@@ -10,7 +10,7 @@ from tk_ckpt._common.attendance import name_ranks
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._read.reader import Reader, joined_entry
 from tk_ckpt._save.guard import FINITE, INFINITE, odd_ranks, worst_value
-from tk_ckpt._state.optimizers import is_standard
+from tk_ckpt._state.kinds.optimizers import is_standard
 
 
 class Finding(NamedTuple):

@@ -3,7 +3,10 @@
 import base64
 import contextlib
 import dataclasses
+import datetime
+import decimal
 import enum
+import fractions
 import json
 import math
 import pathlib
@@ -21,7 +24,7 @@ from tk_ckpt._base.tensors import DTYPES, dtype_name, identity, local, memory
 from tk_ckpt._base.tree import DICTS, MAX_DEPTH, Place, check_depth, label
 from tk_ckpt._common import generators
 from tk_ckpt._format import sparse
-from tk_ckpt._format.stand_ins import Member, stand_in
+from tk_ckpt._format.stand_ins import KINDS, Mark, Member, stand_in
 from tk_ckpt._format.tensor_info import Stored
 
 _FACTORIES = {None: None} | {kind.__name__: kind for kind in (int, float, list, dict, set)}
@@ -32,7 +35,26 @@ _PATHS = {
     "PurePosixPath": pathlib.PurePosixPath,
     "PureWindowsPath": pathlib.PureWindowsPath,
 }
+# Immutable values, each with the attributes that are its constructor's arguments.
+_ARGUMENTS = {
+    **dict.fromkeys((range, slice), ("start", "stop", "step")),
+    complex: ("real", "imag"),
+    fractions.Fraction: ("numerator", "denominator"),
+    datetime.timedelta: ("days", "seconds", "microseconds"),
+}
+_CONSTRUCTORS = {kind.__name__: kind for kind in _ARGUMENTS}
+_PARSERS: dict[str, Any] = {  # Values that are stored as their `str`.
+    **{kind.__name__: kind.fromisoformat for kind in (datetime.datetime, datetime.date)},
+    "Decimal": decimal.Decimal,
+    "device": torch.device,
+}
+_TEXTS = (datetime.datetime, datetime.date, decimal.Decimal, torch.device)
 _INLINE_BYTES = 4096
+# What `Encoder` stores, or refuses, without looking for objects inside.
+LEAVES = (
+    *(torch.Tensor, np.ndarray, np.generic, np.dtype, bytes, bytearray, enum.Enum, Member, Mark),
+    *(torch.Size, torch.dtype, pathlib.PurePath, *generators.GENERATORS, *_ARGUMENTS, *_TEXTS),
+)
 
 Find = Callable[[str], Stored]
 # Returns the whole dict for a share, given its number and the ranks that hold parts of it.
@@ -107,10 +129,9 @@ class Encoder:
         node: dict[str, Any] = {type(value).__name__: pairs}
         if (versions := _torch.metadata(value)) is not None:
             node["metadata"] = self.encode(versions, (*place, "_metadata"), key=True)
-        if type(value) is defaultdict:
-            if value.default_factory not in _FACTORIES.values():
-                raise _refusal(place, f"a defaultdict of {value.default_factory!r}")
-            node["factory"] = value.default_factory and value.default_factory.__name__
+        if type(value) is defaultdict:  # Any other factory is a function, which stays the script's.
+            known = value.default_factory in _FACTORIES.values()
+            node["factory"] = getattr(value.default_factory, "__name__", None) if known else None
         return node
 
     def _member(self, member: Any, place: Place) -> Any:
@@ -132,14 +153,14 @@ class Encoder:
             if key:
                 hash(read_back)
         except (TypeError, ValueError) as error:
-            raise _refusal(place, f"a {kind} that cannot be read back ({error})") from None
+            raise refusal(place, f"a {kind} that cannot be read back ({error})") from None
         fields = {k: self.encode(item, (*place, k), key=key) for k, item in values.items()}
         return {kind: name, "fields": fields}
 
     def _generator(self, generator: Any, place: Place) -> Any:
         kind = generators.generator_kind(generator)
         if kind is None:
-            raise _refusal(place, f"a {type(generator).__name__} whose state is not a known kind")
+            raise refusal(place, f"a {type(generator).__name__} whose state is not a known kind")
         state = self.encode(generators.get_state(generator), place)
         if isinstance(generator, torch.Generator):
             return state | {"generator": generator.device.type}
@@ -152,16 +173,19 @@ class Encoder:
                 return {kind.__name__: _text(value)}
             tensor = torch.frombuffer(bytearray(value), dtype=torch.uint8)
             return {kind.__name__: {"tensor": self._add(tensor, place)}}
-        if kind is complex:
-            return {"complex": [self.encode(value.real, place), self.encode(value.imag, place)]}
-        if kind is range:
-            return {"range": self.encode([value.start, value.stop, value.step], place)}
+        if kind in _ARGUMENTS:
+            arguments = [getattr(value, name) for name in _ARGUMENTS[kind]]
+            return {kind.__name__: self.encode(arguments, place, key=True)}
+        if kind in _TEXTS:
+            return {kind.__name__: str(value)}
+        if kind is Mark:
+            return {"mark": value.kind, "place": value.place}
+        if isinstance(value, np.dtype):
+            return {"descr": self.encode(np.lib.format.dtype_to_descr(value), place)}
         if kind is torch.Size:
             return {"Size": list(value)}
         if kind is torch.dtype and value in DTYPES.values():
             return {"dtype": dtype_name(value)}
-        if kind is torch.device:
-            return {"device": str(value)}
         if kind is np.ndarray or isinstance(value, np.generic):
             return self._numpy(value, place)
         if isinstance(value, pathlib.PurePath) and kind.__module__.startswith("pathlib"):
@@ -172,12 +196,12 @@ class Encoder:
         if kind is Share:
             self.shares.append(self.encode(value.items, place))
             return {"share": len(self.shares) - 1, "ranks": value.ranks}
-        raise _refusal(place, f"of type {kind.__module__}.{kind.__qualname__}")
+        raise refusal(place, f"of type {kind.__module__}.{kind.__qualname__}")
 
     def _numpy(self, value: Any, place: Place) -> Any:
         array = np.require(np.asarray(value), requirements=["C", "W"])
         if array.dtype.hasobject or array.dtype.kind not in "biufcmMSUV" or not array.itemsize:
-            raise _refusal(place, f"a NumPy value of dtype {array.dtype}")
+            raise refusal(place, f"a NumPy value of dtype {array.dtype}")
         descr = self.encode(np.lib.format.dtype_to_descr(array.dtype), place)
         if isinstance(value, np.generic):
             return {"scalar": _text(array.tobytes()), "descr": descr}
@@ -191,12 +215,15 @@ class Encoder:
 
     def _add(self, tensor: torch.Tensor, place: Place) -> str:
         if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
-            raise _refusal(place, "a lazy module's parameter that has no shape yet")
+            raise ValueError(
+                f"Cannot save '{label(place)}': it is a lazy module's parameter that has no shape "
+                "yet. Run a forward pass through that module first."
+            )
         held = local(tensor)
         if type(held) is not torch.Tensor:
-            raise _refusal(place, f"a tensor of type {type(held).__qualname__}")
+            raise refusal(place, f"a tensor of type {type(held).__qualname__}")
         if held.layout != torch.strided or held.is_quantized or held.is_nested or held.is_meta:
-            raise _refusal(place, "a quantized, nested, MKL-DNN or meta tensor")
+            raise refusal(place, "a quantized, nested, MKL-DNN or meta tensor")
         tie = identity(tensor)
         if (name := self._names.get(tie)) is None:
             name = label(place)
@@ -249,7 +276,7 @@ def decode(node: Any, find: Find = _no_tensors, join: Join | None = None, depth:
         if "metadata" in node:
             _torch.set_metadata(value, inner(node["metadata"]))
         return value
-    if tag in ("namedtuple", "dataclass", "namespace"):
+    if tag in KINDS:
         return stand_in(tag, body, {name: inner(item) for name, item in node["fields"].items()})
     if tag == "enum":
         return Member(str(body), node["name"] and str(node["name"]), inner(node.get("value")))
@@ -257,9 +284,20 @@ def decode(node: Any, find: Find = _no_tensors, join: Join | None = None, depth:
         return generators.build_generator(body, inner(node["state"]))
     if tag in _PATHS:
         return _PATHS[tag](inner(body))
+    if tag in _CONSTRUCTORS and len(body) > 1:  # A Fraction of "1e999999999" would take hours.
+        return _CONSTRUCTORS[tag](*inner(body))
+    if tag in _PARSERS:
+        return _PARSERS[tag](body)
     if tag == "share" and join:
         return join(body, node["ranks"])
     return _decode_rare(tag, body, node, find)
+
+
+def as_saved(key: Any) -> Any:
+    """Return a live dict's key as it is read back: an enum's member, say, as a `Member`."""
+    with contextlib.suppress(TypeError):
+        return decode(Encoder().encode(key, (), key=True))
+    return key
 
 
 def _decode_rare(tag: str, body: Any, node: Any, find: Find) -> Any:
@@ -275,16 +313,14 @@ def _decode_rare(tag: str, body: Any, node: Any, find: Find) -> Any:
             if isinstance(body, str):
                 return kind(base64.b64decode(body))
             return find(body["tensor"]).becoming(tag, lambda tensor: kind(memory(tensor)))
-        case "complex":
-            return complex(*decode(body, find))
-        case "range":
-            return range(*decode(body, find))
+        case "mark":
+            return Mark(str(body), node["place"] and str(node["place"]))
+        case "descr":
+            return np.lib.format.descr_to_dtype(decode(body, find))
         case "Size":
             return torch.Size(body)
         case "dtype":
             return DTYPES[body]
-        case "device":
-            return torch.device(body)
         case "sparse":
             return sparse.unpacking(find(body["tensor"]), node)
         case "scalar":
@@ -311,7 +347,7 @@ def _text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def _refusal(place: Place, what: str) -> TypeError:
+def refusal(place: Place, what: str) -> TypeError:
     return TypeError(
         f"Cannot save '{label(place)}': it is {what}. Convert it to tensors, NumPy arrays or "
         "built-in data, or wrap it in an object with state_dict() and load_state_dict()."

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from tk_ckpt._base.url import Address, Url
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum, read_head
 from tk_ckpt._read.reader import Reader, deleted_error, joined_entry, with_newest
+from tk_ckpt._state.merge import build
 from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file, resolve
 
 logger = logging.getLogger("tk.ckpt")
@@ -26,7 +27,8 @@ class Checkpoint(Mapping[str, Any]):
 
     `read_checkpoint` and `list_checkpoints` make these. Each look-up reads and verifies that one
     entry, and returns new CPU tensors with their shards joined. An object's entry is its state
-    dict. Pipeline stages are joined; of other state that differs by rank, it is the first rank's.
+    dict, or else a stand-in with its attributes. Pipeline stages are joined; of other state that
+    differs by rank, it is the first rank's.
 
     A look-up raises `ValueError` if the entry is corrupt, and `FileNotFoundError` if a running
     job has deleted or replaced the checkpoint and its files were not open.
@@ -77,7 +79,7 @@ class Checkpoint(Mapping[str, Any]):
                 raise KeyError(str(error)) from None
             if joined.complaint:
                 logger.warning("%s", joined.complaint)
-            return reader.load(joined.value)
+            return build(reader.load(joined.value), None, (name,), None)
 
         return self._read(read)
 

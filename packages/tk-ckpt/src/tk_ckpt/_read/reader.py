@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from tk_ckpt._base.tensors import Box, memory, with_order
-from tk_ckpt._base.threads import cores, run_all, run_requests
+from tk_ckpt._base.threads import cores, run_all
 from tk_ckpt._base.tree import Place, listing, map_leaves
-from tk_ckpt._base.waiting import Wait
+from tk_ckpt._common.waiting import Wait
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
 from tk_ckpt._format.shards import pieces_in, pieces_near
 from tk_ckpt._format.stages import JoinedEntry
@@ -130,7 +130,7 @@ class Reader:
             # Small enough requests to keep all connections busy.
             share = sum(job.end - job.begin for job in jobs) // (2 * connections)
             size = min(max(share, _SMALLEST_REQUEST), _LARGEST_REQUEST)
-            run_requests(self._run, _join(jobs, size), connections)
+            run_all(self._run, _join(jobs, size), connections, abandon=True)
         else:
             run_all(self._run, _join(jobs, BLOCK), threads)
 
@@ -335,12 +335,12 @@ def with_newest(
                 raise
             if folder is place and not folder.exists():
                 raise deleted_error(folder) from None
-        if waiting.elapsed > _PATIENCE:
+        if waiting.seconds > _PATIENCE:
             raise TimeoutError(
-                f"Waited {waiting.elapsed:.0f} s for {what()}. Raise the job's `keep`, or name a "
+                f"Waited {waiting.seconds:.0f} s for {what()}. Raise the job's `keep`, or name a "
                 "checkpoint that `keep_every` or `best` keeps."
             )
-        waiting.check()
+        waiting.tick()
 
 
 def deleted_error(folder: Folder) -> FileNotFoundError:

@@ -1,13 +1,11 @@
-"""Arguments of `restore` and `fork` that would break a later resume, and what to say of them."""
+"""Arguments of `restore` that would break a later resume, and what to say of them."""
 
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from tk_ckpt._base.tree import listing
-from tk_ckpt._base.url import Address
 from tk_ckpt._restore.search import Request, Restored
-from tk_ckpt._storage import exists, find_checkpoints, is_checkpoint, is_file, resolve
 
 logger = logging.getLogger("tk.ckpt")
 
@@ -38,38 +36,3 @@ def hazards(request: Request, restored: Restored | None, state: Mapping[str, Any
             "step."
         )
     return found
-
-
-def warn_of_other_origin(
-    directory: Address, source: Address, origin: dict[str, Any] | None
-) -> None:
-    """Point out a `fork` whose folder holds another run, since its source is then not read."""
-    if origin is None:
-        how = "was not forked"
-    elif _is_another(source, origin):
-        how = f"was forked from {origin['path']}"
-    else:
-        return
-    logger.warning(
-        "fork() ignores %s and resumes the run in %s, which %s. To start from that source, give "
-        "the Checkpointer a new folder.",
-        source,
-        directory,
-        how,
-    )
-
-
-def _is_another(source: Address, origin: dict[str, Any]) -> bool:
-    """A changed path alone proves nothing, as the same source may have been moved."""
-    try:
-        if str(source) == origin["source"] or not exists(source):
-            return False
-        if not is_file(source) and is_checkpoint(source):
-            folder = find_checkpoints(source)[-1]
-            if folder.listed_step is None and folder.manifest().step != origin["step"]:
-                return True
-        known = resolve(origin["source"]), resolve(origin["path"])
-        related = any(path.is_relative_to(resolve(source)) for path in known)
-        return exists(origin["source"]) and not related
-    except (OSError, ValueError):
-        return False

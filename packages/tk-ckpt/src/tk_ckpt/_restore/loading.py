@@ -4,32 +4,28 @@
 2. Modules with loading code of their own, and optimizers.
 3. Other objects, each after those that it refers to.
 4. The global generators, since any loading code may draw from them.
-5. Copies into tensors, which cannot fail, and so need no backup. They come before 2 instead if
-   an object of an unknown class might read them.
+5. Attributes and gradients, and copies into tensors, which cannot fail and so need no backup. The
+   copies come before 2 instead if an object of an unknown class might read them.
 """
 
+import contextlib
+import inspect
 import logging
 from collections.abc import Callable, Iterator
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
-from tk_ckpt._base.tree import ATOMS, blaming, children, label, map_leaves
-from tk_ckpt._state.in_place import Updater
+from tk_ckpt._base.tree import ATOMS, blaming, children, label
+from tk_ckpt._restore.matching.options import Load
+from tk_ckpt._restore.targets import DataTarget, ModuleTarget, OptimizerTarget, Target
+from tk_ckpt._state.classes import Classes
+from tk_ckpt._state.kinds.optimizers import overrides
+from tk_ckpt._state.merge import Merger, build
 from tk_ckpt._state.objects import is_from_torch_or_tk
-from tk_ckpt._state.optimizers import overrides
-from tk_ckpt._state.targets import (
-    AttributesTarget,
-    DataTarget,
-    ModuleTarget,
-    OptimizerTarget,
-    Target,
-)
 
 logger = logging.getLogger("tk.ckpt")
-
-Load = tuple[Target, Any]  # A target, and what was saved for it.
 
 _FIRST_STAGES = (ModuleTarget, OptimizerTarget, DataTarget)
 _OTHER_OBJECTS, _GLOBAL_GENERATORS = 3, 4  # The stages after those.
@@ -38,9 +34,17 @@ _OPAQUE = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor, type, ModuleTyp
 
 
 class Loading:
-    def __init__(self, loads: list[Load], updater: Updater) -> None:
+    def __init__(self, loads: list[Load], merger: Merger, classes: Classes) -> None:
+        loads = [
+            (
+                target,
+                build(saved, target.current, target.place, classes) if target.can_fail else saved,
+            )
+            for target, saved in loads
+        ]
         self._loads = sorted(loads, key=lambda load: (_stage(load[0]), label(load[0].place)))
-        self._updater = updater
+        self._data = [target for target, _ in self._loads if isinstance(target, DataTarget)]
+        self._merger = merger
         self._backups: dict[Target, Callable[[], None]] = {}
 
     def load_what_can_fail(self) -> None:
@@ -48,24 +52,28 @@ class Loading:
         self._backups = {target: target.backup() for target, _ in fallible}
         # Modules go first: a dict that starts out with a model's tensors must not overwrite them.
         for target, saved in self._loads:
-            if not isinstance(target, AttributesTarget):
-                with blaming(target.place):
-                    target.update(saved, self._updater)
+            target.update(saved, self._merger)
+        self._merger.commit()
+        self._finish(implicit=False)
         if any(_may_read_tensors(target) for target, _ in fallible):
-            self._updater.flush(undoable=True)
-        saved_for = dict(fallible)
-
-        def load(target: Target) -> None:
-            saved = saved_for[target]
-            if type(target) is Target:  # It may be tried again, and may take its argument apart.
-                saved = map_leaves(lambda _, leaf: leaf, saved)
+            self._merger.flush(undoable=True)
+        for target, saved in fallible:
             with blaming(target.place):
                 target.load(saved)
 
-        _run([target for target, _ in fallible], load)
+    def load_the_rest(self) -> None:
+        self._finish(implicit=True)
+        self._merger.flush(undoable=False)
+        self._merger.reset_generators()
+        self._merger.close()
+
+    def _finish(self, *, implicit: bool) -> None:
+        for target in self._data:
+            if target.implicit == implicit:
+                target.finish(self._merger)
 
     def undo(self) -> None:
-        self._updater.undo()
+        self._merger.undo()
         # Putting back a scheduler sets its optimizer's rates, so optimizers are put back again.
         optimizers = [target for target in self._backups if isinstance(target, OptimizerTarget)]
         pending = [*self._backups, *optimizers]
@@ -78,37 +86,8 @@ class Loading:
                     pending.append(target)
                     if last_try:
                         logger.exception("'%s' did not take back its state.", label(target.place))
-        self._updater.reset_generators()
-
-    def load_the_rest(self) -> None:
-        for target, saved in self._loads:
-            if isinstance(target, AttributesTarget):
-                target.update(saved, self._updater)
-        self._updater.flush(undoable=False)
-        self._updater.reset_generators()
-
-
-def _run(targets: list[Target], load: Callable[[Target], None]) -> None:
-    """Load in order. An object that fails may need a later one, so it is tried again after it."""
-    waiting: dict[Target, Exception] = {}
-    for target in targets:
-        if waiting and _stage(target) != _stage(next(iter(waiting))):
-            break
-        try:
-            load(target)
-        except Exception as error:
-            if type(target) is not Target:
-                raise
-            waiting[target] = error
-            continue
-        for earlier in list(waiting):
-            try:
-                load(earlier)
-                del waiting[earlier]
-            except Exception as error:
-                waiting[earlier] = error
-    if waiting:
-        raise next(iter(waiting.values()))
+        self._merger.reset_generators()
+        self._merger.close()
 
 
 def _stage(target: Target) -> int:
@@ -150,6 +129,11 @@ def _referents(obj: object) -> Iterator[Any]:
     for value in queue:
         if isinstance(value, MethodType):
             items: Any = [(None, value.__self__)]
+        elif isinstance(value, FunctionType):  # What it uses of its closure and of the globals.
+            items = []
+            with contextlib.suppress(ValueError):  # A variable has no value yet.
+                used = inspect.getclosurevars(value)
+                items = [*used.nonlocals.items(), *used.globals.items()]
         elif (items := children(value)) is None:
             items = getattr(value, "__dict__", {}).items()
         # A bounded share of each, so that a list of samples does not use up the search.

@@ -4,19 +4,19 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tk_ckpt._base.threads import deferring_ctrl_c
+from tk_ckpt._common.signals import handlers_deferred
 from tk_ckpt._format.manifest import DamagedError
-from tk_ckpt._job.letters import Sections
+from tk_ckpt._job.messages import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.setting import changes, current_setting
 from tk_ckpt._read.reader import Reader
-from tk_ckpt._restore.neighbours import SharedReading, form_teams
-from tk_ckpt._restore.plan import Plan, Purpose
+from tk_ckpt._restore.matching.plan import Plan, Purpose
+from tk_ckpt._restore.matching.stages import keys_of_all_stages
+from tk_ckpt._restore.reading.neighbours import SharedReading, form_teams
+from tk_ckpt._restore.reading.sources import CheckpointSource, Source, TorchFileSource
 from tk_ckpt._restore.search import Request, Restored, Search, chosen_manifest
-from tk_ckpt._restore.sources import CheckpointSource, Source, TorchFileSource
-from tk_ckpt._restore.stages import keys_of_all_stages
-from tk_ckpt._state.baseline import Baseline
-from tk_ckpt._state.capture import _BASELINE
+from tk_ckpt._state.capture import Inventory, check
+from tk_ckpt._state.implicit import generators
 from tk_ckpt._storage import open_folder
 
 logger = logging.getLogger("tk.ckpt")
@@ -24,25 +24,26 @@ logger = logging.getLogger("tk.ckpt")
 
 def restore(state: Mapping[str, Any], request: Request, ranks: Ranks) -> Restored | None:
     """Load the newest sound source into `state`. All ranks must call it."""
-    _BASELINE.record(state)
-    return Restore(state, request, ranks, _BASELINE).run()
+    return _Restore(Inventory(state, late=False, restoring=True), request, ranks).run()
 
 
-class Restore:
+class _Restore:
     """One call of `restore` or `fork`, on one rank."""
 
-    def __init__(
-        self, state: Mapping[str, Any], request: Request, ranks: Ranks, baseline: Baseline
-    ) -> None:
-        self._state, self._request, self._ranks = state, request, ranks
-        self._baseline = baseline
+    def __init__(self, inventory: Inventory, request: Request, ranks: Ranks) -> None:
+        self._inventory, self._request, self._ranks = inventory, request, ranks
         self._search = Search(request)
         self._reader: Reader | None = None
 
+    def _begin(self) -> dict[str, str]:
+        check(self._inventory, self._request.skip)
+        return generators.Generators().streams()
+
     def run(self) -> Restored | None:
         ranks = self._ranks
+        self._streams = ranks.meet(self._begin, generators.places)
         while choice := ranks.meet(decide=lambda _: [self._search.choose()] * ranks.size):
-            self._live_keys = keys_of_all_stages(self._state, ranks)
+            self._live_keys = keys_of_all_stages(self._inventory, ranks)
             if self._read(choice):
                 break
         else:
@@ -55,7 +56,7 @@ class Restore:
         except BaseException:
             self._plan.undo()
             raise
-        with deferring_ctrl_c():  # All of the state changes, or none.
+        with handlers_deferred():  # All of the state changes, or none.
             self._plan.load_the_rest()
         if self._reader is None:
             return Restored(source.step, source.path, None, None)
@@ -136,13 +137,13 @@ class Restore:
         self._source = source
         purpose: Purpose = "resume" if own else "fork" if request.fork else "fallback"
         self._plan = Plan(
-            self._state,
+            self._inventory,
             skip,
             source,
             self._ranks,
-            baseline=self._baseline,
             purpose=purpose,
             live_keys=self._live_keys,
+            streams=self._streams,
         )
 
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from tk_ckpt._base.tree import listing
 from tk_ckpt._base.url import Address
-from tk_ckpt._base.waiting import Wait
+from tk_ckpt._common.waiting import Wait
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
 from tk_ckpt._read.reader import Reader
-from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file, resolve
+from tk_ckpt._restore import origin
+from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file
 from tk_ckpt._weights.formats.file_kind import refuse_dcp
 
 logger = logging.getLogger("tk.ckpt")
@@ -64,6 +65,8 @@ class Search:
                 if folder.exists():
                     self._damage[folder.path] = str(error)
                 continue
+            if self._request.fork and index == 0:
+                origin.check_origin(root, self._roots[1], manifest.forked_from)
             self.chosen = folder, manifest
             sent = len(manifest.raw) <= _LARGEST_SENT
             later = [other.listed_step for other in folders[folders.index(folder) + 1 :]]
@@ -80,7 +83,7 @@ class Search:
         """Return the index of the first root that has something, and its checkpoints."""
         store, fallbacks = self._request.store, self._request.fallbacks
         if self._request.fork:
-            _check_fork(store.path, fallbacks[0])
+            origin.check_folder(store.path, fallbacks[0])
         if folders := store.checkpoints():
             return 0, folders
         for index, path in enumerate(fallbacks, 1):
@@ -128,32 +131,14 @@ class Search:
         # Rank 0 found all files in order, so another rank's view of the folder is out of date.
         rank = reports.index(problems[0])
         self._stale_view = self._stale_view or Wait(lambda: f"rank {rank} to see {folder.path}")
-        if self._stale_view.elapsed > _NFS_CACHE_SECONDS:
+        if self._stale_view.seconds > _NFS_CACHE_SECONDS:
             raise OSError(
                 f"Rank 0 can open {folder.path}, but rank {rank} cannot. "
                 "All ranks need one shared folder."
             )
-        self._stale_view.check()
+        self._stale_view.tick()
         time.sleep(0.5)
         return False
-
-
-def _check_fork(directory: Address, source: Address) -> None:
-    """Refuse a fork that would write to its own source."""
-    own, given = resolve(directory), resolve(source)
-    try:
-        folders = find_checkpoints(source)
-    except (OSError, ValueError):  # A file, or a source that has been deleted since the fork.
-        folders = []
-    homes = {given, *(resolve(folder.path).parent for folder in folders[-1:])}
-    if given.name.startswith("step-"):  # It may have been pruned.
-        homes.add(given.parent)
-    inside = (own.is_relative_to(home / folder.path.name) for home in homes for folder in folders)
-    if own in homes or any(inside):
-        raise ValueError(
-            f"Cannot fork {source} into {directory}, which is the source's own folder. Give the "
-            "Checkpointer a new folder. To go back within one run, use `tk-ckpt rollback`."
-        )
 
 
 def chosen_manifest(folder: Folder, choice: dict[str, Any]) -> Manifest:

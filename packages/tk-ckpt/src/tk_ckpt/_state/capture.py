@@ -1,190 +1,224 @@
 """Live state as JSON and named tensors. The tensors are not copied yet."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
+from tk_ckpt._base import records
 from tk_ckpt._base.tensors import describe
-from tk_ckpt._base.tree import Place, blaming, label, listing, map_leaves
-from tk_ckpt._common.generators import is_generator
+from tk_ckpt._base.tree import Place, blaming, label
+from tk_ckpt._format.manifest import IMPLICIT
 from tk_ckpt._format.precision import precision_note
 from tk_ckpt._format.values import Encoder, Share
-from tk_ckpt._state import attributes, metrics, optimizers, zero
-from tk_ckpt._state.baseline import Baseline, walk
-from tk_ckpt._state.objects import is_from_torch_or_tk, is_per_rank, is_stateful, state_of
-from tk_ckpt._state.parameters import first_names
-from tk_ckpt._state.per_rank import PerRank
+from tk_ckpt._state import baseline
+from tk_ckpt._state.export import OVERWRITTEN, Exporter
+from tk_ckpt._state.implicit import attributes, caches, gradients
+from tk_ckpt._state.implicit.generators import Generators
+from tk_ckpt._state.kinds import metrics, modules, optimizers, options, zero
+from tk_ckpt._state.objects import (
+    bulk_objects,
+    first_names,
+    is_from_torch_or_tk,
+    is_object,
+    is_stateful,
+    named_tensors,
+    walk,
+)
 
 
 class Capture(NamedTuple):
     entries: dict[str, Any]  # By name: {"per_rank": bool, "value": {"data": JSON, ...}}.
     tensors: dict[str, torch.Tensor]  # The live tensors that the JSON names.
-    warnings: list[str]  # Of state that is left out, unless an earlier save has warned of it.
 
 
-def check_names(state: Mapping[str, Any]) -> None:
+class Inventory:
+    """What is in `state` at one moment. Making one puts its new objects in the baseline.
+
+    Attributes:
+        homes: The place at which each value is saved, by its id.
+        objects: Those that have a state dict.
+    """
+
+    def __init__(self, state: Mapping[str, Any], *, late: bool, restoring: bool = False) -> None:
+        _check_names(state)
+        self.state, self.values = state, list(walk(state))
+        self.homes: dict[int, Place] = {}
+        self.objects = list({id(v): v for _, v in self.values if is_stateful(v)}.values())
+        self.tracker = attributes.Tracker(self.homes)
+        self._late, self._restoring = late, restoring
+        has_plain = False
+        for place, value in self.values:
+            if self.homes.setdefault(id(value), place) is place:
+                for key, item in bulk_objects(value):
+                    self.homes.setdefault(id(item), (*place, key))
+            if isinstance(value, OVERWRITTEN):
+                baseline.add(value, late)
+            if is_object(value) and not is_stateful(value):
+                has_plain = True
+                if start := baseline.add(value, late):
+                    start.attributes = dict.fromkeys(records.fields(value))
+        if has_plain:  # A parameter that a plain object refers to is saved with its module.
+            self.homes.update({key: (name,) for key, name in self.names.items()})
+        for obj in [*self.objects, *optimizers.among(self.objects)]:
+            self.remember(obj)
+
+    @functools.cached_property
+    def named(self) -> dict[str, torch.Tensor]:
+        return named_tensors(self.state)
+
+    @functools.cached_property
+    def names(self) -> dict[int, str]:
+        return first_names(self.named)
+
+    @property
+    def lists_generators(self) -> bool:
+        return any(hasattr(type(obj), "_holds_global_generators") for obj in self.objects)
+
+    def remember(self, obj: Any) -> None:
+        """Put a stateful object and its parts in the baseline."""
+        if baseline.start_of(obj) and self._late:
+            return
+        owners = attributes.owners(obj, (), self.homes)
+        for part in [obj, *owners.values()]:
+            if start := baseline.add(part, self._late):
+                options.remember(part, start)
+                if isinstance(part, Optimizer):
+                    gradients.watch(part, start.facts)
+                if part is not obj or owners.get("") is obj:
+                    self.tracker.remember(part, start)
+            if self._restoring and (start := baseline.start_of(part)):
+                start.restored = True
+
+
+def track(state: Mapping[str, Any]) -> None:
+    """Check the names in `state`, and note its objects as the script has set them up."""
+    Inventory(state, late=False)
+
+
+def check(inventory: Inventory, skip: Collection[str]) -> None:
+    """Raise TypeError, by name, if an entry holds something opaque."""
+    exporter = Exporter(inventory.homes, lambda place, obj: None)
+    for name, value in inventory.state.items():
+        if name not in skip:
+            exporter.export(value, (name,))
+
+
+def capture(state: Mapping[str, Any]) -> Capture:
+    """Describe each entry of `state`. Raises TypeError, by name, for what cannot be saved."""
+    return _Capturing(Inventory(state, late=True)).run()
+
+
+def state_of(obj: Any) -> Any:
+    """Return the state dict of a stateful object, as it is saved."""
+    if isinstance(obj, nn.Module):
+        return modules.state_dict(obj)
+    return zero.state_dict(obj) if zero.is_zero(obj) else obj.state_dict()
+
+
+def _check_names(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(
             f"state must map names to things, as in dict(model=model), not be a "
             f"{type(state).__name__}."
         )
     for name in state:
-        if not isinstance(name, str):
-            raise TypeError(f"The names in state must be strings, and {name!r} is not.")
-
-
-_BASELINE = Baseline({})
-
-
-def track(state: Mapping[str, Any]) -> None:
-    """Check the names in `state`, and note its objects as the script has set them up."""
-    check_names(state)
-    _BASELINE.record(state, before_training=False)
-
-
-def capture(
-    state: Mapping[str, Any], baseline: Baseline | None = None, *, leaving: bool = False
-) -> Capture:
-    """Describe each entry of `state`. Raises TypeError, by name, for what cannot be saved.
-
-    `baseline` is the run's. Without it, all of an object's attributes that may be state count.
-    """
-    check_names(state)
-    capturing = _Capturing(state, baseline := baseline or _BASELINE)
-    entries = {name: capturing.entry(name, value) for name, value in state.items()}
-    warnings = [text for place, text in capturing.left_out.items() if place not in baseline.told]
-    baseline.told.update(capturing.left_out)
-    return Capture(entries, capturing.encoder.tensors, warnings)
-
-
-def saved_form(value: Any) -> Any:
-    """Return `value` with each object replaced by its state. The tensors are the live ones.
-
-    An object that has state outside its state dict becomes a pair of that dict and the rest.
-    """
-    capturing = _Capturing({}, Baseline({}))
-
-    def export(place: Place, leaf: Any) -> Any:
-        if isinstance(leaf, PerRank):
-            return saved_form(leaf.obj)
-        if isinstance(leaf, torch.Generator):
-            return leaf.get_state()
-        if not is_stateful(leaf):
-            return leaf
-        state = state_of(leaf)
-        hidden = capturing.hidden_state(place, leaf, state)
-        return (state, hidden) if hidden else state
-
-    return map_leaves(export, value)
+        if not isinstance(name, str) or name == IMPLICIT:
+            raise TypeError(
+                f"The names in state must be strings other than {IMPLICIT!r}, and {name!r} is not."
+            )
 
 
 class _Capturing:
-    def __init__(self, state: Mapping[str, Any], baseline: Baseline) -> None:
-        self._state, self._baseline = state, baseline
-        self.encoder = Encoder()
-        self.left_out: dict[str, str] = {}  # Warnings, by place.
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory, self._encoder = inventory, Encoder()
+        self._is_training = bool(optimizers.among(inventory.objects))
+        self._lenient = Exporter(inventory.homes, lenient=True)
+        self._implicit_notes: dict[Place, dict[str, Any]] = {}
         # What is saved beside the entry that is being described.
-        self._per_rank = False
         self._notes: dict[Place, dict[str, Any]] = {}
         self._parameters: dict[str, list[Any]] = {}
 
-    def entry(self, name: str, value: Any) -> dict[str, Any]:
-        self._per_rank, self._parameters, self.encoder.shares = False, {}, []
-        data = (pair for pair in walk(value, (name,)) if not is_stateful(pair[1]))
-        self._notes = {at: self._baseline.changes(obj) for at, obj in data}
-        encode = self.encoder.encode
-        saved = {"data": encode(map_leaves(self._export, value, (name,)), (name,))}
+    def run(self) -> Capture:
+        inventory, entries = self._inventory, {}
+        exporter = Exporter(inventory.homes, self._state_of)
+        for name, value in inventory.state.items():
+            self._notes, self._parameters, self._encoder.shares = {}, {}, []
+            exporter.in_place, exporter.per_rank = [], False
+            data = exporter.export(value, (name,))
+            entries[name] = self._entry(name, data, exporter, self._notes)
+        implicit: dict[str, Any] = {}
+        if self._is_training and not inventory.lists_generators:
+            implicit["generators"] = Generators().state_dict()
+        if self._is_training:
+            implicit["gradients"] = gradients.unused(inventory.objects, inventory.names)
+        if implicit or self._implicit_notes:
+            self._parameters, self._encoder.shares = {}, []
+            entries[IMPLICIT] = self._entry(IMPLICIT, implicit, self._lenient, self._implicit_notes)
+        return Capture(entries, self._encoder.tensors)
+
+    def _entry(self, name: str, data: Any, exporter: Exporter, notes: dict[Place, Any]) -> Any:
+        encode = self._encoder.encode
+        notes = notes | {place: {"in_place": True} for place in exporter.in_place}
+        prefix = (IMPLICIT,) if name == IMPLICIT else ()
+        value = {"data": encode(data, (name,))}
         extras = {
             "parameters": self._parameters,
-            "notes": {label(at): encode(note, at) for at, note in self._notes.items() if note},
-            "shares": self.encoder.shares,
+            "notes": {label(at): encode(note, (*prefix, *at)) for at, note in notes.items()},
+            "shares": self._encoder.shares,
         }
-        return {"per_rank": self._per_rank, "value": saved | {k: v for k, v in extras.items() if v}}
+        value |= {key: extra for key, extra in extras.items() if extra}
+        return {"per_rank": exporter.per_rank, "value": value}
 
-    def _export(self, place: Place, leaf: Any) -> Any:
-        """Return what stands for a leaf of the entry, and note what is saved beside it."""
-        if type(leaf) is torch.Tensor:
-            return leaf
-        self._per_rank = self._per_rank or is_per_rank(leaf)
-        if isinstance(leaf, PerRank):
-            return map_leaves(self._export, leaf.obj, place)
-        if not is_stateful(leaf):
-            return leaf
+    def _state_of(self, place: Place, obj: Any) -> Any:
+        """Return an object's state dict, and note what is saved beside it."""
         with blaming(place):
-            state = state_of(leaf)
-            self._notes[place] = self._note(place, leaf, state)
-            if isinstance(leaf, Optimizer):
-                inner = optimizers.hidden_optimizers(leaf).items()
-                for at, one in [(place, leaf), *(((*place, k), v) for k, v in inner)]:
-                    self._parameters[label(at)] = list(map(describe, optimizers.parameters(one)))
-        if zero.is_zero(leaf):
-            return state | {"state": Share(state["state"], zero.ranks_of(leaf))}
-        return state
+            state = state_of(obj)
+            self._note(place, obj)
+            found = self._attributes(place, obj, state)
+            if isinstance(obj, Optimizer):
+                for path, inner in optimizers.hidden_optimizers(obj).items():
+                    self._note((*place, path), inner)
+                    found[path] = inner.state_dict()
+        if found:
+            self._implicit_notes[place] = {"attributes": found}
+        if zero.is_zero(obj):
+            return state | {"state": Share(state["state"], zero.ranks_of(obj))}
+        is_known = isinstance(obj, nn.Module | Optimizer) or is_from_torch_or_tk(obj)
+        return state if is_known else Exporter().export(state, place)
 
-    def _note(self, place: Place, obj: Any, state: Any) -> dict[str, Any]:
-        note = {"class": zero.class_name(obj), **self._baseline.changes(obj)}
-        if isinstance(obj, torch.nn.Module):
+    def _note(self, place: Place, obj: Any) -> None:
+        note = self._notes[place] = {"class": zero.class_name(obj), **options.note(obj)}
+        if isinstance(obj, nn.Module):
             note |= precision_note(obj)
         if isinstance(obj, Optimizer):
-            note["names"] = [self._names.get(id(p)) for p in optimizers.parameters(obj)]
-        if hidden := self.hidden_state(place, obj, state):
-            note["attributes"] = hidden
-        return note
+            parameters = optimizers.parameters(obj)
+            note["names"] = [self._inventory.names.get(id(p)) for p in parameters]
+            self._parameters[label(place)] = list(map(describe, parameters))
 
-    @functools.cached_property
-    def _names(self) -> dict[int, str]:
-        return first_names(self._state)
-
-    def hidden_state(self, place: Place, obj: Any, state: Any) -> dict[str, Any]:
-        """Return the state that `obj` keeps out of its state dict, by the attributes' paths."""
-        empty = state is None or (isinstance(state, Mapping) and not state)
-        if not isinstance(obj, torch.nn.Module | Optimizer):
-            if empty and not is_from_torch_or_tk(obj):
-                self._check_stateless(place, obj)
-            return {}
+    def _attributes(self, place: Place, obj: Any, state: Any) -> dict[str, Any]:
+        inventory = self._inventory
         parameters = optimizers.parameters(obj) if isinstance(obj, Optimizer) else []
-        ids = set(map(id, parameters))
-        found, lost = {}, []
-        for path, owner in attributes.owners(obj, parameters, empty).items():
-            always = metrics.state_names(owner.obj) if metrics.is_metric(owner.obj) else ()
-            for name, value in owner.values().items():
-                if name not in always and self._baseline.is_setting(owner.obj, name, value):
-                    continue
-                if isinstance(obj, Optimizer) and value is getattr(owner.obj, "state", ()):
-                    continue
-                if attributes.is_data(saved := attributes.to_saved(value, parameters), ids):
-                    found[path + name] = saved
-                elif attributes.holds_state(value, ids):
-                    lost.append(path + name)
-        if isinstance(obj, Optimizer):
-            found |= {k: v.state_dict() for k, v in optimizers.hidden_optimizers(obj).items()}
-        # Whoever gave an optimizer a `state_dict` of its own has presumably seen to the rest.
-        if lost and not (isinstance(obj, Optimizer) and optimizers.overrides(obj, "state_dict")):
-            self._leave_out(place, obj, "its state dict lacks", lost)
-        return found
-
-    def _check_stateless(self, place: Place, obj: Any) -> None:
-        """An object of unknown kind is not restored behind its back, as it may own resources."""
-        moving = [
-            name
-            for name, value in getattr(obj, "__dict__", {}).items()
-            if isinstance(value, torch.Tensor)
-            or is_generator(value)
-            or self._baseline.has_changed(obj, name, value)
-            or (
-                type(value) in (int, float)
-                and value
-                and not self._baseline.is_setting(obj, name, value)
-            )
-        ]
-        if moving:
-            self._leave_out(place, obj, "its state dict is empty, yet it has", moving)
-
-    def _leave_out(self, place: Place, obj: Any, why: str, names: list[str]) -> None:
-        self.left_out[label(place)] = (
-            f"'{label(place)}' will not resume exactly: {why} {listing(names)}. Make "
-            f"{type(obj).__name__}.state_dict() return that, and load_state_dict() restore it."
+        whole = (
+            isinstance(obj, Optimizer)
+            or state is None
+            or (isinstance(state, Mapping) and not state)
         )
+        changes = {}
+        for path, owner in attributes.owners(obj, parameters, inventory.homes).items():
+            if not (whole or isinstance(owner, nn.Module)):
+                continue  # Its state dict says what its state is.
+            if not (baseline.start_of(owner) or isinstance(owner, torch.Tensor)):
+                inventory.remember(owner)
+            for change in inventory.tracker.changes(owner, parameters, whole):
+                if change.name not in attributes.MODES or self._is_training:
+                    changes[path + change.name] = change
+        found = {}
+        for path, change in caches.without_caches(obj, state, changes).items():
+            # A metric's sums are merged on a new world size, so each must be there in full.
+            exporter = Exporter(lenient=True) if metrics.is_metric(change.owner) else self._lenient
+            found[path] = exporter.export(change.value, (*place, "attributes", path), inside=True)
+        return found

@@ -1,4 +1,4 @@
-"""Giving saved enum members and records the script's own classes.
+"""Finding the script's own classes for saved enum members, records and objects.
 
 A class comes from the live state, or from a module that is running the restore or has defined
 something in the state. Nothing is imported, and no constructor is called.
@@ -9,83 +9,71 @@ import enum
 import functools
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
+
 from tk_ckpt._base import records
-from tk_ckpt._base.tree import ATOMS, DICTS, Place, children, label, listing, replaced
+from tk_ckpt._base.tree import Place, label, listing
 from tk_ckpt._format.stand_ins import Member, is_stand_in
+from tk_ckpt._state.objects import is_object, is_stateful, nature, walk
 
 _FIX = "Define or import the class at the top level of the script that restores."
 
 
 class Classes:
-    def __init__(self, live: Iterable[Any]) -> None:
-        self._live = live  # Searched only if the live value at the same place is no help.
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state  # Searched only if the live value at the same place is no help.
+        self._met: dict[str, type] = {"ndarray": np.ndarray}
         self.warnings: dict[str, str] = {}  # By the name of the class.
 
-    def apply(self, saved: Any, live: Any, place: Place) -> Any:
-        """Return `saved` with real classes. `live` is the live value at the same place, if any."""
-        if type(saved) is Member:
-            return self._member(saved, live, place)
-        if type(saved) in (set, frozenset):
-            return type(saved)(self.apply(item, None, place) for item in saved)
-        items = children(saved)
-        if items is None:
-            return saved
-        if type(saved) in DICTS and not all(type(key) in ATOMS for key in saved):
-            pairs = [(self.apply(key, None, place), item) for key, item in items]
-            saved = replaced(saved, {})
-            saved.clear()
-            for key, item in pairs:
-                saved[key] = item
-            items = pairs
-        known = dict(children(live) or ())
-        changes = {}
-        for key, item in items:
-            new = item if type(item) in ATOMS else self.apply(item, known.get(key), (*place, key))
-            if new is not item:
-                changes[key] = new
-        if records.kind_of(saved):
-            return self._record(saved, records.fields(saved) | changes, live, place)
-        return replaced(saved, changes) if changes else saved
+    def member(self, saved: Member, live: Any, place: Place) -> enum.Enum:
+        def fits(cls: type) -> bool:
+            if not issubclass(cls, enum.Enum):
+                return False
+            return saved.name in cls.__members__ if saved.name else issubclass(cls, enum.Flag)
 
-    def _member(self, saved: Member, live: Any, place: Place) -> enum.Enum:
-        named = self._candidates(saved.enum, live, isinstance(live, enum.Enum))
-        for cls in (cls for cls in named if issubclass(cls, enum.Enum)):
-            if saved.name is not None and saved.name in cls.__members__:
-                return cls[saved.name]
-            if saved.name is None and issubclass(cls, enum.Flag):
-                return cls(saved.value)
-        raise ValueError(
-            f"'{label(place)}' was saved as {saved!r}, but no enum with that member is at hand. "
-            + _FIX
-        )
-
-    def _record(self, saved: Any, values: dict[str, Any], live: Any, place: Place) -> Any:
-        name, kind = type(saved).__name__, records.kind_of(saved)
-        alike = records.kind_of(live) == kind and records.fields(live).keys() == values.keys()
-        if is_stand_in(saved):
-            named = self._candidates(name, live, alike)
-            cls = next((cls for cls in named if records.record_kind(cls) == kind), None)
-        else:
-            cls = type(live) if alike else type(saved)
+        cls: Any = self._find(saved.enum, fits, live, renamed=True)
         if cls is None:
+            raise ValueError(
+                f"'{label(place)}' was saved as {saved!r}, but no enum with that member is at "
+                f"hand. {_FIX}"
+            )
+        return cls[saved.name] if saved.name else cls(saved.value)  # type: ignore[no-any-return]
+
+    def of(self, saved: Any, live: Any, place: Place) -> type:
+        """Return the class for a saved record or object. `live` is the value at its place."""
+        name, kind = type(saved).__name__, records.kind_of(saved)
+
+        def fits(cls: type) -> bool:
+            if kind != "object" or is_stand_in(cls):
+                return records.record_kind(cls) == kind and not is_stand_in(cls)
+            # A `__del__` would run on attributes that come from a file.
+            is_safe = cls is type(live) or not hasattr(cls, "__del__")
+            return cls is np.ndarray or (
+                is_safe and nature(cls) == "object" and not issubclass(cls, tuple)
+            )
+
+        alike = (is_object(live) or records.kind_of(live)) and not is_stateful(live)
+        alike = alike and records.fields(live).keys() == records.fields(saved).keys()
+        if not is_stand_in(type(saved)):
+            return type(live) if alike and fits(type(live)) else type(saved)
+        if (cls := self._find(name, fits, live, renamed=bool(alike))) is None:
             self.warnings.setdefault(
                 name,
                 f"'{label(place)}' was saved as a {name}, but no such class is at hand. It gets a "
                 f"stand-in with the same fields and no methods. {_FIX}",
             )
-            return records.build(type(saved), values)
-        return records.build(cls, self._fitted(cls, values, live, place))
+        return cls or type(saved)
 
-    def _fitted(self, cls: type, values: dict[str, Any], live: Any, place: Place) -> dict[str, Any]:
-        """Return values for the class as it is now, which may have gained or lost fields."""
-        declared = records.declared_fields(cls)
+    def fitted(self, cls: type, values: dict[str, Any], live: Any, place: Place) -> dict[str, Any]:
+        """Return values for a record's class as it is now, which may have gained or lost fields."""
+        declared = records.declared_fields(cls)  # type: ignore[arg-type]
         present = records.fields(live) if type(live) is cls else {}
         new = {k: v for k, v in (_defaults(cls) | present).items() if k not in values}
-        required = _required(cls)
-        if missing := [name for name in required if name not in values and name not in new]:
+        if missing := [name for name in _required(cls) if name not in values | new]:
             raise ValueError(
                 f"'{label(place)}' was saved without {listing(missing)}, which {cls.__name__} now "
                 "has. Give the field a default."
@@ -100,44 +88,32 @@ class Classes:
         merged = {name: value for name, value in (values | new).items() if name not in gone}
         return {name: merged[name] for name in declared if name in merged} | merged
 
-    def _candidates(self, name: str, live: Any, renamed: bool) -> Iterator[type]:
-        """Yield classes of this name; then the live value's, in case it has been `renamed`."""
-        if type(live).__name__ == name and not is_stand_in(live):
-            yield type(live)
-        yield from self._known.get(name, ())
-        if renamed and not is_stand_in(live):
-            yield type(live)
+    def _find(self, name: str, fits: Any, live: Any, *, renamed: bool) -> type | None:
+        """Return a class of this name; or else the live value's, in case it has been `renamed`."""
+        for cls in (type(live), self._met.get(name)):
+            if cls is not None and cls.__name__ == name and fits(cls):
+                self._met[name] = cls
+                return cls
+        return next(filter(fits, [*self._known.get(name, ()), *[type(live)] * renamed]), None)
 
     @functools.cached_property
     def _known(self) -> dict[str, list[type]]:
-        found: dict[Any, None] = dict.fromkeys(
-            cls for value in self._live for cls in _classes_in(value)
-        )
-        scopes = []
-        frame = inspect.currentframe()
-        while frame is not None:
-            scopes.append(frame.f_globals)
-            frame = frame.f_back
-        scopes += [vars(sys.modules[c.__module__]) for c in found if c.__module__ in sys.modules]
-        for scope in {id(scope): scope for scope in scopes}.values():
+        values = [value for _, value in walk(self._state)]
+        models = [value for value in values if isinstance(value, torch.nn.Module)]
+        holders = [*filter(is_stateful, values), *(m for model in models for m in model.modules())]
+        inside = {str(i): getattr(holder, "__dict__", None) for i, holder in enumerate(holders)}
+        values += [value for _, value in walk(inside)]
+        found: dict[Any, None] = dict.fromkeys(map(type, [*values, *holders]))
+        scopes = [vars(sys.modules[c.__module__]) for c in found if c.__module__ in sys.modules]
+        frame, callers = inspect.currentframe(), []
+        while frame := frame and frame.f_back:
+            callers.append(frame.f_globals)
+        for scope in {id(scope): scope for scope in [*callers, *scopes]}.values():
             found.update((v, None) for v in list(scope.values()) if issubclass(type(v), type))
         known: dict[str, list[type]] = {}
         for cls in found:
-            is_value = issubclass(cls, enum.Enum) or records.record_kind(cls)
-            if is_value and not hasattr(cls, "_stands_in"):
-                known.setdefault(cls.__name__, []).append(cls)
+            known.setdefault(cls.__name__, []).append(cls)
         return known
-
-
-def _classes_in(value: Any) -> Iterator[type]:
-    if type(value) in ATOMS:
-        return
-    yield type(value)
-    if type(value) in (set, frozenset) or type(value) in DICTS:
-        for key in value:
-            yield from _classes_in(key)
-    for _, item in children(value) or ():
-        yield from _classes_in(item)
 
 
 def _defaults(cls: Any) -> dict[str, Any]:

@@ -1,21 +1,47 @@
-"""What counts as an object with state, and what its state is."""
+"""What `state` consists of, and one walk over it."""
 
-from collections.abc import Iterator
+import functools
+import io
+import re
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
-from tk_ckpt._base.tree import Place, leaves
-from tk_ckpt._state import modules, zero
+from tk_ckpt._base import records
+from tk_ckpt._base.tree import ATOMS, DICTS, SEQUENCES, Place, children, label
+from tk_ckpt._common.wrappers import strip_wrappers
+from tk_ckpt._format.columns import MANY
+from tk_ckpt._format.values import LEAVES
 from tk_ckpt._state.per_rank import PerRank
+
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # Flags of a class. Python's own have only the second.
+_TRANSPARENT = (*records.CONTAINERS[:-1], *DICTS, types.SimpleNamespace)
+_BUILT_IN = ATOMS | DICTS | SEQUENCES | {set, frozenset}
+_STATELESS = (
+    *(type, types.ModuleType, types.MappingProxyType, types.EllipsisType, io.IOBase, re.Pattern),
+    *(torch.layout, torch.memory_format, torch.finfo, torch.iinfo, torch.Stream, torch.Event),
+)
+# The modules whose classes are locks, loggers, files and other tools of a script.
+_TOOLS = re.compile(
+    r"(_thread|threading|concurrent|multiprocessing\.synchronize|_?weakref\w*|functools|tempfile"
+    r"|_?csv|logging|loguru|tqdm|rich|wandb|tensorboardX?|tk_\w+|torch\._C\._distributed_c10d"
+    r"|torch\.(distributed|cuda|_ops|utils\.hooks|utils\.tensorboard))(\.|$)"
+)
+_SOUGHT = (PerRank, torch.nn.Parameter)
+_OTHER_PROCESSES = ("multiprocessing.", "subprocess.")
 
 
 def is_stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def is_per_rank(value: object) -> bool:
-    return isinstance(value, PerRank) or hasattr(value, "reshard_state")
+    """Tell whether a value has a state dict, perhaps as a proxy of something that has."""
+    try:
+        methods = value.state_dict, value.load_state_dict  # type: ignore[attr-defined]
+    except (AttributeError, LookupError):  # A config may take any attribute for a key.
+        return False
+    return all(map(callable, methods)) and not isinstance(value, type)
 
 
 def is_from_torch_or_tk(obj: object) -> bool:
@@ -23,22 +49,110 @@ def is_from_torch_or_tk(obj: object) -> bool:
     return type(obj).__module__.startswith(("torch.", "tk_"))
 
 
-def state_of(obj: Any) -> Any:
-    """Return the state of a stateful object, as it is saved."""
-    if isinstance(obj, torch.nn.Module):
-        return modules.state_dict(obj)
-    return zero.state_dict(obj) if zero.is_zero(obj) else obj.state_dict()
+@functools.lru_cache(maxsize=1024)
+def nature(cls: type) -> str:
+    """Return how the values of a class that is no plain container are saved.
+
+    A "leaf" is stored as it is, and an "object" by its attributes. A "tool", such as a function or
+    a lock, holds no state of a run. The rest is "opaque".
+    """
+    if issubclass(cls, LEAVES):
+        return "leaf"
+    modules = [f"{base.__module__}." for base in cls.__mro__]
+    if cls is object or issubclass(cls, _STATELESS) or any(map(_TOOLS.match, modules)):
+        return "tool"
+    if any(module.startswith(_OTHER_PROCESSES) for module in modules):
+        return "opaque"
+    if records.record_kind(cls) or not any(map(_has_hidden_memory, cls.__mro__)):
+        return "object"
+    is_function = "__call__" in vars(cls) and cls.__module__.startswith(("builtins", "numpy", "op"))
+    return "tool" if is_function else "opaque"
 
 
-def stateful_objects(state: Any) -> list[tuple[Place, Any]]:
-    """Return the objects in `state` that have a state dict, with their places."""
-    return [pair for pair in unmarked_leaves(dict(state), ()) if is_stateful(pair[1])]
+def _has_hidden_memory(cls: type) -> bool:
+    """Tell whether a class is written in C, and keeps more in an instance than Python can see."""
+    has_own_new = type(vars(cls).get("__new__")) is types.BuiltinFunctionType
+    in_c = has_own_new or cls.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) != _HEAP_TYPE
+    return in_c and cls.__basicsize__ > object.__basicsize__ and cls not in _TRANSPARENT
 
 
-def unmarked_leaves(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
-    """Yield the `leaves` of a value, and those inside each `PerRank`."""
-    for at, leaf in leaves(value, place):
-        if isinstance(leaf, PerRank):
-            yield from unmarked_leaves(leaf.obj, at)
-        else:
-            yield at, leaf
+def is_object(value: Any) -> bool:
+    """Tell whether a value that has no state dict is saved by its attributes."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.dtype == object  # type: ignore[no-any-return]
+    return kind not in _BUILT_IN and nature(kind) == "object"  # type: ignore[arg-type]
+
+
+def contents(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Return what `children` does, and also a live object's attributes."""
+    if (items := children(value)) is None and is_object(value):
+        return records.fields(value).items()
+    return items
+
+
+def walk(state: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
+    """Yield all but numbers and text, nearest first, and what is listed before what objects hold.
+
+    A value comes for each way to it, and is entered once. The walk enters no object that has a
+    state dict, and of bulk data yields only such objects and parameters.
+    """
+    listed: deque[tuple[Place, Any]] = deque(((name,), state[name]) for name in sorted(state))
+    held: deque[tuple[Place, Any]] = deque()
+    entered: dict[int, Any] = {}  # Holding them keeps their ids from being used again.
+    while queue := listed or held:
+        place, value = queue.popleft()
+        if type(value) in ATOMS:
+            continue
+        yield place, value
+        if isinstance(value, PerRank):
+            queue.appendleft((place, value.obj))
+            continue
+        is_container = type(value) in DICTS or type(value) in SEQUENCES
+        if id(value) in entered or (not is_container and is_stateful(value)):
+            continue
+        entered[id(value)], items = value, contents(value) or ()
+        if is_container and len(value) > MANY:
+            entered.update((id(item), item) for _, item in bulk_objects(value))
+            kinds = set(map(type, value.values() if type(value) in DICTS else value))
+            kinds = {kind for kind in kinds if hasattr(kind, "state_dict") or kind in _SOUGHT}
+            items = [pair for pair in items if type(pair[1]) in kinds] if kinds else ()
+        (queue if is_container else held).extend(((*place, key), item) for key, item in items)
+
+
+def bulk_objects(value: Any) -> list[tuple[Any, Any]]:
+    """Return the plain objects in a long container with their keys. Other values have none."""
+    if not ((is_dict := type(value) in DICTS) or type(value) in SEQUENCES) or len(value) <= MANY:
+        return []
+    kinds = set(map(type, value.values() if is_dict else value)) - _BUILT_IN
+    kinds = {kind for kind in kinds if nature(kind) == "object" and not issubclass(kind, tuple)}
+    return [pair for pair in children(value) or () if type(pair[1]) in kinds] if kinds else []
+
+
+def stateful_objects(state: Mapping[str, Any]) -> list[tuple[Place, Any]]:
+    """Return the objects in `state` that have a state dict, each with its first place."""
+    found: dict[int, tuple[Place, Any]] = {}
+    for place, value in walk(state):
+        if is_stateful(value):
+            found.setdefault(id(value), (place, value))
+    return list(found.values())
+
+
+def named_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Return the parameters of the modules in `state`, and then its bare trained tensors, by place.
+
+    The order does not depend on that of the entries. A tensor may have several names.
+    """
+    in_modules, bare = {}, {}
+    for place, value in walk(state):
+        if isinstance(value, torch.nn.Module):
+            prefix, named = label(place), value.named_parameters(remove_duplicate=False)
+            in_modules.update({f"{prefix}/{strip_wrappers(key)}": p for key, p in named})
+        elif isinstance(value, torch.Tensor) and value.requires_grad:
+            bare[label(place)] = value
+    return in_modules | bare
+
+
+def first_names(named: Mapping[str, torch.Tensor]) -> dict[int, str]:
+    """Return the name under which each of the `named_tensors` is saved, by its id."""
+    return {id(tensor): name for name, tensor in reversed(list(named.items()))}

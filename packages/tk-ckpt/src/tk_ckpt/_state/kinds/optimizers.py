@@ -1,5 +1,6 @@
 """Loading an optimizer, with what `Optimizer.load_state_dict` would convert or replace kept."""
 
+import functools
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import dim_order
 from tk_ckpt._base.tree import children
+from tk_ckpt._format.columns import MANY
 from tk_ckpt._format.tensor_info import Record, is_tensor
 
 
@@ -46,13 +48,22 @@ def family(obj: Any) -> dict[str, Any]:
     found, queue = {"": obj}, [("", obj)]
     for path, outer in queue:
         for name, value in getattr(outer, "__dict__", {}).items():
-            is_state = name in _torch.OPTIMIZER_ATTRIBUTES
-            for key, item in [(None, value), *(() if is_state else children(value) or ())]:
+            is_short = type(value) in (dict, list, tuple) and len(value) <= MANY
+            inside = is_short and name not in _torch.OPTIMIZER_ATTRIBUTES and children(value)
+            for key, item in [(None, value), *(inside or ())]:
                 if isinstance(item, Optimizer) and all(item is not o for o in found.values()):
                     at = f"{path}{name}." if key is None else f"{path}{name}.{key}."
                     found[at] = item
                     queue.append((at, item))
     return found
+
+
+def among(objects: Iterable[Any]) -> list[Optimizer]:
+    """Return the optimizers that these objects are, or that their state dicts may cover."""
+    parts = (
+        p for obj in objects if not isinstance(obj, torch.nn.Module) for p in family(obj).values()
+    )
+    return list({id(part): part for part in parts if isinstance(part, Optimizer)}.values())
 
 
 def hidden_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
@@ -63,9 +74,10 @@ def hidden_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     return {path[:-1]: other for path, other in inner if other.state is not optimizer.state}
 
 
-def argument_names(obj: object) -> set[str]:
-    """Return the names that the constructors of an object's classes take."""
-    constructors = (vars(cls).get("__init__") for cls in type(obj).__mro__)
+@functools.lru_cache(maxsize=1024)
+def argument_names(cls: type) -> set[str]:
+    """Return the names that the constructors of a class and its bases take."""
+    constructors = (vars(base).get("__init__") for base in cls.__mro__)
     return {
         name
         for constructor in filter(inspect.isfunction, constructors)

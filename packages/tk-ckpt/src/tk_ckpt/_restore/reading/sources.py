@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from tk_ckpt._base.tensors import Box, dim_order, identity
-from tk_ckpt._base.tree import Place, label, map_leaves
+from tk_ckpt._base.tree import Place, below, label, map_leaves
 from tk_ckpt._base.url import Address
-from tk_ckpt._format.manifest import ABSENT, Manifest
+from tk_ckpt._format.manifest import ABSENT, IMPLICIT, Manifest
 from tk_ckpt._format.tensor_info import Record, Stored
-from tk_ckpt._restore.containers import below
-from tk_ckpt._restore.neighbours import SharedReading
-from tk_ckpt._state import fixes
+from tk_ckpt._format.values import as_saved
+from tk_ckpt._restore import fixes
+from tk_ckpt._restore.reading.neighbours import SharedReading
 from tk_ckpt._weights.download import local_copy
 from tk_ckpt._weights.formats import Placeholder, read_torch_file
 
@@ -22,7 +22,8 @@ from tk_ckpt._weights.formats import Placeholder, read_torch_file
 class CheckpointSource:
     def __init__(self, manifest: Manifest, reading: SharedReading) -> None:
         self.path, self.step, self.world_size = manifest.folder, manifest.step, manifest.world_size
-        self.names = list(manifest.entries)
+        self.names, self.version = list(manifest.entries), manifest.version
+        self.marked = {name for name, entry in manifest.entries.items() if entry["per_rank"]}
         self.has, self.value, self.varies = manifest.has, manifest.value, manifest.varies
         self.notes = manifest.notes
         self.parameters, self.request = manifest.parameters, reading.request
@@ -31,7 +32,7 @@ class CheckpointSource:
 class TorchFileSource:
     """A dict of entries, taken to be what a single rank saved."""
 
-    world_size = 1
+    world_size, version, marked = 1, 0, frozenset[str]()
 
     def __init__(self, path: Address) -> None:
         self.path = path
@@ -94,10 +95,14 @@ class Saved:
 
     def __init__(self, source: Source) -> None:
         self._value, self.notes = functools.cache(source.value), functools.cache(source.notes)
-        self.varies = functools.cache(source.varies)
+        self.varies, self._has = functools.cache(source.varies), source.has
 
     def value(self, place: Place, rank: int) -> Any:
-        return below(self._value(place[0], rank), place[1:])
+        entry = self._value(place[0], rank) if self._has(place[0], rank) else ABSENT
+        return below(entry, tuple(map(as_saved, place[1:])), ABSENT)
 
     def note(self, place: Place, rank: int) -> dict[str, Any]:
-        return self.notes(place[0], rank).get(label(place), {})
+        own, implicit = (
+            self.notes(name, rank).get(label(place), {}) for name in (place[0], IMPLICIT)
+        )
+        return own | implicit

@@ -8,30 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from tk_ckpt._base.tensors import is_dtensor
-from tk_ckpt._base.tree import Place, children, label, leaves, listing, map_leaves
-from tk_ckpt._common.generators import generator_kind, is_generator
-from tk_ckpt._format.manifest import ABSENT
+from tk_ckpt._base.tensors import backup_of, copy_into, is_dtensor, is_expanded, is_real
+from tk_ckpt._base.tree import Place, label, leaves, listing, map_leaves
+from tk_ckpt._common.generators import is_generator
 from tk_ckpt._format.tensor_info import Record, Stored, as_tensor
-from tk_ckpt._state import attributes, modules, optimizers, parameters, zero
-from tk_ckpt._state.in_place import (
-    Updater,
-    backup_of,
-    can_hold,
-    copy_into,
-    is_expanded,
-    is_real,
-    same_kind_of_generator,
-)
-from tk_ckpt._state.objects import is_stateful, state_of
-
-Rebind = Callable[[Any], None] | None  # Puts another value in an entry's place; ABSENT removes it.
+from tk_ckpt._restore import fixes
+from tk_ckpt._restore.matching import parameters
+from tk_ckpt._state.capture import state_of
+from tk_ckpt._state.implicit import caches
+from tk_ckpt._state.kinds import modules, optimizers, zero
+from tk_ckpt._state.merge import Merger
 
 
 class Target:
     """A stateful object. Its loading may fail, so its state is backed up first."""
 
-    can_fail = True
+    can_fail, implicit, joins_shards = True, False, False
 
     def __init__(self, place: Place, obj: Any) -> None:
         self.place, self.obj = place, obj
@@ -54,7 +46,7 @@ class Target:
     def check(self, saved: Any) -> None:
         """Raise if `saved`, read or not, is known not to fit."""
 
-    def update(self, saved: Any, updater: Updater) -> None:
+    def update(self, saved: Any, merger: Merger) -> None:
         """Make the changes that need none of the user's code. This comes before any `load`."""
 
     def load(self, saved: Any) -> None:
@@ -125,19 +117,39 @@ class ModuleTarget(Target):
             self._grown = modules.grown_buffers(self.obj, self.current, saved)
         # A module with loading code of its own may rename keys or resize buffers.
         if not self.can_fail:
-            modules.check_fit(self.place, self.current, saved, self._grown.keys())
+            self._check_fit(saved)
         self._check_writable(saved)
 
-    def update(self, saved: Any, updater: Updater) -> None:
+    def _check_fit(self, saved: Any) -> None:
+        name, live, shape = label(self.place), self.current, modules.describe_shape
+        if not isinstance(saved, Mapping):
+            raise ValueError(f"'{name}' is a module, but what was saved is no state dict.")
+        problems = []
+        if missing := [key for key in live if key not in saved]:
+            problems.append(f"the checkpoint lacks {listing(missing)}")
+        if unexpected := [key for key in saved if key not in live and key not in self._grown]:
+            problems.append(f"the module lacks {listing(unexpected)}")
+        if misfits := [
+            f"{key} has shape {shape(tensor)} but was saved as {shape(saved[key])}"
+            for key, tensor in live.items()
+            if key in saved and key not in self._grown and not modules.fits(tensor, saved[key])
+        ]:
+            problems.append(listing(misfits))
+        if problems:
+            raise ValueError(
+                f"The module '{name}' does not fit the checkpoint: {'; '.join(problems)}. To "
+                "resume, build the model as it was at the save. To start a new run from the parts "
+                f"that fit, use load_weights. {fixes.without(self.place[0])}"
+            )
+
+    def update(self, saved: Any, merger: Merger) -> None:
         for key, (owner, name) in self._grown.items():
-            updater.on_undo(setattr, owner, name, old := getattr(owner, name))
+            merger.on_undo(setattr, owner, name, old := getattr(owner, name))
             setattr(owner, name, saved[key] if old is None else saved[key].to(old.device))
-        for at, tensor in self.tensors.items():
-            if self.can_fail:
-                updater.reserve(tensor, saved.get(at[0]) if isinstance(saved, Mapping) else None)
-            elif at[0] not in self._grown:
-                # `load_state_dict` takes time that is quadratic in the number of children.
-                updater.copy(tensor, saved[at[0]])
+        for (key, *_), tensor in self.tensors.items():
+            # Copied directly, as `load_state_dict` is quadratic in the number of children.
+            value = saved.get(key) if isinstance(saved, Mapping) else None
+            merger.reserve(tensor, value, copy=not (self.can_fail or key in self._grown))
 
     def load(self, saved: Any) -> None:
         modules.load_state_dict(self.obj, saved)
@@ -191,11 +203,11 @@ class OptimizerTarget(Target):
             return super().device_for(at, stored)
         return torch.device("cpu") if stored.record.device == "cpu" else parameter.device
 
-    def update(self, saved: Any, updater: Updater) -> None:
+    def update(self, saved: Any, merger: Merger) -> None:
         """Repeat what the script did to the optimizer in mid-run, before the checkpoint."""
         for index, parameter in enumerate(self.parameters):
             if parameter is not None and index in self._requires_grad:
-                updater.on_undo(parameter.requires_grad_, parameter.requires_grad)
+                merger.on_undo(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(bool(self._requires_grad[index]))
         if self._match is not None and (added := self._match.added):
             for group, options in zip(added, saved["param_groups"][-len(added) :], strict=True):
@@ -233,122 +245,67 @@ class OptimizerTarget(Target):
 
 
 class DataTarget(Target):
-    """A tensor or plain data. `rebind` replaces it where it cannot change in place."""
+    """An entry less its stateful objects, what a `PerRank` holds, an attribute or a gradient.
+
+    Args:
+        rebind: Puts another value in its place. ABSENT removes it.
+        implicit: It is set once its owner has loaded its state dict.
+
+    Attributes:
+        models: The live tensors that the saved ones should be like. Of these, `tensors` are
+            copied into.
+        has_views: Its owner may have views of its tensors, so those that fit are copied into.
+        kept: The places in it that other targets restore.
+        combine: Turns the list of what all old ranks saved into this rank's value.
+    """
 
     can_fail = False
 
-    def __init__(self, place: Place, obj: Any, rebind: Rebind) -> None:
-        self._old = obj
-        super().__init__(place, None if obj is ABSENT else obj)
-        self._rebind = rebind
+    def __init__(
+        self, place: Place, obj: Any, rebind: Callable[[Any], None], *, implicit: bool = False
+    ) -> None:
+        self.place, self.obj, self.current, self.tensors, self.warnings = place, obj, obj, {}, []
+        self.implicit, self.joins_shards, self._rebind = implicit, not implicit, rebind
+        self.models: dict[Place, torch.Tensor] = {}
+        self.has_views = False
+        self.kept: list[Place] = []
+        self.combine: Callable[[list[Any]], Any] | None = None
 
-    def _current(self) -> Any:
-        return self.obj
+    def model_for(self, at: Place, stored: Stored) -> torch.Tensor | None:
+        return self.models.get(at)
 
     def device_for(self, at: Place, stored: Stored) -> torch.device | None:
-        return _device_to_copy_from(self.tensors[at]) if at in self.tensors else None
+        if at in self.tensors:
+            return _device_to_copy_from(self.tensors[at])
+        return None if at not in self.models or self.models[at].is_cpu else self.models[at].device
 
     def check(self, saved: Any) -> None:
-        found = dict(leaves(saved))
-        if children(self.obj) is None and saved is not None:
-            found[()] = saved
-        in_place = can_hold(self.obj, saved)
-        for at, live in leaves(self.obj):
-            if at in found:
-                fits = self._fits(at, live, found[at])
-                in_place = in_place if at else fits
-        self._check_writable(saved)
-        if self._rebind is None and not in_place:
-            raise TypeError(
-                f"Cannot restore '{label(self.place)}': it cannot change in place, and what holds "
-                "it is immutable. Keep it in a dict or a list."
-            )
+        if self.tensors:
+            self._check_writable(saved)
 
-    def _fits(self, at: Place, live: Any, saved: Any) -> bool:
-        """Tell whether a live leaf changes in place. Raise if it should, but cannot."""
-        place, tensor = self.place + at, as_tensor(saved)
-        if is_real(live) and (tensor is not None or not at):
-            if modules.fits(live, saved):
-                return True
-            if not live.numel() and not live.requires_grad:  # It is there to be grown.
-                return False
-            raise ValueError(
-                f"The tensor '{label(place)}' has shape {modules.describe_shape(live)} but was "
-                f"saved as {modules.describe_shape(saved)}. Give it that shape, or put None in its "
-                "place to accept whatever was saved."
-            )
-        if is_generator(live) and (is_generator(saved) or not at):
-            if same_kind_of_generator(live, saved) or (
-                isinstance(live, torch.Generator) and tensor is not None
-            ):
-                return True
-            was = generator_kind(saved) if is_generator(saved) else "something else"
-            raise ValueError(
-                f"'{label(place)}' is a {generator_kind(live)} but was saved as {was}. Make the "
-                "same kind of generator."
-            )
-        return False
+    def update(self, saved: Any, merger: Merger) -> None:
+        self._result = merger.merge(
+            self.obj, self.combine(saved) if self.combine else saved, self.place
+        )
 
-    def update(self, saved: Any, updater: Updater) -> None:
-        result = updater.update(self.obj, saved, top=True)
-        if result is not self._old and self._rebind is not None:
-            updater.on_undo(self._rebind, self._old)
+    def finish(self, merger: Merger) -> None:
+        """Put the result in its place, once `merger` has committed."""
+        result = merger.resolve(vars(self).pop("_result"))
+        if self.implicit:
+            caches.keep(result)
+        if self.implicit or result is not self.obj:
             self._rebind(result)
+            merger.on_undo(self._rebind, self.obj)
 
 
-class AttributesTarget(Target):
-    """What an object keeps out of its state dict. It is set once the object has loaded that."""
-
-    can_fail = False
-
-    def __init__(self, of: Target) -> None:
-        self._parameters = of.parameters if isinstance(of, OptimizerTarget) else ()
-        self.owners = attributes.owners(of.obj, self._parameters, empty=not of.current)
-        super().__init__((*of.place, "attributes"), of.obj)
-
-    def _current(self) -> Any:
-        present = [parameter for parameter in self._parameters if parameter is not None]
-        found = {
-            path + name: attributes.to_saved(value, present)
-            for path, owner in self.owners.items()
-            for name, value in owner.values().items()
-        }
-        ids = set(map(id, present))
-        return {path: value for path, value in found.items() if attributes.is_data(value, ids)}
-
-    def device_for(self, at: Place, stored: Stored) -> torch.device | None:
-        return self.tensors[at].device if at in self.tensors else None
-
-    def owner_of(self, path: str) -> tuple[attributes.Owner | None, str]:
-        """Return the object that has the attribute at `path`, and the attribute's name."""
-        head, dot, name = path.rpartition(".")
-        return self.owners.get(head + dot), name
-
-    def update(self, saved: Any, updater: Updater) -> None:
-        for path, value in saved.items():
-            owner, name = self.owner_of(path)
-            assert owner is not None
-            live = getattr(owner.obj, name, None)
-            by_parameter = attributes.from_saved(value, self._parameters)
-            if by_parameter is not None and isinstance(live, dict):  # It may be a defaultdict.
-                live.clear()
-                live.update(by_parameter)
-                value = live
-            elif by_parameter is not None:
-                value = by_parameter
-            # An optimizer may have views of its tensors. A metric's may be its defaults, which
-            # must not be written to.
-            elif attributes.are_generators(live) or not isinstance(self.obj, torch.nn.Module):
-                value = updater.update(live, value, retype=True)
-            owner.set(name, value)
-
-
-def target_for(place: Place, obj: Any, rebind: Rebind) -> Target:
+def target_for(place: Place, obj: Any) -> Target:
     if isinstance(obj, torch.nn.Module):
         return ModuleTarget(place, obj)
-    if isinstance(obj, torch.optim.Optimizer):
-        return OptimizerTarget(place, obj)
-    return Target(place, obj) if is_stateful(obj) else DataTarget(place, obj, rebind)
+    return (
+        OptimizerTarget(place, obj)
+        if isinstance(obj, torch.optim.Optimizer)
+        else Target(place, obj)
+    )
 
 
 def _device_to_copy_from(live: torch.Tensor) -> torch.device:

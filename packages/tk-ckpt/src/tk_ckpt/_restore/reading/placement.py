@@ -10,8 +10,8 @@ import torch
 from tk_ckpt._base.tensors import Box, LocalBoxes, is_dtensor, local_box, with_order
 from tk_ckpt._base.tree import Place, label, map_leaves
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._restore.sources import Source
-from tk_ckpt._state.targets import DataTarget, Target
+from tk_ckpt._restore.reading.sources import Source
+from tk_ckpt._restore.targets import Target
 
 Sharding = tuple[Any, tuple[Any, ...]]  # A device mesh and placements.
 
@@ -105,7 +105,7 @@ class Placer:
             return (model.device_mesh, tuple(model.placements)) if fits else None
         # State that an object makes on first use is sharded as it was, if there is a mesh for it.
         dims = stored.record.sharding
-        if dims is None or len(dims) not in self._meshes or isinstance(target, DataTarget):
+        if dims is None or len(dims) not in self._meshes or target.joins_shards:
             return None
         from torch.distributed.tensor import Replicate, Shard
 
@@ -122,7 +122,7 @@ def shard_like(target: Target, value: Any) -> Any:
     """Cut the whole tensors that a reshard function returned, where the target has DTensors."""
 
     def shard(at: Place, leaf: Any) -> Any:
-        model: Any = target.tensors.get(at)
+        model: Any = getattr(target, "models", target.tensors).get(at)
         if not is_dtensor(model) or type(leaf) is not torch.Tensor or leaf.shape != model.shape:
             return leaf
         mesh, placements = model.device_mesh, model.placements

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from tk_ckpt._format.tensor_info import Record
-from tk_ckpt._state import optimizers
+from tk_ckpt._state.kinds import optimizers
 
 
 def is_zero(obj: object) -> bool:

@@ -31,6 +31,8 @@ def summary(value: Any) -> str:
         )
     if type(value) in DICTS or type(value) in SEQUENCES:
         return f"{type(value).__name__} of {len(value)}"
+    if records.kind_of(value) == "columns":
+        return f"{type(value).__name__} by columns"
     if records.kind_of(value):
         return f"{type(value).__name__} of {len(records.fields(value))} fields"
     if generators.is_generator(value):

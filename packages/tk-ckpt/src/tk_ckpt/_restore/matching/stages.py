@@ -1,14 +1,13 @@
 """Restoring a pipeline whose stages are not those of the checkpoint. Layers move by name."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from tk_ckpt._base.tree import Place, label
-from tk_ckpt._format.manifest import ABSENT
+from tk_ckpt._base.tree import ATOMS, Place, label
+from tk_ckpt._format.manifest import ABSENT, checksum
 from tk_ckpt._format.stages import (
     SavedOptimizer,
     has_names,
@@ -17,28 +16,29 @@ from tk_ckpt._format.stages import (
     join_state_dicts,
 )
 from tk_ckpt._job.ranks import Ranks
-from tk_ckpt._restore.sources import Saved, Source
-from tk_ckpt._state.objects import is_stateful, unmarked_leaves
-from tk_ckpt._state.parameters import first_names, named_tensors
-from tk_ckpt._state.targets import OptimizerTarget, Target, target_for
+from tk_ckpt._restore import fixes
+from tk_ckpt._restore.reading.sources import Saved, Source
+from tk_ckpt._restore.targets import OptimizerTarget, Target
+from tk_ckpt._state.capture import Inventory, state_of
+from tk_ckpt._state.kinds import optimizers
 
 Keys = dict[str, list[str]]  # By an object's place: its state dict's keys or parameters' names.
 
 
-def keys_of_all_stages(state: Mapping[str, Any], ranks: Ranks) -> Keys:
+def keys_of_all_stages(inventory: Inventory, ranks: Ranks) -> Keys:
     """Return the keys that live objects have on any rank, or {} if all ranks have one model."""
 
     def digest() -> str:
-        return hashlib.sha256(repr(sorted(named_tensors(state))).encode()).hexdigest()
+        return checksum(repr(sorted(inventory.named)).encode())
 
     def own_keys() -> Keys:
-        names, found = first_names(state), {}
-        for place, leaf in unmarked_leaves(dict(state), ()):
-            if isinstance(leaf, Optimizer):
-                parameters = OptimizerTarget(place, leaf).parameters
-                found[label(place)] = [names[id(p)] for p in parameters if id(p) in names]
-            elif is_stateful(leaf) and _is_live_state_dict(now := target_for(place, leaf, None)):
-                found[label(place)] = list(now.current)
+        names, found = inventory.names, {}
+        for obj in inventory.objects:
+            place = label(inventory.homes[id(obj)])
+            if isinstance(obj, Optimizer):
+                found[place] = [names[id(p)] for p in optimizers.parameters(obj) if id(p) in names]
+            elif _is_live_state_dict(state := state_of(obj)):
+                found[place] = list(state)
         return found
 
     def unite(by_rank: list[Keys]) -> list[Keys]:
@@ -52,8 +52,7 @@ def keys_of_all_stages(state: Mapping[str, Any], ranks: Ranks) -> Keys:
     return {}
 
 
-def _is_live_state_dict(target: Target) -> bool:
-    state = target.current
+def _is_live_state_dict(state: Any) -> bool:
     return (
         isinstance(state, Mapping)
         and all(isinstance(key, str) for key in state)
@@ -75,7 +74,7 @@ class Stages:
 
         A key that no live rank has stays in it, and is refused like any unexpected key.
         """
-        if not _is_live_state_dict(target) or not (own is ABSENT or is_state_dict(own)):
+        if not _is_live_state_dict(target.current) or not (own is ABSENT or is_state_dict(own)):
             return own
         live = target.current.keys()
         elsewhere = set(self._everywhere.get(label(target.place), ())) - live
@@ -108,10 +107,13 @@ class Stages:
         if names and len(stages) == 1 and not elsewhere:
             return None
         joined = join_optimizers(stages.values(), lambda name: name not in elsewhere)
-        if any(one.note.get("attributes") for one in stages.values()):
-            target.warnings.append(
+        own_kinds = (
+            type(v) for one in stages.values() for v in one.note.get("attributes", {}).values()
+        )
+        if not ATOMS.issuperset(own_kinds):
+            raise ValueError(
                 f"'{label(place)}' moves to other pipeline stages, but what it keeps outside its "
-                "state dict cannot follow, and starts afresh. For an exact resume, keep the stages."
+                f"state dict cannot follow. Keep the stages. {fixes.without(place[0])}"
             )
         counts = {len(one.state["param_groups"]) for one in stages.values()}
         if counts != {len(target.obj.param_groups)}:

@@ -8,7 +8,7 @@ import torch
 
 from tk_ckpt._base.tensors import Box
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._job.letters import Sections
+from tk_ckpt._job.messages import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.tree import Group
 from tk_ckpt._read.reader import Reader

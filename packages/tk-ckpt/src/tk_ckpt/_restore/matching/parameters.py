@@ -7,10 +7,9 @@ import torch
 from torch.optim import Optimizer
 
 from tk_ckpt._base.tree import Place, label, listing
-from tk_ckpt._common.wrappers import strip_wrappers
 from tk_ckpt._format.tensor_info import Record, is_tensor
-from tk_ckpt._state import fixes, optimizers
-from tk_ckpt._state.objects import unmarked_leaves
+from tk_ckpt._restore import fixes
+from tk_ckpt._state.kinds import optimizers
 
 # A torch.save file does not describe the parameters, but these states have their shapes.
 _ELEMENTWISE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax", "prev")
@@ -25,27 +24,6 @@ class Match(NamedTuple):
     added: list[list[torch.Tensor]]  # The groups that the script added in mid-run.
     in_saved_order: list[torch.Tensor | None]
     warning: str | None = None
-
-
-def named_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Return the parameters of the modules in `state`, and then its bare tensors, by place.
-
-    The order does not depend on that of the entries. A tensor may have several names.
-    """
-    in_modules, bare = {}, {}
-    for name in sorted(state):
-        for place, leaf in unmarked_leaves(state[name], (name,)):
-            if isinstance(leaf, torch.nn.Module):
-                prefix, named = label(place), leaf.named_parameters(remove_duplicate=False)
-                in_modules.update({f"{prefix}/{strip_wrappers(key)}": p for key, p in named})
-            elif isinstance(leaf, torch.Tensor) and leaf.requires_grad:
-                bare[label(place)] = leaf
-    return in_modules | bare
-
-
-def first_names(state: Mapping[str, Any]) -> dict[int, str]:
-    """Return the name under which each of the `named_tensors` is saved, by its id."""
-    return {id(tensor): name for name, tensor in reversed(named_tensors(state).items())}
 
 
 def match(

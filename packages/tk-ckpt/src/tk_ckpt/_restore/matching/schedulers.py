@@ -1,4 +1,4 @@
-"""What a fork does differently: it takes the source's progress, and keeps this script's options."""
+"""Bringing a scheduler to the saved position on this script's curve."""
 
 import warnings
 from collections.abc import Callable
@@ -9,74 +9,29 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from tk_ckpt import _torch
-from tk_ckpt._base.tree import DICTS, SEQUENCES, children, label, listing, replaced
-from tk_ckpt._state import fixes, optimizers
-from tk_ckpt._state.targets import Target
+from tk_ckpt._base.tree import label, listing
+from tk_ckpt._restore import fixes
+from tk_ckpt._restore.targets import Target
+from tk_ckpt._state.kinds import optimizers
+from tk_ckpt._state.kinds.options import position
 
-# Set by torch's optimizers and schedulers, or by convention, whatever a constructor takes.
-_OPTIONS = frozenset(
-    {
-        *("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad"),
-        *("maximize", "foreach", "fused", "capturable", "differentiable", "initial_lr", "max_lr"),
-        *("min_lr", "base_momentum", "max_momentum", "swa_lr", "lr_scale", "layer_scale"),
-        *("optimizer", "param_names", "decoupled_weight_decay"),
-    }
-)
 _PLATEAU_PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
-_PLATEAU_TRIGGERS = ("mode", "patience", "threshold", "threshold_mode", "cooldown")
-
-
-def with_own_options(target: Target, saved: Any) -> Any:
-    """Put the script's options into each optimizer's state dict that `saved` holds."""
-    family = [one for one in optimizers.family(target.obj).values() if isinstance(one, Optimizer)]
-    arguments = {name for one in family for name in optimizers.argument_names(one)}
-    defaults = {name for one in family for name in getattr(one, "defaults", ())}
-
-    def is_progress(key: Any, live: dict[str, Any]) -> bool:
-        """Some optimizers count in their groups: Lookahead its steps, Prodigy its `d` and `k`."""
-        if key == "params":
-            return True
-        # Lookahead's argument `k` is its option `lookahead_k`.
-        if key in _OPTIONS or key in arguments or str(key).rpartition("_")[2] in arguments:
-            return False
-        return key not in live or key in defaults or str(key).endswith(("step", "steps"))
-
-    def merged(saved: Any, live: Any) -> Any:
-        if optimizers.is_standard(saved) and optimizers.is_standard(live):
-            if len(saved["param_groups"]) != len(live["param_groups"]):
-                return saved  # Its own loading reports that.
-            pairs = zip(saved["param_groups"], live["param_groups"], strict=True)
-            groups = [
-                new | {k: v for k, v in old.items() if is_progress(k, new)} for old, new in pairs
-            ]
-            return replaced(saved, {"param_groups": groups})
-        if type(saved) not in DICTS | SEQUENCES:
-            return saved
-        known = dict(children(live) or ())
-        shared = ((key, item) for key, item in children(saved) or () if key in known)
-        return replaced(saved, {key: merged(item, known[key]) for key, item in shared})
-
-    if isinstance(target.obj, Optimizer) and "param_groups" not in _keys_in(saved):
-        target.warnings.append(
-            f"'{label(target.place)}' has a state dict of its own kind, so the fork takes all "
-            "of it from the source. Set any option that should differ after fork()."
-        )
-    return merged(saved, target.current) if family else saved
+_PLATEAU_TRIGGERS = ("patience", "threshold", "threshold_mode", "cooldown")
 
 
 def for_scheduler(target: Target, saved: Any, note: dict[str, Any]) -> Target:
     """Return the target that brings a scheduler to the source's position on this script's curve."""
     obj, name = target.obj, label(target.place)
     if isinstance(obj, ReduceLROnPlateau):
-        return _Plateau(target, note)
+        return _Plateau(target, saved, note)
     if isinstance(obj, LRScheduler):
-        own_keys = _keys_in(target.current)
+        own_keys = keys_in(target.current)
         # tk's scheduler saves only its position, and sets the rates when it loads that.
-        if "step" in own_keys & _keys_in(saved) and own_keys.isdisjoint(("base_lrs", "last_epoch")):
+        if "step" in own_keys & keys_in(saved) and own_keys.isdisjoint(("base_lrs", "last_epoch")):
             return target
         return _Replay(target, saved)
-    keys = _keys_in(saved)
-    if "base_values" in keys & _keys_in(target.current):
+    keys = keys_in(saved)
+    if "base_values" in keys & keys_in(target.current):
         target.warnings.append(
             f"'{name}' keeps this script's schedule, but timm's schedulers save no position. Call "
             "its step(epoch) or step_update(step) after fork(), or the first update has the rate "
@@ -97,7 +52,7 @@ def _is_like_a_scheduler(obj: Any, saved_keys: set[Any]) -> bool:
     return len(optimizers.family(obj)) > 1 or not saved_keys.isdisjoint(("base_lrs", "_last_lr"))
 
 
-def join_schedulers(targets: list[Target]) -> None:
+def join(targets: list[Target]) -> None:
     """Let schedulers that share an optimizer take their steps in turn, as they did in training."""
     forked = sorted((t for t in targets if isinstance(t, _Replay | _Plateau)), key=_name)
     parts = {id(part) for target in forked for part in _parts(target.obj)}
@@ -128,7 +83,7 @@ class _Replay(Target):
     def __init__(self, target: Target, saved: Any) -> None:
         super().__init__(target.place, target.obj)
         self.together = [self]
-        there, here = _position(saved), _position(self.current)
+        there, here = position(saved), position(self.current)
         if there is None or here is None or there < here:
             why = "gives no count of steps" if there is None else f"is at step {there}"
             why = "cannot be compared with this scheduler's" if here is None else why
@@ -159,39 +114,44 @@ class _Replay(Target):
 
 
 class _Plateau(Target):
-    """ReduceLROnPlateau, whose past metrics are gone. The source's reductions are made again."""
+    """ReduceLROnPlateau, whose past metrics are gone. The saved reductions are made again."""
 
-    def __init__(self, target: Target, note: dict[str, Any]) -> None:
+    def __init__(self, target: Target, saved: Any, note: dict[str, Any]) -> None:
         super().__init__(target.place, target.obj)
-        self._first_rates = note.get("first_rates")
-
-    def load(self, saved: Any) -> None:
-        scheduler, groups, name = self.obj, self.obj.optimizer.param_groups, _name(self)
-        if not _keys_in(saved).issuperset(_PLATEAU_PROGRESS) or saved["mode"] != scheduler.mode:
+        name, mode, self._count = _name(self), self.obj.mode, 0
+        if not keys_in(saved).issuperset(_PLATEAU_PROGRESS) or saved["mode"] != mode:
+            self.can_fail = False  # So it is not loaded.
             self.warnings.append(
                 f"'{name}' starts afresh, at this script's rate: the source's scheduler was no "
-                f"ReduceLROnPlateau with mode={scheduler.mode!r}."
+                f"ReduceLROnPlateau with mode={mode!r}."
             )
-            return
+        elif (count := _reductions(note.get("first_rates"), saved)) is None:
+            self._tell("they are unknown", saved)
+        else:
+            self._count = count
+
+    def load(self, saved: Any) -> None:
+        scheduler, groups = self.obj, self.obj.optimizer.param_groups
         scheduler.load_state_dict(self.current | {key: saved[key] for key in _PLATEAU_PROGRESS})
-        count = _reductions(self._first_rates, saved)
-        for _ in range(count or 0):
+        for _ in range(self._count):
             for group, least in zip(groups, scheduler.min_lrs, strict=True):
-                _set_rate(
-                    group, _reducer(scheduler.factor, least, scheduler.eps)(float(group["lr"]))
-                )
+                reduce = _reducer(scheduler.factor, least, scheduler.eps)
+                _set_rate(group, reduce(float(group["lr"])))
         _torch.set_last_rates(scheduler, [float(group["lr"]) for group in groups])
         changed = [key for key in _PLATEAU_TRIGGERS if saved[key] != self.current[key]]
         at_floor = any(map(float.__le__, _rates(saved), map(float, saved["min_lrs"])))
-        if at_floor and count and _rates(saved) != scheduler.get_last_lr():
+        if at_floor and self._count and _rates(saved) != scheduler.get_last_lr():
             changed.append("floor for the rate")
-        if count is None or changed:
-            why = f"the source had another {listing(changed)}" if changed else "they are unknown"
-            self.warnings.append(
-                f"'{name}' cannot repeat the reductions that it would have made by now, as {why}. "
-                f"The fork goes on at the rates {scheduler.get_last_lr()}, and the source had "
-                f"{_rates(saved)}. To choose others, change the optimizer's lr."
-            )
+        if changed:
+            self._tell(f"the source had another {listing(changed)}", saved)
+
+    def _tell(self, why: str, saved: Any) -> None:
+        rates = [float(group["lr"]) for group in self.obj.optimizer.param_groups]
+        self.warnings.append(
+            f"'{_name(self)}' cannot repeat the reductions that it would have made by now, as "
+            f"{why}. It goes on at the rates {rates}, and the source had {_rates(saved)}. To "
+            "choose others, change the optimizer's lr."
+        )
 
     def _reload(self, before: Any) -> None:
         self.obj.load_state_dict(before)
@@ -225,25 +185,15 @@ def _set_rate(group: dict[str, Any], rate: float) -> None:
         group["lr"] = rate
 
 
-def _position(state: Any) -> float | None:
-    """Return how often a scheduler has stepped, given its state dict."""
-    if not isinstance(state, dict):
-        return None
-    for key in ("last_epoch", "step"):
-        if isinstance(state.get(key), int | float):
-            return state[key]  # type: ignore[no-any-return]
-    return next(map(_position, _torch.inner_schedulers(state)), None)
-
-
 def _parts(scheduler: Any) -> list[Any]:
     return [one for part in _torch.inner_schedulers(scheduler) for one in (part, *_parts(part))]
 
 
-def _keys_in(state: Any, depth: int = 2) -> set[Any]:
+def keys_in(state: Any, depth: int = 2) -> set[Any]:
     """Return the keys of a dict and of the dicts in it."""
     if not isinstance(state, dict) or not depth:
         return set()
-    return set(state).union(*(_keys_in(item, depth - 1) for item in state.values()))
+    return set(state).union(*(keys_in(item, depth - 1) for item in state.values()))
 
 
 def _name(target: Target) -> str:

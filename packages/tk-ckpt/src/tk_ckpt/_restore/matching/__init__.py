@@ -1,0 +1,1 @@
+"""Deciding what each live object gets from a checkpoint. Nothing is read or changed yet."""

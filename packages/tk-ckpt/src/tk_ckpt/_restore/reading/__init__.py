@@ -1,0 +1,1 @@
+"""Getting the saved tensors that this rank needs, onto their devices."""

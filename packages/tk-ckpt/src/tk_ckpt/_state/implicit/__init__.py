@@ -1,0 +1,1 @@
+"""What is saved without being listed: attributes, unused gradients and the global generators."""
