@@ -26,7 +26,7 @@ from safetensors.torch import save_file
 from tk_ckpt import Checkpointer, load_weights, read_checkpoint
 from tk_ckpt._format.head import parse_head
 from tk_ckpt._storage.s3.upload import part_size
-from tk_ckpt._weights import from_checkpoint
+from tk_ckpt._weights import sources
 
 SAMPLE = Path(__file__).with_name("head-1.json")
 
@@ -98,7 +98,7 @@ def test_many_tensors_take_few_requests(proxy, url):
 
 @pytest.mark.parametrize("in_memory", [0, 1 << 30])
 def test_load_weights_downloads_only_the_weights(proxy, url, monkeypatch, in_memory):
-    monkeypatch.setattr(from_checkpoint, "_IN_MEMORY", in_memory)
+    monkeypatch.setattr(sources, "_IN_MEMORY", in_memory)
     save(url, {"model": network(1), "moments": pattern(0, 4 * MIB)})
     proxy.requests.clear()
     load_weights(model := network(2), url, strict=True)

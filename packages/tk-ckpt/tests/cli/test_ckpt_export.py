@@ -19,7 +19,7 @@ from torch import nn
 
 from ranks import run_alone
 from tk_ckpt import load_weights
-from tk_ckpt._cli.export import writing
+from tk_ckpt._cli.export import layout
 
 INDEX = "model.safetensors.index.json"
 
@@ -49,7 +49,7 @@ def layers(value):
 
 
 def test_random_tensors_keep_their_values_in_shards_of_the_given_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "_CHUNK_BYTES", 50)
+    monkeypatch.setattr(layout, "_CHUNK_BYTES", 50)
     generator = random.Random(0)
     kinds = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.bool, torch.uint8]
     for trial in range(12):

@@ -1,18 +1,16 @@
 """Checkpoints as read-only mappings, for notebooks and evaluation scripts."""
 
 import contextlib
-import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from tk_ckpt._base.url import Address, Url
-from tk_ckpt._format.manifest import DamagedError, Manifest, checksum, read_head
+from tk_ckpt._base.url import Address
+from tk_ckpt._common import logger
+from tk_ckpt._format.manifest import DamagedError, Head, Manifest, checksum, read_head
 from tk_ckpt._read.reader import Reader, deleted_error, joined_entry, with_newest
 from tk_ckpt._state.merge import build
-from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file, resolve
-
-logger = logging.getLogger("tk.ckpt")
+from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file
 
 Result = TypeVar("Result")
 
@@ -47,10 +45,8 @@ class Checkpoint(Mapping[str, Any]):
 
     def __init__(self, _folder: Folder) -> None:
         self._folder = _folder
-        self._name = resolve(_folder.path) if isinstance(_folder.path, Url) else _folder.path
         self._reader: Reader | None = None
-        self._step = _folder.listed_step
-        self._metrics: dict[str, Any] | None = None
+        self._head: Head | None = None
         self._names: list[str] | None = None
         self._version: str | None = None  # The manifest's checksum, once the entries were seen.
 
@@ -62,21 +58,19 @@ class Checkpoint(Mapping[str, Any]):
     @property
     def step(self) -> int:
         """The step at which it was saved."""
-        return self._read_head()[0] if self._step is None else self._step
+        return self._read_head().step if (step := self._folder.listed_step) is None else step
 
     @property
     def metrics(self) -> dict[str, Any]:
         """The metrics that were passed to `save`."""
-        return dict(self._read_head()[1] if self._metrics is None else self._metrics)
+        return dict(self._read_head().metrics)
 
     def __getitem__(self, name: str) -> Any:
         def read(reader: Reader) -> Any:
             try:
                 joined = joined_entry(reader.manifest, name)
             except ValueError as error:
-                if name in reader.manifest.entries:
-                    raise
-                raise KeyError(str(error)) from None
+                raise error if name in self else KeyError(str(error)) from None
             if joined.complaint:
                 logger.warning("%s", joined.complaint)
             return build(reader.load(joined.value), None, (name,), None)
@@ -94,10 +88,10 @@ class Checkpoint(Mapping[str, Any]):
         return name in self._entry_names()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Checkpoint) and other._name == self._name
+        return isinstance(other, Checkpoint) and other.path == self.path
 
     def __hash__(self) -> int:
-        return hash(self._name)
+        return hash(self.path.name)
 
     def __repr__(self) -> str:
         entries = "" if self._names is None else f" with {self._names}"
@@ -106,26 +100,15 @@ class Checkpoint(Mapping[str, Any]):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reader": None}  # Open files belong to this object and process.
 
-    def _read_head(self) -> tuple[int, dict[str, Any]]:
+    def _read_head(self) -> Head:
+        """Take the manifest's first lines if they are sound, and else the whole of it."""
         try:
-            if not self._look_at_head():
-                manifest = self._folder.manifest(lazy=True)
-                self._step, self._metrics = manifest.step, manifest.metrics
-        except DamagedError:
-            if self._folder.exists():
-                raise
-            raise deleted_error(self._folder) from None
-        assert self._step is not None
-        assert self._metrics is not None
-        return self._step, self._metrics
-
-    def _look_at_head(self) -> bool:
-        """Take the metrics from the manifest's first lines, if they have their own checksum."""
-        head = read_head(self._folder.read_manifest(_HEAD_BYTES))
-        if head is None or self._step not in (None, head.step):
-            return False
-        self._step, self._metrics = head.step, head.metrics
-        return True
+            self._head = self._head or read_head(self._folder.read_manifest(_HEAD_BYTES))
+            if self._head is None or self._folder.listed_step not in (None, self._head.step):
+                self._head = _head_of(self._folder.manifest(lazy=True))
+        except DamagedError as error:
+            raise error if self._folder.exists() else deleted_error(self._folder) from None
+        return self._head
 
     def _entry_names(self) -> list[str]:
         if self._names is None:
@@ -151,8 +134,11 @@ class Checkpoint(Mapping[str, Any]):
                 f"{self.path} has been saved again since it was first read, and its entries must "
                 "not be mixed. Open it again with read_checkpoint."
             )
-        self._version, self._step, self._metrics = version, manifest.step, manifest.metrics
-        self._names = list(manifest.entries)
+        self._version, self._head, self._names = version, _head_of(manifest), [*manifest.entries]
+
+
+def _head_of(manifest: Manifest) -> Head:
+    return Head(manifest.step, manifest.metrics, manifest.forked_from)
 
 
 def read_checkpoint(path: Location) -> Checkpoint:
@@ -173,8 +159,9 @@ def read_checkpoint(path: Location) -> Checkpoint:
     def hold(reader: Reader) -> Checkpoint:
         checkpoint = Checkpoint(reader.folder)
         checkpoint._remember(reader.manifest)
-        if sum(other.open_files for other in [reader, *_open_readers]) <= _MAX_OPEN_FILES:
-            checkpoint._reader = held = reader.take_over()
+        if sum(len(other.files) for other in [reader, *_open_readers]) <= _MAX_OPEN_FILES:
+            checkpoint._reader = held = reader.share()
+            reader.files = {}  # So that closing it leaves them open.
             _open_readers.add(held)
             weakref.finalize(checkpoint, held.close)
         return checkpoint
@@ -200,6 +187,6 @@ def list_checkpoints(directory: Location) -> list[Checkpoint]:
     checkpoints = [Checkpoint(folder) for folder in folders]
     # A running job soon deletes some of the newest, so their metrics are read while they exist.
     for checkpoint in checkpoints[-_NEWEST:]:
-        with contextlib.suppress(DamagedError):  # Asking for them raises it again.
-            checkpoint._look_at_head()
+        with contextlib.suppress(ValueError, FileNotFoundError):  # Asking raises it again.
+            checkpoint._read_head()
     return checkpoints

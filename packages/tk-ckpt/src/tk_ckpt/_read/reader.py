@@ -13,7 +13,7 @@ import torch
 
 from tk_ckpt._base.tensors import Box, memory, with_order
 from tk_ckpt._base.threads import cores, run_all
-from tk_ckpt._base.tree import Place, listing, map_leaves
+from tk_ckpt._base.tree import Place, leaves, listing, map_leaves
 from tk_ckpt._common.waiting import Wait
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
 from tk_ckpt._format.shards import pieces_in, pieces_near
@@ -48,18 +48,11 @@ class Reader:
     def __init__(self, folder: Folder, manifest: Manifest, *, lazy: bool = False) -> None:
         self.folder, self.manifest = folder, manifest
         self.requested: set[tuple[str, int]] = set()  # Records, each as a name and an index.
+        self.files: dict[str, File] = {}  # These stay readable when a writer deletes them.
+        self.failed_to_open = False
         self._jobs: list[_Job] = []
-        self._queued_bytes = 0
-        self._files: dict[str, File] = {}
-        self._lazy, self.failed_to_open = lazy, False
         try:
-            for name in () if lazy else manifest.files:
-                file = self._open(name)
-                # An open file stays readable when a writer prunes the folder.
-                if self._has_room():
-                    self._files[name] = file
-                else:
-                    file.close()
+            self._keep_open(() if lazy else manifest.files)
         except BaseException:
             self.close()
             raise
@@ -71,23 +64,13 @@ class Reader:
         self.close()
 
     def close(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
-
-    @property
-    def open_files(self) -> int:
-        return 0 if self.folder.connections else len(self._files)
+        while self.files:
+            self.files.popitem()[1].close()
 
     def share(self) -> Self:
         """Return a reader of the same open files with a queue of its own, for another thread."""
         other = copy.copy(self)
-        other._jobs, other._queued_bytes = [], 0
-        return other
-
-    def take_over(self) -> Self:
-        """Return a reader that owns the open files, so that they outlive this one's `close`."""
-        other = self.share()
-        self._files = {}
+        other._jobs = []
         return other
 
     def note_request(self, stored: Stored) -> None:
@@ -101,7 +84,6 @@ class Reader:
         box = box or Box.whole(stored.shape)
         tensor = torch.empty(box.shape, dtype=stored.dtype, device="cpu") if into is None else into
         self.note_request(stored)
-        self._queued_bytes += tensor.nbytes
         for piece in pieces_near(stored.record, box):
             if piece.box == box and piece.nbytes <= _JOB:  # The commonest case, made short.
                 self._queue(self._read_rows, piece, 0, piece.nbytes, tensor, 0)
@@ -121,41 +103,35 @@ class Reader:
 
     def read(self) -> None:
         jobs, self._jobs = self._jobs, []
-        # On small reads, threads would only pass the interpreter lock back and forth.
-        threads = cores() if self._queued_bytes > len(jobs) * 65536 else 1
-        self._queued_bytes = 0
-        if self._lazy:
-            self._open_for(jobs)
+        self._keep_open(dict.fromkeys(job.file for job in jobs))
+        total = sum(job.end - job.begin for job in jobs)
         if connections := self.folder.connections:
             # Small enough requests to keep all connections busy.
-            share = sum(job.end - job.begin for job in jobs) // (2 * connections)
-            size = min(max(share, _SMALLEST_REQUEST), _LARGEST_REQUEST)
+            size = min(max(total // (2 * connections), _SMALLEST_REQUEST), _LARGEST_REQUEST)
             run_all(self._run, _join(jobs, size), connections, abandon=True)
-        else:
-            run_all(self._run, _join(jobs, BLOCK), threads)
+        else:  # On small reads, threads would only pass the interpreter lock back and forth.
+            run_all(self._run, _join(jobs, BLOCK), cores() if total > len(jobs) * 65536 else 1)
+
+    def fetch(self, stored: Stored, box: Box | None = None) -> torch.Tensor:
+        """Read one tensor, or a box of it, now."""
+        tensor = self.request(stored, box)
+        self.read()
+        return tensor
 
     def load(self, value: Any) -> Any:
         """Return `value` with all that is `Stored` in it read, whole and on the CPU."""
-        tensors: dict[tuple[int, str], torch.Tensor] = {}
-        order = {}
-
-        def request(_: Place, leaf: Any) -> Any:
-            if isinstance(leaf, Stored) and (leaf.rank, leaf.name) not in tensors:
-                tensors[leaf.rank, leaf.name] = self.request(leaf)
-                order[leaf.rank, leaf.name] = leaf.record.order
-            return leaf
+        stored = {(v.rank, v.name): v for _, v in leaves(value) if isinstance(v, Stored)}
+        tensors = {key: self.request(leaf) for key, leaf in stored.items()}
+        self.read()
+        for key, leaf in stored.items():
+            tensors[key] = with_order(tensors[key], leaf.record.order)
 
         def fill(_: Place, leaf: Any) -> Any:
             if not isinstance(leaf, Stored):
                 return leaf
-            key = leaf.rank, leaf.name
-            if leaf.convert:
-                return leaf.convert(tensors[key].contiguous())
-            tensors[key] = with_order(tensors[key], order.pop(key, None))
-            return tensors[key]
+            tensor = tensors[leaf.rank, leaf.name]
+            return leaf.convert(tensor.contiguous()) if leaf.convert else tensor
 
-        map_leaves(request, value)
-        self.read()
         return map_leaves(fill, value)
 
     def unread(self) -> list[tuple[str, int]]:
@@ -184,7 +160,6 @@ class Reader:
             record = self.manifest.record(name, index)
             pieces.update(pieces_in(record, names) if only_there else record.pieces)
         for piece in sorted(pieces):
-            self._queued_bytes += piece.nbytes
             for begin in range(0, piece.nbytes, _JOB):
                 self._queue(self._verify_blocks, piece, begin, min(begin + _JOB, piece.nbytes))
         self.read()
@@ -197,14 +172,12 @@ class Reader:
                 manifest.value(entry, rank)
         self.verify(self.unread(), manifest.files)
 
-    def _has_room(self) -> bool:
-        return bool(self.folder.connections) or len(self._files) < _KEPT_OPEN
-
-    def _open_for(self, jobs: list[_Job]) -> None:
-        """Open the files that there is room for. The jobs of each other one open it themselves."""
-        for name in dict.fromkeys(job.file for job in jobs):
-            if name not in self._files and self._has_room():
-                self._files[name] = self._open(name)
+    def _keep_open(self, names: Iterable[str]) -> None:
+        """Open and check these files, and keep as many open as there is room for."""
+        for name in [name for name in names if name not in self.files]:
+            self.files[name] = self._open(name)
+            if len(self.files) > _KEPT_OPEN and not self.folder.connections:
+                self.files.pop(name).close()
 
     def _open(self, name: str) -> File:
         try:
@@ -215,8 +188,8 @@ class Reader:
 
     @contextlib.contextmanager
     def file(self, name: str) -> Iterator[File]:
-        if name in self._files:
-            yield self._files[name]
+        if name in self.files:
+            yield self.files[name]
         else:
             with contextlib.closing(self._open(name)) as file:
                 yield file
@@ -318,10 +291,7 @@ def with_newest(
     only those tensors' records are parsed and checked that `use` touches.
     """
 
-    def what() -> str:
-        return f"a checkpoint in {folder.path.parent} that the job keeps until it has been read"
-
-    waiting = Wait(what)
+    waiting = Wait(lambda: f"a checkpoint in {folder.path.parent} that lasts until it is read")
     while True:
         folder = find_checkpoints(place)[-1] if isinstance(place, str | os.PathLike) else place
         raw = None
@@ -337,8 +307,8 @@ def with_newest(
                 raise deleted_error(folder) from None
         if waiting.seconds > _PATIENCE:
             raise TimeoutError(
-                f"Waited {waiting.seconds:.0f} s for {what()}. Raise the job's `keep`, or name a "
-                "checkpoint that `keep_every` or `best` keeps."
+                f"The job deletes each checkpoint in {folder.path.parent} before it has been read. "
+                "Raise the job's `keep`, or name a checkpoint that `keep_every` or `best` keeps."
             )
         waiting.tick()
 
@@ -348,11 +318,6 @@ def deleted_error(folder: Folder) -> FileNotFoundError:
         f"{folder.path} has been deleted or moved since it was listed. A running job keeps only "
         "its newest and best checkpoints; list them again."
     )
-
-
-def saved_value(manifest: Manifest, entry: str) -> Any:
-    """Return an entry with its pipeline stages joined, and its tensors unread."""
-    return joined_entry(manifest, entry).value
 
 
 def joined_entry(manifest: Manifest, entry: str) -> JoinedEntry:

@@ -1,6 +1,7 @@
 """Checking and copying one value into one of the model's tensors."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,18 +11,22 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from tk_ckpt._base.tensors import Box, is_dtensor, local, local_box
-from tk_ckpt._weights.find_entry import describe
 from tk_ckpt._weights.formats.mapped import MappedFiles, is_plain
+from tk_ckpt._weights.formats.rebuild import describe
 
 
 @dataclass(frozen=True, eq=False)
 class Unread:
-    """A tensor, or a box of it, that has to be joined from pieces, and so cannot be mapped."""
+    """A tensor, or a box of it, that is read, joined or converted only when it is needed."""
 
     shape: Sequence[int]
     dtype: torch.dtype
     fetch: Callable[[Box], torch.Tensor]
     box: Box | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def read(value: Any) -> Any:
@@ -30,8 +35,9 @@ def read(value: Any) -> Any:
     return value
 
 
-def shape_of(value: Any) -> Any:
-    return None if is_lazy(value) else getattr(value, "shape", None)
+def whole(value: Any) -> Any:
+    """Return a tensor, an array or a DTensor as one plain tensor."""
+    return value.full_tensor() if is_dtensor(value) else from_numpy(read(value))
 
 
 def tie(value: Any) -> Hashable:
@@ -47,15 +53,6 @@ def from_numpy(value: Any) -> Any:
         # torch has neither the other byte order nor long doubles.
         code = {"g": "d", "G": "D"}.get(value.dtype.char, value.dtype.char)
         return torch.from_numpy(np.require(value, np.dtype(code), ["C", "W", "E"]))
-    return value
-
-
-def as_tensor(value: Any, target: torch.Tensor) -> Any:
-    """Return `value` as the tensor it stands for, without reading a mapped one."""
-    value = from_numpy(value)
-    # Before 0.4, torch saved a scalar with one dimension.
-    if not is_lazy(target) and target.ndim == 0 and is_plain(value) and value.shape == (1,):
-        return value[0]
     return value
 
 
@@ -88,25 +85,22 @@ def _converts(source: torch.dtype, target: torch.dtype) -> bool:
 
 def local_parts(name: str, value: Any, target: Any) -> tuple[Any, torch.Tensor]:
     """Return this rank's part of `value` and of `target`. Only a DTensor value is gathered."""
+    sharding = is_dtensor(target) and (target.device_mesh, target.placements)
     if is_dtensor(value):
-        if is_dtensor(target) and _sharding(value) == _sharding(target):
+        if sharding == (value.device_mesh, value.placements):
             return local(value), local(target)
         value = value.full_tensor()
-    if not is_dtensor(target):
+    if not sharding:
         return value, target
     shard = local(target)
     if not shard.numel():
         return shard, shard
-    box = local_box(name, target.shape, *_sharding(target))
+    box = local_box(name, target.shape, *sharding)
     if box.shape != shard.shape:
         raise ValueError(f"Cannot load {name}: it is not sharded as {target.placements} says.")
     if isinstance(value, Unread):
         return replace(value, box=box), shard
     return value[box.within(Box.whole(value.shape))], shard
-
-
-def _sharding(tensor: Any) -> Any:
-    return tensor.device_mesh, tensor.placements
 
 
 def cannot_fail(value: Any, target: torch.Tensor) -> bool:
@@ -117,14 +111,6 @@ def cannot_fail(value: Any, target: torch.Tensor) -> bool:
         and (target.is_contiguous() or 0 not in target.stride())
         and (not target.is_inference() or torch.is_inference_mode_enabled())
     )
-
-
-def copy(value: Any, target: torch.Tensor, mapped: MappedFiles) -> None:
-    if not (is_plain(value := read(value)) and is_plain(target)):
-        target.copy_(value)
-        return
-    for source, destination in mapped.pieces(value, target):
-        destination.copy_(source)
 
 
 def same_values(first: Any, second: Any, mapped: MappedFiles) -> bool:

@@ -1,45 +1,25 @@
-"""`load_weights`."""
+"""`load_weights`, and the loads that it refuses."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
+from tk_ckpt import _torch
 from tk_ckpt._base.text import some
-from tk_ckpt._base.url import Url
 from tk_ckpt._common import logger
 from tk_ckpt._common.groups import distributed
-from tk_ckpt._read.checkpoint import Checkpoint
-from tk_ckpt._read.reader import Reader, saved_value, with_newest
-from tk_ckpt._storage import is_checkpoint, locate
-from tk_ckpt._weights import names, pretrained
-from tk_ckpt._weights.adapting import Adapt, apply_adapt, parse_adapt
-from tk_ckpt._weights.copying import shape_of
-from tk_ckpt._weights.download import local_copy
-from tk_ckpt._weights.find_entry import find_weights
-from tk_ckpt._weights.formats.mapped import MappedFiles
-from tk_ckpt._weights.formats.paths import read_path, weight_file
-from tk_ckpt._weights.from_checkpoint import holds_checkpoints, open_weights
+from tk_ckpt._weights import copying, names, peft_adapter, pretrained
 from tk_ckpt._weights.model import ModelIndex
-from tk_ckpt._weights.peft_adapter import check_scaling, find_adapter
 from tk_ckpt._weights.plan import Plan
-from tk_ckpt._weights.report import LoadReport, suggest_rename
+from tk_ckpt._weights.report import LoadReport, describe_gaps, suggest_rename
+from tk_ckpt._weights.sources import Weights, with_weights
 from tk_ckpt._weights.undo import Undo
-from tk_ckpt._weights.uninitialized import describe_uninitialized
 
-
-class _Options(NamedTuple):
-    drop: list[names.Parts]
-    rename: dict[names.Parts, names.Parts]
-    strict: bool
-    ignore: list[names.Parts]
-    adapt: dict[names.Parts, Adapt]
+Adapt = Callable[[torch.Tensor], torch.Tensor]
 
 
 def load_weights(
@@ -84,12 +64,13 @@ def load_weights(
 
     Returns:
         The report, which is also logged: as a warning if it has gaps outside `ignore`, if a
-        prefix looks mistyped, or if the model is left with uninitialized or meta tensors.
+        prefix ends inside a name, or if it names tensors that had no values.
 
     Raises:
         FileNotFoundError: The path or one of its shards is missing.
         ValueError: The source is damaged or ambiguous, two keys collide, or `strict` finds a
-            gap; or, outside `ignore`, most of the source is unused and most of the model unfilled.
+            gap. Also, outside `ignore`: most of the source is unused and most of the model is
+            unfilled; a tied weight gets two values; or quantized values would lose their scales.
 
     Examples:
         >>> from torch import nn
@@ -104,125 +85,104 @@ def load_weights(
         raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
     if not isinstance(key, str | None):
         raise TypeError(f"`key` must be the name of one entry, not {key!r}.")
-    options = _Options(
-        names.parse_prefixes(drop, "drop"),
-        names.parse_renames(rename),
-        strict,
-        names.parse_prefixes(ignore, "ignore"),
-        parse_adapt(adapt),
+    if adapt and not (isinstance(adapt, Mapping) and all(map(callable, adapt.values()))):
+        raise TypeError(f"`adapt` takes a mapping from names to functions, not {adapt!r:.200}.")
+    functions = {names.parse_prefix(name, "adapt"): f for name, f in (adapt or {}).items()}
+    dropped, ignored = names.parse_prefixes(drop, "drop"), names.parse_prefixes(ignore, "ignore")
+    renames, target = names.parse_renames(rename), ModelIndex(model)
+
+    def load(weights: Weights) -> LoadReport:
+        values = {str(name): value for name, value in weights.values.items()}
+        keys, notes = names.translate(values, target.names, dropped, renames)
+        state = {name: values[old] for name, old in keys.items()}
+        adapter = peft_adapter.convert(state, target, weights.path)
+        state, optional = adapter or pretrained.convert(state, target)
+        state |= _adapted(state, functions, target)
+        with Undo() as undo:
+            plan = Plan(target, _versions(weights.values, keys), weights.mapped, undo)
+            plan.prepare(dict(state), optional)
+            gaps = {*plan.missing, *plan.unexpected, *plan.mismatched}
+            gaps -= names.under(ignored, gaps, target.names)
+            if problem := _problem(plan, gaps, strict):
+                missing = [name for name in plan.missing if name in gaps]
+                unused = [name for name in plan.unexpected if name in gaps]
+                reasons = {name: why for name, why in plan.mismatched.items() if name in gaps}
+                notes += [] if renames else suggest_rename(unused, missing)
+                lines = describe_gaps(missing, unused, reasons) + notes
+                head = f"Cannot load {weights.label}, and the model is unchanged. {problem}"
+                raise ValueError("\n  ".join([head, *lines]))
+        plan.commit()
+        settled = {*plan.loaded, *map(".".join, ignored)}
+        unset = pretrained.compute_buffers(target, settled) + target.describe_unset(settled)
+        lines = describe_gaps(plan.missing, plan.unexpected, plan.mismatched) + notes + unset
+        lists = list(plan.loaded), plan.missing, plan.unexpected, list(plan.mismatched)
+        report = LoadReport(*lists, weights.label, lines)
+        is_notice = gaps or unset or any("whole names" in note for note in notes)
+        level = logging.WARNING if is_notice else logging.INFO
+        is_first_rank = not (dist := distributed()) or dist.get_rank() == 0
+        logger.log(level if is_first_rank else logging.DEBUG, "%s", report)
+        return report
+
+    with torch.no_grad():
+        return with_weights(source, key, target.names, load)
+
+
+def _problem(plan: Plan, gaps: set[str], strict: bool) -> str | None:
+    """Return why the load must not go ahead, given its gaps outside `ignore`."""
+    fix = "List expected gaps in `ignore`, or leave them out with `drop`; both take whole names."
+    if plan.errors:
+        return f"The model refuses it: {' '.join(plan.errors):.1000}"
+    if not plan.loaded:
+        return "Nothing in it matches the model."
+    if tied := [name for name in plan.conflicts if name in gaps]:
+        return f"It has two values for the tied {some(tied)}. Untie the model's, or `drop` one."
+    for name in gaps.intersection(plan.unexpected):
+        if (weight := f"{name.rpartition('.')[0]}.weight".lstrip(".")) in plan.widened:
+            return f"{weight} is quantized, and the model has no {name}. Dequantize it first."
+    missing, unused, misfits = (
+        len(gaps.intersection(listed))
+        for listed in (plan.missing, plan.unexpected, plan.mismatched)
     )
-    target = ModelIndex(model)
-
-    def load(contents: Any, label: str, mapped: MappedFiles, origin: Any = None) -> LoadReport:
-        weights, found = find_weights(contents, key, target.names, label)
-        if isinstance(origin, Reader):
-            weights = open_weights(origin, weights, mapped)
-        label = f"{found!r:.80} of {label}" if found else label
-        return _apply(target, weights, label, mapped, options, origin)
-
-    def load_checkpoint(reader: Reader) -> LoadReport:
-        entries = {name: saved_value(reader.manifest, name) for name in reader.manifest.entries}
-        return load(entries, str(reader.manifest.folder), MappedFiles(), reader)
-
-    if isinstance(source, Checkpoint):
-        return source._read(load_checkpoint)
-    if isinstance(source, Mapping):
-        return load(source, "the mapping", MappedFiles())
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"`source` must be a path or a mapping, not a {type(source).__name__}.")
-    place = url if isinstance(url := locate(source), Url) else Path(source).expanduser()
-    if is_checkpoint(place):
-        return with_newest(place, load_checkpoint)
-    is_run = holds_checkpoints(place)
-    with contextlib.ExitStack() as stack:
-        try:
-            path = stack.enter_context(local_copy(place))
-            if is_run:
-                file = weight_file(path).name
-                _log(logging.WARNING, f"{place} holds both {file} and checkpoints. Loading {file}.")
-        except (FileNotFoundError, ValueError):
-            if not is_run:
-                raise
-        else:
-            return load(read_path(path, mapped := MappedFiles()), str(place), mapped, path)
-    return with_newest(place, load_checkpoint)
-
-
-def _log(level: int, text: object) -> None:
-    is_first_rank = not (dist := distributed()) or dist.get_rank() == 0
-    logger.log(level if is_first_rank else logging.DEBUG, "%s", text)
-
-
-@torch.no_grad()
-def _apply(
-    target: ModelIndex,
-    weights: Mapping[Any, Any],
-    label: str,
-    mapped: MappedFiles,
-    options: _Options,
-    origin: object,
-) -> LoadReport:
-    values = {str(name): value for name, value in weights.items()}
-    translation = names.translate(values, target.names, options.drop, options.rename)
-    state = {name: values[old] for name, old in translation.keys.items()}
-    if adapter := find_adapter(target, state):
-        if isinstance(origin, Path):
-            check_scaling(adapter, origin)
-        state = {adapter.names.get(name, name): value for name, value in state.items()}
-        optional = target.slots.keys() - adapter.names.values()  # The base model's weights.
-    else:
-        state, optional = pretrained.convert(state, target), pretrained.never_saved(target)
-    apply_adapt(state, options.adapt, target)
-    with Undo() as undo:
-        plan = Plan(target, _versions(weights, translation), mapped, undo)
-        plan.prepare(dict(state))
-        if plan.errors:
-            raise ValueError(f"The model refuses {label}: {' '.join(plan.errors):.1000}")
-        plan.missing = [name for name in plan.missing if name not in optional]
-        report = _report(plan, state, translation, label)
-        if adapter:
-            report._notes.append(f"Only the peft adapter {adapter.name!r} counts, not its base.")
-        has_gaps = _check_gaps(report, options, target)
-    plan.commit()
-    notes = describe_uninitialized(target, {*plan.loaded, *map(".".join, options.ignore)})
-    report._notes.extend(notes)
-    _log(logging.WARNING if has_gaps or notes or translation.mistakes else logging.INFO, report)
-    return report
-
-
-def _check_gaps(report: LoadReport, options: _Options, target: ModelIndex) -> bool:
-    """Refuse a load that fits too badly. Otherwise tell whether it has gaps outside `ignore`."""
-    missing, unexpected, mismatched = (
-        [name for name in gaps if not names.is_under(name, options.ignore, target.names)]
-        for gaps in (report.missing, report.unexpected, report.mismatched)
-    )
-    gaps = [tuple(name.split(".")) for name in missing + unexpected + mismatched]
-    report._notes.extend(
-        filter(None, (names.partial_match("ignore", p, gaps) for p in options.ignore))
-    )
-    if not report.loaded:
-        raise ValueError(f"Nothing in {report._source} matches the model.{report._details()}")
     # A backbone leaves most of a larger model unfilled, but is used up itself; and the reverse.
-    if min(len(missing), len(unexpected)) + len(mismatched) > len(report.loaded):
-        problem = f"Only {len(report.loaded)} entries of {report._source} fit the model"
-    elif options.strict and gaps:
-        problem = f"With strict=True, {report._source} does not fit the model"
-    else:
-        return bool(gaps)
-    details = replace(report, missing=missing, unexpected=unexpected, mismatched=mismatched)
-    raise ValueError(
-        f"{problem}, which is unchanged. List the prefixes of expected gaps in `ignore`, or leave "
-        f"them out with `drop`.{details._details()}"
-    )
+    if min(missing, unused) + misfits > len(plan.loaded):
+        return f"Only {len(plan.loaded)} of its entries fit. {fix}"
+    return f"With strict=True, all must fit. {fix}" if strict and gaps else None
 
 
-def _versions(weights: Mapping[Any, Any], translation: names.Translation) -> dict[str, Any]:
+def _adapted(
+    state: dict[str, Any], functions: dict[names.Parts, Adapt], model: ModelIndex
+) -> dict[str, torch.Tensor]:
+    """Return the values that `adapt` replaces. All names of a tied weight get one result."""
+
+    def tie(name: str) -> Hashable:
+        return copying.tie(model.tensor(name)) if name in model.slots else name
+
+    chosen: dict[Hashable, tuple[str, Adapt]] = {}
+    for prefix in sorted(functions, key=len):  # So the longest prefix wins.
+        if not (matches := names.under([prefix], state, model.names)):
+            raise ValueError(
+                f"`adapt` names {'.'.join(prefix)!r}, which matches no key of the source after "
+                f"`drop` and `rename`. The keys are: {some(list(state), 10)}."
+            )
+        chosen |= {tie(name): (name, functions[prefix]) for name in state if name in matches}
+    results = {}
+    for key, (name, function) in chosen.items():
+        if not isinstance(value := copying.whole(state[name]), torch.Tensor):
+            raise ValueError(f"`adapt` matches {name!r}, which is not a tensor in the source.")
+        try:
+            results[key] = result = function(value.to("cpu", copy=True))  # It may write to it.
+        except Exception as error:
+            error.add_note(f"Raised while adapting {name!r}, of shape {tuple(value.shape)}.")
+            raise
+        if not isinstance(result, torch.Tensor):
+            raise TypeError(f"`adapt` for {name!r} returned {result!r:.80}, not a tensor.")
+    return {name: results[tie(name)] for name in state if results and tie(name) in results}
+
+
+def _versions(weights: Mapping[Any, Any], keys: dict[str, str]) -> dict[str, Any]:
     """Return the modules' metadata, such as their versions, under their new names."""
-    saved = getattr(weights, "_metadata", None)
     metadata: dict[str, Any] = {}
-    if not isinstance(saved, Mapping):
-        return metadata
-    for new, old in translation.keys.items():
+    for new, old in keys.items() if isinstance(saved := _torch.metadata(weights), dict) else ():
         while new:
             new, old = new.rpartition(".")[0], old.rpartition(".")[0]
             if new in metadata or not isinstance(entry := saved.get(old), dict):
@@ -230,25 +190,3 @@ def _versions(weights: Mapping[Any, Any], translation: names.Translation) -> dic
             # Assigning is a flag that load_state_dict leaves behind, not a fact about the weights.
             metadata[new] = {k: v for k, v in entry.items() if k != "assign_to_params_buffers"}
     return metadata
-
-
-def _report(
-    plan: Plan, state: dict[str, Any], translation: names.Translation, label: str
-) -> LoadReport:
-    before = translation.before
-    hint = suggest_rename(
-        {
-            before.get(name, name): shape_of(state[name])
-            for name in plan.unexpected
-            if name in state
-        },
-        {name: shape_of(plan.model.tensor(name)) for name in plan.missing},
-        [before[name] for name in plan.loaded if name in before],
-    )
-    notes = translation.mistakes + ([hint] if hint else [])
-    if translation.unused:
-        notes.append(f"No key starts with {some(translation.unused)}.")
-    if not state:
-        notes.append("The source has no keys left.")
-    lists = list(plan.loaded), plan.missing, plan.unexpected, list(plan.mismatched)
-    return LoadReport(*lists, label, plan.mismatched, notes)

@@ -1,12 +1,14 @@
-"""A model's modules and tensors under their names without wrappers, and its custom loading code."""
+"""A model's modules and tensors under their names without wrappers."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
-from tk_ckpt import _torch
+from tk_ckpt._base.tensors import is_real, local
+from tk_ckpt._base.text import some
 from tk_ckpt._common.wrappers import FSDP1_CHILD, own_slots, reshard, walk, wrapped_name
+from tk_ckpt._weights.formats.mapped import is_plain
 
 
 class ModelIndex:
@@ -35,23 +37,25 @@ class ModelIndex:
         slot = self.slots.get(name)
         return slot and getattr(slot.owner, slot.key, None)
 
+    def describe_unset(self, settled: Collection[str]) -> list[str]:
+        """Name the other tensors that show that they have no values. Garbage does not show."""
+        meta, nan = [], []
+        for name in [name for name in self.all_slots if name not in settled]:
+            tensor = getattr(self.all_slots[name].owner, self.all_slots[name].key, None)
+            if tensor is not None and tensor.is_meta:
+                meta.append(name)
+            elif is_real(tensor) and is_plain(data := local(tensor)) and data.numel() > 1:
+                nan += [name] if data.itemsize > 1 and data.isnan().all() else []
+        notes = {
+            f"Still on the meta device: {some(meta)}. Create them on a real device.": meta,
+            f"Not loaded, and NaN as after to_empty(): {some(nan)}. Initialize them.": nan,
+        }
+        return [note for note, names in notes.items() if names]
+
 
 def own_tensors(module: nn.Module) -> dict[str, Any]:
     """Return what the module itself puts in a state dict."""
     return {s.key: s.tensor for s in own_slots(module) if s.is_saved and s.tensor is not None}
-
-
-def is_torchs(hook: Callable[..., Any]) -> bool:
-    """Tell whether a hook is torch's own. Those neither fail nor look at the loaded values."""
-    return str(getattr(hook, "__module__", "")).startswith("torch.")
-
-
-def reads_state(module: nn.Module) -> bool:
-    """Tell whether the module has a custom pre-hook or `_load_from_state_dict`."""
-    home = _torch.loader_of(type(module)).__module__
-    # These only add or remove BatchNorm's counter.
-    harmless = home.startswith(("torch.nn.modules.", "torchvision.ops."))
-    return not (harmless and all(map(is_torchs, _torch.load_pre_hooks(module).values())))
 
 
 def has_extra_state(module: nn.Module) -> bool:

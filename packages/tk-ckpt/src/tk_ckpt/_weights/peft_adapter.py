@@ -2,9 +2,9 @@
 
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -16,37 +16,35 @@ _WRAPPER = "base_model.model."  # In every file, also if the model has no PeftMo
 _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
-class Adapter(NamedTuple):
-    name: str
-    config: Any
-    names: dict[str, str]  # From each key that its file may have to the model's name.
-
-
-def find_adapter(model: ModelIndex, keys: Collection[str]) -> Adapter | None:
-    """Return the model's adapter that `keys` are meant for, if they are an adapter file's."""
-    if "peft" not in sys.modules:
-        return None
-    foreign = {key for key in keys if key not in model.slots}
-    for prefix, module in model.modules.items() if foreign else ():
-        configs = getattr(module, "peft_config", None)
-        if not isinstance(configs, dict):
+def convert(
+    state: dict[str, Any], model: ModelIndex, source: Path | None
+) -> tuple[dict[str, Any], set[str]] | None:
+    """If `state` is an adapter's, return it under the model's names, and the base model's names."""
+    foreign = state.keys() - model.slots.keys()
+    for prefix, module in model.modules.items() if foreign and "peft" in sys.modules else ():
+        if not isinstance(configs := getattr(module, "peft_config", None), dict):
             continue
-        fitting = {}
-        for name, config in configs.items():
-            names = dict(_file_keys(model, prefix, name))
+        keys = {name: dict(_file_keys(model, prefix, name)) for name in configs}
+        fitting = [
+            name
+            for name, names in keys.items()
             # A file of base weights has the keys of `modules_to_save` too.
-            if any(".modules_to_save." not in names[key] for key in foreign & names.keys()):
-                fitting[name] = Adapter(name, config, names)
-        if fitting:
-            found = (getattr(part, "active_adapters", None) for part in module.modules())
-            active = next((names for names in found if isinstance(names, list)), [])
-            chosen = list(configs) if len(configs) == 1 else active
-            if len(chosen) == 1 and chosen[0] in fitting:
-                return fitting[chosen[0]]
+            if any(".modules_to_save." not in names[key] for key in foreign & names.keys())
+        ]
+        if not fitting:
+            continue
+        found = (getattr(part, "active_adapters", None) for part in module.modules())
+        active = next((names for names in found if isinstance(names, list)), [])
+        chosen = list(configs) if len(configs) == 1 else active
+        if len(chosen) != 1 or chosen[0] not in fitting:
             raise ValueError(
-                f"The source is a peft adapter that fits the model's {list(fitting)}, and the "
-                f"active ones are {active}. Choose one with model.set_adapter(name)."
+                f"The source is a peft adapter that fits the model's {fitting}, and the active "
+                f"ones are {active}. Choose one with model.set_adapter(name)."
             )
+        if source:
+            _check_scaling(configs[chosen[0]], source if source.is_dir() else source.parent)
+        names = keys[chosen[0]]
+        return {names.get(k, k): v for k, v in state.items()}, model.slots.keys() - names.values()
     return None
 
 
@@ -74,14 +72,11 @@ def _file_keys(model: ModelIndex, prefix: str, adapter: str) -> Iterator[tuple[s
             yield prefix + _WRAPPER + key, prefix + name
 
 
-def check_scaling(adapter: Adapter, source: Path) -> None:
+def _check_scaling(config: Any, folder: Path) -> None:
     """Refuse an adapter whose `adapter_config.json` scales the weights unlike the model's."""
-    path = (source if source.is_dir() else source.parent) / "adapter_config.json"
-    if not path.is_file():
-        return
-    saved = read_json(path)
+    saved = read_json(path) if (path := folder / "adapter_config.json").is_file() else {}
     for option in saved.keys() & _SCALING:
-        if (saved[option] or None) != ((live := getattr(adapter.config, option, None)) or None):
+        if (saved[option] or None) != ((live := getattr(config, option, None)) or None):
             raise ValueError(
                 f"The adapter was trained with {option}={saved[option]!r:.80}, and the model has "
                 f"{live!r:.80}, so its outputs would differ. Build the model from {path}. To "

@@ -7,7 +7,7 @@ are written at once, and their old values are kept until the load is sure to suc
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ from tk_ckpt._base.tensors import is_dtensor
 from tk_ckpt._common.wrappers import wrapped_name
 from tk_ckpt._weights import copying
 from tk_ckpt._weights.copying import read
-from tk_ckpt._weights.formats.mapped import MappedFiles
-from tk_ckpt._weights.model import ModelIndex, has_extra_state, is_torchs, own_tensors, reads_state
+from tk_ckpt._weights.formats.mapped import MappedFiles, is_plain
+from tk_ckpt._weights.model import ModelIndex, has_extra_state, own_tensors
 from tk_ckpt._weights.undo import Undo
 
 State = dict[str, Any]
@@ -38,6 +38,8 @@ class Plan:
         self.unexpected: list[str] = []
         self.mismatched: dict[str, str] = {}  # With the reason.
         self.errors: list[str] = []
+        self.conflicts: list[str] = []  # Tied names whose value a later name has replaced.
+        self.widened: set[str] = set()  # Names whose values had one byte each, as if quantized.
         # By the identity of a model's tensor: the names that filled it, and with what.
         self._given: dict[Hashable, tuple[list[str], Any]] = {}
         self._copies: dict[Hashable, tuple[Any, torch.Tensor]] = {}
@@ -48,24 +50,29 @@ class Plan:
                 self._meta[id(slot.tensor)].append(slot)
         self._last_hooks: list[tuple[Callable[..., Any], nn.Module]] = []
 
-    def prepare(self, state: State) -> None:
+    def prepare(self, state: State, optional: Collection[str]) -> None:
+        """Plan the load. The `optional` names do not count as missing."""
         self._visit(self.model.root, state, "", at_once=False)
-        for name in self.missing:
+        missing, self.missing = self.missing, []
+        for name in dict.fromkeys(missing):
             tensor = self.model.tensor(name)
             if tensor is not None and copying.tie(tensor) in self._given:
                 self.loaded[name] = None  # Tied to one that the source has.
-        self.missing = [name for name in dict.fromkeys(self.missing) if name not in self.loaded]
+            # Old files lack BatchNorm's counter.
+            is_there = name.replace("num_batches_tracked", "running_mean") in self.loaded
+            if not (is_there or name in optional):
+                self.missing.append(name)
 
     def commit(self) -> None:
         for value, target in self._copies.values():
-            copying.copy(value, target, self.mapped)
+            self._copy(value, target)
         for hook, module in self._last_hooks:
             hook(module, _torch.IncompatibleKeys([], []))
 
     def _visit(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
         post_hooks = _torch.load_post_hooks(module).values()
-        at_once = at_once or not all(map(is_torchs, post_hooks))
-        if is_custom := reads_state(module):
+        at_once = at_once or not all(map(_is_torchs, post_hooks))
+        if is_custom := _reads_state(module):
             state.update({key: read(value) for key, value in state.items()})
             self.mapped.may_be_edited = True
         is_custom = is_custom or has_extra_state(module)
@@ -73,14 +80,14 @@ class Plan:
             self.undo.keep_module(module)
         if name := wrapped_name(module):
             for hook in _torch.load_pre_hooks(module).values():
-                if not is_torchs(hook):  # torch's only put the wrapper's name back in the keys.
+                if not _is_torchs(hook):  # torch's only put the wrapper's name back in the keys.
                     hook(*self._arguments(state, prefix))
             self._visit(getattr(module, name), state, prefix, at_once=at_once)
         else:
             self._load_own(module, state, prefix, at_once=at_once or is_custom, is_custom=is_custom)
             self._visit_children(module, state, prefix, at_once=at_once)
         for hook in post_hooks:
-            if is_torchs(hook):
+            if _is_torchs(hook):
                 self._last_hooks.append((hook, module))
             else:
                 hook(module, _torch.IncompatibleKeys(self.missing, self.unexpected))
@@ -107,11 +114,7 @@ class Plan:
         self, module: nn.Module, state: State, prefix: str, *, at_once: bool, is_custom: bool
     ) -> None:
         hooks: Any = _torch.load_pre_hooks(module)
-        # BatchNorm supplies the counter that old files lack. So that counts as missing only if
-        # the source has nothing else for the layer.
-        counter = f"{prefix}num_batches_tracked"
-        made_up = counter not in state and isinstance(module, _torch.NormBase)
-        if not (hooks or is_custom or made_up) and _torch.loader_of(type(module)) in _STOCK:
+        if not (hooks or is_custom) and _torch.loader_of(type(module)) in _STOCK:
             own = self._claim(module, state, prefix, at_once=at_once)
             if own.keys() != state.keys():
                 self.missing += [key for key in own if key not in state]
@@ -119,8 +122,6 @@ class Plan:
             return
 
         def intercept(state: State, prefix: str, *_: Any) -> None:
-            if made_up and list(state) == [counter]:
-                state.clear()
             # This runs after all other hooks. torch then copies each tensor onto itself.
             own = self._claim(module, state, prefix, at_once=at_once)
             state.update({key: tensor for key, tensor in own.items() if key in state})
@@ -137,13 +138,13 @@ class Plan:
             del hooks[intercept]
         if is_custom:
             refused = {*self.unexpected[known:], *self.mismatched}
-            taken = _own_keys(module, state, prefix) + _consumed(module, offered, state, prefix)
+            taken = _own_keys(module, state, prefix)
+            if removed := [key for key in offered if key not in state]:  # Used up, or renamed.
+                taken += filter(_torch.own_state(module, prefix).__contains__, removed)
             self.loaded |= {key: None for key in taken if key not in refused}
             for value in (*vars(module).values(), *own_tensors(module).values()):
                 if self.mapped.holds(value):  # It has kept a tensor that is mapped from the file.
                     value.data = value.data.clone()
-        if made_up:
-            self.loaded.pop(counter, None)
 
     def _claim(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> State:
         """Assign the values in `state` to the module's own tensors, and return those by name."""
@@ -151,7 +152,9 @@ class Plan:
         for key, target in own.items():
             if key not in state:
                 continue
-            value = copying.as_tensor(state[key], target)
+            value = copying.from_numpy(state[key])
+            if not is_lazy(target) and not target.ndim and is_plain(value) and value.shape == (1,):
+                value = value[0]  # Before 0.4, torch saved a scalar with one dimension.
             if reason := copying.misfit(value, target):
                 self.mismatched[key] = reason
                 continue
@@ -167,7 +170,9 @@ class Plan:
             for name in names:  # As in torch, the last one wins.
                 del self.loaded[name]
                 self.mismatched[name] = f"tied to {key} in the model, but differs in the source"
-            names = []
+            self.conflicts, names = self.conflicts + names, []
+        if value.dtype.itemsize == 1 < target.itemsize:
+            self.widened.add(key)
         self._given[tie] = [*names, key], value
         self.loaded[key] = None
         value, part = copying.local_parts(key, value, target)
@@ -177,9 +182,13 @@ class Plan:
             if not at_once:
                 self.undo.keep_values(target)
             self._copies.pop(tie, None)
-            copying.copy(value, part, self.mapped)
+            self._copy(value, part)
         else:
             self._copies[tie] = value, part
+
+    def _copy(self, value: Any, target: torch.Tensor) -> None:
+        for source, destination in self.mapped.pieces(read(value), target):
+            destination.copy_(source)
 
     def _materialize(self, key: str, target: Any, value: Any) -> torch.Tensor:
         """Give memory to a lazy or meta tensor, and return the tensor to fill."""
@@ -206,8 +215,14 @@ def _own_keys(module: nn.Module, state: State, prefix: str) -> list[str]:
     return [key for key, (head, dot, _) in splits.items() if not (dot and head in children)]
 
 
-def _consumed(module: nn.Module, offered: list[str], state: State, prefix: str) -> list[str]:
-    """Return the keys that a loader removed because it has used them, not renamed them."""
-    removed = [key for key in offered if key not in state]
-    saved = _torch.own_state(module, prefix) if removed else {}
-    return [key for key in removed if key in saved]
+def _is_torchs(hook: Callable[..., Any]) -> bool:
+    """Tell whether a hook is torch's own. Those neither fail nor look at the loaded values."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.")
+
+
+def _reads_state(module: nn.Module) -> bool:
+    """Tell whether the module has a custom pre-hook or `_load_from_state_dict`."""
+    home = _torch.loader_of(type(module)).__module__
+    # These only add or remove BatchNorm's counter.
+    harmless = home.startswith(("torch.nn.modules.", "torchvision.ops."))
+    return not (harmless and all(map(_is_torchs, _torch.load_pre_hooks(module).values())))

@@ -6,24 +6,31 @@ transformers 5 keeps the rules for that, and `from_pretrained` applies them. So 
 import copy
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from tk_ckpt import _torch
 from tk_ckpt._base.tensors import Box
 from tk_ckpt._base.text import some
-from tk_ckpt._common.wrappers import children, original_class
-from tk_ckpt._weights.copying import Unread, from_numpy, read, shape_of
+from tk_ckpt._common.wrappers import children, original_class, own_slots
+from tk_ckpt._weights.copying import Unread, from_numpy, read
 from tk_ckpt._weights.model import ModelIndex
 
+# The buffers that follow from a model's config, and that no file has.
+_COMPUTED = ("inv_freq", "position_ids", "token_type_ids", "embed_scale")
 
-def convert(state: dict[str, Any], model: ModelIndex) -> dict[str, Any]:
-    """Return `state` under the model's own names, if transformers' rules make more of it fit."""
+
+def convert(state: dict[str, Any], model: ModelIndex) -> tuple[dict[str, Any], set[str]]:
+    """Return `state` under the model's own names, if transformers' rules make more of it fit.
+
+    Also returns the names that `save_pretrained` leaves out.
+    """
 
     def fitting(values: dict[str, Any]) -> int:
-        return sum(shape_of(v) == shape_of(model.tensor(k)) for k, v in values.items())
+        return sum(_shape(v) == _shape(model.tensor(k)) for k, v in values.items())
 
     models = _transformers(model)
     for prefix, module in models.items():
@@ -34,28 +41,53 @@ def convert(state: dict[str, Any], model: ModelIndex) -> dict[str, Any]:
             converted = {k: v for k, v in state.items() if not k.startswith(prefix)}
             converted |= {prefix + k: v for k, v in _converted(own, _unwrapped(module), names)}
             state = max(state, converted, key=fitting)
-    return state
+    return state, {p + key for p, one in models.items() for key in one._keys_to_ignore_on_save or ()}
 
 
-def never_saved(model: ModelIndex) -> set[str]:
-    """Return the names that `save_pretrained` leaves out, since the model computes them."""
-    found = _transformers(model).items()
-    return {prefix + key for prefix, one in found for key in one._keys_to_ignore_on_save or ()}
+def compute_buffers(model: ModelIndex, settled: Collection[str]) -> list[str]:
+    """Fill in the buffers that `to_empty` or the meta device left out, as `from_pretrained` does.
+
+    Returns a notice if that has replaced other values.
+    """
+    models, replaced = _transformers(model), []
+    for prefix, module in model.modules.items() if models else ():
+        unsaved = {s.key: s.tensor for s in own_slots(module) if not s.is_saved}
+        own = {k: v for k, v in unsaved.items() if k.endswith(_COMPUTED) and v is not None}
+        owners = [one for start, one in models.items() if prefix.startswith(start)]
+        if not (own and owners) or any(prefix + key in settled for key in own):
+            continue
+        fresh = _unwrapped(module)
+        for twin in fresh.modules():  # So that no weight is written, and no random number drawn.
+            for slots in _torch.parameter_slots(twin), _torch.buffer_slots(twin):
+                slots |= {k: _on_meta(v) for k, v in slots.items() if v is not None}
+        for key, buffer in own.items():
+            setattr(fresh, key, torch.zeros_like(buffer, device="cpu"))
+        owners[-1]._init_weights(fresh)
+        values = {key: getattr(fresh, key) for key in own}
+        if not any(value.any() for value in values.values()):  # The class does not compute them.
+            continue
+        # Dynamic scaling changes `inv_freq`, and leaves `original_inv_freq` as it was.
+        fixed = [key for key in own if f"original_{key}" not in own]
+        if any(buffer.is_meta for buffer in own.values()):
+            _torch.buffer_slots(module).update(values)
+        elif not all(_is_close(own[key], values[key]) for key in fixed):
+            replaced += [prefix + key for key in own]
+            _torch.buffer_slots(module).update({k: v.to(own[k].device) for k, v in values.items()})
+    notice = f"Set to what their class computes, as needed after to_empty(): {some(replaced)}."
+    return [f"{notice} List them in `ignore` to keep your own values."] if replaced else []
 
 
-def wrong_buffers(model: ModelIndex) -> Iterator[str]:
-    """Yield the rotary frequencies, which no file has, that differ from transformers' own."""
-    models = _transformers(model)
-    for name, slot in model.all_slots.items() if models else ():
-        # Dynamic scaling changes `inv_freq`, and leaves this copy of it.
-        if name.endswith("original_inv_freq") and not slot.is_saved and not slot.tensor.is_meta:
-            fresh = _unwrapped(slot.owner)
-            fresh._buffers = {key: b.clone() for key, b in slot.owner.named_buffers(recurse=False)}
-            for prefix in [*filter(name.startswith, models)][-1:]:
-                if not list(fresh.parameters()):
-                    models[prefix]._init_weights(fresh)
-            if not torch.allclose(slot.tensor, getattr(fresh, slot.key), rtol=0.01, atol=1e-6):
-                yield from (name.replace("original_inv_freq", "inv_freq"), name)
+def _is_close(buffer: torch.Tensor, computed: torch.Tensor) -> bool:
+    """The model may have been cast to half precision and back."""
+    return torch.allclose(buffer.cpu(), computed, rtol=0.01 * buffer.is_floating_point(), atol=1e-6)
+
+
+def _on_meta(value: Any) -> torch.Tensor:
+    return torch.empty(value.shape, dtype=value.dtype, device="meta")
+
+
+def _shape(value: Any) -> Any:
+    return None if nn.parameter.is_lazy(value) else getattr(value, "shape", None)
 
 
 def _transformers(model: ModelIndex) -> dict[str, Any]:
@@ -68,8 +100,8 @@ def _transformers(model: ModelIndex) -> dict[str, Any]:
 
 def _unwrapped(module: nn.Module) -> Any:
     """Return a shallow copy without wrappers, as transformers goes by names and classes."""
-    result = object.__new__(original_class(module))
-    vars(result).update(vars(module))
+    result, fields = object.__new__(original_class(module)), vars(module).items()
+    vars(result).update({k: v.copy() if isinstance(v, dict) else v for k, v in fields})
     result._modules = {name: _unwrapped(child) for name, child in children(module).items()}
     return result
 
@@ -88,7 +120,7 @@ def _converted(
     taken, base = set(), model.base_model_prefix
     for key in sorted(state, key=loading.dot_natural_key):  # Experts are stacked in this order.
         name, pattern = loading.rename_source_key(key, renamings, converters, base, names)
-        if name not in names or name in taken or shape_of(state[key]) is None:
+        if name not in names or name in taken or _shape(state[key]) is None:
             name, pattern = key, None
         if pattern is None:
             taken.add(name)
@@ -99,7 +131,7 @@ def _converted(
         run = functools.partial(_run, by_pattern[parts[0][1]], name, parts, model)
         try:
             # On the meta device this gives the shapes. The values are made when they are copied.
-            results = run(lambda part: torch.empty(part.shape, dtype=part.dtype, device="meta"))
+            results = run(_on_meta)
         except (RuntimeError, ValueError, IndexError) as error:
             raise ValueError(
                 f"transformers cannot make {name} of {some([key for key, _, _ in parts])}: "

@@ -1,24 +1,26 @@
 """The command's arguments, and which checkpoint and tensors they name."""
 
 import argparse
+import functools
 import math
 import re
 import sys
-from pathlib import Path
+from typing import Any
 
 import torch
 
+from tk_ckpt._base.tensors import Box, dtype_name
 from tk_ckpt._base.text import some
 from tk_ckpt._base.tree import label, leaves
-from tk_ckpt._cli.export.layout import check_folder, publish, staging_folder, write_layout
-from tk_ckpt._cli.export.writing import Exported, write_safetensors
+from tk_ckpt._cli.export.layout import check_folder, staged, write_layout, write_safetensors
 from tk_ckpt._common.text import printable
-from tk_ckpt._format.manifest import DATA_FILE, DamagedError, Manifest
+from tk_ckpt._format.manifest import DATA_FILE, DamagedError
 from tk_ckpt._format.precision import precise_keys
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._read.checkpoint import Checkpoint
 from tk_ckpt._read.reader import Reader, joined_entry, with_newest
 from tk_ckpt._storage import Folder, find_checkpoints, local_path
+from tk_ckpt._weights.copying import Unread, from_numpy
 
 _DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
@@ -72,24 +74,26 @@ def run(arguments: argparse.Namespace) -> int:
     as_folder = arguments.out.endswith("/") or out.is_dir()
     if as_folder:
         check_folder(out)
-    else:
-        _check_file(out, arguments.max_shard_size)
+    elif out.suffix != ".safetensors" or DATA_FILE.fullmatch(out.name):
+        raise ValueError(
+            f"{out} must end in .safetensors and not be a checkpoint's own file, or end in / for "
+            "a folder in the Hugging Face layout."
+        )
+    elif arguments.max_shard_size:
+        raise ValueError(f"--max-shard-size needs a folder, as in {out.with_suffix('')}/.")
 
     def export(reader: Reader) -> str:
         joined = joined_entry(reader.manifest, entry)
         if joined.complaint:
             raise ValueError(joined.complaint)
-        tensors = _with_dtypes(_tensors(joined.value, entry), reader.manifest, dtype)
-        with staging_folder(out, as_folder) as staging:
+        tensors = _tensors(reader, joined.value, entry, dtype)
+        with staged(out, as_folder) as staging:
             if as_folder:
-                limit = arguments.max_shard_size or _DEFAULT_SHARD_BYTES
-                count = write_layout(staging, reader, tensors, limit)
-            else:
-                # Tied names get a copy each, so that the file fits `load_state_dict`.
-                write_safetensors(staging / out.name, reader, tensors, {})
-                count = len(tensors)
+                write_layout(staging, tensors, arguments.max_shard_size or _DEFAULT_SHARD_BYTES)
+            else:  # Tied names get a copy each, so that the file fits `load_state_dict`.
+                write_safetensors(staging / out.name, tensors, {})
             reader.verify_rest()
-            publish(staging, replace_layout=as_folder)
+        count = len(set(tensors.values()) if as_folder else tensors)
         text = f"Wrote {count} tensor{'s' * (count > 1)} of step {reader.manifest.step} to {out}."
         if joined.has_stages:
             text += " Its pipeline stages are joined."
@@ -102,16 +106,6 @@ def run(arguments: argparse.Namespace) -> int:
     place = _best(arguments.ckpt, *arguments.best) if arguments.best else arguments.ckpt
     print(printable(with_newest(place, export)))
     return 0
-
-
-def _check_file(out: Path, max_shard_size: int | None) -> None:
-    if out.suffix != ".safetensors" or DATA_FILE.fullmatch(out.name):
-        raise ValueError(
-            f"{out} must end in .safetensors and not be a checkpoint's own file, or end in / for "
-            "a folder in the Hugging Face layout."
-        )
-    if max_shard_size is not None:
-        raise ValueError(f"--max-shard-size needs a folder, as in {out.with_suffix('')}/.")
 
 
 def _best(path: str, metric: str, mode: str) -> Folder:
@@ -140,28 +134,43 @@ def _best(path: str, metric: str, mode: str) -> Folder:
     return min(scored, key=lambda pair: pair[0])[1]
 
 
-def _with_dtypes(
-    tensors: dict[str, Stored], manifest: Manifest, dtype: torch.dtype | None
-) -> dict[str, Exported]:
-    """Convert the floats, but narrow none that the checkpoint's notes show to need its bits."""
-    precise = precise_keys(manifest, tensors, dtype) if dtype else set()
-    result = {}
-    for key, stored in tensors.items():
-        new = dtype if dtype and stored.dtype in _DTYPES.values() else stored.dtype
-        stays = key in precise and new.itemsize <= stored.dtype.itemsize
-        result[key] = Exported(stored, stored.dtype if stays else new)
-    return result
-
-
-def _tensors(value: object, entry: str) -> dict[str, Stored]:
-    """Return an entry's tensors and arrays, unread, under their dotted keys."""
-    tensors = {}
+def _tensors(reader: Reader, value: object, entry: str, dtype: Any) -> dict[str, Unread]:
+    """Return an entry's tensors and arrays under their dotted keys. Tied ones are one object."""
+    found: dict[str, Stored] = {}
     for at, leaf in leaves(value):
         if isinstance(leaf, Stored):
             key = label((".".join(map(str, at or [entry])),))
-            if key in tensors:
+            if leaf.sparse:
+                raise ValueError(f"Cannot export {key!r}: safetensors has no sparse tensors.")
+            if found.setdefault(key, leaf) is not leaf:
                 raise ValueError(f"Two tensors of {entry!r} would both be named {key!r}.")
-            tensors[key] = leaf
+    precise = precise_keys(reader.manifest, found, dtype) if dtype else set()
+    tensors, tied = {}, dict[str, Unread]()
+    for key, stored in found.items():
+        source: Any = stored
+        # An array of a type or byte order that torch lacks is stored as its bytes.
+        if stored.convert and stored.dtype is torch.uint8 and stored.kind.startswith("ndarray"):
+            source = from_numpy(reader.load(stored))
+        if isinstance(source, Stored | torch.Tensor):
+            new = dtype if dtype and source.dtype in _DTYPES.values() else source.dtype
+            new = source.dtype if key in precise and new.itemsize <= source.dtype.itemsize else new
+            fetch = functools.partial(_converted, reader, key, source, new)
+            tensors[key] = tied.setdefault(stored.name, Unread(source.shape, new, fetch))
     if not tensors:
         raise ValueError(f"The entry {entry!r} holds no tensor. See it with `tk-ckpt show`.")
     return tensors
+
+
+def _converted(reader: Reader, key: str, source: Any, dtype: Any, box: Box) -> torch.Tensor:
+    is_read = isinstance(source, torch.Tensor)
+    chunk = source[box.within(Box.whole(source.shape))] if is_read else reader.fetch(source, box)
+    result: torch.Tensor = chunk.to(dtype)
+    if result is chunk or not chunk.numel() or all(map(torch.isfinite, result.aminmax())):
+        return result
+    # Attention masks hold the lowest float in place of -inf, and may become that.
+    if (lost := result.isinf() & (chunk.abs() < torch.finfo(chunk.dtype).max)).any():
+        raise ValueError(
+            f"Cannot export {key!r} as {dtype_name(dtype)}: its value {chunk[lost][0]:.6g} would "
+            "become infinite. Use a --dtype of a wider range, such as bfloat16, or none."
+        )
+    return result

@@ -1,4 +1,4 @@
-"""The Hugging Face layout, and putting an export in place so that a kill leaves no mixture."""
+"""Writes safetensors files and the Hugging Face layout, so that a kill leaves no mixture."""
 
 import contextlib
 import itertools
@@ -11,12 +11,14 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from tk_ckpt._base.tensors import Box, memory
 from tk_ckpt._base.text import some
-from tk_ckpt._cli.export.writing import Exported, durable_file, write_safetensors
-from tk_ckpt._common.files import make_folder, sync_folder
-from tk_ckpt._read.reader import Reader
+from tk_ckpt._common.files import fsync, make_folder, replace_file, sync_folder
+from tk_ckpt._format.safetensors import CODES, header
+from tk_ckpt._weights.copying import Unread
 from tk_ckpt._weights.formats.paths import read_json
 
+_CHUNK_BYTES = 4 << 20  # As written. They may be read as twice that, and then narrowed.
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 # What `save_pretrained` of a config, a tokenizer or a processor writes, and hidden files of tools.
@@ -31,13 +33,11 @@ _MARK = "exported_by", "tk-ckpt"  # In the metadata of each file, so a later exp
 
 def check_folder(out: Path) -> None:
     """Refuse a folder that holds anything but an earlier export and its config and tokenizer."""
-    if not out.exists():
-        return
-    if not out.is_dir():
+    if out.is_file():
         raise NotADirectoryError(f"{out} is a file, and not a folder.")
     if others := sorted(
         path.name
-        for path in out.iterdir()
+        for path in out.glob("*")
         if not (_COMPANIONS.fullmatch(path.name) or _STAGING.fullmatch(path.name) or _is_ours(path))
     ):
         raise FileExistsError(
@@ -59,8 +59,8 @@ def _is_ours(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def staging_folder(out: Path, as_folder: bool) -> Iterator[Path]:
-    """Yield a hidden folder beside the files to be. After an error, all is as it was."""
+def staged(out: Path, as_folder: bool) -> Iterator[Path]:
+    """Yield a hidden folder, whose files then move into place. After an error, all is as it was."""
     parent, name = (out, "model") if as_folder else (out.parent, out.name[:50])
     made = list(itertools.takewhile(lambda path: not path.exists(), (parent, *parent.parents)))
     staging = parent / f".{name}.exporting-{secrets.token_hex(8)}"
@@ -71,6 +71,7 @@ def staging_folder(out: Path, as_folder: bool) -> Iterator[Path]:
                 shutil.rmtree(path, ignore_errors=True)
         staging.mkdir()
         yield staging
+        _publish(staging, as_folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
         with contextlib.suppress(OSError):  # Only an empty folder goes.
@@ -78,37 +79,64 @@ def staging_folder(out: Path, as_folder: bool) -> Iterator[Path]:
                 path.rmdir()
 
 
-def write_layout(folder: Path, reader: Reader, tensors: Mapping[str, Exported], limit: int) -> int:
-    """Write shards of at most `limit` bytes of tensors, and return the number of tensors."""
+def write_safetensors(path: Path, tensors: Mapping[str, Unread], metadata: dict[str, str]) -> None:
+    """Write the tensors a few rows at a time."""
+    for key, tensor in tensors.items():
+        if tensor.dtype not in CODES or key == "__metadata__":
+            raise ValueError(f"safetensors cannot hold a {tensor.dtype} tensor named {key!r}.")
+    # Wider types go first, so that every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    described = [(key, tensor.dtype, tuple(tensor.shape)) for key, tensor in ordered]
+    try:
+        with path.open("wb") as file:
+            file.write(header(described, metadata | {"format": "pt"}))
+            for _, tensor in ordered:
+                for chunk in map(tensor.fetch, _chunks(tensor)):
+                    file.write(memory(chunk))
+            file.flush()
+            fsync(file.fileno())
+    except OSError as error:
+        if error.filename or not error.errno:  # An error of the reader names its own file.
+            raise
+        raise OSError(error.errno, f"Cannot write {path}: {error.strerror}") from error
+
+
+def _chunks(tensor: Unread) -> list[Box]:
+    start, shape = whole = Box.whole(tuple(tensor.shape))
+    if tensor.nbytes <= _CHUNK_BYTES:
+        return [whole]
+    rows = max(1, shape[0] * _CHUNK_BYTES // tensor.nbytes)
+    firsts = range(0, shape[0], rows)
+    return [Box((at, *start[1:]), (min(rows, shape[0] - at), *shape[1:])) for at in firsts]
+
+
+def write_layout(folder: Path, tensors: Mapping[str, Unread], limit: int) -> None:
+    """Write shards of at most `limit` bytes of tensors."""
     # A tied weight keeps its first name, and transformers ties the others by the model's config.
     # They are noted as `safetensors.torch.save_model` does, for loading into an untied model.
-    kept: dict[str, str] = {}
-    aliases: dict[str, str] = {}
-    shards: list[dict[str, Exported]] = [{}]
-    filled = total = 0
-    for key, tensor in tensors.items():
-        if (first := kept.setdefault(tensor.stored.name, key)) != key:
-            aliases[key] = first
-            continue
+    kept: dict[Unread, str] = {}
+    aliases = {k: first for k, v in tensors.items() if (first := kept.setdefault(v, k)) != k}
+    shards: list[dict[str, Unread]] = [{}]
+    filled = 0
+    for tensor, key in kept.items():
         if shards[-1] and filled + tensor.nbytes > limit:  # A larger one gets a shard of its own.
             shards.append({})
             filled = 0
         shards[-1][key] = tensor
-        filled, total = filled + tensor.nbytes, total + tensor.nbytes
+        filled += tensor.nbytes
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else _SINGLE
         metadata = {alias: key for alias, key in aliases.items() if key in shard}
-        write_safetensors(folder / name, reader, shard, metadata | dict([_MARK]))
+        write_safetensors(folder / name, shard, metadata | dict([_MARK]))
         weight_map |= dict.fromkeys(shard, name)
     if len(shards) > 1:
+        total = sum(tensor.nbytes for tensor in kept)
         index = {"metadata": dict([("total_size", total), _MARK]), "weight_map": weight_map}
-        with durable_file(folder / _INDEX) as file:
-            file.write(json.dumps(index, indent=2).encode() + b"\n")
-    return len(kept)
+        replace_file(folder / _INDEX, json.dumps(index, indent=2).encode() + b"\n")
 
 
-def publish(staging: Path, *, replace_layout: bool) -> None:
+def _publish(staging: Path, replace_layout: bool) -> None:
     """Move the staged files up into their folder.
 
     A loader starts from the index, or from the only file. That goes first and comes back last,

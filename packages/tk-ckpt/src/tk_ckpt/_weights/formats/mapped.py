@@ -8,7 +8,6 @@ and would add up to a second model.
 import mmap
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,12 +41,8 @@ class MappedFiles:
     def __bool__(self) -> bool:
         return bool(self._maps)
 
-    def map(self, path: Path) -> Callable[..., torch.Tensor]:
-        """Map `path`, and return a function from a range of its bytes to a flat tensor."""
-        with path.open("rb") as file:
-            return self.map_open(file.fileno())
-
-    def map_open(self, descriptor: int) -> Callable[..., torch.Tensor]:
+    def map(self, descriptor: int) -> Callable[..., torch.Tensor]:
+        """Map an open file, and return a function from a range of its bytes to a flat tensor."""
         # Private, so that a hook that edits a tensor in place does not edit the file.
         mapping = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE | _NO_RESERVE)
 
@@ -67,7 +62,10 @@ class MappedFiles:
     def pieces(self, source: torch.Tensor, other: torch.Tensor) -> Iterator[tuple[Any, Any]]:
         """Yield matching pieces of two tensors of one shape, and release each after its use."""
         pairs = [(source, other)]
-        if source.nbytes > _PIECE_BYTES and self._maps:
+        if not (self._maps and is_plain(source) and is_plain(other)):
+            yield from pairs
+            return
+        if source.nbytes > _PIECE_BYTES:
             rows = max(1, len(source) * _PIECE_BYTES // source.nbytes)
             pairs = list(zip(source.split(rows), other.split(rows), strict=True))
         for pair in pairs:

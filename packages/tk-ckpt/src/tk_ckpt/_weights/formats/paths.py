@@ -12,7 +12,7 @@ from tk_ckpt._weights.formats.mapped import MappedFiles
 from tk_ckpt._weights.formats.safetensors_file import read_safetensors
 from tk_ckpt._weights.formats.torch_file import read_torch_file
 
-MAX_INDEX_BYTES = 100_000_000
+_MAX_INDEX_BYTES = 100_000_000
 # In order of preference. The first pattern that matches decides.
 _WEIGHT_FILES = (
     r"model\.safetensors",
@@ -51,9 +51,9 @@ def needed_files(path: Path) -> Iterator[Path]:
 
 
 def _read_file(path: Path, mapped: MappedFiles) -> Any:
-    if file_kind(path) == "safetensors":
-        return read_safetensors(path, mapped)
-    return read_torch_file(path, mapped.map(path))
+    read = read_safetensors if file_kind(path) == "safetensors" else read_torch_file
+    with path.open("rb") as file:
+        return read(path, mapped.map(file.fileno()))
 
 
 def weight_file(folder: Path) -> Path:
@@ -89,8 +89,8 @@ def _inside(folder: Path, name: str, named_by: Path) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_INDEX_BYTES:
-        raise ValueError(f"{path} is too large for an index: over {MAX_INDEX_BYTES:,} bytes.")
+    if path.stat().st_size > _MAX_INDEX_BYTES:
+        raise ValueError(f"{path} is too large for an index: over {_MAX_INDEX_BYTES:,} bytes.")
     try:
         return dict(json.loads(path.read_bytes()))
     except RecursionError:

@@ -28,6 +28,11 @@ class Placeholder:
         return f"<{self.name}, not loaded>"
 
 
+def describe(value: Any) -> str:
+    kind = type(value)
+    return f"an unreadable {value.name}" if kind is Placeholder else f"a {kind.__name__}"
+
+
 _DTYPES = {f"torch.{k}": v for k, v in vars(torch).items() if isinstance(v, torch.dtype)}
 # Protocol 2 uses Python 2's names, and NumPy 2 has moved its functions.
 _MODULES = {

@@ -1,6 +1,7 @@
 """A safetensors file as mapped tensors."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tk_ckpt._format.safetensors import DTYPE_NAMES
-from tk_ckpt._weights.formats.mapped import MappedFiles
 from tk_ckpt._weights.formats.rebuild import Placeholder
 
 
-def read_safetensors(path: Path, mapped: MappedFiles) -> dict[str, Any]:
+def read_safetensors(path: Path, fetch: Callable[..., torch.Tensor]) -> dict[str, Any]:
     """Return the file's tensors, also under the tied names that `save_model` left out."""
     try:
         # The library checks the header. Its own tensors' pages could not be released.
@@ -27,7 +27,6 @@ def read_safetensors(path: Path, mapped: MappedFiles) -> dict[str, Any]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     header.pop("__metadata__", None)
-    fetch = mapped.map(path)
     tensors: dict[str, Any] = {}
     for name, entry in header.items():
         match entry:
@@ -38,7 +37,6 @@ def read_safetensors(path: Path, mapped: MappedFiles) -> dict[str, Any]:
         if dtype is None or (begin == end and max(shape) >= 2**31):
             tensors[name] = Placeholder(f"{kind} tensor of shape {shape}")
         else:
-            flat = fetch(start + begin, end - begin, dtype)
-            tensors[name] = flat if len(shape) == 1 else flat.view(shape)
+            tensors[name] = fetch(start + begin, end - begin, dtype).view(shape)
     tied = {name: tensors[kept] for name, kept in sorted(metadata.items()) if kept in tensors}
     return tied | tensors

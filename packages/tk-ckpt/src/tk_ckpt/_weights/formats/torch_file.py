@@ -108,7 +108,7 @@ def _read_zip(file: BinaryIO, file_size: int, fetch: Fetch) -> Any:
         return fetch(start, info.file_size)
 
     if "byteorder" in records and record("byteorder").numpy().tobytes() != b"little":
-        raise ValueError("it was not saved on a little-endian machine")
+        raise ValueError("it is big-endian; load it with torch.load and save it again")
     blocks: dict[str, torch.Tensor] = {}
 
     def storage(reference: Any) -> Storage | Placeholder:
