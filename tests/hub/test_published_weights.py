@@ -47,18 +47,16 @@ def test_with_ten_classes_exactly_the_head_is_reported(resnet_file, resnet, imag
     assert torch.equal(model.forward_features(images), resnet.forward_features(images))
 
 
-def test_gpt2_needs_the_suggested_prefix_and_fills_its_tied_head():
+@pytest.mark.parametrize("prefix", ["", "transformer."])
+def test_gpt2_loads_with_or_without_its_prefix_and_fills_its_tied_head(prefix):
     path = hf_hub_download(GPT2, "model.safetensors")
     reference = transformers.GPT2LMHeadModel.from_pretrained(GPT2).eval()
     model = transformers.GPT2LMHeadModel(reference.config).eval()
-    with pytest.raises(ValueError, match=r"rename=\{'': 'transformer.'\}"):
-        load_weights(model, path)
-
-    report = load_weights(model, path, rename={"": "transformer."})
+    report = load_weights(model, path, rename={"": prefix})
     assert "lm_head.weight" in report.loaded
     assert report.missing == report.mismatched == []
     # The file also has the causal masks, which transformers no longer keeps.
-    assert sorted(report.unexpected) == sorted(f"transformer.h.{i}.attn.bias" for i in range(12))
+    assert sorted(report.unexpected) == sorted(f"{prefix}h.{i}.attn.bias" for i in range(12))
     assert model.lm_head.weight is model.transformer.wte.weight
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
     tokens = torch.tensor([[464, 2068, 7586, 21831]])

@@ -96,30 +96,40 @@ def test_a_checkpoint_of_fsdp_exports_with_its_tied_weight_once(tmp_path):
     assert "lm_head" not in (tmp_path / "export" / "model.safetensors.index.json").read_text()
 
 
-def test_a_llama_from_the_meta_device_is_told_of_its_rotary_buffer(tmp_path, caplog):
-    trained = llama()
+def bert(seed=0):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    return transformers.BertForMaskedLM(config).eval()
+
+
+@pytest.mark.parametrize("build", [llama, bert])
+def test_a_model_from_the_meta_device_gets_the_buffers_that_no_file_has(build, tmp_path, caplog):
+    trained = build()
     trained.save_pretrained(tmp_path)
-    for sound in (llama(1), transformers.LlamaForCausalLM.from_pretrained(tmp_path).double()):
-        tk.load_weights(sound, tmp_path, strict=True)
+    with torch.device("meta"):
+        meta, emptied = build(), build()
+    emptied.to_empty(device="cpu").tie_weights()
+    for buffer in emptied.buffers():
+        buffer.fill_(3)  # Reused memory may hold anything, the right values included.
+    sound = build(1), build(1).bfloat16().float()
+    for model in (*sound, meta, emptied):
+        assert warnings_in(caplog) == ""
+        before = torch.get_rng_state()
+        tk.load_weights(model, tmp_path, strict=True)
+        assert torch.equal(torch.get_rng_state(), before)
+        assert model is sound[1] or torch.equal(logits(model), logits(trained))
+    assert "as needed after to_empty()" in warnings_in(caplog)
+
+
+def test_rotary_frequencies_that_a_script_has_changed_stay(caplog):
+    for changed, ignore in [(1, ()), (2, "model.rotary_emb.inv_freq")]:
+        rotary = (model := llama()).model.rotary_emb
+        for buffer in [rotary.inv_freq, rotary.original_inv_freq][:changed]:
+            buffer /= 4
+        tk.load_weights(model, llama(1).state_dict(), ignore=ignore)
+        assert torch.equal(rotary.inv_freq, llama().model.rotary_emb.inv_freq / 4)
     assert warnings_in(caplog) == ""
-
-    def emptied():
-        with torch.device("meta"):
-            model = llama()
-        model.to_empty(device="cpu").tie_weights()
-        for buffer in model.buffers():
-            buffer.fill_(0.5)  # Reused memory may hold anything, the right values included.
-        return model
-
-    tk.load_weights(emptied(), tmp_path, strict=True)
-    assert "to_empty(): model.rotary_emb.inv_freq" in warnings_in(caplog)
-
-    caplog.clear()
-    model = emptied()
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
-    tk.load_weights(model, tmp_path, strict=True)
-    assert warnings_in(caplog) == ""
-    assert torch.equal(logits(model), logits(trained))
 
 
 LORA = {"r": 2, "target_modules": ["q_proj", "v_proj"]}

@@ -10,6 +10,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from ckpt_support import bits, data_files, flip, folder, save
@@ -104,6 +105,16 @@ def test_buffers_keep_their_precision_in_a_module_and_in_a_copy_of_its_state(tmp
         assert found[f"{prefix}0.bias"].dtype == found[f"{prefix}0.weight"].dtype == torch.bfloat16
     export(tmp_path / "run", "model", tmp_path / "out", "--dtype", "float64")
     assert {tensor.dtype for tensor in opened(tmp_path / "out").values()} == {torch.float64}
+
+
+def test_arrays_of_any_byte_order_keep_their_values_and_those_of_text_are_left_out(tmp_path):
+    values = [[1, 2, 3], [4, 5, 200]]
+    arrays = {code: np.array(values, code) for code in (">f4", "<f4", ">i2", "g", "u1")}
+    save(tmp_path / "run", {"arrays": arrays | {"names": np.array(["cat", "dog"])}})
+    for options in [], ["--dtype", "float16"]:
+        export(tmp_path / "run", "arrays", f"{tmp_path}/out/", *options)
+        found = {key: tensor.tolist() for key, tensor in opened(tmp_path / "out").items()}
+        assert found == dict.fromkeys(arrays, values)
 
 
 def test_best_chooses_as_the_checkpointer_does(tmp_path):

@@ -41,9 +41,11 @@ def test_a_runs_folder_stands_for_its_newest_checkpoint(tmp_path, caplog):
     assert not caplog.records
 
     torch.save(trained(2).state_dict(), tmp_path / "pretrained.pt")
-    load_weights(model, tmp_path, strict=True)
-    assert_holds(model, trained(2).state_dict())
-    assert "holds both pretrained.pt and checkpoints" in caplog.text
+    with pytest.raises(ValueError, match="holds both pretrained.pt and checkpoints"):
+        load_weights(model, tmp_path)
+    for name, seed in ("pretrained.pt", 2), ("checkpoints", 1):
+        load_weights(model, tmp_path / name, strict=True)
+        assert_holds(model, trained(seed).state_dict())
 
 
 def test_key_chooses_the_entry(tmp_path):

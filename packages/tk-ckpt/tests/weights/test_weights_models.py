@@ -38,12 +38,29 @@ def test_tied_weights_need_one_name_and_stay_tied(names, device, source):
     torch.testing.assert_close(model.head.weight.data, value, equal_nan=True)
 
 
-def test_two_values_for_one_tied_weight_are_a_mismatch(source):
+def test_two_values_for_one_tied_weight_are_refused_unless_one_is_named(source):
     model, weights = tied(), values_for(tied())
-    report = load_weights(model, source(weights))
+    with assert_unchanged(model), pytest.raises(ValueError, match="two values.*embed.weight"):
+        load_weights(model, source(weights))
+    report = load_weights(model, source(weights), ignore="embed")
     assert (report.loaded, report.mismatched) == (["head.weight"], ["embed.weight"])
     assert "tied to head.weight" in str(report)
     assert torch.equal(model.head.weight, weights["head.weight"])
+    load_weights(model, source(weights), drop="head", strict=True)
+    assert torch.equal(model.head.weight, weights["embed.weight"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(torch.float8_e4m3fn, "weight_scale_inv"), (torch.int8, "SCB")]
+)
+def test_quantized_values_do_not_load_without_their_scales(dtype, scale, source):
+    model = small_net()
+    weights = values_for(model)
+    weights["fc.weight"] = weights["fc.weight"].to(dtype)
+    with assert_unchanged(model), pytest.raises(ValueError, match=f"quantized.*fc.{scale}"):
+        load_weights(model, source(weights | {f"fc.{scale}": torch.ones(5)}))
+    load_weights(model, source(weights), strict=True)  # With no scale, they are plain numbers.
+    assert torch.equal(model.fc.weight, weights["fc.weight"].float())
 
 
 def test_parameters_keep_their_identity_dtype_and_memory_format(source):

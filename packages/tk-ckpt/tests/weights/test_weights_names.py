@@ -58,7 +58,7 @@ def test_a_source_with_only_the_real_module_attribute_fills_that():
 
 def test_a_real_module_attribute_that_the_model_lacks_keeps_its_name():
     report = assert_lands(["a.w"], {"a.w": "a.w", "a.module.w": None, "module.b.w": None})
-    assert sorted(report.unexpected) == ["a.module.w", "module.b.w"]
+    assert sorted(report.unexpected) == ["a.module.w", "b.w"]
 
 
 def test_a_real_module_attribute_is_not_filled_by_bare_keys():

@@ -84,7 +84,7 @@ def test_a_load_where_only_the_names_match_is_an_error():
 
 def test_a_prefix_that_matches_no_key_is_pointed_out(caplog):
     report = load_weights(small_net(), values_for(small_net()), drop="g", rename={"cnv": "x"})
-    assert "No key starts with drop='g', rename='cnv'" in str(report)
+    assert "No key starts with 'g'.\n  No key starts with 'cnv'." in str(report)
     assert not caplog.records
 
 
@@ -121,11 +121,11 @@ def test_an_ignore_that_ends_inside_names_gets_the_fix():
     load_weights(model, source, strict=True, ignore=fix(raised.value))
 
 
-def test_a_drop_by_the_name_after_rename_is_a_warning_with_the_fix(caplog):
+def test_a_drop_by_the_name_after_rename_is_refused_with_the_fix():
     model = tree("conv.w", "fc.w")
     source, rename = prefixed("module.encoder.", values_for(model)), {"encoder": ""}
-    load_weights(model, source, drop="fc", rename=rename)
-    assert "it applies before `rename`" in caplog.text
+    with assert_unchanged(model), pytest.raises(ValueError, match="before `rename`.*encoder.fc"):
+        load_weights(model, source, drop="fc", rename=rename)
     assert load_weights(model, source, drop="encoder.fc", rename=rename).loaded == ["conv.w"]
 
 

@@ -107,6 +107,7 @@ def load_weights(
                 missing = [name for name in plan.missing if name in gaps]
                 unused = [name for name in plan.unexpected if name in gaps]
                 reasons = {name: why for name, why in plan.mismatched.items() if name in gaps}
+                notes += filter(None, (names.near_miss(prefix, gaps) for prefix in ignored))
                 notes += [] if renames else suggest_rename(unused, missing)
                 lines = describe_gaps(missing, unused, reasons) + notes
                 head = f"Cannot load {weights.label}, and the model is unchanged. {problem}"
@@ -129,7 +130,7 @@ def load_weights(
 
 def _problem(plan: Plan, gaps: set[str], strict: bool) -> str | None:
     """Return why the load must not go ahead, given its gaps outside `ignore`."""
-    fix = "List expected gaps in `ignore`, or leave them out with `drop`; both take whole names."
+    fix = "List expected gaps in `ignore`, or leave them out with `drop`."
     if plan.errors:
         return f"The model refuses it: {' '.join(plan.errors):.1000}"
     if not plan.loaded:
@@ -145,7 +146,7 @@ def _problem(plan: Plan, gaps: set[str], strict: bool) -> str | None:
     )
     # A backbone leaves most of a larger model unfilled, but is used up itself; and the reverse.
     if min(missing, unused) + misfits > len(plan.loaded):
-        return f"Only {len(plan.loaded)} of its entries fit. {fix}"
+        return f"Only {len(plan.loaded)} entries fit the model. {fix}"
     return f"With strict=True, all must fit. {fix}" if strict and gaps else None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from tk_ckpt._base.text import some
-from tk_ckpt._common.wrappers import WRAPPER_NAMES
+from tk_ckpt._common.wrappers import WRAPPER_NAMES, strip_wrappers
 
 Parts = tuple[str, ...]  # A key split at its dots.
 
@@ -70,16 +70,17 @@ def translate(
                 f"drop={'.'.join(late[0])!r} would not keep {name!r} from being loaded, since it "
                 f"applies before `rename`. Give the start of the source's key, {key!r:.200}."
             )
-    return result, [unmatched(p, bare.values()) for p, rests in found.items() if not rests]
+    names = [*map(".".join, bare.values())]
+    unused = [prefix for prefix, rests in found.items() if not rests]
+    return result, [near_miss(p, names) or f"No key starts with {'.'.join(p)!r}." for p in unused]
 
 
-def unmatched(prefix: Parts, keys: Iterable[Parts]) -> str:
-    """Describe a prefix that matches no key, with the names that it ends inside."""
+def near_miss(prefix: Parts, names: Iterable[str]) -> str | None:
+    """Explain a prefix that ends inside some of the names."""
     typed = ".".join(prefix)
-    starts = dict.fromkeys(".".join(parts[: len(prefix)]) for parts in keys)
-    if names := [start for start in starts if start.startswith(typed)]:
-        return f"The prefix {typed!r} does not match {some(names, 12)}: give whole names."
-    return f"No key starts with {typed!r}."
+    starts = {".".join(name.split(".")[: len(prefix)]) for name in names if name.startswith(typed)}
+    listed = some(sorted(starts), 12)
+    return f"The prefix {typed!r} does not match {listed}: give whole names." if starts else None
 
 
 def under(prefixes: Iterable[Parts], names: Iterable[str], model: Collection[str]) -> set[str]:
@@ -87,7 +88,9 @@ def under(prefixes: Iterable[Parts], names: Iterable[str], model: Collection[str
     starts = {".".join((*prefix, "")) for prefix in prefixes}
     bare = (_unwrap({"": tuple(start.split("."))}, model)[""] for start in starts)
     forms = (*starts, *filter(None, map(".".join, bare)))
-    return {name for name in names if f"{name}.".startswith(forms)}
+    # A name that the model lacks may still have DDP's prefix.
+    plain = {name: name if name in model else strip_wrappers(name) for name in names if starts}
+    return {k for k, v in plain.items() if f"{k}.".startswith(forms) or f"{v}.".startswith(forms)}
 
 
 def _matches(

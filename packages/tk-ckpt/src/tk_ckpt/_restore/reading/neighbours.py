@@ -71,16 +71,10 @@ class SharedReading:
         def exchange(group: Group) -> None:
             for member, tensors in shares.items():
                 for parts in _messages(tensors):
-                    if member == self._ranks.rank:
-                        group.broadcast(member, torch.cat(parts) if parts[1:] else parts[0])
-                    elif parts[1:]:
-                        sizes = [part.nbytes for part in parts]
-                        joined = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
-                        group.broadcast(member, joined)
-                        for part, data in zip(parts, joined.split(sizes), strict=True):
-                            part.copy_(data)
-                    else:
-                        group.broadcast(member, parts[0])
+                    message = torch.cat(parts) if parts[1:] else parts[0]
+                    group.broadcast(member, message)
+                    if parts[1:] and member != self._ranks.rank:
+                        torch.split_with_sizes_copy(message, [*map(len, parts)], out=parts)
 
         if shares:
             self._ranks.among(self._team, exchange)
