@@ -2,9 +2,10 @@
 
 import enum
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from tk_data._sources.source import Identify, Position, Source
+from tk_data._sources.position import Identify, Position
 
 
 class Kind(enum.Enum):
@@ -56,8 +57,8 @@ class Cursor:
     order to stop needs the next batch when it resumes, and one that goes on needs the new epoch.
     """
 
-    def __init__(self, start: Position, source: Source) -> None:
-        self._source = source
+    def __init__(self, start: Position, restart: Callable[[Position], Position]) -> None:
+        self._restart = restart
         self.in_epochs = False
         self.past_restore = False  # A Checkpointer has restored, or has found nothing to restore.
         self.move_to(start)
@@ -114,7 +115,7 @@ class Cursor:
             return position
         if loop.kind is Kind.EPOCH:
             return position.next_epoch()._replace(left_at=position.batch)
-        return self._source.restart(position)._replace(left_at=position.batch)
+        return self._restart(position)._replace(left_at=position.batch)
 
     def _goes_on(self, loop: Loop) -> bool:
         """Tell whether the script has shown that leaving this loop is not its way to stop."""
@@ -133,5 +134,5 @@ class Cursor:
         if position is loop.start and not goes_on:
             return position
         is_peek = loop.is_short and not (goes_on or position.left_at)
-        start = loop.start if is_peek else self._source.restart(position)
+        start = loop.start if is_peek else self._restart(position)
         return start._replace(left_at=position.batch)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from tk_data._base.ahead import on_delivery, wait_for_caller
 from tk_data._base.arguments import integer, rank_and_world_size, seconds
-from tk_data._base.messages import Messages
+from tk_data._base.messages import NEW_RUN, Messages
 from tk_data._common.groups import place_in
 from tk_data._cursor import Cursor, Kind, Loop
 from tk_data._datasets.stream import Stream
@@ -20,7 +20,7 @@ from tk_data._order.layout import Layout
 from tk_data._skips import Skips
 from tk_data._sources.indexed import IndexedSource
 from tk_data._sources.planner import Batches, Planner
-from tk_data._sources.source import NO_BATCH, Identify, Position, Source
+from tk_data._sources.position import NO_BATCH, Identify, Position
 from tk_data._stream.source import ENDLESS, StreamSource, reshard_state
 from tk_data._workers.pool import Workers
 
@@ -125,7 +125,7 @@ class Loader:
         if pad is None:
             pad = random_order or micro_batch_size is not None
         layout = Layout(size, micro_batch_size, pad, drop_last, rank, world_size)
-        self._source: Source
+        self._source: IndexedSource | StreamSource
         if is_stream:
             if shuffle or weights is not None or batches is not None:
                 raise ValueError(
@@ -136,7 +136,7 @@ class Loader:
             # With this method, a checkpoint keeps every rank's state. Others need only one.
             self.reshard_state = reshard_state
         else:
-            planner = Planner(layout, shuffle, weights, batches, self._messages)
+            planner = Planner(layout, shuffle, weights, batches)
             self._source = IndexedSource(dataset, collate_fn, planner, workers, self._messages)
 
         self._seed_given = seed is not None
@@ -147,7 +147,7 @@ class Loader:
                     f"{ranks} ranks must agree on the order, so pass the same seed= to each."
                 )
             seed = torch.initial_seed()
-        self._cursor = Cursor(Position(0 if seed is None else integer("seed", seed)), self._source)
+        self._cursor = Cursor(Position(integer("seed", 0 if seed is None else seed)), self._source.restart)
         self._restores = 0  # Counts those that moved the position.
         self._skips = Skips()
         # Reading without workers sets the thread count, which also stops MKL from choosing its
@@ -161,8 +161,8 @@ class Loader:
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
-        if isinstance(dataset, Stream) != isinstance(self._source, StreamSource):
-            raise TypeError("A Stream and a map-style dataset cannot take each other's place.")
+        if _lanes(dataset) != _lanes(self.dataset):
+            raise TypeError("A Stream can change places only with a Stream of as many lanes.")
         self._source.dataset = dataset
 
     @property
@@ -292,6 +292,11 @@ class Loader:
         """
         wait_for_caller()
         position, skips = _parse(state)
+        if ("taken" in state) != isinstance(self.dataset, Stream):
+            kinds = ("a Stream", "a map-style dataset")[:: 1 if "taken" in state else -1]
+            raise ValueError(
+                f"The state was saved with {kinds[0]}, but this Loader has {kinds[1]}. {NEW_RUN}"
+            )
         position = self._source.load(position, state)
         before = self._cursor.loop.position
         if self._seed_given and position.seed != before.seed:
@@ -339,15 +344,13 @@ class Loader:
         """
         here, restores, begun = loop.start, self._restores, False
         one_epoch = loop.is_partial
-        if isinstance(self._source, StreamSource):
-            self._source.expects_end = one_epoch and not loop.around
         try:
             while True:
                 if restores != self._restores:
                     here = loop.start = loop.undo_to = self._cursor.loop.position
                 version = restores, _ = self._restores, self._skips.changes
                 wanted = not one_epoch and (last_step is None or here.step < last_step)
-                if wanted and not here.batch and not self._source.remaining(here):
+                if wanted and self._source.is_empty(here):
                     raise ValueError(f"Epoch {here.epoch} has no batches, so `steps` cannot go on.")
                 skip_step, skip_count = self._skips.next(here, last_step, self._messages)
                 with (
@@ -398,6 +401,10 @@ class Loader:
                 "call prefetch again."
             )
         self._cursor.advance(loop, position, identify)
+
+
+def _lanes(dataset: Any) -> int:
+    return dataset._lanes if isinstance(dataset, Stream) else 0
 
 
 def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tk_data._base.messages import Messages
-from tk_data._sources.source import Position
+from tk_data._sources.position import Position
 
 
 class Skips:

@@ -9,7 +9,6 @@ import torch
 from data_helpers import Noisy, draws, eventually, seed_globals, worker_pids
 
 from tk_data import Loader, prefetch
-from tk_data._device.transfer import one_ahead
 
 
 def no_thread_is_left():
@@ -60,13 +59,12 @@ def test_it_reads_ahead_by_its_depth_and_stops_when_dropped(depth):
     assert len(read) == depth + 1
 
 
-@pytest.mark.parametrize("ahead", [prefetch, one_ahead])
-def test_an_exception_comes_after_the_items_before_it(ahead):
+def test_an_exception_comes_after_the_items_before_it():
     def source():
         yield from (0, 1)
         raise ValueError("third")
 
-    items = ahead(source())
+    items = prefetch(source())
     assert [next(items), next(items)] == [0, 1]
     with pytest.raises(ValueError, match="third"):
         next(items)

@@ -205,11 +205,11 @@ def test_data_that_has_changed_between_attempts_is_named(tmp_path, suffix):
         with pytest.raises(ValueError, match=message):
             loader(files).load_state_dict(state)
 
-    refused(f"another order, from .*02.{suffix} on", paths[::-1])
-    refused(f"3 files and are 2; .* missing came before .*02.{suffix}", paths[::2])
-    refused(f"missing came after .*01.{suffix}", paths[:2])
+    refused(f"contents of .*02.{suffix} differ from those of file 1 then", paths[::-1])
+    refused(f"3 files and are 2, .*02.{suffix} differ from those of file 2 then", paths[::2])
+    refused(f"those after .*01.{suffix} are missing", paths[:2])
     (tmp_path / f"00b.{suffix}").write_bytes(shard_bytes(suffix, [77]))
-    refused(f"the first new one is .*00b.{suffix}")
+    refused(f"3 files and are 4, .*00b.{suffix}")
     paths[1].write_bytes(shard_bytes(suffix, [5, 7, 6, 8, 9]))  # The same size, if it is plain.
     refused(f"the contents of [^,]*01.{suffix} differ", paths)
 

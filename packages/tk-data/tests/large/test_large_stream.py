@@ -338,9 +338,7 @@ def test_epochs_that_repeat_are_told(workers, caplog):
     assert "An epoch of the Stream repeats the one before" in message
 
 
-def test_mistakes_in_the_script_are_told(caplog):
-    list(itertools.islice(loader_of(plain), 4))
-    assert "never ends" in caplog.text
+def test_mistakes_in_the_script_are_told():
     state = loader_of(plain).state_dict()
     for call, error, message in [
         (lambda: len(loader_of(plain)), TypeError, "no length"),

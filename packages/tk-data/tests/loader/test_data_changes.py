@@ -105,8 +105,8 @@ def chunks(size):
 def test_other_batches_of_the_same_order_go_on_at_the_same_sample(old, new, caplog):
     first, state = after_steps(make(3, batches=old and chunks(old)), 3)
     loader = make(4, state=state, batches=new and chunks(new))
-    assert "batches" in caplog.text
     second, state = after_steps(loader, 1)
+    assert "batches" in caplog.text
     caplog.clear()
     rest = make(4, state=state, batches=new and chunks(new))
     assert flat([*first, *second, *rest]) == flat(make(1))
@@ -132,8 +132,8 @@ def test_a_changed_argument_is_logged_once(old, new, message, caplog):
     list(make(2, state=loader.state_dict(), **old))
     assert not caplog.records
     resumed = make(2, state=loader.state_dict(), **new)
-    assert message in caplog.text
     list(resumed)
+    assert message in caplog.text
     assert len(caplog.records) == 1
 
 

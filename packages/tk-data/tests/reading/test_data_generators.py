@@ -274,18 +274,22 @@ def test_a_key_that_happens_to_be_the_process_s_id_changes_no_seed(kind, monkeyp
     assert read() == elsewhere
 
 
-def test_batches_that_depend_on_a_generator_s_history_are_told(caplog):
-    def batches(seed, epoch):
-        if seeded:
-            rng.seed(epoch)
-        return [rng.sample(range(99), 9)]
+def test_a_generator_that_batches_holds_is_seeded_unless_a_release_began_the_run():
+    def make(rng, state=None):
+        def batches(seed, epoch):
+            return [rng.sample(range(99), 9) for _ in range(2)]
 
-    rng, seeded = random.Random(0), False
-    first = list(Loader(range(99), 9, batches=batches, collate_fn=list).steps(2))
-    assert "`batches.rng`" in caplog.text
-    reference, seeded = random.Random(0), True
-    assert first == [reference.sample(range(99), 9) for _ in range(2)]
-    assert list(Loader(range(99), 9, batches=batches, collate_fn=list)) == first[:1]
+        loader = Loader(range(99), 9, batches=batches, collate_fn=list)
+        loader.load_state_dict(state or loader.state_dict())
+        return loader
+
+    whole, first = list(make(random.Random()).steps(6)), make(random.Random())
+    assert len(set(map(tuple, whole))) == 6
+    assert [*first.steps(3), *make(random.Random(), first.state_dict()).steps(6)] == whole
+    released = {"version": 2, "seed": 0, "epoch": 1, "batch": 0, "step": 2}
+    old = make(random.Random(0), released | {"dataset_length": 99, "global_batch_size": 9})
+    reference = random.Random(0)
+    assert list(old.steps(6)) == [reference.sample(range(99), 9) for _ in range(4)]
 
 
 PIXELS = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)

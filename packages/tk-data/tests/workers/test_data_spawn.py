@@ -25,13 +25,9 @@ class Everything(Noisy):
         whole = np.memmap(path, np.float32, "w+", offset=128, shape=(100, 200))
         whole[:] = np.arange(20_000).reshape(100, 200)
         self.length, self.scale = 4, 1
-        self.mapped = [
-            whole,
-            whole[50::-2, 3:],
-            np.asarray(whole).T,
-            torch.from_numpy(whole)[7:, 1],
-        ]
+        self.mapped = [whole, whole[50::-2, 3:], np.asarray(whole).T]
         self.held = [torch.arange(50_000), np.arange(50_000), whole[:4].copy()]
+        self.held.append(torch.from_numpy(whole)[7:, 1])
         self.own, self.global_draw = np.random.default_rng(), np.random.rand
         self.reads = multiprocessing.Value("i", 0)
         self.shared = torch.zeros(4).share_memory_()
@@ -73,7 +69,7 @@ def test_spawned_workers_see_the_current_dataset_and_map_its_files(tmp_path):
     spawned = run_alone(_two_epochs, path, "spawn", 2, timeout=280)
     assert spawned == run_alone(_two_epochs, path, "fork", 0)
     batches, reads, shared, moved_to_dev_shm = spawned
-    assert batches[0][0]["files"] == [str(path)] * 4
+    assert batches[0][0]["files"] == [str(path)] * 3
     assert (reads, shared, moved_to_dev_shm) == (8, [2] * 4, False)
 
 

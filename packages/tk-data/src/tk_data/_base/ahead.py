@@ -4,6 +4,7 @@ A `Loader` in that thread uses it to change its position only when the caller ge
 loader may be hidden inside any generator, so it finds the queue through a thread-local variable.
 """
 
+import contextlib
 import enum
 import os
 import queue
@@ -54,20 +55,10 @@ class Channel:
     def wait_for_room(self) -> None:
         self._wait(lambda: self._untaken < self._depth)
 
-    def take(self, describe_wait: Callable[[], str]) -> Any:
-        wait = Wait(describe_wait)
-        while True:
-            try:
-                message = self._to_caller.get(timeout=POLL)
-            except queue.Empty:
-                stop_if_abandoned()
-                wait.tick()
-                continue
-            if message is not _Note.ARE_YOU_WAITING:
-                break
+    def take(self) -> Any:
+        while (message := self._receive()) is _Note.ARE_YOU_WAITING:
             wait_for_caller()  # This thread may be that of an outer prefetch.
             self._to_thread.put(_Note.WAITING)
-            wait = Wait(describe_wait)
         self._to_thread.put(_Note.TOOK_ONE)
         item, actions = message
         for action in actions:
@@ -77,6 +68,14 @@ class Channel:
     def close(self) -> None:
         self._closed = True
         self._to_thread.put(_Note.CLOSED)
+
+    def _receive(self) -> Any:
+        wait = Wait(lambda: "the next item from the source of prefetch")
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._to_caller.get(timeout=POLL)
+            stop_if_abandoned()
+            wait.tick()
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         while not (self._closed or ready()):
@@ -114,12 +113,6 @@ def stop_if_abandoned() -> None:
     """Under a `prefetch` that has been closed, raise `Abandoned`."""
     if (channel := _channel()) and channel._closed:
         raise Abandoned
-
-
-def join(thread: threading.Thread, seconds: float) -> None:
-    # The garbage collector may call this in any thread, and Ctrl-C before the thread has started.
-    if thread.is_alive() and thread is not threading.current_thread():
-        thread.join(seconds)
 
 
 def on_delivery(action: Action) -> None:

@@ -1,11 +1,11 @@
-"""Notices that are logged once."""
+"""Notices that are logged once, and context for the errors of the user's code."""
 
+import contextlib
 import mmap
+from collections.abc import Callable, Iterator
 
-from tk_data._common import logger
+from tk_data._common import logger as logger
 from tk_data._common.groups import distributed
-
-__all__ = ["NEW_RUN", "Messages", "Once", "logger"]
 
 NEW_RUN = "To start a new run on other data, use Checkpointer.fork and skip the loader."
 
@@ -36,3 +36,27 @@ class Once:
         if not self._given[0]:
             self._given[0] = 1
             logger.warning(message)
+
+
+def add_context(error: Exception, doing: str) -> None:
+    """Say in the error's message what was being done, and keep its type and traceback."""
+    note, args = f"while {doing}", error.args
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror += f" ({note})"
+        error.args = (error.errno, error.strerror)
+    else:
+        error.args = (f"{error} ({note})",)
+    with contextlib.suppress(Exception):
+        if note in str(error):
+            return
+    error.args = args  # This type builds its message in its own way.
+    error.add_note(f"Raised {note}.")
+
+
+@contextlib.contextmanager
+def error_context(doing: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        add_context(error, doing())
+        raise

@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections import UserDict, UserList, UserString, deque
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -66,18 +66,22 @@ def map_movable(data: Any, move: Move) -> Any:
     kind: type = type(data)
     if _moves_itself(kind):
         return move(data)
-    if isinstance(data, Mapping):
-        return _with_values(data, move)
     if isinstance(data, PackedSequence):  # Its batch sizes must stay on the CPU.
         values, _, *orders = data
         return type(data)(move(values), data.batch_sizes, *map_movable(orders, move))
+    if kind in (list, tuple, set, frozenset):
+        return kind(map_movable(item, move) for item in data)
+    if isinstance(data, Mapping):
+        return _with_values(data, move)
     if isinstance(data, Sequence | set | frozenset) and not isinstance(data, _FLAT):
-        return _with_items(data, move)
-    if isinstance(data, SimpleNamespace):
-        return _with_attributes(data, list(vars(data)), move)
-    if dataclasses.is_dataclass(data) and not isinstance(data, type):
-        names = {field.name for field in dataclasses.fields(data) if hasattr(data, field.name)}
-        return _with_attributes(data, [*names.union(getattr(data, "__dict__", ()))], move)
+        return _substitute(data, list(data), move)
+    if isinstance(data, SimpleNamespace) or dataclasses.is_dataclass(kind):
+        clone = copy.copy(data)
+        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+        for name in {*getattr(data, "__dict__", ()), *(field.name for field in fields)}:
+            if hasattr(data, name):  # `object`'s method, since the class may be frozen.
+                object.__setattr__(clone, name, map_movable(getattr(data, name), move))
+        return clone
     return data
 
 
@@ -112,55 +116,31 @@ def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
     return torch.from_numpy(array.view(dtype))
 
 
-def _with_attributes(data: Any, names: list[str], move: Move) -> Any:
-    clone = copy.copy(data)
-    for name in names:
-        object.__setattr__(clone, name, map_movable(getattr(data, name), move))  # It may be frozen.
-    return clone
-
-
-def _with_items(data: Any, move: Move) -> Any:
-    kind: Any = type(data)
-    clone: Any
-    old = list(data)
-    new = [map_movable(item, move) for item in old]
-    if isinstance(data, list | deque | UserList):
-        clone = copy.copy(data)
-        clone.clear()
-        clone.extend(new)
-        return clone
-    if all(map(operator.is_, new, old)):
-        return data
-    if not isinstance(data, Sequence) or hasattr(data, "n_fields"):  # As torch.max returns.
-        return kind(new)
-    if isinstance(data, tuple):
-        clone = tuple.__new__(kind, new)
-        getattr(clone, "__dict__", {}).update(getattr(data, "__dict__", {}))
-        return clone
-    return _substitute(data, old, new)
-
-
 def _with_values(data: Mapping[Any, Any], move: Move) -> Any:
-    old = dict(data.items())
-    new = {key: map_movable(item, move) for key, item in old.items()}
-    if isinstance(data, MappingProxyType):
-        return MappingProxyType(new)
-    clone: Any
-    if isinstance(data, dict | UserDict):
-        clone = copy.copy(data)
-    else:
-        clone = _substitute(data, [*old, *old.values()], [*new, *new.values()])
+    if not isinstance(data, dict | UserDict | MappingProxyType):
+        return _substitute(data, list(data.values()), move)
+    new = {key: map_movable(item, move) for key, item in data.items()}
     try:
-        for key, value in new.items() if isinstance(clone, MutableMapping) else ():
+        clone: Any = copy.copy(data)
+        for key, value in new.items():
             clone[key] = value
-    except TypeError:  # A frozen subclass of dict.
-        return type(clone)(new)
+    except TypeError:  # It is frozen.
+        return type(data)(new)
     return clone
 
 
-def _substitute(data: Any, old: list[Any], new: list[Any]) -> Any:
-    """Copy a container of any class, with each of `new` where it holds that of `old`.
+def _substitute(data: Any, items: list[Any], move: Move) -> Any:
+    """Copy a container of any class, with moved items in the place of its own.
 
     Its constructor may take anything, and a shallow copy would share its inner store.
     """
-    return copy.deepcopy(data, dict(zip(map(id, old), new, strict=True)))
+    moved = [map_movable(item, move) for item in items]
+    if all(map(operator.is_, moved, items)):
+        return data
+    if hasattr(data, "n_fields"):  # As torch.max returns.
+        return type(data)(moved)
+    if isinstance(data, tuple):
+        clone = tuple.__new__(type(data), moved)
+        getattr(clone, "__dict__", {}).update(getattr(data, "__dict__", {}))
+        return clone
+    return copy.deepcopy(data, dict(zip(map(id, items), moved, strict=True)))

@@ -1,17 +1,14 @@
 """Reading any iterable ahead, in a thread."""
 
 import contextlib
-import functools
-import sys
 import threading
-import traceback
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tk_data._base.ahead import Abandoned, Channel, join, wait_for_caller
+from tk_data._base.ahead import Abandoned, Channel, wait_for_caller
 from tk_data._base.arguments import integer
 from tk_data._base.messages import logger
 from tk_data._base.search import Search
@@ -65,13 +62,12 @@ def _consume(
         name="tk-prefetch",
         daemon=True,
     )
-    describe_wait = functools.partial(_describe_wait, thread)
     # This also runs at exit, where a thread that is still inside torch would abort Python.
     stop = Finalize(None, _stop, (channel, thread), exitpriority=20)
     try:
         try:
             thread.start()
-            while not isinstance(item := channel.take(describe_wait), _End):
+            while not isinstance(item := channel.take(), _End):
                 yield transfer.finish(item)
         finally:
             channel.close()  # `stop` does it too, but Ctrl-C could come before that.
@@ -83,13 +79,9 @@ def _consume(
 
 def _stop(channel: Channel, thread: threading.Thread) -> None:
     channel.close()
-    join(thread, _GRACE_SECONDS)
-
-
-def _describe_wait(thread: threading.Thread) -> str:
-    frame = sys._current_frames().get(thread.ident or 0)
-    stack = "".join(traceback.format_stack(frame, 8)).rstrip() if frame else "its end"
-    return f"the next item from the source of prefetch, which is at\n{stack}"
+    # The garbage collector may call this in any thread, and Ctrl-C before the thread has started.
+    if thread.is_alive() and thread is not threading.current_thread():
+        thread.join(_GRACE_SECONDS)
 
 
 def _produce(

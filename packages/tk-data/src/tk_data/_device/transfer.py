@@ -1,8 +1,7 @@
 """Copies to a GPU that overlap with the model's work."""
 
 import functools
-import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -96,34 +95,27 @@ class Transfer:
 
     def deliver(self, items: Iterable[tuple[Any, T]]) -> Generator[tuple[Any, T], None, None]:
         """Move the first of each pair. To a GPU, the copy of the next one has then begun."""
-        if self._stream is None:
-            yield from itertools.starmap(lambda batch, tag: (self.start(batch).batch, tag), items)
-            return
+        held: list[tuple[Moving, T]] = []
+
+        def oldest() -> tuple[Any, T]:
+            moving, tag = held.pop(0)
+            return self.finish(moving), tag
+
         try:
-            ahead = one_ahead(self._start_each(items))
-            yield from itertools.starmap(lambda moving, tag: (self.finish(moving), tag), ahead)
+            for batch, tag in items:
+                held.append((self.start(batch), tag))
+                del batch
+                if self._stream is None or len(held) == 2:
+                    yield oldest()
+                self.drain()  # Now, since making the next batch may overwrite this one's memory.
+        except Exception:
+            if held:  # An error comes after the batches before it.
+                yield oldest()
+            raise
         finally:
             self.drain()
-
-    def _start_each(self, items: Iterable[tuple[Any, T]]) -> Iterator[tuple[Moving, T]]:
-        for batch, tag in items:
-            yield self.start(batch), tag
-            del batch
-            self.drain()  # Now, since making the next batch may overwrite this one's memory.
-
-
-def one_ahead(items: Iterable[Any]) -> Generator[Any, None, None]:
-    """Yield each item once the next has been made. An error is raised after the items before it."""
-    held: list[Any] = []
-    try:
-        for item in items:
-            held.append(item)
-            if len(held) == 2:
-                yield held.pop(0)
-    except Exception:
-        yield from held
-        raise
-    yield from held
+        if held:
+            yield oldest()
 
 
 def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:

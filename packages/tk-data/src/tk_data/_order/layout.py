@@ -1,6 +1,5 @@
 """How a global batch is split among ranks and micro-batches."""
 
-import math
 from dataclasses import dataclass
 
 
@@ -20,7 +19,7 @@ class Layout:
         if micro and size % micro:
             raise ValueError(
                 f"micro_batch_size={micro} does not divide global_batch_size={size}; "
-                f"use one of {_divisors(size)}."
+                "use one that does."
             )
         if self.pieces < ranks:
             raise ValueError(
@@ -52,8 +51,3 @@ class Layout:
             for piece in range(self.first_piece, (self.rank + 1) * self.pieces // self.world_size)
             if size or piece < larger
         ]
-
-
-def _divisors(number: int) -> str:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return ", ".join(map(str, sorted({*small, *(number // n for n in small)})))

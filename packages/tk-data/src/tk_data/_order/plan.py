@@ -1,14 +1,41 @@
 """Which samples make up each global batch of an epoch, and which of them a rank reads."""
 
-import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tk_data._order.hashing import Indices, Words, mix, text_key
+from tk_data._order.hashing import Draws, Indices, mix, shuffled, text_key
 from tk_data._order.layout import Layout
-from tk_data._order.orders import Order
+
+# A shuffle is computed this many places at a time, to spread NumPy's cost per call.
+_SPAN = 8192
+
+
+class Order(Protocol):
+    def at(self, first: int, last: int) -> tuple[Indices, Indices]:
+        """Return the indices at places `first:last` of an epoch, and how often each came before."""
+
+
+class Shuffled:
+    def __init__(self, length: int, seed: int, epoch: int) -> None:
+        self._length, self._seed, self._epoch = length, seed, epoch
+        self._span = (0, np.arange(0))
+
+    def at(self, first: int, last: int) -> tuple[Indices, Indices]:
+        start, span = self._span
+        if first < start or last > start + len(span):
+            places = np.arange(first, min(max(last, first + _SPAN), self._length))
+            self._span = start, span = first, shuffled(places, self._length, self._seed, self._epoch)
+        return span[first - start : last - start], np.zeros(last - first, np.int64)
+
+
+class Listed(NamedTuple):
+    indices: Indices | Draws
+    repeats: Indices | Draws
+
+    def at(self, first: int, last: int) -> tuple[Indices, Indices]:
+        return self.indices[first:last].astype(np.int64), self.repeats[first:last].astype(np.int64)
 
 
 class Piece(NamedTuple):
@@ -28,7 +55,7 @@ class Plan:
     seed: int
     epoch: int
     length: int  # Of the dataset.
-    order: Order
+    order: Order | None = None  # None for the dataset's own order.
     # With `batches=`: the place at which each batch starts, and the end. Else batches are equal.
     edges: Indices | None = None
     checksum: int = 0  # Of the lists from `batches=`.
@@ -77,7 +104,11 @@ class Plan:
 
     def share(self, batch: int) -> list[Piece]:
         """Return this rank's pieces of a global batch."""
-        indices, repeats = self.order.at(self.samples_before(batch), self.samples_before(batch + 1))
+        first, last = self.samples_before(batch), self.samples_before(batch + 1)
+        if self.order:
+            indices, repeats = self.order.at(first, last)
+        else:
+            indices, repeats = np.arange(first, last), np.zeros(last - first, np.int64)
         pieces = []
         for start, stop in self.layout.own_pieces(len(indices)):
             if stop <= len(indices):
@@ -88,12 +119,12 @@ class Plan:
                 pieces.append(Piece(indices[places], repeats[places] + (laps << 32), batch, start))
         return pieces
 
-    @functools.cached_property
-    def _sample_key(self) -> int:
-        return text_key("sample", self.seed, self.epoch)
+    def indices(self, batch: int) -> Indices:
+        return np.concatenate([piece.indices for piece in self.share(batch)])
 
-    def sample_keys(self, piece: Piece) -> Words:
-        return mix(mix(self._sample_key, piece.indices), piece.draws)
+    def sample_keys(self, piece: Piece) -> list[int]:
+        keys = mix(mix(text_key("sample", self.seed, self.epoch), piece.indices), piece.draws)
+        return list(keys.tolist())
 
     def collate_key(self, piece: Piece) -> int:
         return text_key("collate", self.seed, self.epoch, piece.batch, piece.start)

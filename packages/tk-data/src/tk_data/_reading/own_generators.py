@@ -1,4 +1,4 @@
-"""Seeds the generator objects that a dataset or a `collate_fn` holds, as albumentations does.
+"""Seeds the generator objects that a dataset or a function holds, as albumentations does.
 
 Left alone, each worker would start each epoch with a copy of the same state. A generator's seed
 comes from the sample's key and from its path in the dataset, so no two draw alike.
@@ -16,14 +16,8 @@ import numpy as np
 import torch
 
 from tk_data._base.search import Scanned, Search
-from tk_data._common.generators import get_state, set_state
-from tk_data._reading.global_generators import GLOBAL_GENERATORS, TorchSeeder
-from tk_data._reading.wrappers import member_at
-
-_TYPES = (
-    *(random.Random, torch.Generator),
-    *(np.random.Generator, np.random.RandomState, np.random.BitGenerator),
-)
+from tk_data._common.generators import GENERATORS, get_state, set_state
+from tk_data._reading.global_generators import GLOBAL_GENERATORS, seed_torch
 
 
 class Generators:
@@ -31,31 +25,29 @@ class Generators:
 
     def __init__(self, root: Any, name: str, scanned: Scanned | None = None) -> None:
         self._search = Search(root, name, _is_generator, {} if scanned is None else scanned)
-        self.members: dict[int, tuple[bytes, Any]] = {}  # By id: the path, and the generator.
-        self._seeders: dict[int, Callable[[bytes], object]] = {}
+        self.members: dict[Any, tuple[bytes, Callable[[bytes], object]]] = {}  # Path and seeder.
         self._adopt()
 
-    def seed(self, key: int, only: Iterable[int] | None = None) -> None:
-        """Seed all members, or those with the given ids."""
+    def seed(self, key: int, only: Iterable[Any] | None = None) -> None:
         prefix = key.to_bytes(8, "little")
-        for identity in self.members if only is None else only:
-            digest = hashlib.blake2b(prefix + self.members[identity][0], digest_size=32).digest()
-            self._seeders[identity](digest)
+        for generator in self.members if only is None else only:
+            path, seed = self.members[generator]
+            seed(hashlib.blake2b(prefix + path, digest_size=32).digest())
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         """Put all their states back after the block."""
-        states = [(generator, get_state(generator)) for _, generator in self.members.values()]
+        states = {generator: get_state(generator) for generator in self.members}
         try:
             yield
         finally:
-            for generator, state in states:
+            for generator, state in states.items():
                 set_state(generator, state)
 
-    def fingerprint(self) -> list[bytes]:
-        """Return a value that changes when any of them draws."""
-        states = (get_state(generator) for _, generator in self.members.values())
-        return [pickle.dumps(s.numpy() if isinstance(s, torch.Tensor) else s) for s in states]
+    def fingerprints(self) -> dict[Any, bytes]:
+        """Return, for each generator, a value that changes when it draws."""
+        states = ((generator, get_state(generator)) for generator in self.members)
+        return {g: pickle.dumps(s.numpy() if torch.is_tensor(s) else s) for g, s in states}
 
     def refresh(self) -> bool:
         """Tell whether a generator has appeared, as one does that is made on first use."""
@@ -66,60 +58,14 @@ class Generators:
         for value, path in self._search.found:
             if isinstance(value, np.random.Generator):
                 value = value.bit_generator
-            if id(value) not in self.members and not any(value is g for g in GLOBAL_GENERATORS):
-                self.members[id(value)] = path.encode(errors="replace"), value
-                self._seeders[id(value)] = _seeder(value)
+            if value not in self.members and value not in GLOBAL_GENERATORS:
+                self.members[value] = path.encode(errors="replace"), _seeder(value)
         return len(self.members) > count
 
 
-class OwnGenerators:
-    """The generators of a dataset and of a collate function."""
-
-    def __init__(
-        self, dataset: Any, concatenated: bool, collate_fn: Any, scanned: Scanned | None
-    ) -> None:
-        self._dataset = dataset
-        self.of_dataset = Generators(dataset, "dataset", scanned)
-        self._of_collate_fn = Generators(collate_fn, "collate_fn")
-        # Of a thousand concatenated datasets, only the one that is read needs seeding.
-        self._by_member: dict[int, Generators] | None = {} if concatenated else None
-        self._to_restore: contextlib.ExitStack[Any] | None = None
-        self._preserved: set[Generators] = set()
-
-    def seed_sample(self, index: int, key: int) -> None:
-        generators = self.of_dataset
-        if self._by_member is not None:
-            member = member_at(self._dataset, index)
-            if id(member) not in self._by_member:
-                self._by_member[id(member)] = Generators(member, "dataset")
-            generators = self._by_member[id(member)]
-        self._seed(generators, key)
-
-    def seed_collate_fn(self, key: int) -> None:
-        self._seed(self._of_collate_fn, key)
-
-    def refresh(self) -> bool:
-        if new := self.of_dataset.refresh() | self._of_collate_fn.refresh():
-            self._preserved.clear()
-            self._by_member = self._by_member and {}
-        return new
-
-    @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Put back each generator that the block seeds, since the training loop may use it too."""
-        self._preserved.clear()
-        with contextlib.ExitStack() as self._to_restore:
-            yield
-
-    def _seed(self, generators: Generators, key: int) -> None:
-        if self._to_restore and generators.members and generators not in self._preserved:
-            self._preserved.add(generators)
-            self._to_restore.enter_context(generators.preserved())
-        generators.seed(key)
-
-
 def _is_generator(kind: type) -> bool:
-    return issubclass(kind, _TYPES) and not issubclass(kind, random.SystemRandom)
+    cannot_be_seeded = random.SystemRandom, np.random.SeedSequence
+    return issubclass(kind, GENERATORS) and not issubclass(kind, cannot_be_seeded)
 
 
 def _seeder(generator: Any) -> Callable[[bytes], object]:
@@ -127,8 +73,7 @@ def _seeder(generator: Any) -> Callable[[bytes], object]:
         return lambda data: random.Random.seed(generator, _number(data))
     if isinstance(generator, torch.Generator):
         if generator.device.type == "cpu":
-            seeder = TorchSeeder()
-            return lambda data: seeder.seed(generator, _number(data[:8]))
+            return lambda data: seed_torch(generator, _number(data[:8]))
         # A worker is a daemon, and must not touch the GPU.
         process = multiprocessing.current_process
         return lambda data: process().daemon or generator.manual_seed(_number(data[:8]))

@@ -1,4 +1,4 @@
-"""Seeing through torch's `Subset` and `ConcatDataset`."""
+"""Seeing through torch's `Subset` and `ConcatDataset`, unless a subclass changes the samples."""
 
 import bisect
 from collections.abc import Iterator
@@ -14,19 +14,19 @@ def inherits(dataset: Any, base: type, *methods: str) -> bool:
     )
 
 
-def is_plain_subset(dataset: Any) -> bool:
+def is_subset(dataset: Any) -> bool:
     return inherits(dataset, Subset, "__getitem__", "__getitems__")
 
 
-def is_plain_concatenation(dataset: Any) -> bool:
+def is_concatenation(dataset: Any) -> bool:
     return inherits(dataset, ConcatDataset, "__getitem__") and not hasattr(dataset, "__getitems__")
 
 
 def innermost(dataset: Any) -> Iterator[Any]:
     """Yield the datasets that the samples come from."""
-    if is_plain_subset(dataset):
+    if is_subset(dataset):
         yield from innermost(dataset.dataset)
-    elif is_plain_concatenation(dataset):
+    elif is_concatenation(dataset):
         for member in dataset.datasets:
             yield from innermost(member)
     else:
@@ -36,9 +36,9 @@ def innermost(dataset: Any) -> Iterator[Any]:
 def member_at(dataset: Any, index: int) -> Any:
     """Return the innermost dataset that sample `index` comes from."""
     while True:
-        if is_plain_subset(dataset):
+        if is_subset(dataset):
             dataset, index = dataset.dataset, int(dataset.indices[index])
-        elif is_plain_concatenation(dataset):
+        elif is_concatenation(dataset):
             sizes = dataset.cumulative_sizes
             index %= sizes[-1]
             number = bisect.bisect_right(sizes, index)

@@ -1,5 +1,6 @@
 """Puts a checksum of each data file in a state, so that data may move but not change."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,51 +14,41 @@ _DIGITS = 8
 class Contents:
     """The datasets over files that a dataset is or holds, at any depth."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-        search = Search(dataset, "dataset", lambda kind: issubclass(kind, FileDataset))
-        self._members: list[FileDataset] = [found.value for found in search.found]
-        self._entries = {
+    def __init__(self) -> None:
+        self._dataset: Any = None
+        self._members: list[FileDataset] = []
+
+    def save(self, dataset: Any) -> dict[str, str]:
+        entries = self._entries(dataset)
+        for member in self._members:
+            member._check_unchanged()
+        return {name: value for name, value in entries.items() if value}
+
+    def check(self, dataset: Any, state: Mapping[str, Any]) -> None:
+        files, arguments = self._entries(dataset).values()
+        if files and (saved := state.get("files", files)) != files:
+            urls = [url for member in self._members for url in member._urls]
+            pairs = enumerate(itertools.zip_longest(saved, files))
+            first = next(place for place, (old, new) in pairs if old != new) // _DIGITS
+            where = f"those after {urls[-1]} are missing"
+            if first < len(urls):
+                where = f"the contents of {urls[first]} differ from those of file {first + 1} then"
+            raise ValueError(
+                "The data has changed since the loader's state was saved: there were "
+                f"{len(saved) // _DIGITS} files and are {len(urls)}, and {where}. Use the same "
+                f"columns and files, in the same order; they may lie elsewhere. {NEW_RUN}"
+            )
+        if arguments and (saved := state.get("file_arguments", arguments)) != arguments:
+            raise ValueError(
+                f"The loader's state was saved with Tokens of {saved}, and these have {arguments}, "
+                f"so its position means other samples. {NEW_RUN}"
+            )
+
+    def _entries(self, dataset: Any) -> dict[str, str]:
+        if dataset is not self._dataset:
+            search = Search(dataset, "dataset", lambda kind: issubclass(kind, FileDataset))
+            self._dataset, self._members = dataset, [found.value for found in search.found]
+        return {
             "files": "".join(member._checksums for member in self._members),
             "file_arguments": "; ".join(m._arguments for m in self._members if m._arguments),
         }
-
-    def save(self) -> dict[str, Any]:
-        for member in self._members:
-            member._check_unchanged()
-        return {name: value for name, value in self._entries.items() if value}
-
-    def check(self, state: Mapping[str, Any]) -> None:
-        saved, now = state.get("files"), self._entries["files"]
-        if saved and now and saved != now:
-            urls = [url for member in self._members for url in member._urls]
-            raise ValueError(
-                "The data has changed since the loader's state was saved: "
-                f"{_difference(_split(saved), _split(now), urls)}. Use the same files and columns; "
-                f"the files may lie elsewhere. {NEW_RUN}"
-            )
-        saved, now = state.get("file_arguments"), self._entries["file_arguments"]
-        if saved and now and saved != now:
-            raise ValueError(
-                f"The loader's state was saved with Tokens of {saved}, and these have {now}, so "
-                f"its position means other samples. {NEW_RUN}"
-            )
-
-
-def _split(checksums: str) -> list[str]:
-    return [checksums[start : start + _DIGITS] for start in range(0, len(checksums), _DIGITS)]
-
-
-def _difference(saved: list[str], now: list[str], urls: list[str]) -> str:
-    differing = [n for n, (old, new) in enumerate(zip(saved, now, strict=False)) if old != new]
-    first = differing[0] if differing else min(len(saved), len(now))
-    if len(saved) == len(now):
-        if sorted(saved) == sorted(now):
-            return f"the files come in another order, from {urls[first]} on"
-        more = f" and {len(differing) - 3} more" if len(differing) > 3 else ""
-        return f"the contents of {', '.join(urls[n] for n in differing[:3])}{more} differ"
-    counts = f"there were {len(saved)} files and are {len(now)}"
-    if len(now) > len(saved):
-        return f"{counts}; the first new one is {urls[first]}"
-    place = f"before {urls[first]}" if first < len(now) else f"after {urls[-1]}"
-    return f"{counts}; the first that is missing came {place}"

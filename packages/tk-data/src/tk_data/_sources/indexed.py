@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,11 +10,12 @@ from tk_data._base.arguments import dataset_length, integer
 from tk_data._base.messages import NEW_RUN, Messages
 from tk_data._base.search import Scanned
 from tk_data._order.plan import Plan
-from tk_data._reading.reader import Reader
-from tk_data._reading.stored import StoredDataset
+from tk_data._reading.reader import Reader, identify
+from tk_data._reading.stored import MixedDataset, StoredDataset
 from tk_data._sources.contents import Contents
+from tk_data._sources.mixture import Mixture
 from tk_data._sources.planner import Planner
-from tk_data._sources.source import NO_BATCH, Items, Position, report_changes
+from tk_data._sources.position import NO_BATCH, Items, Position, report_changes
 from tk_data._sources.split import Split
 from tk_data._workers.pool import Workers
 
@@ -48,23 +48,22 @@ class IndexedSource:
         self.dataset, self._collate_fn = dataset, collate_fn
         self._planner, self._workers, self._messages = planner, workers, messages
         self._restored: tuple[Position, int] | None = None  # With the dataset's length then.
-        self._found: Contents | None = None
         self._scanned: Scanned = {}
-        self._first_version = 3  # Of the run's states. Those below 3 keep their shuffle of shards.
-        planner.check_length(length := dataset_length(dataset))
+        self._first_version = 3  # Of the run's states.
+        length = dataset_length(dataset)
         if planner.batches is None:
             _check_drop_last(planner.outline(0, 0, length))
-        self._split = Split(dataset)
+        self._mixture = Mixture(planner.layout, messages)
+        self._contents, self._split = Contents(), Split(dataset)
 
     @contextlib.contextmanager
     def read(self, start: Position, last_step: int | None) -> Iterator[Items]:
+        """Start reading, up to the epoch's end or `last_step`, whichever comes first."""
         self._split.check(self.dataset)
         self._check_growth(start)
-        self._planner.use(self.dataset)
-        place = (start.detail or _Detail()).samples
-        dataset = self._planner.begin(self.dataset, start.epoch, place)
-        plan, start = self._plan(start, self._planner.plan)
+        plan, start = self._outline(start)
         _check_drop_last(plan)
+        dataset, plan = self._order(plan, (start.detail or _Detail()).samples)
         stop = max(start.batch, plan.count)
         if last_step is not None:
             stop = min(stop, start.batch + max(0, last_step - start.step))
@@ -74,27 +73,33 @@ class IndexedSource:
             step, detail = start.step + batch - start.batch, _detail(plan, batch, iterating)
             return start._replace(batch=batch, step=step, detail=detail)
 
+        def indices(batch: int) -> list[Any]:
+            return [identify(dataset, index) for index in plan.indices(batch).tolist()]
+
         def items(shares: Iterator[Any]) -> Items:
             for number in filter(plan.has_share, numbers):
-                identify = functools.partial(_identify, dataset, plan, number)
-                yield next(shares), (before(number + 1), identify)
+                yield next(shares), (before(number + 1), functools.partial(indices, number))
             if stop >= plan.count:
                 yield NO_BATCH, (before(stop).next_epoch(), None)
             else:
                 past = last_step is not None and start.step > last_step
                 yield NO_BATCH, (start if past else before(stop, iterating=False), None)
 
-        with self._shares(dataset, plan, numbers) as shares:
+        workers, batches = self._workers, filter(plan.has_share, numbers)
+        count = workers.count if workers else 0
+        reader = Reader(dataset, self._collate_fn, plan, count, self._scanned)
+        with workers.read(reader, batches) if workers else reader.read_here(batches) as shares:
             yield items(shares)
 
     def skip(self, position: Position, count: int) -> Position:
-        plan, position = self._plan(position, self._planner.outline)
+        """Return the position `count` global batches later, with the same `step`."""
+        plan, position = self._outline(position)
         batch = position.batch + count
         if batch <= plan.count:
             return position._replace(batch=batch, detail=_detail(plan, batch, iterating=False))
         while batch > plan.count:
             batch, position = batch - plan.count, position.next_epoch()
-            plan, _ = self._plan(position, self._planner.outline)
+            plan, _ = self._outline(position)
             if not plan.count:
                 raise ValueError(f"Epoch {position.epoch} has no batches to skip.")
             if plan.edges is None:  # All epochs are equally long.
@@ -106,40 +111,35 @@ class IndexedSource:
         return position._replace(batch=batch, detail=_Detail(samples=plan.samples_before(batch)))
 
     def restart(self, position: Position) -> Position:
-        planner = self._planner
-        if planner.shuffle or planner.weights_checksum or planner.batches:
+        """Return where a new loop begins after one that was left at `position`."""
+        if self._planner.shuffle or self._planner.is_listed:
             return position.next_epoch()
         return position._replace(batch=0, step=position.first_step, detail=None)
 
     def count(self, position: Position) -> int:
-        return self._plan(position, self._planner.outline)[0].count_shares()
+        """Return the number of batches that this rank gets in the whole epoch."""
+        return self._outline(position)[0].count_shares()
 
-    def remaining(self, position: Position) -> int:
-        plan, position = self._plan(position, self._planner.outline)
-        return max(0, plan.count - position.batch)
+    def is_empty(self, position: Position) -> bool:
+        return not (position.batch or self._outline(position)[0].count)
 
     def save(self, position: Position) -> dict[str, Any]:
-        self._planner.use(self.dataset)
         return {
             "first_version": self._first_version,
             "dataset_length": len(self.dataset),
             "split": self._split.save(self.dataset),
-            **self._settings(),
+            **self._planner.settings,
             **(position.detail or _Detail())._asdict(),
-            **self._planner.lanes.save(position),
-            **self._contents().save(),
-            **self._planner.mixture.save(self._planner.mix),
+            **self._planner.save_blocks(self.dataset, position),
+            **self._contents.save(self.dataset),
+            **self._mixture.save(self._mix),
         }
 
     def load(self, position: Position, state: Mapping[str, Any]) -> Position:
-        if "taken" in state:
-            raise ValueError(
-                f"The state was saved with a Stream, but this Loader has another dataset. {NEW_RUN}"
-            )
-        self._planner.use(self.dataset)
+        """Check `state` against the dataset, and return `position` with the source's part."""
         try:
-            self._contents().check(state)
-            phase = self._planner.mixture.parse(self._planner.mix, state)
+            self._contents.check(self.dataset, state)
+            phase = self._mixture.parse(self._mix, state)
             if state["dataset_length"] != len(self.dataset):
                 raise ValueError(
                     f"The state was saved with a dataset length of {state['dataset_length']}, but "
@@ -150,62 +150,68 @@ class IndexedSource:
             if state["version"] < 3 and "files" in state:
                 raise ValueError(f"{error}{_READ_WRONGLY}") from None
             raise
+        planner = self._planner
         first_version = integer("first_version", state.get("first_version", state["version"]))
-        # Version 1 has no settings and no detail.
-        saved = {**self._settings(), **_Detail()._asdict(), **state}
-        saved_size = integer("global_batch_size", saved["global_batch_size"], 1)
+        saved = {**planner.settings, **_Detail()._asdict(), **state}  # Version 1 lacks both.
         detail = _Detail(*(integer(name, saved[name]) for name in _Detail._fields))
         position = position._replace(detail=detail if any(detail) else None)
-
-        self._planner.forget()
-        try:
-            if position.batch or detail.offset:
-                position = self._fit(position, saved_size, bool(saved["batches"]))
-            self._planner.lanes.load(position, state, first_version < 3, self._messages)
-            self._planner.mixture.load(phase, first_version < 3)
-        finally:
-            # What `batches` depends on may be restored after the loader.
-            self._planner.forget()
-        place = f"after sample {(position.detail or _Detail()).samples} of epoch {position.epoch}"
-        report_changes(self._messages, saved, self._settings(), place)
+        if position.batch or detail.offset:
+            position = self._fit(position, saved)
+        self._first_version, planner.is_old_run = first_version, first_version < 3
+        planner.forget()  # What `batches` depends on may be restored after the loader.
+        if (blocks := planner.blocks(self.dataset)) and "lanes" in state:
+            planner.load_blocks(blocks, position, state)
+        elif saved["shuffle"] and planner.shuffle and (blocks or "lanes" in state):
+            effect = f" The rest of epoch {position.epoch} will repeat and miss samples."
+            self._messages.log(
+                "Files is shuffled by blocks and other datasets by samples, and the loader's state "
+                f"was saved with the other kind of order.{effect * bool(position.batch)}"
+            )
+        self._mixture.load(phase)
         self._split.load(self.dataset, state.get("split", {}))
-        self._restored, self._first_version = (position, len(self.dataset)), first_version
+        place = f"after sample {(position.detail or _Detail()).samples} of epoch {position.epoch}"
+        report_changes(self._messages, saved, planner.settings, place)
+        self._restored = position, len(self.dataset)
         return position
 
-    def _contents(self) -> Contents:
-        if self._found is None or self._found.dataset is not self.dataset:
-            self._found = Contents(self.dataset)
-        return self._found
+    @property
+    def _mix(self) -> MixedDataset | None:
+        """The dataset, if it is a mix whose sources the loader draws from itself."""
+        is_mix = isinstance(self.dataset, MixedDataset) and self.dataset._is_plain
+        return self.dataset if is_mix and not self._planner.is_listed else None
 
-    def _settings(self) -> dict[str, Any]:
-        planner, layout = self._planner, self._planner.layout
-        return {
-            "global_batch_size": layout.batch_size,
-            "shuffle": planner.shuffle,
-            "weights": planner.weights_checksum,
-            "batches": planner.batches is not None,
-            "drop_last": bool(layout.drop_last),
-            "pad": bool(layout.pad),
-            "micro_batch_size": layout.micro_batch_size or 0,
-        }
+    def _order(self, plan: Plan, place: int) -> tuple[Any, Plan]:
+        """Give a plan its order from a place on. Also return the dataset that the order indexes."""
+        planner, mix = self._planner, self._mix
+        dataset = self.dataset if mix is None else mix._joined
+        if isinstance(dataset, StoredDataset):
+            dataset._check()
+        if planner.shuffle or planner.is_listed:
+            self._mixture.report_wrapped(dataset)
+        if mix is None:
+            return dataset, planner.with_order(plan, dataset)
+        self._mixture.follow(mix, plan.epoch, place, planner.is_old_run)
+        order = self._mixture.order(plan.seed if planner.shuffle else None, plan.epoch)
+        return dataset, replace(plan, order=order)
 
-    def _fit(self, position: Position, saved_size: int, saved_listed: bool) -> Position:
+    def _fit(self, position: Position, saved: Mapping[str, Any]) -> Position:
         """Express a saved position in this loader's batches, which may be of other sizes."""
-        detail = position.detail or _Detail()
+        detail, size = position.detail or _Detail(), self._planner.layout.batch_size
+        saved_size = integer("global_batch_size", saved["global_batch_size"], 1)
         listed = self._planner.batches is not None
-        if saved_listed == listed and (listed or saved_size == self._planner.layout.batch_size):
-            plan, fitted = self._plan(position, self._planner.outline)
-            if fitted.batch > plan.count:
+        if listed and saved["batches"]:  # `_outline` checks the lists once the loop has begun.
+            return position
+        if not (listed or saved["batches"]) and saved_size == size:
+            if position.batch > (count := self._outline(position)[0].count):
                 raise ValueError(
                     f"The state is {position.batch} batches into epoch {position.epoch}, which has "
-                    f"only {plan.count} here; use the drop_last and batches that it was saved with."
+                    f"only {count} here; use the drop_last that it was saved with."
                 )
             return position
-        if not saved_listed:
+        if not saved["batches"]:
             samples = position.batch * saved_size + detail.offset
-            length = detail.epoch_length or len(self.dataset)
-            detail = detail._replace(samples=min(samples, length))
-        if listed:  # `_plan` finds the batch, once `batches` has been called for the loop.
+            detail = detail._replace(samples=min(samples, detail.epoch_length or len(self.dataset)))
+        if listed:  # `_outline` finds the batch, once `batches` has been called for the loop.
             return position._replace(detail=detail._replace(batches_checksum=_NO_MATCH))
         plan = self._planner.outline(position.seed, position.epoch, self._length(detail))
         batch, offset = plan.locate(detail.samples)
@@ -216,13 +222,10 @@ class IndexedSource:
         length = dataset_length(self.dataset)
         return min(detail.epoch_length, length) if detail.iterating else length
 
-    def _plan(
-        self, position: Position, make: Callable[[int, int, int], Plan]
-    ) -> tuple[Plan, Position]:
-        """Return the plan of the position's epoch, and the position in terms of that plan."""
+    def _outline(self, position: Position) -> tuple[Plan, Position]:
+        """Return the batches of the position's epoch, and the position in terms of those."""
         detail = position.detail or _Detail()
-        self._planner.use(self.dataset)
-        plan = make(position.seed, position.epoch, self._length(detail))
+        plan = self._planner.outline(position.seed, position.epoch, self._length(detail))
         offset, checksum = detail.offset, detail.batches_checksum
         same_data = detail.epoch_length == plan.length
         changed = same_data and checksum not in (0, _NO_MATCH, plan.checksum)
@@ -248,21 +251,6 @@ class IndexedSource:
                 f"restored in the middle of epoch {start.epoch}. Code before an epoch's inner loop "
                 "runs again after a resume, so change the dataset after the inner loop instead.",
             )
-
-    def _shares(
-        self, dataset: Any, plan: Plan, numbers: range
-    ) -> AbstractContextManager[Iterator[Any]]:
-        if not numbers:
-            return contextlib.nullcontext(iter(()))
-        workers = self._workers.count if self._workers else 0
-        reader = Reader(dataset, self._collate_fn, plan, workers, self._scanned)
-        batches = filter(plan.has_share, numbers)
-        return self._workers.read(reader, batches) if self._workers else reader.read_here(batches)
-
-
-def _identify(dataset: Any, plan: Plan, batch: int) -> list[Any]:
-    indices = [index for piece in plan.share(batch) for index in piece.indices.tolist()]
-    return list(map(dataset._identify, indices)) if isinstance(dataset, StoredDataset) else indices
 
 
 def _detail(plan: Plan, batch: int, iterating: bool) -> _Detail | None:

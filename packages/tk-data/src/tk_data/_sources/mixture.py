@@ -34,21 +34,19 @@ class Mixture:
     def __init__(self, layout: Layout, messages: Messages) -> None:
         self._unit, self._messages = layout.batch_size if layout.drop_last else 1, messages
         self._phase: _Phase | None = None
-        self._restored = self._released = False  # A run of release 0.2.0 keeps its shuffle.
+        self._restored, self._searched = False, None
 
-    def follow(self, mix: MixedDataset, epoch: int, place: int) -> bool:
-        """Go on with `mix` from a place of an epoch, and tell whether that changes the order.
+    def follow(self, mix: MixedDataset, epoch: int, place: int, is_old_run: bool) -> None:
+        """Go on with `mix` from a place of an epoch.
 
         This is not done at a restore, since the script may give the loader another mix after it.
         """
-        old, restored, self._restored = self._phase, self._restored, False
-        new = self._first_phase(mix)
-        if old is None:
-            self._phase = new
-            return True
+        new = self._first_phase(mix, is_old_run)
+        old = self._phase = self._phase or new
+        restored, self._restored = self._restored, False
         before, after = ([(_identity(s), s.weight) for s in p.sources] for p in (old, new))
         if before == after and (old.length, old.unit) == (new.length, new.unit):
-            return False
+            return
         drawn, turn = old.drawn, old.turn_at(epoch, place)
         if before != after:
             counts = Turns([source.weight for source in old.sources]).counts(turn)
@@ -64,7 +62,6 @@ class Mixture:
         sources = tuple(source._replace(weight=weight) for weight, source, _ in kept)
         drawn = tuple(count for _, _, count in kept)
         self._phase = _Phase(sources, drawn, new.length, new.unit, epoch, place, turn)
-        return True
 
     def order(self, seed: int | None, epoch: int) -> Mixed:
         phase = self._phase
@@ -74,7 +71,7 @@ class Mixture:
     def save(self, mix: MixedDataset | None) -> dict[str, Any]:
         if mix is None:
             return {}
-        phase = self._phase or self._first_phase(mix)
+        phase = self._phase or self._first_phase(mix, False)
         sources = {
             source.name: {"length": source.length, "weight": source.weight, "drawn": drawn}
             | (source.blocks.save() if source.blocks else {})
@@ -101,28 +98,30 @@ class Mixture:
         drawn = tuple(integer("drawn", saved["sources"][name]["drawn"], 0) for name in names)
         return _Phase(sources, drawn, *(integer(n, saved[n], 0) for n in _Phase._fields[2:]))
 
-    def load(self, phase: _Phase | None, released: bool) -> None:
-        self._phase, self._restored, self._released = phase, True, released
+    def load(self, phase: _Phase | None) -> None:
+        self._phase, self._restored = phase, True
 
-    def _first_phase(self, mix: MixedDataset) -> _Phase:
+    def report_wrapped(self, dataset: Any) -> None:
+        """Log a mix that is read by index, if that leaves some of its samples out for ever."""
+        if dataset is self._searched:
+            return
+        self._searched = dataset
+        for mix, path in Search(dataset, "dataset", lambda k: issubclass(k, MixedDataset)).found:
+            counts = Turns([source.weight for source in mix._sources]).counts(len(mix))
+            for source, count in zip(mix._sources, counts, strict=True):
+                if source.weight and count < source.length:
+                    self._messages.log(
+                        f"The Mix `{path}` is read by index, so every epoch has only the first "
+                        f"{count} of the {source.length} samples of {source.name!r}. Give the Mix "
+                        "itself to the Loader, without weights or batches, and wrap its sources.",
+                    )
+
+    def _first_phase(self, mix: MixedDataset, is_old_run: bool) -> _Phase:
         sources = tuple(
-            s._replace(blocks=s.blocks.as_released()) if s.blocks and self._released else s
+            s._replace(blocks=s.blocks.as_released()) if s.blocks and is_old_run else s
             for s in mix._sources
         )
         return _Phase(sources, (0,) * len(sources), len(mix), self._unit)
-
-
-def check_hidden_mixes(dataset: Any, messages: Messages) -> None:
-    """Warn of a mix that is read by index, if that leaves some of its samples out for ever."""
-    for mix, path in Search(dataset, "dataset", lambda kind: issubclass(kind, MixedDataset)).found:
-        counts = Turns([source.weight for source in mix._sources]).counts(len(mix))
-        for source, count in zip(mix._sources, counts, strict=True):
-            if source.weight and count < source.length:
-                messages.log(
-                    f"The Mix `{path}` is read by index, so every epoch has only the first {count} "
-                    f"of the {source.length} samples of {source.name!r}. Give the Mix itself to "
-                    "the Loader, without weights or batches, and wrap its sources instead.",
-                )
 
 
 def _as_saved(source: MixSource, saved: Mapping[str, Any]) -> MixSource:

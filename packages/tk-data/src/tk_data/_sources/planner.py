@@ -1,37 +1,30 @@
 """Makes each epoch's plan from a shuffle, from weights or from the user's own batches."""
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tk_data._base.messages import Messages
-from tk_data._order.blocks import Laned
+from tk_data._base.arguments import integer
+from tk_data._base.search import Scanned
+from tk_data._order.blocks import Blocks, Laned
 from tk_data._order.hashing import Indices, count_repeats, text_key, weighted
 from tk_data._order.layout import Layout
-from tk_data._order.orders import Listed, Order, Sequential, Shuffled
-from tk_data._order.plan import Plan
-from tk_data._reading.global_generators import GlobalSeeder, borrowed_globals
+from tk_data._order.plan import Listed, Plan, Shuffled
+from tk_data._reading.global_generators import borrowed_globals, seed_globals
 from tk_data._reading.own_generators import Generators
-from tk_data._reading.stored import MixedDataset, StoredDataset
-from tk_data._sources.lanes import Lanes
-from tk_data._sources.mixture import Mixture, check_hidden_mixes
+from tk_data._reading.stored import StoredDataset
+from tk_data._sources.position import Position
 
 Batches = Callable[[int, int], Iterable[Iterable[int]]]
 
 
 class Planner:
-    def __init__(
-        self,
-        layout: Layout,
-        shuffle: bool,
-        weights: Any,
-        batches: Batches | None,
-        messages: Messages,
-    ) -> None:
+    def __init__(self, layout: Layout, shuffle: bool, weights: Any, batches: Batches | None):
         if batches is not None and not callable(batches):
             raise TypeError(
                 f"batches must be a function of (seed, epoch), not a {type(batches).__name__}."
@@ -40,105 +33,84 @@ class Planner:
             raise ValueError("weights and batches each choose the samples; pass only one of them.")
         self.layout, self.batches = layout, batches
         self._cumulative = None if weights is None else _cumulative(weights)
-        self.shuffle = bool(shuffle) and weights is None and batches is None
-        self.weights_checksum = 0 if self._cumulative is None else _checksum(self._cumulative)
-        self.lanes = Lanes(layout.batch_size)
-        self.mix: MixedDataset | None = None  # The dataset, if its sources are drawn from here.
-        self.mixture = Mixture(layout, messages)
-        self._searched: Any = None
-        self._latest: Plan | None = None
-        self._messages, self._checked = messages, False
+        self.is_listed = batches is not None or weights is not None
+        self.shuffle = bool(shuffle) and not self.is_listed
+        self.settings = {
+            "global_batch_size": layout.batch_size,
+            "shuffle": self.shuffle,
+            "weights": 0 if self._cumulative is None else _checksum(self._cumulative),
+            "batches": batches is not None,
+            "drop_last": bool(layout.drop_last),
+            "pad": bool(layout.pad),
+            "micro_batch_size": layout.micro_batch_size or 0,
+        }
+        self.is_old_run = False  # It began with a state below version 3, and keeps its orders.
+        self._listed: dict[tuple[int, int, int], Plan] = {}  # The latest, as these are costly.
+        self._scanned: Scanned = {}
+        self._blocks: Blocks | None = None
+        # A shuffle by blocks depends on the batch size with which its epoch began.
+        self._periods: dict[tuple[int, int], int] = {}
 
-    def check_length(self, length: int) -> None:
+    def outline(self, seed: int, epoch: int, length: int) -> Plan:
+        """Return a plan for counting batches. It has an order only if `batches` gives one."""
         if self._cumulative is not None and len(self._cumulative) != length:
             raise ValueError(
                 f"There are {len(self._cumulative)} weights for {length} samples; "
                 "give one for each sample."
             )
+        if self.batches is None:
+            return Plan(self.layout, seed, epoch, length)
+        if (key := (seed, epoch, length)) not in self._listed:
+            indices, edges = self._call(self.batches, *key)
+            order = Listed(indices, count_repeats(indices))
+            self._listed = {key: Plan(self.layout, *key, order, edges, _checksum(indices, edges))}
+        return self._listed[key]
 
-    def plan(self, seed: int, epoch: int, length: int) -> Plan:
-        plan = self._latest
-        if plan is None or (plan.seed, plan.epoch, plan.length) != (seed, epoch, length):
-            plan = self._latest = self._make(seed, epoch, length)
-        return plan
-
-    def outline(self, seed: int, epoch: int, length: int) -> Plan:
-        """Return a plan for counting batches only. Its order, which may be costly, is left out."""
-        if self.batches is not None:
-            return self.plan(seed, epoch, length)
-        self.check_length(length)
-        return Plan(self.layout, seed, epoch, length, Sequential())
+    def with_order(self, plan: Plan, dataset: Any) -> Plan:
+        key = seed, epoch, length = plan.seed, plan.epoch, plan.length
+        if self._cumulative is not None:
+            if key not in self._listed:
+                order = Listed(*weighted(self._cumulative, seed, epoch))
+                self._listed = {key: replace(plan, order=order)}
+            return replace(plan, order=self._listed[key].order)
+        if (blocks := self.blocks(dataset)) and blocks.lanes and blocks.counts.sum() == length:
+            return replace(plan, order=Laned(blocks, self._period(seed, epoch), seed, epoch))
+        return replace(plan, order=Shuffled(length, seed, epoch)) if self.shuffle else plan
 
     def forget(self) -> None:
         """Call `batches` again for the next plan, even if that is of the same epoch."""
-        if self.batches is not None or self.lanes.blocks or self.mix is not None:
-            self._latest = None
-
-    def use(self, dataset: Any) -> None:
-        if self.shuffle and self.lanes.use(dataset):
-            self._latest = None
-        is_free = self.batches is None and self._cumulative is None
-        is_mix = is_free and isinstance(dataset, MixedDataset) and dataset._is_plain
-        if (mix := dataset if is_mix else None) is not self.mix:
-            self.mix, self._latest = mix, None
-
-    def begin(self, dataset: Any, epoch: int, place: int) -> Any:
-        """Prepare to read from a place of an epoch. Return the dataset that the plan indexes."""
-        if self.mix is not None and self.mixture.follow(self.mix, epoch, place):
-            self._latest = None
-        indexed = dataset if self.mix is None else self.mix._joined
-        if isinstance(indexed, StoredDataset):
-            indexed._check()
-        is_random = self.shuffle or self.batches is not None or self._cumulative is not None
-        if is_random and dataset is not self._searched:
-            self._searched = dataset
-            check_hidden_mixes(indexed, self._messages)
-        return indexed
-
-    def _make(self, seed: int, epoch: int, length: int) -> Plan:
-        self.check_length(length)
         if self.batches is not None:
-            indices, edges = _call(self.batches, seed, epoch, length)
-            checksum = _checksum(indices, edges)
-            if not self._checked:
-                self._checked = True
-                self._check_repeatable(self.batches, seed, epoch, length, checksum)
-            listed = Listed(indices, count_repeats(indices))
-            return Plan(self.layout, seed, epoch, length, listed, edges, checksum)
-        order: Order
-        if self._cumulative is not None:
-            order = Listed(*weighted(self._cumulative, seed, epoch))
-        elif self.mix is not None:
-            order = self.mixture.order(seed if self.shuffle else None, epoch)
-        elif (blocks := self.lanes.blocks) and blocks.lanes and blocks.counts.sum() == length:
-            order = Laned(blocks, self.lanes.period(seed, epoch), seed, epoch)
-        else:
-            order = Shuffled(length, seed, epoch) if self.shuffle else Sequential()
-        return Plan(self.layout, seed, epoch, length, order)
+            self._listed = {}
 
-    def _check_repeatable(
-        self, batches: Batches, seed: int, epoch: int, length: int, checksum: int
-    ) -> None:
-        """Warn if `batches` draws from a generator of its own that it does not seed first."""
-        generators = Generators(batches, "batches")
-        if not generators.members:
-            return
-        with generators.preserved():
-            again = _checksum(*_call(batches, seed, epoch, length))
-        if again != checksum:
-            paths = ", ".join(f"`{path.decode()}`" for path, _ in generators.members.values())
-            self._messages.log(
-                f"`batches` returned other lists when it was called again for epoch {epoch}, so "
-                f"a resumed run would get other batches. It holds a random generator: {paths}. "
-                "Seed that from the function's seed and epoch, or use the global generators.",
-            )
+    def blocks(self, dataset: Any) -> Blocks | None:
+        """Return how a dataset is shuffled by blocks. Data that is opened again stays as it was."""
+        if not (self.shuffle and isinstance(dataset, StoredDataset) and (own := dataset._blocks)):
+            return None
+        if not (self._blocks and np.array_equal(own.counts, self._blocks.counts)):
+            self._blocks = own.as_released() if self.is_old_run else own
+        return self._blocks
 
+    def save_blocks(self, dataset: Any, position: Position) -> dict[str, int]:
+        period = self._period(position.seed, position.epoch)
+        return blocks.save() | {"lane_period": period} if (blocks := self.blocks(dataset)) else {}
 
-def _call(batches: Batches, seed: int, epoch: int, length: int) -> tuple[Indices, Indices]:
-    # Seeded, so that a function that shuffles with the global generators agrees on all ranks.
-    with borrowed_globals():
-        GlobalSeeder().seed(text_key("batches", seed, epoch))
-        return _flatten(batches(seed, epoch), length)
+    def load_blocks(self, blocks: Blocks, position: Position, state: Mapping[str, Any]) -> None:
+        period = integer("lane_period", state["lane_period"], 1)
+        self._blocks, has_begun = blocks.as_saved(state), position.batch or state.get("samples")
+        self._periods = {(position.seed, position.epoch): period} if has_begun else {}
+
+    def _period(self, seed: int, epoch: int) -> int:
+        return self._periods.get((seed, epoch), self.layout.batch_size)
+
+    def _call(
+        self, batches: Batches, seed: int, epoch: int, length: int
+    ) -> tuple[Indices, Indices]:
+        # Seeded, so that a function that shuffles agrees on all ranks, and after a restart.
+        own = Generators(None if self.is_old_run else batches, "batches", self._scanned)
+        with borrowed_globals(), own.preserved():
+            seed_globals(key := text_key("batches", seed, epoch))
+            own.seed(key)
+            return _flatten(batches(seed, epoch), length)
 
 
 def _checksum(*arrays: NDArray[Any]) -> int:

@@ -1,6 +1,5 @@
 """One lane of a stream: an iterator over epoch after epoch, which can go on from a mark."""
 
-import contextlib
 import hashlib
 import io
 import pickle
@@ -11,9 +10,9 @@ import numpy as np
 import torch
 
 from tk_data._base.checksums import Sums, add
+from tk_data._base.messages import NEW_RUN, error_context
 from tk_data._order.hashing import mix, text_key
-from tk_data._reading.reader import add_context
-from tk_data._stream.maker import Maker, UnseededError, is_stateful
+from tk_data._stream.maker import Maker, UnseededError, is_resumable
 
 _CHUNK = 256
 # A state is trusted only if this many samples after it come again. Fewer could match by chance.
@@ -47,17 +46,10 @@ class Mark(NamedTuple):
 
 
 class Lane:
-    def __init__(self, maker: Maker, number: int, seed: int, mark: Mark) -> None:
-        self._maker, self._number, self._seed, self.mark = maker, number, seed, mark
+    def __init__(self, maker: Maker, number: int, mark: Mark) -> None:
+        self._maker, self._number, self.mark = maker, number, mark
         self._iterator: Iterator[Any] | None = None
-        self._taken = self._epoch = self._samples = 0
-        self._sums: Sums = (0, 0)
-        self._snapshots: tuple[Snapshot, ...] = ()
-        self._first_samples: list[bytes] = []  # Digests, while an epoch's opening is being read.
-        self.openings: dict[
-            int, bytes
-        ] = {}  # Of the first two epochs that were read from the start.
-        self.notices: set[str] = set()
+        self._openings: dict[int, bytes] = {}  # Of the first two epochs that it read from the start.
 
     def take(self, first: int, last: int) -> list[Any]:
         """Return the samples `first:last`, counted over all epochs, and move `mark` after them."""
@@ -89,12 +81,11 @@ class Lane:
                         f"{mark.epoch} than before the loader's state was saved. Its data has "
                         "changed, or `make` depends on more than its arguments: the rank, the "
                         "time, the order of a folder's listing, an unseeded generator, or a path "
-                        "that it puts in the samples. To start a new run on other data, use "
-                        "Checkpointer.fork and skip the loader."
+                        f"that it puts in the samples. {NEW_RUN}"
                     )
-                self.notices.add("floats")
+                self._maker.notices.add("floats")
             elif snapshot:
-                self.notices.add("inexact")
+                self._maker.notices.add("inexact")
         self._taken, self._sums, self._snapshots = mark.taken, mark.sums, mark.snapshots
 
     def _reaches(self, mark: Mark, snapshot: Snapshot | None) -> bool:
@@ -106,15 +97,15 @@ class Lane:
         return self._sums == mark.sums
 
     def _open(self, epoch: int, snapshot: Snapshot | None) -> None:
-        self._epoch, self._key = epoch, text_key("stream", self._seed, self._number, epoch)
-        self._samples, self._sums = snapshot[:2] if snapshot else (0, (0, 0))
-        self._snapshots, self._first_samples = (), []
-        states = pickle.loads(snapshot.state) if snapshot else {}
+        self._epoch = epoch
+        self._samples: int = snapshot.samples if snapshot else 0
+        self._sums: Sums = snapshot.sums if snapshot else (0, 0)
+        self._snapshots: tuple[Snapshot, ...] = ()
+        self._digests: list[bytes] = []  # Of the epoch's first samples.
         self._holders: dict[str, Any] = {}
         self._iterator = None  # Closed first, as its threads may use what the next one does.
-        key = text_key("make", self._seed, self._number, epoch)
-        next(self._maker.seed_each(np.array([key], np.uint64)))
-        with self._in_context("opening"):
+        states = pickle.loads(snapshot.state) if snapshot else {}
+        with error_context(lambda: f"opening {self}"):
             iterable = self._maker.iterable(self._number, epoch)
             self._hold("iterable", iterable, states)
             self._iterator = iter(iterable)
@@ -122,7 +113,7 @@ class Lane:
                 self._hold("iterator", self._iterator, states)
 
     def _hold(self, name: str, holder: Any, states: dict[str, Any]) -> None:
-        if is_stateful(holder):
+        if is_resumable(holder):
             self._holders[name] = holder
             if name in states:
                 holder.load_state_dict(states[name])
@@ -130,7 +121,7 @@ class Lane:
     def _take_snapshot(self) -> None:
         due = self._snapshots[-1].due if self._snapshots else 1
         if self._holders and self._samples >= due:
-            with self._in_context("taking the state_dict of"):
+            with error_context(lambda: f"taking the state_dict of {self}"):
                 state = pickle.dumps({name: h.state_dict() for name, h in self._holders.items()})
             # Rounded, since equal states need not pickle to quite the same size.
             gap = max(_TRIAL, 2 ** len(state).bit_length() // _STATE_BYTES_A_SAMPLE)
@@ -155,39 +146,32 @@ class Lane:
     def _read_in_epoch(self, count: int) -> list[Any]:
         """Return the next `count` samples, or fewer at the epoch's end."""
         assert self._iterator is not None
-        samples, iterator, sums = [], self._iterator, self._sums
-        keys = mix(self._key, np.arange(self._samples, self._samples + count))
-        try:
-            for _ in self._maker.seed_each(keys):
-                samples.append(sample := next(iterator))
-                sums = add(sums, sample)
-        except StopIteration:
-            self._iterator = iter(())  # Some iterators would start again.
-        except Exception as error:
-            add_context(error, f"reading sample {self._samples + len(samples)} of {self}")
-            raise
+        samples: list[Any] = []
+        key = text_key("stream", self._maker.run_seed, self._number, self._epoch)
+        with error_context(lambda: f"reading sample {self._samples + len(samples)} of {self}"):
+            try:
+                for seed in mix(key, np.arange(self._samples, self._samples + count)).tolist():
+                    self._maker.seed(seed)
+                    samples.append(next(self._iterator))
+                    self._sums = add(self._sums, samples[-1])
+            except StopIteration:
+                self._iterator = iter(())  # Some iterators would start again.
         self._maker.check_draws()
-        if self._samples == len(self._first_samples) < OPENING and len(self.openings) < 2:
+        if self._samples == len(self._digests) < OPENING and len(self._openings) < 2:
             self._note_opening(samples, len(samples) < count)
-        self._samples, self._sums = self._samples + len(samples), sums
+        self._samples += len(samples)
         return samples
 
     def _note_opening(self, samples: list[Any], has_ended: bool) -> None:
-        digests = self._first_samples
+        digests = self._digests
         digests += map(_digest, samples[: OPENING - len(digests)])
         # Samples that are all alike, such as placeholders, show nothing.
         if (has_ended or len(digests) == OPENING) and len(set(digests)) > 1 and all(digests):
-            self.openings[self._epoch] = hashlib.blake2b(b"".join(digests)).digest()
-            if len(set(self.openings.values())) < len(self.openings):
-                self.notices.add("same epochs")
-
-    @contextlib.contextmanager
-    def _in_context(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            add_context(error, f"{doing} {self}")
-            raise
+            self._openings[self._epoch] = hashlib.blake2b(b"".join(digests)).digest()
+            if not self._epoch:
+                self._maker.openings[self._number] = self._openings[0]
+            if len(set(self._openings.values())) < len(self._openings):
+                self._maker.notices.add("same epochs")
 
     def __str__(self) -> str:
         return f"lane {self._number} in its epoch {self._epoch}"

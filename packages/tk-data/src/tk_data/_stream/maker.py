@@ -6,17 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tk_data._base.search import Search
-from tk_data._order.hashing import Words
-from tk_data._reading.global_generators import GlobalSeeder
+from tk_data._order.hashing import text_key
+from tk_data._reading.global_generators import seed_globals
 from tk_data._reading.own_generators import Generators
 
 
 class UnseededError(Exception):
     """A lane has drawn from a generator that is seeded only from now on, so it must read again."""
-
-
-def is_stateful(value: Any) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 class Maker:
@@ -27,16 +23,17 @@ class Maker:
     shards with such a copy, and all lanes must agree on their order.
     """
 
-    def __init__(self, make: Callable[[int, int, int], Iterable[Any]], lanes: int) -> None:
-        self._make, self.lanes = make, lanes
-        self._globals = GlobalSeeder()
+    def __init__(self, make: Callable[[int, int, int], Iterable[Any]], lanes: int, seed: int):
+        self._make, self.lanes, self.run_seed = make, lanes, seed
+        self.openings: dict[int, bytes] = {}  # By lane, a digest of its first samples in the run.
+        self.notices: set[str] = set()
         self._generators = Generators(make, "make")
-        self._seeded: set[int] = set()
-        self._untouched: dict[int, bytes] = {}
-        search = Search(make, "make", lambda k: hasattr(k, "__next__") or _is_resumable_iterable(k))
+        self._seeded: set[Any] = set()
+        search = Search(make, "make", _has_position)
         self._held = {id(found.value): found for found in search.found}
 
     def iterable(self, lane: int, epoch: int) -> Any:
+        self.seed(text_key("make", self.run_seed, lane, epoch))
         made = self._make(lane, self.lanes, epoch)
         if not (hasattr(made, "__iter__") or hasattr(made, "__getitem__")):
             raise TypeError(f"make must return an iterable, not a {type(made).__name__}")
@@ -52,35 +49,28 @@ class Maker:
                 made.__dict__ = dict(vars(made))
         return made
 
-    def seed_each(self, keys: Words) -> Iterator[int]:
-        for key in self._globals.seed_each(keys):
-            if self._seeded:
-                self._generators.seed(key, self._seeded)
-            yield key
+    def seed(self, key: int) -> None:
+        seed_globals(key)
+        self._generators.seed(key, self._seeded)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """Watch the generators in a block, and put them back after it."""
         with self._generators.preserved():
-            self._untouched = self._unseeded_states()
+            self._before = self._generators.fingerprints()
             yield
 
     def check_draws(self) -> None:
-        if self._untouched:
-            now = self._unseeded_states()
-            if drawn := [
-                identity for identity in now if now[identity] != self._untouched[identity]
-            ]:
-                self._seeded.update(drawn)
-                self._untouched = self._unseeded_states()
+        if unseeded := self._before.keys() - self._seeded:
+            now = self._generators.fingerprints()
+            if drawn := {one for one in unseeded if now[one] != self._before[one]}:
+                self._seeded |= drawn
                 raise UnseededError
 
-    def _unseeded_states(self) -> dict[int, bytes]:
-        if len(self._seeded) == len(members := self._generators.members):
-            return {}
-        states = zip(members, self._generators.fingerprint(), strict=True)
-        return {identity: state for identity, state in states if identity not in self._seeded}
+
+def is_resumable(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def _is_resumable_iterable(kind: type) -> bool:
-    return hasattr(kind, "__iter__") and is_stateful(kind)
+def _has_position(kind: type) -> bool:
+    return hasattr(kind, "__next__") or (hasattr(kind, "__iter__") and is_resumable(kind))

@@ -1,29 +1,32 @@
-"""Reads some lanes' part of each global batch, in a worker or in the training process."""
+"""Reads a rank's lanes of a stream, in its workers or in its own process."""
 
 import functools
+import itertools
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tk_data._base.messages import error_context
 from tk_data._order.hashing import text_key
 from tk_data._order.layout import Layout
-from tk_data._reading.collate import Allocate, Collator
-from tk_data._reading.global_generators import GlobalSeeder
+from tk_data._reading.collate import Allocate, Collator, allocate_private
+from tk_data._reading.global_generators import borrowed_globals, seed_globals
 from tk_data._reading.own_generators import Generators
-from tk_data._reading.reader import add_context
+from tk_data._reading.reader import read_in_this_process
 from tk_data._stream.lane import OPENING, Lane, Mark
 from tk_data._stream.maker import Maker
+from tk_data._workers.pool import AHEAD, WorkerGroup, Workers
 
 
-@dataclass(frozen=True, eq=False)
-class Parts:
+class Parts(NamedTuple):
     """Which of each lane's samples make up each global batch, from `first_batch` on."""
 
     layout: Layout
+    seed: int
     first_batch: int
     taken: tuple[int, ...]  # From each lane, before that batch.
 
-    @functools.cached_property
     def pieces(self) -> list[tuple[int, int]]:
         return self.layout.own_pieces(self.layout.batch_size)
 
@@ -36,95 +39,149 @@ class Parts:
         return self.taken[lane] + (batch - self.first_batch) * size
 
     def own_lanes(self) -> list[int]:
-        first, last = self.pieces[0][0], self.pieces[-1][1]
+        first, last = self.pieces()[0][0], self.pieces()[-1][1]
         lanes = range(len(self.taken))
         return [lane for lane in lanes if self.start(lane) < last and first < self.start(lane + 1)]
 
 
-class LaneBatch(NamedTuple):
+class _Result(NamedTuple):
     """What one reader has for a batch. Pieces are named by their first place."""
 
     collated: dict[int, Any]
     loose: dict[int, list[Any]]  # The samples of pieces to which other readers add.
-    marks: dict[int, Mark]
-    same_snapshots: list[int]  # Lanes whose mark leaves out snapshots that were sent before.
-    openings: dict[int, bytes]  # Digests of the first samples of lanes.
+    marks: dict[int, dict[str, Any]]  # The fields that have changed. Snapshots may be large.
+    openings: dict[int, bytes]
     notices: set[str]
 
 
-class SeededCollate:
-    def __init__(self, collate_fn: Callable[[Any], Any] | None, seed: int) -> None:
-        self._collate_fn, self._seed = collate_fn, seed
-        self._globals, self._generators = GlobalSeeder(), Generators(collate_fn, "collate_fn")
+@dataclass(eq=False)
+class _Reader:
+    dataset: Callable[[int, int, int], Iterable[Any]]  # The stream's `make`.
+    collate_fn: Callable[[Any], Any] | None
+    parts: Parts
+    marks: dict[int, Mark]  # For each lane to read. Those are consecutive.
 
-    def __call__(self, samples: list[Any], batch: int, start: int, allocate: Allocate) -> Any:
+    @functools.cached_property
+    def _lanes(self) -> tuple[Maker, dict[int, Lane]]:
+        """Made in the process that reads."""
+        maker = Maker(self.dataset, len(self.parts.taken), self.parts.seed)
+        self._lacks_peer = len(self.parts.own_lanes()) == 1 < maker.lanes
+        return maker, {number: Lane(maker, number, mark) for number, mark in self.marks.items()}
+
+    @functools.cached_property
+    def _generators(self) -> Generators:
+        return Generators(self.collate_fn, "collate_fn")
+
+    def read(self, batch: int, allocate: Allocate, progress: Any) -> _Result:
+        """This reseeds the generators. `progress[0]` is the lane that it is at, plus 1."""
+        (maker, lanes), parts = self._lanes, self.parts
+        result = _Result({}, {}, {}, maker.openings, maker.notices)
+        samples: list[Any] = []
+        with maker.reading():
+            for number, lane in lanes.items():
+                progress[0], before = number + 1, lane.mark
+                samples += lane.take(*(parts.taken_before(number, b) for b in (batch, batch + 1)))
+                fields = zip(Mark._fields, before, lane.mark, strict=True)
+                result.marks[number] = {name: new for name, old, new in fields if new is not old}
+            if maker.openings and self._lacks_peer:
+                # A rank with one lane has none to compare it with, so it opens another.
+                self._lacks_peer = False
+                Lane(maker, (number + 1) % maker.lanes, Mark()).take(0, OPENING)
+        progress[0], first = 0, parts.start(min(lanes))
+        for start, stop in parts.pieces():
+            found = samples[max(start - first, 0) : max(stop - first, 0)]
+            if len(found) == stop - start:
+                result.collated[start] = self.collate(found, batch, start, allocate)
+            else:
+                result.loose[start] = found
+        return result
+
+    def collate(self, samples: list[Any], batch: int, start: int, allocate: Allocate) -> Any:
         """With a `collate_fn`, this reseeds the global generators."""
-        try:
-            if self._collate_fn is None:
+        with error_context(lambda: f"collating batch {batch} of the Stream"):
+            if self.collate_fn is None:
                 return Collator(len(samples), allocate).collate(samples)
-            self._globals.seed(key := text_key("collate", self._seed, 0, batch, start))
+            seed_globals(key := text_key("collate", self.parts.seed, 0, batch, start))
             with self._generators.preserved():
                 self._generators.seed(key)
-                return self._collate_fn(samples)
-        except Exception as error:
-            add_context(error, f"collating batch {batch} of the Stream")
-            raise
+                return self.collate_fn(samples)
+
+    def describe(self, batch: int, progress: int) -> str:
+        at = f" (it is at lane {progress - 1})" if progress - 1 in self.marks else ""
+        return f"batch {batch} of the Stream{at}"
 
 
-class StreamReader:
-    """`marks` has an entry for each lane to read, and those are consecutive."""
+class OpenLanes:
+    """Reads forwards only. Each lane stays with one worker, which holds its iterator."""
 
     def __init__(
         self,
         make: Callable[[int, int, int], Iterable[Any]],
         collate_fn: Callable[[Any], Any] | None,
+        workers: Workers | None,
         parts: Parts,
-        seed: int,
         marks: dict[int, Mark],
     ) -> None:
-        self.dataset, self.collate_fn = make, collate_fn
-        self._parts, self._seed, self._marks = parts, seed, marks
-        self._needs_other = len(parts.own_lanes()) == 1 < len(parts.taken)
+        lanes = parts.own_lanes()
+        self.marks = {lane: marks.get(lane, Mark()) for lane in lanes}
+        self.notices: set[str] = set()
+        self._openings: dict[int, bytes] = {}
+        self._parts, self._identity = parts, (make, parts, os.getpid())
+        count = min(workers.count if workers else 1, len(lanes))
+        cuts = itertools.pairwise(n * len(lanes) // count for n in range(count + 1))
+        shares = [{lane: self.marks[lane] for lane in lanes[a:b]} for a, b in cuts]
+        self._readers = [_Reader(make, collate_fn, parts, share) for share in shares]
+        self._here = _Reader(make, collate_fn, parts, {})  # Collates what several have read.
+        self._group = WorkerGroup(workers, self._readers) if workers else None
+        self._next = self._requested = parts.first_batch  # The first not delivered, or asked for.
 
-    @functools.cached_property
-    def _tools(self) -> tuple[Maker, dict[int, Lane], SeededCollate]:
-        """Made in the process that reads."""
-        maker = Maker(self.dataset, len(self._parts.taken))
-        lanes = {n: Lane(maker, n, self._seed, mark) for n, mark in self._marks.items()}
-        return maker, lanes, SeededCollate(self.collate_fn, self._seed)
+    def continues(self, make: object, parts: Parts, batch: int) -> bool:
+        return self._identity == (make, parts, os.getpid()) and batch >= self._next
 
-    def read(self, batch: int, allocate: Allocate, progress: Any) -> LaneBatch:
-        """This reseeds the generators. `progress[0]` is the lane that it is at, plus 1."""
-        (maker, lanes, collate), parts = self._tools, self._parts
-        result = LaneBatch({}, {}, {}, [], {}, set())
-        samples: list[Any] = []
-        with maker.reading():
-            for number, lane in lanes.items():
-                progress[0], before = number + 1, lane.mark.snapshots
-                samples += lane.take(*(parts.taken_before(number, b) for b in (batch, batch + 1)))
-                result.marks[number] = lane.mark
-                if before and before is lane.mark.snapshots:
-                    result.marks[number] = lane.mark._replace(snapshots=())
-                    result.same_snapshots.append(number)
-                result.notices.update(lane.notices)
-            checked = dict(lanes)
-            if 0 in lane.openings and self._needs_other:
-                # A rank with one lane has none to compare it with, so it opens another.
-                self._needs_other, other = False, (number + 1) % len(parts.taken)
-                checked[other] = Lane(maker, other, self._seed, Mark())
-                checked[other].take(0, OPENING)
-        result.openings.update(
-            {n: one.openings[0] for n, one in checked.items() if 0 in one.openings}
-        )
-        progress[0], first = 0, parts.start(min(lanes))
-        for start, stop in parts.pieces:
-            found = samples[max(start - first, 0) : max(stop - first, 0)]
-            if len(found) == stop - start:
-                result.collated[start] = collate(found, batch, start, allocate)
-            elif found:
-                result.loose[start] = found
-        return result
+    def request(self, first: int, stop: float) -> None:
+        """Ask the workers for the next batches from `first` on, but not for `stop`."""
+        group, count, batch = self._group, len(self._readers), max(first, self._requested)
+        while group and len(group.due) < AHEAD * count and batch < stop:
+            for number in range(count):
+                group.request(number, batch)
+            self._requested = batch = batch + 1
 
-    def describe(self, batch: int, progress: int) -> str:
-        at = f" (it is at lane {progress - 1})" if progress - 1 in self._marks else ""
-        return f"batch {batch} of the Stream{at}"
+    def get(self, batch: int, stop: float) -> Any:
+        """Return this rank's share of a global batch, and read ahead."""
+        if self._group is None:
+            self._note(results := [read_in_this_process(self._readers[0], batch)])
+        # A skip may have passed over batches that were requested.
+        while self._group and self._group.due and self._group.due[0][1] <= batch:
+            self._note(results := [self._group.collect() for _ in self._readers])
+            self.request(batch, stop)
+        self._next = batch + 1
+        pieces = [self._piece(results, batch, start) for start, _ in self._parts.pieces()]
+        return pieces if self._parts.layout.micro_batch_size else pieces[0]
+
+    def close(self) -> None:
+        if self._group:
+            self._group.stop()
+
+    def _note(self, results: list[_Result]) -> None:
+        changes = {lane: fields for result in results for lane, fields in result.marks.items()}
+        # A new dict, since positions refer to the old one.
+        self.marks = {lane: mark._replace(**changes[lane]) for lane, mark in self.marks.items()}
+        for result in results:
+            self._openings |= result.openings
+            self.notices |= result.notices
+        if len(set(self._openings.values())) < len(self._openings):
+            raise ValueError(
+                "Two lanes of the Stream give the same samples, so batches would hold duplicates. "
+                "`make(lane, lanes, epoch)` must return only that lane's part of the data, such as "
+                "`files[lane::lanes]`."
+            )
+
+    def _piece(self, results: list[_Result], batch: int, start: int) -> Any:
+        for result in results:
+            if start in result.collated:
+                return result.collated[start]
+        samples = [sample for result in results for sample in result.loose[start]]
+        if self._here.collate_fn is None:
+            return self._here.collate(samples, batch, start, allocate_private)
+        with borrowed_globals():
+            return self._here.collate(samples, batch, start, allocate_private)

@@ -1,21 +1,19 @@
 """The source for a `Stream`. It has one endless epoch, and each rank knows only its own lanes."""
 
 import contextlib
-import itertools
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import default_collate
 
 from tk_data._base.arguments import integer
 from tk_data._base.messages import NEW_RUN, Messages
 from tk_data._order.layout import Layout
-from tk_data._sources.source import NO_BATCH, Items, Position, report_changes
+from tk_data._sources.position import NO_BATCH, Items, Position, report_changes
 from tk_data._stream.lane import Mark, Snapshot
-from tk_data._stream.open_lanes import OpenLanes
-from tk_data._stream.reader import Parts
+from tk_data._stream.reader import OpenLanes, Parts
 from tk_data._workers.pool import Workers
 
 ENDLESS = (
@@ -40,12 +38,9 @@ _NOTICES = {
 }
 
 
-class _Detail(NamedTuple):
-    parts: Parts
-    marks: dict[int, Mark]  # After a skip, these are behind the position.
-
-
 class StreamSource:
+    """A position's detail is its `Parts` and its lanes' marks, which lag behind after a skip."""
+
     def __init__(
         self,
         stream: Any,
@@ -64,48 +59,43 @@ class StreamSource:
         self.dataset, self._layout = stream, layout
         self._collate_fn = None if collate_fn is default_collate else collate_fn
         self._workers, self._messages = workers, messages
-        self._first = _Detail(Parts(layout, 0, (0,) * stream._lanes), {})
         self._kept: OpenLanes | None = None
-        self.expects_end = False  # The caller's loop is `for batch in loader`.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_kept": None}
 
     @contextlib.contextmanager
     def read(self, start: Position, last_step: int | None) -> Iterator[Items]:
-        parts, _ = start.detail or self._first
+        parts, marks = self._detail(start)
         stop = math.inf if last_step is None else start.batch + last_step - start.step
-        if stop <= start.batch:
-            yield iter([(NO_BATCH, (start, None))])
-            return
+        lanes, self._kept = self._kept, None
+        if lanes and not lanes.continues(self.dataset._make, parts, start.batch):
+            lanes.close()
+            lanes = None
+        lanes = lanes or OpenLanes(self.dataset._make, self._collate_fn, self._workers, parts, marks)
+        is_intact = False  # A read that is cut short leaves the lanes at unknown places.
 
-        is_intact = True  # No read was cut short, which would leave the lanes at unknown places.
-
-        def items() -> Items:
+        def items(position: Position) -> Items:
             nonlocal is_intact
-            position = start
-            for batch in itertools.takewhile(lambda n: n < stop, itertools.count(start.batch)):
+            while (batch := position.batch) < stop:
                 is_intact = False
-                shares = [lanes.get(batch, stop)]
-                is_intact = True
-                self._report(lanes)
-                step, detail = position.step + 1, _Detail(parts, lanes.marks)
-                position = position._replace(batch=batch + 1, step=step, detail=detail)
-                yield shares.pop(), (position, None)
+                held = [lanes.get(batch, stop)]
+                is_intact, detail = True, (parts, lanes.marks)
+                for notice in lanes.notices:
+                    self._messages.log(_NOTICES[notice], on_any_rank=notice != "same epochs")
+                position = position._replace(batch=batch + 1, step=position.step + 1, detail=detail)
+                yield held.pop(), (position, None)
             yield NO_BATCH, (position, None)
 
-        lanes, keep = self._open(start), False
         try:
             lanes.request(start.batch, stop)
-            try:
-                yield items()
-            except GeneratorExit:  # The caller has left its loop.
-                keep = is_intact
-                raise
-            keep = is_intact
+            is_intact = True
+            yield items(start)
         finally:
             # Kept open, or each `steps` loop would read the lanes' epochs again.
-            if keep and lanes.is_slow_to_reopen and self._kept is None:
+            is_stateful = all(mark.stateful for mark in lanes.marks.values())
+            would_replay = lanes.notices - {"same epochs"} or not is_stateful
+            if is_intact and would_replay and self._kept is None:
                 self._kept = lanes
             else:
                 lanes.close()
@@ -119,11 +109,11 @@ class StreamSource:
     def count(self, position: Position) -> int:
         raise TypeError(ENDLESS)
 
-    def remaining(self, position: Position) -> int:
-        return 1  # Enough to say that there is more.
+    def is_empty(self, position: Position) -> bool:
+        return False
 
     def save(self, position: Position) -> dict[str, Any]:
-        parts, marks = position.detail or self._first
+        parts, marks = self._detail(position)
         taken = [parts.taken_before(lane, position.batch) for lane in range(len(parts.taken))]
         return {
             "dataset_length": 0,
@@ -133,11 +123,6 @@ class StreamSource:
         }
 
     def load(self, position: Position, state: Mapping[str, Any]) -> Position:
-        if "taken" not in state:
-            raise ValueError(
-                "The state was saved with a map-style dataset, but this Loader has a Stream. "
-                f"{NEW_RUN}"
-            )
         taken = tuple(integer("taken", count, 0) for count in state["taken"])
         if len(taken) != self.dataset._lanes:
             raise ValueError(
@@ -145,7 +130,7 @@ class StreamSource:
                 f"{self.dataset._lanes}. Use the same lanes; workers and ranks may differ. "
                 f"{NEW_RUN}"
             )
-        parts, saved = Parts(self._layout, position.batch, taken), state["marks"]
+        parts, saved = Parts(self._layout, position.seed, position.batch, taken), state["marks"]
         own = parts.own_lanes()
         marks = {lane: _decode(saved[str(lane)]) for lane in own if str(lane) in saved}
         report_changes(self._messages, state, self._settings(), "at each lane's next sample")
@@ -162,25 +147,11 @@ class StreamSource:
                 f"{replayed:,} samples again. The batches are right. To resume quickly, give the "
                 "iterable state_dict and load_state_dict."
             )
-        return position._replace(detail=_Detail(parts, marks))
+        return position._replace(detail=(parts, marks))
 
-    def _open(self, start: Position) -> OpenLanes:
-        parts, marks = start.detail or self._first
-        make, lanes = self.dataset._make, self.dataset._lanes
-        kept, self._kept = self._kept, None
-        if kept and kept.continues(make, parts, start.seed, start.batch):
-            return kept
-        if kept:
-            kept.close()
-        if lanes != len(parts.taken):
-            raise ValueError(f"The loader's Stream went from {len(parts.taken)} lanes to {lanes}.")
-        return OpenLanes(make, self._collate_fn, self._workers, parts, start.seed, marks)
-
-    def _report(self, lanes: OpenLanes) -> None:
-        for notice in lanes.notices:
-            self._messages.log(_NOTICES[notice], on_any_rank=notice != "same epochs")
-        if self.expects_end and any(mark.epoch for mark in lanes.marks.values()):
-            self._messages.log(f"A lane has begun its next epoch. {ENDLESS}")
+    def _detail(self, position: Position) -> tuple[Parts, dict[int, Mark]]:
+        first = Parts(self._layout, position.seed, 0, (0,) * self.dataset._lanes)
+        return position.detail or (first, {})
 
     def _settings(self) -> dict[str, int]:
         size, micro = self._layout.batch_size, self._layout.micro_batch_size

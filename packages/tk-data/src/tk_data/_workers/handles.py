@@ -44,10 +44,10 @@ class OpenFile(NamedTuple):
     in_dataset: bool
 
 
-def prepare_fork(dataset: Any, collate_fn: Any, messages: Messages) -> list[OpenFile]:
+def prepare_fork(reader: Any, messages: Messages) -> list[OpenFile]:
     """Warn of handles that workers cannot share, and return the files that they must reopen."""
     held: set[int] = set()
-    for root, name in ((dataset, "dataset"), (collate_fn, "collate_fn")):
+    for root, name in ((reader.dataset, "dataset"), (reader.collate_fn, "collate_fn")):
         search = Search(root, name, lambda kind: kind in _FILES or _open_test(kind) is not None)
         held.update(search.integers.values())  # Any of them may be a descriptor.
         for found in search.found:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import multiprocessing
 import os
@@ -10,14 +11,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from multiprocessing.context import SpawnProcess
 from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import Any
 
 from tk_data._common import logger
 from tk_data._common.signals import JOB_SIGNALS, handlers_deferred
@@ -26,6 +25,8 @@ _PR_SET_PDEATHSIG = 1
 # A process gets this long to end by itself, since a kill could leave a dataset's lock held.
 _GRACE_SECONDS = 0.5
 _KILL_SECONDS = 10.0
+_block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, JOB_SIGNALS)
+_unblock = functools.partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, JOB_SIGNALS)
 
 
 def forks() -> bool:
@@ -38,19 +39,13 @@ def forks() -> bool:
     return method == "fork"
 
 
-def make_process(target: Callable[..., None], args: tuple[Any, ...]) -> BaseProcess:
-    """Return a process that is yet to start. `target` must begin with `set_up_child`."""
-    context: Any = multiprocessing.get_context("fork" if forks() else "spawn")
-    process: BaseProcess = context.Process(target=target, args=args, name="tk-loader", daemon=True)
-    return process
-
-
 def start_process(process: BaseProcess) -> None:
+    """Start a process whose target begins with `set_up_child`."""
     with handlers_deferred():
         if isinstance(process, SpawnProcess):
-            with _signals_blocked():
+            with _child_shielded():
                 resource_tracker.ensure_running()  # Unblocks SIGTERM if it has to start.
-        with _signals_blocked(), _collector_off():
+        with _child_shielded():
             if threading.current_thread() is threading.main_thread():
                 process.start()
             else:
@@ -87,26 +82,15 @@ def print_stack(process: BaseProcess) -> None:
 
 
 def end_processes(processes: list[BaseProcess]) -> None:
-    """Wait briefly for processes that have been told to end, then kill them and their children."""
-    if stuck := _outlasting(processes, _GRACE_SECONDS):
-        descendants = _descendants({process.pid or 0 for process in stuck})
-        for process in stuck:
-            process.kill()
-        for pid in descendants:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        _outlasting(stuck, _GRACE_SECONDS)
+    """Wait briefly for processes that have been told to end, then kill them."""
+    for process in _outlasting(processes, _GRACE_SECONDS):
+        process.kill()
 
 
 def has_ended(process: BaseProcess) -> bool:
     """Wait for a process that was killed. A file system that does not answer can keep it alive."""
     if _outlasting([process], _KILL_SECONDS):
-        logger.warning(
-            "A loader worker (pid %s) still runs %.0f s after SIGKILL, probably inside a file "
-            "system that does not answer. This program cannot exit until that worker does.",
-            process.pid,
-            _KILL_SECONDS,
-        )
+        logger.warning("Loader worker %s outlives SIGKILL, and will delay the exit.", process.pid)
     return not process.is_alive()
 
 
@@ -131,50 +115,21 @@ def _outlasting(processes: list[BaseProcess], seconds: float) -> list[BaseProces
     return alive
 
 
-def _descendants(pids: set[int]) -> set[int]:
-    parents = {}
-    for path in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):  # It has ended meanwhile.
-            fields = (path / "stat").read_bytes().rpartition(b")")[2].split()
-            parents[int(path.name)] = int(fields[1])
-    found: set[int] = set()
-    while pids := {pid for pid, parent in parents.items() if parent in pids} - found:
-        found |= pids
-    return found
-
-
 @contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """A child inherits the mask, which protects it until it has set its own handlers."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-@contextlib.contextmanager
-def _collector_off() -> Iterator[None]:
-    """A forked child must not collect garbage before `set_up_child` has frozen it."""
-    enabled = gc.isenabled()
+def _child_shielded() -> Iterator[None]:
+    """A child inherits blocked signals and a paused collector, until its `set_up_child`."""
+    collects, mask = gc.isenabled(), _block()
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if collects:
             gc.enable()
 
 
 def _ignore(number: int, frame: object) -> None:
     pass
-
-
-def _block() -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
-
-
-def _unblock() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
 
 
 def _default_handlers() -> None:

@@ -53,14 +53,15 @@ class Slot:
         """Return the number that the worker keeps at the start of the slot while it fills it."""
         return int.from_bytes(os.pread(self.descriptor, 8, 0), sys.byteorder, signed=True)
 
-    def contents(self, size: int, pin_for: torch.device | None) -> Bytes:
+    def contents(self, size: int, device: torch.device | None) -> Bytes:
+        """Return at least `size` bytes, which are pinned if they are to go to a GPU."""
         if self._mapping is None or len(self._mapping) < size:
             if self._unpin:
                 self._unpin()
             self._mapping = mmap.mmap(self.descriptor, 0)
-            if pin_for is not None and pin(self._mapping, pin_for, "a loader worker's memory"):
+            if device and device.type == "cuda" and pin(self._mapping, device, "a worker's memory"):
                 # Unlike weakref.finalize, this does nothing in a forked child.
-                self._unpin = Finalize(self, unpin, (self._mapping, pin_for))
+                self._unpin = Finalize(self, unpin, (self._mapping, device))
         return np.frombuffer(self._mapping, np.uint8)
 
 
@@ -68,7 +69,7 @@ class Writer:
     """Fills a slot from its start, through a mapping of its own."""
 
     def __init__(self, slot: Slot) -> None:
-        self._slot = slot
+        self.slot = slot
         self._memory: Bytes = np.empty(0, np.uint8)
         self.reset()
 
@@ -103,7 +104,7 @@ class Writer:
         start = self._end + -self._end % _ALIGNMENT
         self._end = start + size
         if self._end > len(self._memory):
-            descriptor = self._slot.descriptor
+            descriptor = self.slot.descriptor
             if self._end > os.fstat(descriptor).st_size:
                 # Pages that are never written cost nothing, and mapping anew is slow.
                 os.ftruncate(descriptor, self._end + self._end // 4 + LARGE)

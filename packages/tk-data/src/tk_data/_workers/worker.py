@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from tk_data._workers.handles import OpenFile, reopen
-from tk_data._workers.packing import pack
-from tk_data._workers.payload import Payload
+from tk_data._workers.packing import Payload, pack
 from tk_data._workers.process import set_up_child
 from tk_data._workers.slots import Slot, Writer
 
@@ -42,7 +41,7 @@ def work(
             answer: Any
             try:
                 progress = writer.reserve_progress()
-                reader = reader or payload.value
+                reader = reader or payload.open()
                 answer = pack(reader.read(batch, writer.allocate, progress), writer)
             except Exception as error:
                 answer = _portable(error)

@@ -1,12 +1,9 @@
-"""What a `Loader` needs from a source of batches."""
+"""A loader's position, and what a source yields."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from tk_data._base.messages import Messages
-
-NO_BATCH: Any = object()
 
 
 class Position(NamedTuple):
@@ -29,41 +26,10 @@ class Position(NamedTuple):
 
 # Lists a batch's indices. It is seldom called, so the work is put off until then.
 Identify = Callable[[], list[Any]] | None
+# Each of this rank's batches, with the position after it. The last is `NO_BATCH`, with the position
+# where reading ended: in the next epoch if this one is used up.
 Items = Iterator[tuple[Any, tuple[Position, Identify]]]
-
-
-class Source(Protocol):
-    """Reads batches from any position. The loader keeps the position, and the source keeps none.
-
-    So reading ahead is safe: the loader adopts a position only when it delivers that batch.
-    """
-
-    dataset: Any
-
-    def read(self, start: Position, last_step: int | None) -> AbstractContextManager[Items]:
-        """Start reading, up to the epoch's end or `last_step`, whichever comes first.
-
-        Each item is a batch for this rank, with the position after it and its indices. The last is
-        `NO_BATCH`, with the position where reading ended: in the next epoch if this one is used up.
-        """
-
-    def skip(self, position: Position, count: int) -> Position:
-        """Return the position `count` global batches later, with the same `step`."""
-
-    def restart(self, position: Position) -> Position:
-        """Return where a new loop begins after one that was left at `position`."""
-
-    def count(self, position: Position) -> int:
-        """Return the number of batches that this rank gets in the whole epoch."""
-
-    def remaining(self, position: Position) -> int:
-        """Return the number of global batches that are left in the epoch."""
-
-    def save(self, position: Position) -> dict[str, Any]:
-        """Return the source's part of a state dict."""
-
-    def load(self, position: Position, state: Mapping[str, Any]) -> Position:
-        """Check `state` against the source, and return `position` with the source's part."""
+NO_BATCH: Any = object()
 
 
 def report_changes(
