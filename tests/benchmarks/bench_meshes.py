@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import tk_dist
 import tk_optim
-from tk_dist._accumulate.fsdp_units import ExactUnit
+from tk_dist._accumulate.fsdp import ExactUnit
 from tk_dist._sums import exact
 
 RANKS, SHARE, ROUNDS = 2, 2, 5

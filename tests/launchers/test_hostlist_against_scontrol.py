@@ -2,7 +2,7 @@
 
 import random
 
-from tk_dist._launch.hostlist import first_host
+from tk_dist._launch.launchers import first_host
 
 
 def ranges(rng):

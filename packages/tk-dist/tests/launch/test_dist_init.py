@@ -19,8 +19,7 @@ import tk_dist
 from ranks import CONTEXT, run_ranks
 from tk_dist._launch.beacon import Beacon
 from tk_dist._launch.closing import close
-from tk_dist._launch.hostlist import first_host, tasks_per_node
-from tk_dist._launch.launchers import find_launch
+from tk_dist._launch.launchers import find_launch, first_host
 
 HERE = "127.0.0.1"
 
@@ -322,8 +321,6 @@ def test_gpu_architecture(monkeypatch):
         (srun(1, None, 5), "SLURM_STEP_NUM_TASKS is not"),
         (srun(0, 2, 5) | {"SLURM_STEP_NODELIST": None}, "SLURM_STEP_NODELIST is not"),
         (srun(0, 2, 5) | {"SLURM_STEP_NODELIST": "127.0.0.[1-"}, "SLURM_STEP_NODELIST='127"),
-        (srun(0, 2, 5) | {"SLURM_STEP_TASKS_PER_NODE": "2(x"}, "SLURM_STEP_TASKS_PER_NODE="),
-        (srun(0, 2, 5) | {"SLURM_STEP_TASKS_PER_NODE": "2(x2)"}, "does not add up"),
         (open_mpi(0, None, 5), "OMPI_COMM_WORLD_SIZE is not"),
         (open_mpi(0, 2, 5) | {"OMPI_COMM_WORLD_LOCAL_SIZE": 1}, "mpirun -x MASTER_ADDR"),
         ({"PMI_SIZE": 2}, "PMI_RANK is not"),
@@ -376,8 +373,6 @@ def test_a_taken_master_port_is_named():
 
 
 def test_slurms_lists():
-    assert tasks_per_node("16(x2)") == [16, 16]
-    assert tasks_per_node("2(x3),1") == [2, 2, 2, 1]
     assert first_host("login7,gpu[08,11-12]") == "login7"
     assert first_host("gpu[08,11-12]") == "gpu08"
     assert first_host("x[1-2]-ib,y") == "x1-ib"

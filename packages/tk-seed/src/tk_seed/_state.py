@@ -37,6 +37,6 @@ class RandomState(GlobalGenerators):
 
     @property
     def _without_group(self) -> list[str]:
-        """A Checkpointer warns of these calls if its model is split over ranks."""
+        """A Checkpointer refuses these calls if its model is split over ranks."""
         calls = ["seed_everything(per_rank=True)"] if _seeding.without_group else []
         return calls if self._has_group else [*calls, "RandomState()"]

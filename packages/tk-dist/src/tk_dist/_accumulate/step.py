@@ -39,7 +39,7 @@ class Step:
     @plain_tensors()
     def collect(self, index: int) -> None:
         """Move a micro-batch's gradients and buffer updates from the model into the sums."""
-        self._sharded.collect(index)
+        self._sharded.collect()
         factor = self._plan.factors[index]
         gradients, addresses = {}, set()
         for key, parameter in enumerate(self._sharded.summed):

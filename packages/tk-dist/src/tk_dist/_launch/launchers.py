@@ -1,13 +1,13 @@
 """What the environment says about how this process was started."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from tk_dist._common import logger
-from tk_dist._launch.hostlist import first_host, tasks_per_node
 
 T = TypeVar("T")
 Launcher = Literal["python", "torchrun", "srun", "mpirun"]
@@ -20,6 +20,7 @@ _LOCAL_RANK_NAMES = (
     "MPI_LOCALRANKID",
     "SLURM_LOCALID",
 )
+_HOST = r"(?:[\w.:-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
 
 
 @dataclass(frozen=True)
@@ -170,14 +171,23 @@ def _srun() -> Launch:
     host = None
     if variable("SLURM_STEP_NODELIST") or (size > 1 and not variable("MASTER_ADDR")):
         host = _parse("SLURM_STEP_NODELIST", first_host, marker)
-    if variable(name := "SLURM_STEP_TASKS_PER_NODE"):
-        tasks = _parse(name, tasks_per_node, marker)
-        if sum(tasks) != size:
-            raise ValueError(f"{name}={variable(name)!r} does not add up to {marker}={size}.")
     # Under `--distribution=arbitrary` rank 0 need not be on the first node.
     leader = integer("SLURM_NODEID", 0) == local_rank == 0 if variable("SLURM_NODEID") else None
     job = _identity("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
     return Launch("srun", rank, size, local_rank, host, leader, job)
+
+
+def first_host(hosts: str) -> str:
+    """Return the first name of one of Slurm's host lists.
+
+    Examples:
+        >>> first_host("rack[1-2]gpu[08,11-12],login7")
+        'rack1gpu08'
+    """
+    match = re.fullmatch(rf"({_HOST})(?:,{_HOST})*", hosts)
+    if not match:
+        raise ValueError("is not a host list such as 'login7,gpu[08,11-12]'")
+    return re.sub(r"\[(\d+).*?\]", r"\1", match[1])
 
 
 def _identity(*names: str) -> str:

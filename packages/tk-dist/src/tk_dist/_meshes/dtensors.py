@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from tk_dist._common.wrappers import is_fsdp
 from tk_dist._group import Group
 from tk_dist._torch import FsdpUnit, fsdp_units
 
@@ -19,12 +20,6 @@ def is_sharded(tensor: Tensor) -> bool:
     # The module is slow to import, and no DTensor exists until someone has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def is_fsdp(module: nn.Module) -> bool:
-    """Return whether `fully_shard` was called on this very module."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
 def ranks_of(group: Group) -> set[int]:
