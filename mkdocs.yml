@@ -28,6 +28,7 @@ plugins:
 nav:
   - index.md
   - getting-started.md
+  - porting.md
   - exact-resume.md
   - drill.md
   - recipes.md
@@ -54,19 +55,9 @@ nav:
       - logging.md
   - Reference:
       - api.md
-      - checkpoint-format.md
-      - run-folder.md
+      - formats.md
   - Benchmarks:
       - benchmarks/index.md
-      - benchmarks/data.md
-      - benchmarks/files.md
-      - benchmarks/dist.md
-      - benchmarks/meshes.md
-      - benchmarks/ckpt.md
-      - benchmarks/bucket.md
-      - benchmarks/weights.md
-      - benchmarks/optim.md
-      - benchmarks/log.md
-      - benchmarks/scale.md
+      - benchmarks/parts.md
   - architecture.md
   - contributing.md

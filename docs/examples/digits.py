@@ -64,7 +64,7 @@ def parse_arguments():
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--save-every", type=int, default=20, metavar="STEPS")
     parser.add_argument(
-        "--micro-batch", type=int, metavar="SIZE", help="16 gives the same bits on 1, 2, 3, 6 ranks"
+        "--micro-batch", type=int, metavar="SIZE", help="16 gives the same bits on 1 to 6 ranks"
     )
     return parser.parse_args()
 
@@ -102,7 +102,6 @@ def main():
         "optimizer": optimizer,
         "scheduler": scheduler,
         "loader": loader,
-        "rng": tk.RandomState(),
         "meters": meters,
         "run": run,
     }

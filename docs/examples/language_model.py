@@ -3,7 +3,7 @@
 python language_model.py --out runs/gpt --text book.txt
 torchrun --nproc-per-node 3 language_model.py --out runs/gpt --text book.txt
 
-Without --fsdp, a run may move between 1, 2, 3 and 6 ranks and keeps its bits.
+Without --fsdp, a run may move to any number of ranks up to 6, and keeps its bits.
 """
 
 import argparse
@@ -179,13 +179,12 @@ def main():
         "optimizer": optimizer,
         "scheduler": scheduler,
         "loader": loader,
-        "rng": tk.RandomState(),
         "meters": meters,
         "run": run,
     }
 
     checkpoints = tk.Checkpointer(
-        run.dir / "checkpoints", state, every_seconds=600, keep=2, best=("held_out_loss", "min")
+        run.dir / "checkpoints", state, keep=2, best=("held_out_loss", "min")
     )
     with run, checkpoints:
         step = checkpoints.restore()

@@ -48,7 +48,7 @@ torch.set_num_threads(1)  # The thread count changes bits, and torchrun changes 
 world = tk.init()
 if world.size % args.tensor_parallel:
     parser.error(f"--tensor-parallel {args.tensor_parallel} does not divide {world.size} ranks")
-run = tk.Run(args.out, args, carry_rows=True)  # The rows travel in the checkpoints.
+run = tk.Run(args.out, args)
 tk.seed_everything(0, deterministic=True)  # One seed, as fully_shard broadcasts no weights.
 
 tokenizer = {"vocab_size": PAD + 1, "bos_token_id": END, "eos_token_id": END}

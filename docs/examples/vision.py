@@ -79,8 +79,7 @@ def main():
     args = parse_arguments()
     cv2.setNumThreads(0)  # The workers are the parallelism, and OpenCV's threads may hang a fork.
     world = tk.init()
-    # With its rows in the checkpoint, the run's history outlives this machine's disk.
-    run, meters = tk.Run(args.out, args, carry_rows=True), tk.Meters()
+    run, meters = tk.Run(args.out, args), tk.Meters()
     tk.seed_everything(0, deterministic=True, per_rank=True)
 
     network = timm.create_model(args.model, num_classes=args.classes, drop_rate=0.1)
@@ -101,7 +100,6 @@ def main():
         "optimizer": optimizer,
         "scheduler": scheduler,
         "loader": loader,
-        "rng": tk.RandomState(),
         "meters": meters,
         "run": run,
         "best_accuracy": -1.0,

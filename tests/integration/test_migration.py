@@ -264,13 +264,11 @@ def test_row_works_as_written(name, tmp_path):
 
 def carry_an_old_run_on(folder, stop_at):
     """Run the page's example, and return the epochs that it trained in."""
-    setup, *blocks = (code for _, code in snippets(PAGE))
-    [example] = [code for code in blocks if ".fork(" in code]
+    [(_, example)] = snippets(PAGE)
     namespace, epochs, maybe_save = {}, [], tk.Checkpointer.maybe_save
 
     def watch(self, step):
         epochs.append(namespace["epoch"])
-        torch.rand(())
         maybe_save(self, step)
         if step == stop_at:
             self.save(step)
@@ -279,7 +277,7 @@ def carry_an_old_run_on(folder, stop_at):
     tk.Checkpointer.maybe_save = watch
     tk.seed_everything(0)
     with contextlib.chdir(folder), warnings_are_errors(), contextlib.suppress(SystemExit):
-        exec(setup + example, namespace)
+        exec(example, namespace)
     return epochs
 
 

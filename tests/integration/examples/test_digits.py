@@ -31,7 +31,7 @@ def test_finished_run_that_is_started_again_stays_as_it_was(tmp_path):
     assert_same_run(tmp_path / "once", tmp_path / "twice")
 
 
-@pytest.mark.parametrize("entry", ["loader", "rng"])
+@pytest.mark.parametrize("entry", ["loader", "scheduler"])
 def test_comparison_fails_when_an_entry_is_left_out(tmp_path, entry):
     unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
     train("digits.py", unbroken, *SHORT, without=entry)
