@@ -4,7 +4,15 @@ So imports here are relative, and each package has its own copy of any module-le
 """
 
 import logging
+import sys
 
 PACKAGE = __name__.partition(".")[0].replace("_", "-")
 
 logger = logging.getLogger(PACKAGE.replace("-", "."))
+
+
+def announce(text: str, *, always: bool) -> None:
+    """Log at INFO. With `always`, a script that has set up no logging gets the line on stderr."""
+    logger.info("%s", text)
+    if always and not logger.hasHandlers():
+        print(text, file=sys.stderr, flush=True)

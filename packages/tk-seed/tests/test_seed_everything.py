@@ -197,3 +197,10 @@ def test_seed_worker_follows_torch_s_seed_and_the_worker():
 
     assert after(1, 0) == after(1, 0)
     assert all_differ(after(1, 0), after(1, 1), after(2, 0), after(1 + 2**32, 0))
+
+
+def test_only_a_fresh_seed_is_printed_by_a_script_that_sets_up_no_logging(monkeypatch, capsys):
+    monkeypatch.setattr(logging.getLogger("tk.seed"), "propagate", False)
+    seed_everything(3)
+    seed = seed_everything()
+    assert capsys.readouterr().err == f"Seed {seed}\n"

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import socket
-import sys
 import weakref
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,7 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 import torch
 import torch.distributed as dist
 
-from tk_dist._common import logger
+from tk_dist._common import announce
 from tk_dist._common.groups import FRESH_STORE, default_store
 from tk_dist._group import barrier_in, has_group
 from tk_dist._launch.closing import close_at_exit
@@ -189,10 +188,7 @@ def _announce(launch: Launch, device: torch.device, group: str) -> World:
         f"{launch.launcher}: rank {launch.rank} of {launch.size}, local rank {launch.local_rank}, "
         f"device {device}, {torch.get_num_threads()} CPU threads, {group}"
     )
-    logger.info(line)
-    # Scripts call `init` before they set up logging, and every job's log should have this line.
-    if launch.rank == 0 and launch.launcher != "python" and not logger.hasHandlers():
-        print(line, file=sys.stderr)
+    announce(line, always=launch.rank == 0 and launch.launcher != "python")
     return World(launch.rank, launch.size, launch.local_rank, device, launch.launcher)
 
 

@@ -1,7 +1,6 @@
 """Seeding the global generators: for the run, for a block, and in a loader worker."""
 
 import contextlib
-import logging
 import operator
 import os
 import random
@@ -15,12 +14,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from tk_seed._common import announce
 from tk_seed._common.groups import check_group, default_store, distributed, rank_and_size
 from tk_seed._common.random_state import accelerator
 from tk_seed._common.seeds import STOCK_LIMIT, derive_seed, seed_torch_cpu
 from tk_seed._deterministic import set_deterministic
-
-logger = logging.getLogger("tk.seed")
 
 # How many fresh seeds this process has taken from each process group's store.
 _fresh_seeds: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -81,7 +79,7 @@ def seed_everything(
             stacklevel=2,
         )
 
-    if seed < 0:
+    if is_fresh := seed < 0:
         seed = secrets.randbelow(STOCK_LIMIT)
         if distributed():
             seed = _first_proposal(seed)
@@ -98,7 +96,9 @@ def seed_everything(
     torch.manual_seed(own)  # It seeds every kind of accelerator, without starting one.
     _seed_host(own)
     os.environ["PYTHONHASHSEED"] = str(seed % STOCK_LIMIT)
-    logger.info("Seed %d%s", seed, ", with a stream for each rank" if per_rank else "")
+    # Only the log can tell a fresh seed, which a restart may need.
+    streams = ", with a stream for each rank" if per_rank else ""
+    announce(f"Seed {seed}{streams}", always=is_fresh and rank == 0)
     return seed
 
 
