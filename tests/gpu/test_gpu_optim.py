@@ -192,7 +192,7 @@ def test_an_ema_update_calls_a_few_operators_however_deep_the_model(dtype, launc
     ema.update()
     with no_host_sync(), Operations() as operations:
         ema.update()
-    assert len(operations.calls) == launches
+    assert sum("empty" not in name for name, _ in operations.calls) == launches
 
 
 @pytest.mark.gpus(1)

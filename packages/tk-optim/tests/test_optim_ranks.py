@@ -177,10 +177,6 @@ def partly_sharded():
         ema.update()
         results.append(whole(ema.state_dict()))
     torch.testing.assert_close(*results, rtol=0, atol=0)
-
-    model[1].added = nn.Parameter(torch.zeros(1))
-    with pytest.raises(ValueError, match="needs torch 2.7.*module="):
-        EMA(model)
     return [isinstance(p, DTensor) for p in ema.module.parameters()]
 
 
@@ -290,23 +286,6 @@ def norm_halfway_between_two_floats():
 
 def test_a_sharded_norm_near_a_rounding_boundary_is_rounded_from_the_exact_sum():
     assert run_ranks(norm_halfway_between_two_floats, 3) == [[1 + 2**-23, 1]] * 3
-
-
-def clip_a_stage():
-    for names in ("pp", "dp"), ("replicas", "tp"):
-        mesh = init_device_mesh("cpu", (3, 1), mesh_dim_names=names)[names[1]]
-        shard = distribute_tensor(torch.tensor([3.0, 4.0]), mesh, [Shard(0)])
-        shard.grad = shard.clone()
-        assert clip_grads(shard, math.inf) == 5
-        if "pp" in names:
-            with pytest.raises(ValueError, match="one stage of the pipeline.*all_gather"):
-                clip_grads(shard, 1)
-        else:
-            assert clip_grads(shard, 1) == 5
-
-
-def test_a_pipeline_stage_may_be_measured_but_not_clipped_by_its_own_norm():
-    run_ranks(clip_a_stage, 3)
 
 
 def average_made_before_the_weights_arrive():

@@ -12,19 +12,6 @@ from typing import Any
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
 
-# Other libraries' keys, with ours to suggest. They are too unlike for difflib to pair them.
-_FOREIGN_KEYS = {
-    "learning_rate": ("lr",),
-    "wd": ("weight_decay",),
-    "opt": ("name",),
-    "optimizer": ("name",),
-    "type": ("name", "policy"),
-    "name": ("policy",),
-    "params": ("match",),
-    "min_lr": ("lr_min",),
-    "eta_min": ("lr_min",),
-}
-
 
 def read_config(config: Any, what: str) -> dict[str, Any]:
     """Return the entries of a mapping or namespace that are not `None`."""
@@ -53,19 +40,17 @@ def _is_none(value: Any) -> bool:
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest known word, or nothing if none is near."""
     spellings = {name.lower(): name for name in known}
-    near = [key for key in _FOREIGN_KEYS.get(word, ()) if key in spellings]
-    near += difflib.get_close_matches(word.lower(), spellings, n=1)
+    near = difflib.get_close_matches(word.lower(), spellings, n=1)
     return f" Did you mean {spellings[near[0]]!r}?" if near else ""
 
 
 def check_keys(entries: Iterable[str], known: Collection[str], what: str) -> None:
-    problems = [
-        f"Unknown key {key!r} in {what}.{suggest(key, known)}"
-        for key in entries
-        if key not in known
-    ]
-    if problems:
-        raise ValueError(f"{' '.join(problems)} The keys are: {', '.join(sorted(known))}.")
+    for key in entries:
+        if key not in known:
+            raise ValueError(
+                f"Unknown key {key!r} in {what}.{suggest(key, known)} "
+                f"The keys are: {', '.join(sorted(known))}."
+            )
 
 
 def number(value: Any, key: str) -> float:
@@ -126,20 +111,15 @@ def option(value: Any, key: str, default: Any) -> Any:
         return tuple(None if _is_none(item) else number(item, key) for item in items)
     if isinstance(default, float):
         return number(value, key)
-    if isinstance(default, int):  # `momentum=0` takes fractions, `max_iter=20` does not.
-        return _int_if_whole(number(value, key))
-    return _guess(value, key)
+    return _plain(number(value, key) if isinstance(default, int) else value, key)
 
 
-def _guess(value: Any, key: str) -> Any:
+def _plain(value: Any, key: str) -> Any:
+    """Convert a value whose kind no default shows. `max_iter=20` must stay an integer."""
     if is_list(value):
-        return tuple(_guess(item, key) for item in value)
+        return tuple(_plain(item, key) for item in value)
     if str(value).lower() in ("true", "false"):
         return flag(value, key)
     with contextlib.suppress(ValueError):
-        return _int_if_whole(number(value, key))
+        return int(found) if (found := number(value, key)).is_integer() else found
     return value
-
-
-def _int_if_whole(value: float) -> float:
-    return int(value) if value.is_integer() else value

@@ -54,13 +54,6 @@ def fsdp_call(module: Any) -> tuple[int, Any]:
     return id(state), state._mp_policy
 
 
-def root_mesh(mesh: Any) -> Any:
-    """Return the mesh of which this one is a slice, or else itself."""
-    if hasattr(mesh, "_get_root_mesh"):
-        return mesh._get_root_mesh()
-    return sys.modules[type(mesh).__module__]._mesh_resources.get_root_mesh(mesh)  # Older torch.
-
-
 def hooks(optimizer: Optimizer, when: str) -> list[Callable[..., Any]]:
     """Return the hooks that `optimizer.register_<when>_hook` has added."""
     return list(getattr(optimizer, f"_optimizer_{when}_hooks").values())

@@ -114,7 +114,7 @@ def test_text_options_stay_text_and_counts_stay_ints():
     ("config", "message"),
     [
         ({"weight_dacay": 0}, "'weight_dacay'.*Did you mean 'weight_decay'"),
-        ({"learning_rate": 1}, "Did you mean 'lr'"),
+        ({"learning_rate": 1}, "'learning_rate'.*The keys are:.* lr,"),
         ({"LR": 1}, "Did you mean 'lr'"),
         ({"momentum": 0.9}, "'momentum' in the config of AdamW"),
         ({"name": "AdmW"}, "'AdmW'.*Did you mean 'AdamW'"),
@@ -130,7 +130,7 @@ def test_text_options_stay_text_and_counts_stay_ints():
         ({"groups": [{"lr": 1}]}, r"groups\[0\] needs 'match'"),
         ({"groups": [{"macth": "*"}]}, "Did you mean 'match'"),
         ({"groups": [{"match": "*", "lr": -1}]}, "lr must be finite and at least 0"),
-        ({"groups": [{"match": "1."}]}, r"'1\.' .*matches no parameter. Did you mean '1\.\*'"),
+        ({"groups": [{"match": "1."}]}, r"'1\.' .*matches no parameter.*whole name"),
         ({"groups": [{"match": []}]}, r"groups\[0\] needs 'match'"),
     ],
 )
@@ -147,7 +147,7 @@ def test_a_wrong_optimizer_config_is_refused_by_name(config, message):
         ({"polcy": "Cosine", "lr_min": 0}, 4, "Did you mean 'policy'"),
         ({"policy": "cosin"}, 4, "Did you mean 'Cosine'"),
         ({"policy": "Cosine"}, 4, "needs 'epochs', or else 'steps'"),
-        ({"policy": "Cosine", "steps": 4, "min_lr": 0}, 4, "Did you mean 'lr_min'"),
+        ({"policy": "Cosine", "steps": 4, "min_lr": 0}, 4, "'min_lr'.*The keys are:.* lr_min,"),
         ({"policy": "Cosine", "steps": 4, "gamma": 0.1}, 4, "'gamma' in the config of Cosine"),
         ({"policy": "Cosine", "epochs": 2}, None, "pass steps_per_epoch"),
         ({"policy": "Cosine", "epochs": 2}, 0, "steps_per_epoch is 0"),

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tk_optim._config import as_list, check_keys, count, non_negative, number, read_config, suggest
@@ -31,6 +32,8 @@ class Curve:
     cosine: bool = False
 
     def value(self, step: int, first: float, peak: float, last: float) -> float:
+        if step < 0:
+            raise ValueError(f"Steps count from 0, so there is no step {step}.")
         # The order of operations is timm's and torch's, so that the bits are theirs too.
         if step < self.warmup:
             return first + step * ((peak - first) / self.warmup)
@@ -48,7 +51,14 @@ class Curve:
 def read_entries(config: Any) -> dict[str, Any]:
     """Return a schedule's config as a dict of known keys, which always has the policy."""
     entries = read_config(config, "The schedule's config")
-    policy = _policy(entries)
+    if "policy" not in entries:  # A misspelt "policy" must not get the default's complaints.
+        check_keys(entries, set(_COMMON_KEYS).union(*_POLICY_KEYS.values()), "the schedule")
+    name = str(entries.get("policy", "MultiStepLR")).strip()
+    if not (policy := {known.lower(): known for known in _POLICY_KEYS}.get(name.lower())):
+        raise ValueError(
+            f"Unknown policy {name!r}.{suggest(name, _POLICY_KEYS)} "
+            f"The policies are: {', '.join(_POLICY_KEYS)}."
+        )
     check_keys(entries, _COMMON_KEYS + _POLICY_KEYS[policy], f"the config of {policy}")
     for key in entries.keys() & {"milestones", "milestone_steps"}:
         entries[key] = as_list(entries[key])  # A copy, since a resume reads it again.
@@ -91,20 +101,17 @@ def with_original_warmup(entries: dict[str, Any], first: int, now: int) -> dict[
 def make_curve(entries: dict[str, Any], steps_per_epoch: int | None) -> Curve:
     policy = entries["policy"]
 
-    def in_steps(epochs: Any, key: str, steps_key: str) -> int:
-        length = non_negative(epochs, key)
-        if length and steps_per_epoch is None:
-            raise ValueError(
-                f"{key} counts epochs, so pass steps_per_epoch, or give {steps_key} instead."
-            )
-        return round(length * (steps_per_epoch or 0))
-
     def read_steps(key: str, steps_key: str, *, required: bool) -> list[int]:
         """Read a length that may be given in epochs, in steps or, if they agree, in both."""
         split = as_list if key == "milestones" else lambda value: [value]
         given = []
         if key in entries:
-            given.append(sorted(in_steps(item, key, steps_key) for item in split(entries[key])))
+            epochs = sorted(non_negative(item, key) for item in split(entries[key]))
+            if any(epochs) and steps_per_epoch is None:
+                raise ValueError(
+                    f"{key} counts epochs, so pass steps_per_epoch, or give {steps_key} instead."
+                )
+            given.append([round(length * (steps_per_epoch or 0)) for length in epochs])
         if steps_key in entries:
             given.append(sorted(count(item, steps_key) for item in split(entries[steps_key])))
         if not given:
@@ -148,19 +155,6 @@ def make_curve(entries: dict[str, Any], steps_per_epoch: int | None) -> Curve:
     return Curve(first, last, warmup, decay=range(start, length), cosine="Cosine" in policy)
 
 
-def _policy(entries: dict[str, Any]) -> str:
-    if "policy" not in entries:  # A misspelt "policy" must not get the default's complaints.
-        check_keys(entries, set(_COMMON_KEYS).union(*_POLICY_KEYS.values()), "the schedule")
-    name = str(entries.get("policy", "MultiStepLR")).strip()
-    for policy in _POLICY_KEYS:
-        if policy.lower() == name.lower():
-            return policy
-    raise ValueError(
-        f"Unknown policy {name!r}.{suggest(name, _POLICY_KEYS)} "
-        f"The policies are: {', '.join(_POLICY_KEYS)}."
-    )
-
-
 def schedule(
     config: Any, start: float, steps_per_epoch: int | None = None
 ) -> Callable[[int], float]:
@@ -176,17 +170,5 @@ def schedule(
         [0.5, 0.625, 0.75, 0.875, 1.0, 1.0]
     """
     curve = make_curve(read_entries(config), read_steps_per_epoch(steps_per_epoch))
-    return _Schedule(curve, number(start, "start"))
-
-
-@dataclass(frozen=True)
-class _Schedule:
-    """Not a closure, so that it can be pickled for another process."""
-
-    _curve: Curve
-    _start: float
-
-    def __call__(self, step: int) -> float:
-        if step < 0:
-            raise ValueError(f"Steps count from 0, so there is no step {step}.")
-        return self._curve.value(step, self._curve.first, self._start, self._curve.last)
+    # Not a closure, so that it can be pickled for another process.
+    return partial(curve.value, first=curve.first, peak=number(start, "start"), last=curve.last)

@@ -58,10 +58,12 @@ def parameter_groups(
     Saved optimizers refer to parameters by position, so this order must not change.
     """
     named = named_parameters(model)
-    if main.takes_only_matrices or any(rule.recipe.takes_only_matrices for rule in rules):
-        _check_shapes_are_known(named, "Muon")
-    if no_decay:
-        _check_shapes_are_known(named, "no_decay")
+    has_muon = any(recipe.takes_only_matrices for recipe in (main, *(r.recipe for r in rules)))
+    for name, parameter in named.items() if no_decay or has_muon else ():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(
+                f"Muon or no_decay needs the shape of {name}, which is lazy; run a batch first."
+            )
     rule_of = _match(model, named, rules)
     exempt = _exempt(model) if no_decay else set()
     for index, rule in enumerate(rules):
@@ -74,14 +76,18 @@ def parameter_groups(
             )
         if rule.options.get("weight_decay") and members <= exempt:
             exempt -= members  # The group has no other parameters, so its decay is for these.
-    if main.takes_only_matrices:
-        _check_rest_are_matrices(named, rule_of)
 
     members_of = defaultdict(list)
-    for parameter in dict.fromkeys(named.values()):
+    for parameter, name in {parameter: name for name, parameter in named.items()}.items():
         if parameter.requires_grad:
             first = rule_of.get(parameter)
             recipe = main if first is None else rules[first].recipe
+            if first is None and main.takes_only_matrices and parameter.ndim != 2:
+                raise ValueError(
+                    f"Muon takes only 2-D parameters, but {name} has shape {[*parameter.shape]}. "
+                    "Make AdamW the main optimizer and give Muon a group: "
+                    "{'name': 'AdamW', 'groups': [{'match': 'blocks.*', 'name': 'Muon'}]}."
+                )
             is_exempt = parameter in exempt and "weight_decay" in recipe.defaults
             members_of[first, is_exempt, scales.get(parameter)].append(parameter)
     if not members_of:
@@ -108,12 +114,9 @@ def _match(model: nn.Module, named: Mapping[str, Tensor], rules: list[Rule]) -> 
         for glob in rule.globs:
             matched = [name for name in named if fnmatchcase(name, glob)]
             if not matched:
-                parents = {f"{name.rpartition('.')[0]}.*" for name in named if "." in name}
-                tops = {f"{name.partition('.')[0]}.*" for name in named if "." in name}
                 raise ValueError(
                     f"The glob {glob!r} of groups[{index}] matches no parameter."
-                    f"{suggest(glob, [*sorted(parents | tops), *named])} It must match a whole "
-                    f"name, such as {next(reversed(list(named)), 'head.weight')!r}."
+                    f"{suggest(glob, named)} It must match a whole name, and * also matches dots."
                 )
             if rule.recipe.takes_only_matrices:
                 # A 3-D parameter may as well be a position embedding, so the glob must ask for it.
@@ -140,24 +143,6 @@ def _match(model: nn.Module, named: Mapping[str, Tensor], rules: list[Rule]) -> 
 
 def _is_stack(parameter: Tensor, owner: nn.Module) -> bool:
     return parameter.ndim == 3 and min(parameter.shape) > 1 and not isinstance(owner, _torch.Conv)
-
-
-def _check_shapes_are_known(named: Mapping[str, Tensor], user: str) -> None:
-    for name, parameter in named.items():
-        if nn.parameter.is_lazy(parameter):
-            raise ValueError(
-                f"{user} needs the shape of {name}, which is lazy; run a batch through the model."
-            )
-
-
-def _check_rest_are_matrices(named: Mapping[str, Tensor], rule_of: Mapping[Tensor, int]) -> None:
-    for name, parameter in named.items():
-        if parameter.requires_grad and parameter not in rule_of and parameter.ndim != 2:
-            raise ValueError(
-                f"Muon takes only 2-D parameters, but {name} has shape {list(parameter.shape)}. "
-                "Make AdamW the main optimizer and give Muon a group, which takes only matrices: "
-                "{'name': 'AdamW', 'groups': [{'match': 'blocks.*', 'name': 'Muon'}]}."
-            )
 
 
 def _exempt(model: nn.Module) -> set[Tensor]:

@@ -5,7 +5,7 @@ code. Another number of ranks makes other elements the last. So those are update
 their old values, in a padded copy that is all vectors.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,81 +21,54 @@ _VECTOR = 32  # The most elements in a vector: bfloat16 under AVX-512.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-class _Tail(NamedTuple):
-    parameter: Tensor
-    length: int
-    rows: Tensor  # Padded: the weights, the three moments, and room for the gradient.
-    step: Tensor
-
-
 def guard_tails(optimizer: Optimizer) -> None:
-    """Do nothing unless this is Adam or AdamW with DTensors on the CPU."""
+    """Do nothing unless this is Adam or AdamW with such shards."""
     is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-    if not is_adam or not any(map(_is_cpu_shard, parameters_of(optimizer))):
+    if not is_adam or not any(map(_has_tail, parameters_of(optimizer))):
         return
-    groups: list[tuple[dict[str, Any], list[_Tail]]] = []
+    before: list[tuple[dict[str, Any], Tensor, Tensor, Tensor]] = []
 
     @torch.no_grad()
-    def before(optimizer: Optimizer, *_: object) -> None:
-        fused = (group for group in optimizer.param_groups if group.get("fused"))
-        groups[:] = [(group, _copy_tails(optimizer, group)) for group in fused]
+    def copy_tails(optimizer: Optimizer, *_: object) -> None:
+        before.clear()
+        for group in optimizer.param_groups:
+            for parameter in filter(_has_tail, group["params"] if group.get("fused") else ()):
+                rows = local(parameter).new_zeros(5, _VECTOR)  # Weights, moments and gradient.
+                for row, tail in zip(rows, _tails(optimizer, parameter), strict=False):
+                    row[: len(tail)] = tail
+                step = optimizer.state.get(parameter, {}).get("step", torch.zeros(()))
+                before.append((group, parameter, rows, step.clone()))
 
     @torch.no_grad()
-    def after(optimizer: Optimizer, *_: object) -> None:
-        while groups:
-            _update_tails(optimizer, *groups.pop())
+    def update_tails(optimizer: Optimizer, *_: object) -> None:
+        for group, parameter, rows, step in before:
+            if optimizer.state.get(parameter, {}).get("step", 0) <= step:
+                continue  # It had no gradient, or a gradient scaler found an infinity.
+            tails = _tails(optimizer, parameter)
+            length = len(tails[0])
+            rows[4, :length] = local(parameter.grad).flatten()[-length:]  # Unscaled by now.
+            weights, *moments, grad = ([row] for row in rows)
+            options = {k: group[k] for k in ("amsgrad", "lr", "weight_decay", "eps", "maximize")}
+            options["beta1"], options["beta2"] = group["betas"]
+            is_adamw = group.get("decoupled_weight_decay", type(optimizer) is torch.optim.AdamW)
+            kernel: Any = adamw if is_adamw else adam
+            maxima = moments[2] if group["amsgrad"] else []
+            kernel(weights, grad, *moments[:2], maxima, [step], fused=True, **options)
+            for row, tail in zip(rows, tails, strict=False):
+                tail.copy_(row[:length])
 
-    optimizer.register_step_pre_hook(before)
-    optimizer.register_step_post_hook(after)
-
-
-def _is_cpu_shard(parameter: Tensor) -> bool:
-    return mesh_of(parameter) is not None and local(parameter).is_cpu
-
-
-def _ends(optimizer: Optimizer, parameter: Tensor, length: int) -> list[Tensor | None]:
-    """Return views of the last elements of a shard's weights and moments."""
-    tensors = [parameter, *map(optimizer.state.get(parameter, {}).get, _MOMENTS)]
-    return [None if one is None else local(one).view(-1)[-length:] for one in tensors]
-
-
-def _copy_tails(optimizer: Optimizer, group: dict[str, Any]) -> list[_Tail]:
-    tails = []
-    for parameter in filter(_is_cpu_shard, group["params"]):
-        shard = local(parameter)
-        if (length := shard.numel() % _VECTOR) and shard.is_contiguous():
-            rows = shard.new_zeros(5, _VECTOR)
-            for row, end in zip(rows, _ends(optimizer, parameter, length), strict=False):
-                if end is not None:
-                    row[:length] = end
-            step = optimizer.state.get(parameter, {}).get("step", torch.zeros(()))
-            tails.append(_Tail(parameter, length, rows, step.clone()))
-    return tails
+    optimizer.register_step_pre_hook(copy_tails)
+    optimizer.register_step_post_hook(update_tails)
 
 
-def _update_tails(optimizer: Optimizer, group: dict[str, Any], tails: list[_Tail]) -> None:
-    # A parameter is skipped if it has no gradient, or if a gradient scaler found an infinity.
-    tails = [t for t in tails if optimizer.state.get(t.parameter, {}).get("step", 0) > t.step]
-    if not tails:
-        return
-    for tail in tails:
-        # The kernel has left the gradient unscaled.
-        tail.rows[4, : tail.length] = local(tail.parameter.grad).flatten()[-tail.length :]
-    weights, *moments, grads = ([tail.rows[row] for tail in tails] for row in range(5))
-    is_decoupled = group.get("decoupled_weight_decay", isinstance(optimizer, torch.optim.AdamW))
-    (adamw if is_decoupled else adam)(
-        weights,
-        grads,
-        moments[0],
-        moments[1],
-        moments[2] if group["amsgrad"] else [],
-        [tail.step for tail in tails],
-        fused=True,
-        beta1=group["betas"][0],
-        beta2=group["betas"][1],
-        **{key: group[key] for key in ("amsgrad", "lr", "weight_decay", "eps", "maximize")},
-    )
-    for tail in tails:
-        for row, end in zip(tail.rows, _ends(optimizer, tail.parameter, tail.length), strict=False):
-            if end is not None:
-                end.copy_(row[: tail.length])
+def _has_tail(parameter: Tensor) -> bool:
+    shard = local(parameter)
+    is_cpu_shard = mesh_of(parameter) is not None and shard.is_cpu
+    return is_cpu_shard and shard.numel() % _VECTOR > 0 and shard.is_contiguous()
+
+
+def _tails(optimizer: Optimizer, parameter: Tensor) -> list[Tensor]:
+    """Return views of the last elements of a shard's weights, and of the moments that it has."""
+    state, length = optimizer.state.get(parameter, {}), local(parameter).numel() % _VECTOR
+    tensors = [parameter, *(state[key] for key in _MOMENTS if key in state)]
+    return [local(tensor).view(-1)[-length:] for tensor in tensors]

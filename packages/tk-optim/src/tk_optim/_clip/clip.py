@@ -14,7 +14,6 @@ from tk_optim._tensors import mesh_of
 from tk_optim._torch import local
 
 _HALVES = (torch.float16, torch.bfloat16)
-_STAGE_DIMENSIONS = {"pp", "pipe", "pipeline", "pipeline_parallel", "stage", "stages"}
 
 
 @torch.no_grad()
@@ -62,8 +61,6 @@ def clip_grads(
     norm = total_norm(plain.values(), sharded.values(), order)
     if limit == torch.inf:
         return norm
-    for mesh, _, _ in sharded:
-        _refuse_stage(mesh)
 
     batches = [*plain.values(), *([local(grad) for grad in grads] for grads in sharded.values())]
     clipping = (norm > limit) & (norm < torch.inf)
@@ -81,28 +78,12 @@ def clip_grads(
     return norm
 
 
-def _refuse_stage(mesh: Any) -> None:
-    root = _torch.root_mesh(mesh)
-    for dimension, name in enumerate(root.mesh_dim_names or ()):
-        is_outside = name not in (mesh.mesh_dim_names or ())
-        if name in _STAGE_DIMENSIONS and is_outside and root.size(dimension) > 1:
-            raise ValueError(
-                f"clip_grads sees only one stage of the pipeline along {name!r}, and not the "
-                "model's norm. With the process group of the stages, write "
-                "norm = all_gather(clip_grads(part, math.inf)[None], group=stages).norm() and then "
-                "torch.nn.utils.clip_grads_with_norm_(part.parameters(), max_norm, norm)."
-            )
-
-
 def _unique(parameters: nn.Module | Tensor | Iterable[Tensor]) -> Collection[Tensor]:
     """Return each parameter once: a tied one must not be counted or scaled twice."""
     if isinstance(parameters, Tensor):
         return [parameters]
     if isinstance(parameters, nn.Module):
-        # `parameters()` builds every name, which takes longer than clipping does on a GPU.
-        found: dict[int, Tensor] = {}
-        _collect(parameters, found)
-        return found.values()
+        return list(parameters.parameters())
     found = {id(parameter): parameter for parameter in parameters}
     for parameter in found.values():
         if not isinstance(parameter, Tensor):
@@ -111,16 +92,6 @@ def _unique(parameters: nn.Module | Tensor | Iterable[Tensor]) -> Collection[Ten
                 "among the parameters."
             )
     return found.values()
-
-
-def _collect(module: nn.Module, found: dict[int, Tensor]) -> None:
-    parameters, _, children = _torch.registries(module)
-    for parameter in parameters.values():
-        if parameter is not None:
-            found[id(parameter)] = parameter
-    for child in children.values():
-        if child is not None:
-            _collect(child, found)
 
 
 def _scale(grads: list[Tensor], scale: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Copying a model to hold its average."""
 
 import copy
-import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -93,19 +92,16 @@ def _copy_without_fsdp(modules: list[nn.Module], memo: dict[int, Any]) -> None:
     for module in modules:
         memo[id(module)] = memo[id(unwrap(module))]
     for module in inner:
-        attributes = {
-            name: _without_fsdp_hooks(value) if name.endswith("_hooks") else value
-            for name, value in nn.Module.__getstate__(module).items()
-            if not name.startswith(_torch.FSDP_ATTRIBUTES)
-        }
+        state = nn.Module.__getstate__(module)
+        attributes = {k: v for k, v in state.items() if not k.startswith(_torch.FSDP_ATTRIBUTES)}
+        for name, hooks in attributes.items():
+            if name.endswith("_hooks"):
+                attributes[name] = type(hooks)({k: v for k, v in hooks.items() if not _is_fsdps(v)})
         vars(memo[id(module)]).update(_deepcopy(attributes, memo))
 
 
-def _without_fsdp_hooks(hooks: dict[int, Any]) -> dict[int, Any]:
-    def is_fsdp_hook(hook: Any) -> bool:
-        return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
-
-    return type(hooks)({key: hook for key, hook in hooks.items() if not is_fsdp_hook(hook)})
+def _is_fsdps(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
 def _shard_alike(model: nn.Module, units: list[Any], memo: dict[int, Any]) -> None:
@@ -124,12 +120,7 @@ def _shard_alike(model: nn.Module, units: list[Any], memo: dict[int, Any]) -> No
     # A plain parameter outside all sharded modules stays plain anyway.
     inside = {parameter for unit in units for parameter in unit.parameters()}
     if ignored := {memo[id(parameter)] for parameter in inside if mesh_of(parameter) is None}:
-        if "ignored_params" not in inspect.signature(fully_shard).parameters:
-            raise ValueError(
-                "EMA needs torch 2.7 or later to copy a sharded module that holds unsharded "
-                f"parameters. {_SECOND_MODEL}"
-            )
-        options["ignored_params"] = ignored
+        options["ignored_params"] = ignored  # Only if needed, since torch 2.6 lacks it.
 
     calls = defaultdict(list)  # The modules that were passed to one `fully_shard` call.
     for unit in units:

@@ -1,8 +1,7 @@
 """Updating many tensors from their sources with few kernel launches."""
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from tk_optim._tensors import mesh_of, runs
 from tk_optim._torch import local
 
 Pair = tuple[Tensor, Tensor]  # A target and its source.
-Lerp = Callable[[list[Tensor], list[Tensor], float], Any]
 
 # The most elements that are cast or concatenated at once, which bounds the extra memory.
 _BATCH_ELEMENTS = 2**23
@@ -40,64 +38,37 @@ class Pairs:
         alike = defaultdict(list)
         self._apart = []  # Taken one at a time, so as not to hold a second model.
         for target, source in pairs:
-            fits_scratch = target.dtype == source.dtype or local(target).numel() <= _BATCH_ELEMENTS
-            if fits_scratch and (place := _place(target)) == _place(source):
+            if (place := _place(target)) == _place(source):
                 alike[place, target.dtype, source.dtype].append((target, source))
             else:
                 self._apart.append((target, source))
-        self._batches = [_Batch(batch) for batch in alike.values()]
+        self._alike = [list(map(list, zip(*batch, strict=True))) for batch in alike.values()]
 
     def copy(self) -> None:
-        for batch in self._batches:
-            _torch.foreach_copy_(*batch.tensors())
-        for target, source in self._apart:
-            local(target).copy_(matching_part(source, target))
+        for targets, sources in self._batches():
+            _torch.foreach_copy_(targets, sources)
 
-    def lerp(self, kernel: Lerp, weight: float) -> None:
-        for batch in self._batches:
-            targets, sources = batch.tensors()
+    def lerp(self, kernel: Callable[..., object], weight: float) -> None:
+        for targets, sources in self._batches():
             if targets[0].dtype == sources[0].dtype:
                 kernel(targets, sources, weight)
                 continue
             # `lerp` takes one dtype. Casting each tensor alone would cost a launch for each.
-            for run, scratch in batch.scratch:
-                _torch.foreach_copy_(scratch, sources[run])
-                kernel(targets[run], scratch, weight)
+            for run in runs(targets, _BATCH_ELEMENTS):
+                cast = list(map(torch.empty_like, targets[run]))
+                _torch.foreach_copy_(cast, sources[run])
+                kernel(targets[run], cast, weight)
+
+    def _batches(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        for targets, sources in self._alike:
+            # Not cached: FSDP2 sometimes replaces a DTensor's local tensor.
+            yield list(map(local, targets)), list(map(local, sources))
         for target, source in self._apart:
-            kernel([local(target)], [matching_part(source, target)], weight)
+            yield [local(target)], [matching_part(source, target)]
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
     return mesh_of(tensor), getattr(tensor, "placements", None), tensor.device, tensor.layout
-
-
-class _Batch:
-    """Pairs on one device, whose targets have one dtype and whose sources have one."""
-
-    def __init__(self, pairs: list[Pair]) -> None:
-        self._targets, self._sources = map(list, zip(*pairs, strict=True))
-
-    def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
-        if mesh_of(self._targets[0]) is None:
-            return self._targets, self._sources
-        # Not cached: FSDP2 sometimes replaces a DTensor's local tensor.
-        return list(map(local, self._targets)), list(map(local, self._sources))
-
-    @functools.cached_property
-    @torch.inference_mode(False)  # The memory lasts, so it must be writable in any mode.
-    def scratch(self) -> list[tuple[slice, list[Tensor]]]:
-        """Runs of targets, each with tensors of their shapes and strides in one shared buffer."""
-        targets = self.tensors()[0]
-        memory = targets[0].new_empty(min(sum(map(Tensor.numel, targets)), _BATCH_ELEMENTS))
-        found = []
-        for run in runs(targets, _BATCH_ELEMENTS):
-            views, offset = [], 0
-            for target in targets[run]:
-                strides = torch.empty_like(target, device="meta").stride()
-                views.append(memory.as_strided(target.shape, strides, offset))
-                offset += target.numel()
-            found.append((run, views))
-        return found
 
 
 def lerp_around_infinities(targets: list[Tensor], sources: list[Tensor], weight: float) -> None:
