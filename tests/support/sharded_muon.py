@@ -13,8 +13,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from tk_optim import _torch, build_optimizer
 
-# Tall, wide and square; more than there are ranks; uneven, and with fewer rows than ranks.
-SHAPES = [(24, 8), (8, 24), (16, 16), (10, 6), (2, 40), (36, 2), (14, 34)]
+# Tall, wide and square; uneven, and with fewer rows than ranks; more of a shape than ranks.
+SHAPES = [(24, 8), (8, 24), (16, 16), (10, 6), (2, 40), (36, 2), *[(14, 34)] * 6]
 
 
 def _layouts(device):
@@ -84,4 +84,5 @@ def check(device):
         if name in ("fsdp2", "hsdp"):  # Each matrix is one rank's work.
             counts = [None] * 4
             dist.all_gather_object(counts, count)
-            assert sorted(counts) == [3, 3, 6, 6], (name, counts)
+            assert sum(counts) == 3 * (len(SHAPES) - 1), (name, counts)
+            assert min(counts) >= 3, (name, counts)

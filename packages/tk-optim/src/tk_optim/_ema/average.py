@@ -70,7 +70,7 @@ class EMA:
         for name, slot in slots(model).items():
             if nn.parameter.is_lazy(slot.tensor):
                 raise ValueError(f"{name} is lazy; run a batch through the model before EMA().")
-        self._choices = read_choices(buffers, slots(model))
+        self._choices = read_choices(buffers or {}, slots(model))
         if module is not None:
             check_module(module)
             if unwrap(module) is self._model:
@@ -313,10 +313,7 @@ def _check_same(
             found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
             problems.append(f"{name} has shape {list(ours[name].shape)}, but {found} in {other}")
     if problems:
-        more = f"; and {len(problems) - 6} more" if len(problems) > 6 else ""
-        raise ValueError(
-            f"The EMA's module does not match {other}: {'; '.join(problems[:6])}{more}. {fix}"
-        )
+        raise ValueError(f"The EMA does not match {other}: {'; '.join(problems[:6])}. {fix}")
 
 
 def _read_decay(value: float) -> float:

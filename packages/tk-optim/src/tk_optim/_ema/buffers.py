@@ -30,12 +30,8 @@ _COPIED_OWNERS = {
 
 def read_choices(buffers: Any, found: Mapping[str, Slot]) -> dict[str, str]:
     """Check the argument `buffers`."""
-    if buffers is None:
-        return {}
     if not isinstance(buffers, Mapping):
-        raise TypeError(
-            f"buffers must be a mapping, such as {{'*.keys': 'copy'}}, not {buffers!r}."
-        )
+        raise TypeError(f"buffers must be a mapping, such as {{'*.a': 'copy'}}, not {buffers!r}.")
     names = [name for name, slot in found.items() if slot.is_buffer and slot.is_saved]
     for glob, choice in buffers.items():
         if choice not in ("average", "copy"):
