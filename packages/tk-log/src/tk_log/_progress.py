@@ -19,8 +19,9 @@ from tk_log._logging import announce
 from tk_log._meters import Meters
 
 T = TypeVar("T")
+Show = Callable[[int, str], None]  # Takes the items done, and the text that follows the rate.
 
-_PEEK_SECONDS = 0.5  # Each look at the meters waits for the GPU.
+_BAR_SECONDS = 0.5  # Each look at the meters waits for the GPU.
 _LINE_SECONDS = 30.0
 
 
@@ -50,12 +51,22 @@ def progress(iterable: Iterable[T], meters: Meters | None = None) -> Iterator[T]
             parts.append(f"data wait {waited / (time.monotonic() - start or 1):.0%}")
         return ", ".join(parts)
 
-    with (_bar if sys.stderr.isatty() else _lines)(*_position(iterable), status) as advance:
-        for item in items:
-            waited += time.monotonic() - asked
-            yield item
-            advance(time.monotonic())
-            asked = time.monotonic()  # Not before: showing the meters waits for the GPU.
+    done, total, title = _position(iterable)
+    is_terminal = sys.stderr.isatty()
+    shown, pause = done, _BAR_SECONDS if is_terminal else _LINE_SECONDS
+    due = start if is_terminal else start + pause
+    with (_bar if is_terminal else _lines)(done, total, title) as show:
+        with contextlib.suppress(GeneratorExit):
+            for item in items:
+                waited += time.monotonic() - asked
+                yield item
+                done += 1
+                if time.monotonic() >= due:
+                    show(done, status())
+                    shown, due = done, time.monotonic() + pause
+                asked = time.monotonic()  # Not before: showing the meters waits for the GPU.
+        if done != shown:
+            show(done, status())
 
 
 def _position(iterable: Any) -> tuple[int, int | None, str]:
@@ -78,28 +89,11 @@ def _is_loader(value: object) -> bool:
 
 
 @contextlib.contextmanager
-def _lines(
-    done: int, total: int | None, title: str, status: Callable[[], str]
-) -> Iterator[Callable[[float], None]]:
-    first = shown = done
-    start = last = time.monotonic()
-
-    def show() -> None:
-        nonlocal shown, last
-        shown, last = done, time.monotonic()
-        options = {"ncols": 0, "prefix": title, "postfix": status(), "initial": first}
-        announce(tqdm.format_meter(done, total, last - start, **options))
-
-    def advance(now: float) -> None:
-        nonlocal done
-        done += 1
-        if now >= last + _LINE_SECONDS:
-            show()
-
-    with contextlib.suppress(GeneratorExit):
-        yield advance
-    if done != shown:
-        show()
+def _lines(first: int, total: int | None, title: str) -> Iterator[Show]:
+    start, options = time.monotonic(), {"ncols": 0, "prefix": title, "initial": first}
+    yield lambda done, text: announce(
+        tqdm.format_meter(done, total, time.monotonic() - start, postfix=text, **options)
+    )
 
 
 class _Bar(tqdm):  # type: ignore[misc]
@@ -109,30 +103,27 @@ class _Bar(tqdm):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def _bar(
-    done: int, total: int | None, title: str, status: Callable[[], str]
-) -> Iterator[Callable[[float], None]]:
-    due = 0.0
-
-    def advance(now: float) -> None:
-        nonlocal due
-        if now >= due:
-            due = now + _PEEK_SECONDS
-            bar.set_postfix_str(status(), refresh=False)
-        bar.update()
+def _bar(first: int, total: int | None, title: str) -> Iterator[Show]:
+    def show(done: int, text: str) -> None:
+        bar.set_postfix_str(text, refresh=False)
+        bar.update(done - bar.n)
 
     # A terminal that nobody has sized says it has no rows, where tqdm would draw nothing.
     size = {"ncols": 100, "nrows": 20}
     with contextlib.suppress(OSError):
         if all(os.get_terminal_size(sys.stderr.fileno())):
             size = {"dynamic_ncols": True}
-    with (
-        _Bar(desc=title, total=total, initial=done, miniters=1, leave=None, **size) as bar,
-        _log_lines_above(bar),
-    ):
-        with contextlib.suppress(GeneratorExit):
-            yield advance
-        bar.set_postfix_str(status(), refresh=False)
+    with _Bar(desc=title, total=total, initial=first, miniters=1, leave=None, **size) as bar:
+        # The bar is taken down before the root logger's handlers print, and drawn after them.
+        root, clear, draw = logging.root, _OnLine(bar.clear), _OnLine(bar.refresh)
+        # Python's handler of last resort prints only while there is no other.
+        spare = [] if root.handlers or not logging.lastResort else [logging.lastResort]
+        root.handlers = [clear, *root.handlers, *spare, draw]
+        try:
+            yield show
+        finally:
+            for handler in (clear, *spare, draw):
+                root.removeHandler(handler)
 
 
 class _OnLine(logging.Handler):
@@ -144,17 +135,3 @@ class _OnLine(logging.Handler):
 
     def handle(self, record: logging.LogRecord) -> bool:
         return os.getpid() == self._process and bool(self._function())
-
-
-@contextlib.contextmanager
-def _log_lines_above(bar: _Bar) -> Iterator[None]:
-    """Take the bar down before the root logger's handlers print, and draw it again after them."""
-    root, clear, draw = logging.root, _OnLine(bar.clear), _OnLine(bar.refresh)
-    # Python's handler of last resort prints only while there is no other.
-    spare = [] if root.handlers or not logging.lastResort else [logging.lastResort]
-    root.handlers = [clear, *root.handlers, *spare, draw]
-    try:
-        yield
-    finally:
-        for handler in (clear, *spare, draw):
-            root.removeHandler(handler)

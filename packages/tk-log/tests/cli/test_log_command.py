@@ -155,7 +155,7 @@ def test_plot_has_a_panel_per_metric_a_line_per_run_and_marks_restarts(runs, tmp
 def test_plot_draws_the_chosen_metrics(runs, tmp_path, figures):
     assert main(["plot", *runs, "-o", str(tmp_path / "a.svg"), "-m", "loss", "--log"]) == 0
     assert [(axes.get_title(), axes.get_yscale()) for axes in figures[0].axes] == [("loss", "log")]
-    assert "mathdefault" not in (tmp_path / "a.svg").read_text()
+    assert "mathdefault" not in "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
 
 
 def test_text_stays_text_in_the_terminal_and_the_plot(tmp_path, runs, capsys):

@@ -28,13 +28,11 @@ class AppendFile:
     """
 
     def __init__(self, path: Path) -> None:
-        before = status(path)
-        self._path = path
+        self._path, is_new = path, not status(path)
         self._file = retry(path, self._open)
-        self._has_failed = False  # Then the descriptor may be stale.
+        self._is_stale = False  # Whether the path must be opened again.
         self._is_synced = False  # A killed writer may have left data in the page cache.
-        self._durable_size = self._size = before.st_size if before else 0
-        if not before:
+        if is_new:
             sync_folder(path.parent)
 
     def __enter__(self) -> "AppendFile":
@@ -59,40 +57,27 @@ class AppendFile:
             with contextlib.suppress(OSError):
                 self._file.truncate(self._path.stat().st_size - written)
             raise
-        self._size += written
 
     def truncate(self, size: int) -> None:
         self._retrying(lambda file: file.truncate(size))
         self._is_synced = False
-        self._durable_size = self._size = size
         self.sync()
 
     def sync(self) -> None:
-        attempts = 0
-
-        def sync(file: io.FileIO) -> None:
-            nonlocal attempts
-            attempts += 1
-            if attempts > 1:
-                self._write_again()
-            fsync(file.fileno())
-
         if not self._is_synced:
-            self._retrying(sync)
-            self._is_synced, self._durable_size = True, self._size
+            try:
+                fsync(self._file.fileno())
+            except OSError:
+                # Linux now counts the pages as written, so a second fsync would do nothing.
+                self._write_again()
+            self._is_synced = True
 
     def put_back_if_replaced(self) -> None:
         """Make sure that the path still names this file, or further rows would go nowhere."""
         found, ours = status(self._path), self._retrying(lambda file: os.fstat(file.fileno()))
-        if found and os.path.samestat(found, ours):
-            return
-        logger.warning("%s was deleted or replaced while in use; writing it again.", self._path)
-        with open(self._file.fileno(), "rb", closefd=False) as file:
-            file.seek(0)
-            data = file.read()
-        make_folder(self._path.parent)
-        replace_file(self._path, data)
-        self._has_failed, self._is_synced = True, False
+        if not found or not os.path.samestat(found, ours):
+            logger.warning("%s was deleted or replaced while in use; writing it again.", self._path)
+            self._write_again()
 
     def close(self) -> None:
         try:
@@ -105,29 +90,28 @@ class AppendFile:
 
     def _retrying(self, action: Callable[[io.FileIO], T]) -> T:
         def attempt() -> T:
-            if self._has_failed:
+            if self._is_stale:
                 stale, self._file = self._file, self._open()
-                self._has_failed = False
+                self._is_stale = False
                 with contextlib.suppress(OSError):
                     stale.close()
-                if (size := os.fstat(self._file.fileno()).st_size) < self._size:
-                    logger.warning("%s has lost its last %d bytes.", self._path, self._size - size)
-                    self._durable_size, self._size = min(self._durable_size, size), size
             try:
                 return action(self._file)
             except OSError as error:
-                self._has_failed = error.errno in TRANSIENT_ERRORS
+                self._is_stale = error.errno in TRANSIENT_ERRORS
                 raise
 
         return retry(self._path, attempt)
 
     def _write_again(self) -> None:
-        # After a failed fsync Linux counts the pages as written, so a second would do nothing.
-        with self._path.open("r+b") as file:
-            file.seek(self._durable_size)
-            data = file.read()
-            file.seek(self._durable_size)
-            file.write(data)
+        def read(file: io.FileIO) -> bytes:
+            file.seek(0)
+            return file.readall()
+
+        data = self._retrying(read)
+        make_folder(self._path.parent)
+        replace_file(self._path, data)
+        self._is_stale = True
 
 
 def set_aside(path: Path, data: bytes) -> int:
@@ -136,15 +120,10 @@ def set_aside(path: Path, data: bytes) -> int:
     The caller removes it from its old place afterwards. If a kill came between the two, some or
     all of it is here already, and is not written twice.
     """
-
-    def read_end() -> tuple[int, bytes]:
-        with path.open("rb") as reader:
-            size = reader.seek(0, os.SEEK_END)
-            reader.seek(max(0, size - len(data) - 1))
-            return size, reader.read() if size > len(data) else b"\n" + reader.read()
-
-    with AppendFile(path) as file:
-        size, end = retry(path, read_end)
+    with AppendFile(path) as file, retry(path, lambda: path.open("rb")) as reader:
+        size = reader.seek(0, os.SEEK_END)
+        reader.seek(max(0, size - len(data) - 1))
+        end = reader.read() if size > len(data) else b"\n" + reader.read()
         first_line = data[: data.find(b"\n") + 1]
         for newline in (end.find(b"\n" + first_line), end.rfind(b"\n")):
             done = end[newline + 1 :]

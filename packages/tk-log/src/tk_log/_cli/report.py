@@ -1,9 +1,12 @@
 """What `tk-log show` and `tk-log compare` print."""
 
-import dataclasses
+import itertools
 import json
+import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,41 +17,25 @@ from tk_log._common.text import printable, shortened
 from tk_log._format import folder
 from tk_log._format.config import differences, plain_config
 from tk_log._format.media import IMAGE, histogram_of, image_name
-from tk_log._format.rows import iter_rows
+from tk_log._format.rows import read_metrics
 
+Series = list[tuple[int, Any]]  # The steps and values of one key.
 
-@dataclasses.dataclass
-class Series:
-    """The values of one key, and their steps."""
-
-    steps: list[int] = dataclasses.field(default_factory=list)
-    values: list[Any] = dataclasses.field(default_factory=list)
-
-    def summary(self) -> list[str]:
-        """Return the last, the least and the greatest value, each with its step."""
-        numbers = [v for v in self.values if isinstance(v, int | float) and v == v]
-        extremes = [self.values.index(pick(numbers)) for pick in (min, max) if numbers]
-        cells = [f"{_short(self.values[i])} @{self.steps[i]}" for i in (-1, *extremes)]
-        return [*cells, "-", "-"][:3]
-
-    def by_step(self) -> dict[int, list[Any]]:
-        found: dict[int, list[Any]] = {}
-        for step, value in zip(self.steps, self.values, strict=True):
-            found.setdefault(step, []).append(value)
-        return found
+_STATISTICS = ("last", "least", "greatest")
+_WARNING = re.compile(rb"^[\d-]+ [\d:,]+ (?:WARNING|ERROR|CRITICAL) .*", re.MULTILINE)
 
 
 def read_series(directory: Path) -> dict[str, Series]:
     """Return each key's values. The key "step" has one for every row."""
-    found: dict[str, Series] = {}
-    for row in iter_rows(directory):
-        step = row["step"]
+    found = defaultdict(list)
+    for row in read_metrics(directory):
         for key, value in row.items():
-            series = found.get(key) or found.setdefault(key, Series())
-            series.steps.append(step)
-            series.values.append(value)
-    found.pop("time", None)
-    return found
+            found[key].append((row["step"], value))
+    return {key: series for key, series in found.items() if key != "time"}
+
+
+def numbers(series: Series) -> Series:
+    return [point for point in series if isinstance(point[1], int | float)]
 
 
 def labels(directories: Sequence[Path]) -> list[str]:
@@ -62,25 +49,22 @@ def labels(directories: Sequence[Path]) -> list[str]:
 
 def show(directory: Path) -> str:
     series = read_series(directory)
-    steps = series.pop("step", Series()).steps
+    steps = series.pop("step", [])
     environment = read_json(directory / folder.ENVIRONMENT)
     facts = {
         "run": directory,
-        "rows": f"{len(steps)}, steps {steps[0]} to {steps[-1]}" if steps else 0,
+        "rows": f"{len(steps)}, steps {steps[0][0]} to {steps[-1][0]}" if steps else 0,
         "attempts": folder.read_identity(directory).get("attempts"),
-        **{key: environment.get(key) for key in ("command", "device", "world_size")},
+        **{key: environment.get(key) for key in ("command", "device", "world_size", "git")},
     }
-    if isinstance(git := environment.get("git"), dict):
-        facts["commit"] = f"{git.get('commit')}{' (dirty)' if git.get('dirty') else ''}"
-    config = [
-        [key, json.dumps(value, ensure_ascii=False)] for key, value in _config(directory).items()
-    ]
-    return _blocks(
+    config = ([k, json.dumps(v, ensure_ascii=False)] for k, v in _config(directory).items())
+    tables = [
         [[key, mask(str(value))] for key, value in facts.items() if value is not None],
         [["config", ""], *config],
-        [["metric", *_STATISTICS], *([key, *values.summary()] for key, values in series.items())],
+        [["metric", *_STATISTICS], *([key, *_summary(series[key])] for key in series)],
         [["log", "last warning"], *_last_warnings(directory)],
-    )
+    ]
+    return "\n\n".join(columns(table) for table in tables if len(table) > 1)
 
 
 def _last_warnings(directory: Path) -> list[list[str]]:
@@ -94,40 +78,36 @@ def _last_warnings(directory: Path) -> list[list[str]]:
 
 
 def compare(directories: Sequence[Path]) -> str:
-    runs, names = [read_series(directory) for directory in directories], labels(directories)
-    summaries = [{key: run[key].summary() for key in run if key != "step"} for run in runs]
-    configs = [_config(directory) for directory in directories]
+    runs, names = list(map(read_series, directories)), labels(directories)
     rows = [["", "", *names]]
-    rows += [[key, "config", *values] for key, values in differences(configs).items()]
-    for key in dict.fromkeys(key for summary in summaries for key in summary):
-        for index, statistic in enumerate(_STATISTICS):
-            cells = [summary[key][index] if key in summary else "-" for summary in summaries]
-            if set(cells) != {"-"}:
-                rows.append([key, statistic, *cells])
-    others = zip(runs[1:], names[1:], strict=True)
-    verdicts = [_first_differences(runs[0], run, [names[0], name]) for run, name in others]
-    return "\n\n".join(filter(None, [columns(rows), *verdicts]))
+    for key, values in differences(list(map(_config, directories))).items():
+        rows.append([key, "config", *values])
+    for key in dict.fromkeys(key for run in runs for key in run if key != "step"):
+        cells = zip(_STATISTICS, *(_summary(run.get(key, [])) for run in runs), strict=True)
+        rows += ([key, *row] for row in cells if set(row[1:]) != {"-"})
+    others = (index for index in range(1, len(runs)) if runs[0] and runs[index])
+    verdicts = [_first_differences(runs[0], runs[n], [names[0], names[n]]) for n in others]
+    return "\n\n".join([columns(rows), *verdicts])
 
 
 def _first_differences(one: dict[str, Series], other: dict[str, Series], names: list[str]) -> str:
     """Say where each key first differs, in the steps that both runs cover."""
-    if not (one and other):
-        return ""
-    low = max(min(run["step"].steps) for run in (one, other))
-    high = min(max(run["step"].steps) for run in (one, other))
+    low = max(min(run["step"])[0] for run in (one, other))
+    high = min(max(run["step"])[0] for run in (one, other))
     found, title = [], " and ".join(names)
-    for key in (key for key in one | other if key != "step"):
-        ours, theirs = (run.get(key, Series()).by_step() for run in (one, other))
-        for step in sorted(step for step in ours | theirs if low <= step <= high):
-            pair = ours.get(step, []), theirs.get(step, [])
-            if pair[0] != pair[1] and repr(pair[0]) != repr(pair[1]):  # The second is for NaN.
-                found.append((step, key, [shortened(repr(each)[1:-1]) or "-" for each in pair]))
-                break
     if low > high:
         return f"{title} have no steps in common."
+    for key in (key for key in one | other if key != "step"):
+        # As text, NaN equals itself and every bit of a float shows.
+        sides = (sorted(run.get(key, []), key=itemgetter(0)) for run in (one, other))
+        texts = ([(s, repr(value)) for s, value in side if low <= s <= high] for side in sides)
+        pairs = itertools.zip_longest(*texts, fillvalue=(math.inf, ""))
+        if pair := next((pair for pair in pairs if pair[0] != pair[1]), None):
+            step = min(pair)[0]
+            found.append((step, key, [shortened(text) if s == step else "-" for s, text in pair]))
     if not found:
         return f"{title} have the same values from step {low} to step {high}."
-    found.sort(key=lambda difference: difference[0])
+    found.sort(key=itemgetter(0))
     table = columns([["key", "step", *names], *([key, str(s), *cells] for s, key, cells in found)])
     return f"{title} first differ at step {found[0][0]}, in {found[0][1]!r}.\n{table}"
 
@@ -136,22 +116,19 @@ def _config(directory: Path) -> dict[str, Any]:
     return plain_config(read_json(directory / folder.CONFIG))  # Release 0.2.0 stored secrets.
 
 
-_STATISTICS = ("last", "least", "greatest")
-_WARNING = re.compile(rb"^[\d-]+ [\d:,]+ (?:WARNING|ERROR|CRITICAL) .*", re.MULTILINE)
+def _summary(series: Series) -> list[str]:
+    """Return the last, the least and the greatest value, each with its step."""
+    ordered = [point for point in numbers(series) if point[1] == point[1]]  # Not NaN.
+    points = series[-1:] + [pick(ordered, key=itemgetter(1)) for pick in (min, max) if ordered]
+    return [*(f"{_short(value)} @{step}" for step, value in points), "-", "-", "-"][:3]
 
 
-def _blocks(*tables: list[list[str]]) -> str:
-    return "\n\n".join(columns(table) for table in tables if len(table) > 1)
-
-
-def _short(value: object) -> str:
-    if isinstance(value, dict) and image_name(value):
+def _short(value: Any) -> str:
+    if image_name(value):
         return printable(value[IMAGE])
     if histogram := histogram_of(value):
         counts, edges = histogram
-        text = f"histogram of {sum(counts)} values from {brief(edges[0])} to {brief(edges[-1])}"
-    elif isinstance(value, list):
-        text = f"{len(value)} values: {' '.join(map(brief, value[:30]))}"
-    else:
-        text = brief(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+        return f"histogram of {sum(counts)} values from {brief(edges[0])} to {brief(edges[-1])}"
+    if isinstance(value, list):
+        value = f"{len(value)} values: {' '.join(map(brief, value[:30]))}"
+    return text if len(text := brief(value)) <= 60 else f"{text[:57]}..."

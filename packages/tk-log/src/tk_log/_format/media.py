@@ -19,7 +19,6 @@ OWN_NAME = re.compile(r"-?\d+-\w*-[0-9a-f]{16}\.png")
 _MAX_BINS = 512  # What Weights & Biases takes.
 _MAX_PIXELS = 2**26
 _CHANNELS = (1, 3, 4)
-_PIECE = 2**20  # Values that are converted to float64 at a time.
 
 _has_clipped = False
 
@@ -91,9 +90,7 @@ class Histogram:
         shares = np.arange(bins + 1) / bins
         # Not linspace, whose `high - low` may overflow. Rounding must not make the edges fall.
         edges = np.maximum.accumulate((low * (1 - shares) + high * shares).clip(low, high))
-        counts = np.zeros(bins, np.int64)
-        for start in range(0, finite.size, _PIECE):
-            counts += np.histogram(finite[start : start + _PIECE].astype(np.float64), edges)[0]
+        counts, _ = np.histogram(finite.view(np.uint8) if finite.dtype == bool else finite, edges)
         self._summary = {
             "counts": counts.tolist(),
             "edges": edges.tolist(),
@@ -191,12 +188,6 @@ def _as_bytes(array: Any) -> Any:
     # A model's output may overshoot a little, which is no reason for a warning.
     if (scaled.min() < -0.5 or scaled.max() > 1.5) and not _has_clipped:
         _has_clipped = True
-        logger.warning(
-            "An Image of %s values from %.3g to %.3g was clipped to the range 0 to %d. "
-            "Scale it to that range, or undo its normalization.",
-            array.dtype,
-            scaled.min() * white,
-            scaled.max() * white,
-            white,
-        )
+        message = "An Image from %.3g to %.3g was clipped to the range 0 to %d. Scale it first."
+        logger.warning(message, scaled.min() * white, scaled.max() * white, white)
     return (scaled.clip(0, 1) * 255).round().astype(np.uint8)

@@ -2,13 +2,12 @@
 
 import codecs
 import contextlib
-import itertools
 import json
 import math
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,8 +26,8 @@ _MAX_ARRAY = 10_000
 # Strict JSON has no NaN, and the string "NaN" could be the user's own text.
 _FLOAT = "$float"
 _encode = json.JSONEncoder(allow_nan=False).encode
-# What is left of a row even after damage. Blank lines, comments and titles have none of it.
-_TRACE_OF_A_ROW = re.compile(rb"(?!(?:\xef\xbb\xbf)?\s*+(?:#|//))[^{}\0]*+[{}\0]")
+_BLANK_OR_COMMENT = re.compile(rb"(?:\xef\xbb\xbf)?\s*+(?:#|//|$)")
+_TRACE_OF_A_ROW = re.compile(rb"[{}\0]")  # What is left of one even after damage.
 
 
 class Position(NamedTuple):
@@ -103,15 +102,13 @@ def _tagged(value: object) -> object:
     return {_FLOAT: str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _untagged(value: object) -> object:
-    if isinstance(value, list):
-        return [_untagged(item) for item in value]
-    return float(value[_FLOAT]) if isinstance(value, dict) and _FLOAT in value else value
+def _untagged(found: dict[str, Any]) -> object:
+    return float(found[_FLOAT]) if found.keys() == {_FLOAT} else found
 
 
 def is_row(line: bytes) -> bool:
     """Tell a row, sound or damaged, from a line that an editor or a person added."""
-    return _TRACE_OF_A_ROW.match(line) is not None
+    return bool(_TRACE_OF_A_ROW.search(line) and not _BLANK_OR_COMMENT.match(line))
 
 
 def split_lines(path: Path) -> list[bytes]:
@@ -124,69 +121,14 @@ def split_lines(path: Path) -> list[bytes]:
 
 def decode(line: bytes) -> Row | None:
     """Return the row on a line, or None if it holds none."""
-    return _decode_together([line.removeprefix(codecs.BOM_UTF8)])[0]
-
-
-def decode_all(lines: Iterable[bytes]) -> Iterator[tuple[bytes, Row | None]]:
-    """Yield each line with its row. Parsing many lines as one array takes half the time."""
-    remaining = iter(lines)
-    while batch := list(itertools.islice(remaining, 500)):
-        rows = _decode_together(batch)
-        yield from zip(batch, rows if rows[0] else map(decode, batch), strict=True)
-
-
-def _decode_together(lines: list[bytes]) -> list[Row] | list[None]:
-    text = b",".join(lines)
-    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        rows: list[Row] = json.loads(f"[{text.decode()}]")
-        if len(rows) == len(lines) and all(type(row["step"]) is int or _mend(row) for row in rows):
-            if _FLOAT.encode() in text:
-                return [{key: _untagged(value) for key, value in row.items()} for row in rows]
-            return rows
-    return [None]
-
-
-def _mend(row: Row) -> bool:
-    """Turn a step such as 3.0, as pandas may write it, into an integer. Return whether it was."""
-    if is_whole := type(row["step"]) is float and row["step"].is_integer():
-        row["step"] = int(row["step"])
-    return is_whole
-
-
-def iter_rows(directory: Path) -> Iterator[Row]:
-    """Yield the rows of a run folder one by one."""
-    path = directory / METRICS
-    if not status(path):
-        raise FileNotFoundError(f"{directory} is not a run folder: it has no {METRICS}.")
-    read_identity(directory)
-    lines = split_lines(path)
-    if lines and lines[-1][-1] not in b"\r\n" and not decode(lines[-1]):
-        lines.pop()  # Torn by a kill, or being written now.
-    damaged, rows = [], 0
-    for line, row in decode_all(line for line in lines if line[:1] == b"{" or _has_text(line)):
-        if row:
-            rows += 1
-            yield row
-        else:
-            damaged.append(line)
-    if damaged and not rows:
-        raise ValueError(
-            f"{path} has no readable row. Each line must be a JSON object in UTF-8 "
-            'with an integer "step".'
-        )
-    if damaged:
-        logger.warning(
-            "%s: left out %d damaged line(s), the first being line %d.",
-            path,
-            len(damaged),
-            lines.index(damaged[0]) + 1,
-        )
-
-
-def _has_text(line: bytes) -> bool:
-    """Tell whether a line is neither blank nor a comment."""
-    text = line.removeprefix(codecs.BOM_UTF8).strip()
-    return bool(text) and not text.startswith((b"#", b"//"))
+    hook = _untagged if _FLOAT.encode() in line else None
+    try:
+        row: Row = json.loads(line.removeprefix(codecs.BOM_UTF8).decode(), object_hook=hook)
+        step = row["step"]
+        row["step"] = int(step)  # pandas may have written it as 3.0.
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None
+    return row if row["step"] == step else None
 
 
 def read_cuts(directory: Path) -> list[Cut]:
@@ -213,4 +155,19 @@ def read_metrics(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:
     The run may still be going: a last line that is incomplete is left out. So are blank lines
     and comments that start with `#`. A damaged line is left out with a warning.
     """
-    return list(iter_rows(local_path(directory)))
+    path = local_path(directory) / METRICS
+    if not status(path):
+        raise FileNotFoundError(f"{directory} is not a run folder: it has no {METRICS}.")
+    read_identity(path.parent)
+    rows, damaged = [], []
+    for number, line in enumerate(split_lines(path), 1):
+        if row := decode(line):
+            rows.append(row)
+        elif line[-1] in b"\r\n" and not _BLANK_OR_COMMENT.match(line):
+            damaged.append(number)
+    if damaged and not rows:
+        raise ValueError(f'{path} has no readable row: a JSON object with an integer "step".')
+    if damaged:
+        message = "%s: left out %d damaged line(s), the first being line %d."
+        logger.warning(message, path, len(damaged), damaged[0])
+    return rows

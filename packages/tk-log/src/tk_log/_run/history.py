@@ -11,7 +11,7 @@ from tk_log._common import logger
 from tk_log._common.files import make_folder, rename, retry, status, sync_folder
 from tk_log._format.folder import CUTS, DAMAGED, IMAGES, METRICS, SUPERSEDED, SUPERSEDED_IMAGES
 from tk_log._format.media import IMAGE, OWN_NAME, image_name
-from tk_log._format.rows import Cut, Position, decode, decode_all, is_row, read_cuts, split_lines
+from tk_log._format.rows import Cut, Position, decode, is_row, read_cuts, split_lines
 from tk_log._run.carried import with_times, without_time
 
 
@@ -86,7 +86,10 @@ class History:
     ) -> list[bytes]:
         """Replace the rows after the first `kept` with `added`, and return all rows."""
         # Copy, record, then cut: a kill at any point leaves every row in one of the files.
-        staying = _lines_before_last(len(lines) - kept, everything)
+        staying, leaving = len(everything), len(lines) - kept
+        while leaving:
+            staying -= 1
+            leaving -= is_row(everything[staying])
         replaced = self._without_damage(everything[staying:])
         start = set_aside(self._directory / SUPERSEDED, replaced) if replaced else 0
         cut = Cut(step, position, kept + len(added), kept, start, start + len(replaced))
@@ -126,14 +129,15 @@ class History:
                 return file.read(cut.end - cut.start)
 
         lines = retry(path, read).splitlines() if status(path) else []
-        return [line + b"\n" for line, row in decode_all(lines) if row]
+        return [line + b"\n" for line in lines if decode(line)]
 
     def _without_damage(self, lines: list[bytes]) -> bytes:
         """Move what is no row out of the way, and return the rest."""
         rows: list[bytes] = []
         others: list[bytes] = []
-        for line, row in decode_all(filter(bytes.strip, lines)):
-            (rows if row else others).append(line.removeprefix(codecs.BOM_UTF8).rstrip() + b"\n")
+        for line in filter(bytes.strip, lines):
+            kind = rows if decode(line) else others
+            kind.append(line.removeprefix(codecs.BOM_UTF8).rstrip() + b"\n")
         if others:
             set_aside(self._directory / DAMAGED, b"".join(others))
         return b"".join(rows)
@@ -154,8 +158,8 @@ class History:
 
 def _sort_images(directory: Path, lines: list[bytes]) -> None:
     """Move aside the images that none of these rows has, and bring back those that one has."""
-    rows = decode_all(line for line in lines if IMAGE.encode() in line)
-    wanted = {image_name(value) for _, row in rows for value in (row or {}).values()}
+    rows = (decode(line) or {} for line in lines if IMAGE.encode() in line)
+    wanted = {image_name(value) for row in rows for value in row.values()}
 
     def move(source: Path, target: Path, if_wanted: bool) -> None:
         names = retry(source, lambda: [p.name for p in source.iterdir()]) if status(source) else []
@@ -180,22 +184,12 @@ def _step(line: bytes) -> int | None:
     return row["step"] if row else None
 
 
-def _lines_before_last(rows: int, lines: list[bytes]) -> int:
-    """Return how many lines come before the last so many rows."""
-    count = len(lines)
-    while rows:
-        count -= 1
-        rows -= is_row(lines[count])
-    return count
-
-
 def _rows_before(step: int, lines: list[bytes], restored_step: int | None) -> int:
     """Judge by steps alone how many lines were logged before a first row at `step`."""
     last_true = step - 1 if restored_step is None else min(step - 1, restored_step)
     end = 0
-    for index, (_, row) in enumerate(decode_all(lines)):
-        if row is not None:
-            if row["step"] > last_true:
-                break
-            end = index + 1
+    for index, found in enumerate(map(_step, lines), 1):
+        if found is not None and found > last_true:
+            break
+        end = end if found is None else index
     return end

@@ -7,6 +7,7 @@ import importlib.util
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +20,14 @@ SinkSpec = str | Callable[[int, dict[str, Any]], object]
 
 
 def checked_sinks(sinks: SinkSpec | Iterable[SinkSpec]) -> list[SinkSpec]:
-    specs: list[SinkSpec] = []
-    for spec in [sinks] if isinstance(sinks, str) or callable(sinks) else sinks:
-        if not callable(spec):
-            if spec not in ("tensorboard", "wandb"):
-                raise ValueError(
-                    f"Unknown sink {spec!r}; use 'tensorboard', 'wandb' "
-                    "or a function of (step, values)."
-                )
-            found = importlib.util.find_spec(spec)
-            # A folder of that name beside the script passes for a package with no origin.
-            if found is None or found.origin is None:
-                raise ImportError(
-                    f"The sink {spec!r} needs `pip install {spec}`, or tk-log's extra `{spec}`."
-                )
-        if spec not in specs:
-            specs.append(spec)
-    return specs
+    specs = [sinks] if isinstance(sinks, str) or callable(sinks) else list(sinks)
+    for spec in (spec for spec in specs if not callable(spec)):
+        if spec not in ("tensorboard", "wandb"):
+            raise ValueError(f"Unknown sink {spec!r}; use 'tensorboard', 'wandb' or a function.")
+        # A folder of that name beside the script passes for a package with no origin.
+        if not getattr(importlib.util.find_spec(spec), "origin", None):
+            raise ImportError(f"The sink needs `pip install {spec}`, or tk-log's extra `{spec}`.")
+    return [spec for index, spec in enumerate(specs) if spec not in specs[:index]]
 
 
 class _Function(Sink):
@@ -77,26 +69,16 @@ class Sinks:
 
     def each(self, task: str, action: Callable[[Sink], None]) -> None:
         """Apply `action` to each sink. `task` completes "waiting for the sink to"."""
-        for index in range(len(self._sinks)):
-            self._apply(index, task, action)
-
-    def _apply(self, index: int, task: str, action: Callable[[Sink], None]) -> None:
-        name, sink = self._sinks[index]
-        guard = self._own_generators if sink.runs_foreign_code else contextlib.nullcontext
-        try:
-            with Wait(lambda: f"the sink {name!r} to {task}").watched(), guard():
-                action(sink)
-        except Exception as error:
-            self._failures[index] += 1
-            count = self._failures[index]
-            if str(count).rstrip("0") == "1":  # The 1st, 10th, 100th and so on.
-                logger.warning(
-                    "The sink %r failed (%d so far), and training goes on: %r",
-                    name,
-                    count,
-                    error,
-                    exc_info=count == 1,
-                )
+        for index, (name, sink) in enumerate(self._sinks):
+            guard = self._own_generators if sink.runs_foreign_code else contextlib.nullcontext
+            try:
+                with Wait(partial("the sink {!r} to {}".format, name, task)).watched(), guard():
+                    action(sink)
+            except Exception as error:
+                count = self._failures[index] = self._failures[index] + 1
+                if str(count).rstrip("0") == "1":  # The 1st, 10th, 100th and so on.
+                    message = "The sink %r failed (%d so far), and training goes on: %r"
+                    logger.warning(message, name, count, error, exc_info=count == 1)
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
