@@ -73,7 +73,7 @@ def test_sound_script_passes_and_leaves_no_files(drill, tmp_path):
     assert "Running the finished job once more." in output
     assert "unbroken again" not in output
     assert "with no effect in this short run: " in output
-    assert "during the next write" in output
+    assert "at the next save" in output
     assert not list((tmp_path / "scratch").glob("tk-drill-*"))
 
 
@@ -115,7 +115,7 @@ def test_script_that_only_calls_save_is_killed_between_saves(drill):
     code, output = drill(*subject("only-save"))
     assert code == 0, output
     assert set(kills(output)) < {5, 10, 15, 20}
-    assert "during the next write" in output
+    assert "at the next save" in output
 
 
 def test_no_process_outlives_a_drill_under_torchrun(drill, tmp_path, monkeypatch):
@@ -192,7 +192,7 @@ def test_no_verdict_without_a_resumed_run(drill, tmp_path, monkeypatch, fault, w
     [
         (["--", "true"], "has no {dir}"),
         (["--kills", "0", "--", "true", "{dir}"], "at least 1, not 0"),
-        (["--", "no-such-program", "{dir}"], "Cannot start no-such-program"),
+        (["--", "no-such-program", "{dir}"], "No such file or directory: 'no-such-program'"),
         (["--", "true", "--kills", "{dir}"], "never creates a tk_ckpt.Checkpointer"),
     ],
 )

@@ -1,102 +1,133 @@
-"""Hold a run against the unbroken one, and list what differs."""
+"""Hold a run against the unbroken one: what differs, and what is left out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from tk_ckpt._drill.outputs import BYTES, WEIGHT_FILES, Cell, Outputs
-from tk_ckpt._drill.probe.digests import DATA, GENERATOR, NUMBER, WEIGHTS, Parts
+from tk_ckpt._base.tree import listing
+from tk_ckpt._drill.outputs import WEIGHT_FILES, Cell, Outputs
+from tk_ckpt._drill.probe.digests import GENERATOR, NUMBER, SERIES, WEIGHTS, contrast, differing
 from tk_ckpt._drill.probe.trace import Record, saves
 
 Part = tuple[str, str]  # An entry, variable or file, and a path or column in it.
 
 
+class Restart(NamedTuple):
+    """One rank's records around one restore."""
+
+    attempt: int
+    saved: Record  # Of the call that made the checkpoint.
+    restored: Record
+    later: list[Record]
+
+
 @dataclass
 class Run:
-    """All attempts in one folder, and what they left there."""
+    """All attempts in one folder, and what they left there if the last has finished."""
 
     attempts: list[list[Record]]
-    outputs: Outputs = field(default_factory=dict)
+    outputs: Outputs | None = None
+    trace: list[Record] = field(init=False)
 
-    @property
-    def trace(self) -> list[Record]:
-        return [record for attempt in self.attempts for record in attempt]
+    def __post_init__(self) -> None:
+        self.trace = [record for attempt in self.attempts for record in attempt]
+
+    def restarts(self) -> Iterator[Restart]:
+        last: dict[tuple[str, int, int], Record] = {}
+        for number, trace in enumerate(self.attempts):
+            for index, record in enumerate(trace):
+                if record.call == "restore" and (saved := last.get((*record.stream, record.step))):
+                    later = [r for r in trace[index + 1 :] if r.stream == record.stream]
+                    yield Restart(number, saved, record, later)
+            last |= {(*record.stream, record.step): record for record in saves(trace)}
 
 
-@dataclass
-class Difference:
+class Difference(NamedTuple):
     part: Part
     text: str  # A sentence for the report.
     step: int | None = None
-    attempt: int | None = None  # In which it first showed. None for outputs.
     may_vary: bool = False  # It is left out if two unbroken runs differ in it too.
-    is_data: bool = False  # It is in a tensor or an array.
+    attempt: int | None = None  # In which it first showed. None for outputs.
 
 
-def differing(ours: Parts, theirs: Parts) -> list[str]:
-    if ours == theirs:
-        return []
-    return [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
-
-
-def contrast(wrong: str | None, right: str | None) -> str:
-    """Say how two digests differ, with their values if they are short enough to be known."""
-    if wrong is None or right is None:
-        return "is missing" if wrong is None else "should not be there"
-    wrong, right = wrong.removeprefix(NUMBER), right.removeprefix(NUMBER)
-    if any(digest.startswith((DATA, GENERATOR, WEIGHTS)) for digest in (wrong, right)):
-        return "differs"
-    return f"is {wrong}, not {right}"
-
-
-def _are_numbers(*digests: str | None) -> bool:
-    return all(digest and digest.startswith(NUMBER) for digest in digests)
-
-
-def changing(trace: list[Record], kind: str) -> set[Part]:
-    """Return the parts of the "entries" or "variables" that ever change within a trace."""
+def _changes(trace: list[Record]) -> Counter[Part]:
+    """Count the other values than its first that each part of an entry or a variable takes."""
     seen = defaultdict(set)
     for record in trace:
-        for name, parts in getattr(record, kind).items():
+        for name, parts in (record.entries | record.variables).items():
             for path, digest in parts.items():
                 seen[record.stream, name, path].add(digest)
-    return {(name, path) for (_, name, path), digests in seen.items() if len(digests) > 1}
+    counts: Counter[Part] = Counter()
+    for (_, name, path), digests in seen.items():
+        counts[name, path] += len(digests) - 1
+    return +counts
 
 
 class Reference:
-    """The unbroken run."""
+    """The unbroken run. It keeps a list of all that it leaves out of its comparisons."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, ignored: list[str]) -> None:
+        self.run, self._ignored = run, ignored
+        self.second = Run([[]])  # Another unbroken run, once there is one.
+        self.left_out: dict[str, dict[str, None]] = defaultdict(dict)  # Names, by reason.
+        self.changes = _changes(run.trace)
+        self._generators = {
+            (name, path)
+            for name, parts in saves(run.trace)[-1].entries.items()
+            for path, digest in parts.items()
+            if digest.startswith(GENERATOR)
+        }
+        self._noise: set[Part] = set()
         # A step can have several records: `maybe_save` in the loop, and `save` after it.
         self._at: dict[tuple[str, int, int], list[Record]] = defaultdict(list)
         for record in saves(run.trace):
             self._at[*record.stream, record.step].append(record)
 
-    def twin(self, record: Record) -> Record | None:
-        """Return the record of the same moment: of the same line if there is one."""
+    def twin(self, record: Record) -> Record:
+        """Return the record of the same moment, from the same line if there is one, or `record`."""
         same_step = self._at[*record.stream, record.step]
         twins = [twin for twin in same_step if twin.place == record.place] or same_step
-        return min(twins, key=lambda twin: len(_entries(record, twin)), default=None)
+        return min(twins, key=lambda twin: len(list(_entries(record, twin))), default=record)
+
+    def learn_noise(self, second: Run, killed: Run) -> None:
+        """From now on, leave out the numbers that differ in a second unbroken run."""
+        self.second = second
+        # One time among many numbers must not hide the loss of the others.
+        lost = {d.part for r in killed.restarts() for d in _entries(r.restored, r.saved)}
+        varying = {difference.part for difference in self.compare(second) if difference.may_vary}
+        self._noise = varying - {part for part in lost if SERIES in part[1]}
 
     def compare(self, run: Run) -> list[Difference]:
-        """Return the first sign of each difference in a run that has finished."""
-        found = [*self.compare_traces(run.attempts), *self._compare_ends(run)]
-        return found + list(_compare_outputs(self.run.outputs, run.outputs))
-
-    def compare_traces(self, attempts: list[list[Record]]) -> list[Difference]:
+        """Return the first sign of each difference that counts."""
         first: dict[tuple[Part, bool], Difference] = {}
-        for number, trace in enumerate(attempts):
-            found: list[Difference] = []
-            for record in sorted(saves(trace), key=lambda record: record.step):
-                found += _entries(record, twin) if (twin := self.twin(record)) else []
+        for number, trace in enumerate(run.attempts):
+            calls = sorted(saves(trace), key=lambda record: record.step)
+            found = [d for record in calls for d in _entries(record, self.twin(record))]
             # Once `state` is wrong, so is all that is computed from it.
-            if not any(difference.is_data for difference in [*first.values(), *found]):
+            if all(one.may_vary or not self._counts(one) for one in [*first.values(), *found]):
                 found += self._weights_beside_state(trace)
-            for difference in found:
-                difference.attempt = number
-                first.setdefault((difference.part, difference.may_vary), difference)
-        return list(first.values())
+            for one in found:
+                first.setdefault((one.part, one.may_vary), one._replace(attempt=number))
+        differences = list(first.values())
+        if run.outputs is not None:
+            differences += [*self._ends(run), *_outputs(self.run.outputs or {}, run.outputs)]
+        return [difference for difference in differences if self._counts(difference)]
+
+    def _counts(self, difference: Difference) -> bool:
+        label = "".join(difference.part)
+        plain = label.replace("`", "/", 2)  # A variable's name stands in backticks.
+        if any(fnmatchcase(f"/{plain}/", f"*/{pattern}/*") for pattern in self._ignored):
+            reason = "named by --ignore"
+        elif difference.part in self._generators and not self.changes[difference.part]:
+            reason = "generators that the run never draws from"
+        elif difference.may_vary and difference.part in self._noise:
+            reason = f"{'numbers' if difference.part[1] else 'files'} that differ with no kill too"
+        else:
+            return True
+        self.left_out[reason][label] = None
+        return False
 
     def _weights_beside_state(self, trace: list[Record]) -> Iterator[Difference]:
         """Such weights, as an EMA's, count if they are wrong even after the script has set them.
@@ -104,24 +135,22 @@ class Reference:
         A copy of the model that is filled before each evaluation is stale only until then.
         """
 
-        def wrong(record: Record) -> list[Part]:
-            twin = self.twin(record)
-            return [
+        def wrong(record: Record) -> set[Part]:
+            right = self.twin(record).variables
+            return {
                 (name, path)
                 for name, parts in record.variables.items()
-                for path in differing(parts, twin.variables.get(name, parts) if twin else parts)
+                for path in differing(parts, right.get(name, parts))
                 if parts.get(path, "").startswith(WEIGHTS)
-            ]
+            }
 
         for last in {record.stream: record for record in saves(trace)}.values():
             records = [record for record in trace if record.stream == last.stream]
-            for name, path in (parts := wrong(last)) and set(parts) & changing(
-                records, "variables"
-            ):
-                step = next(r.step for r in saves(records) if (name, path) in wrong(r))
-                yield Difference((name, path), f"{name}, which is not in `state`, differs.", step)
+            for part in sorted(wrong(last) & _changes(records).keys()):
+                step = next(record.step for record in saves(records) if part in wrong(record))
+                yield Difference(part, f"{part[0]}, which is not in `state`, differs.", step)
 
-    def _compare_ends(self, run: Run) -> Iterator[Difference]:
+    def _ends(self, run: Run) -> Iterator[Difference]:
         ours, theirs = ({r.stream: r.step for r in saves(each.trace)} for each in (self.run, run))
         for stream, right in ours.items():
             if (end := theirs.get(stream, right)) != right:
@@ -129,24 +158,25 @@ class Reference:
                 yield Difference(("the last step", ""), text, min(end, right))
 
 
-def _entries(record: Record, twin: Record) -> list[Difference]:
-    found = []
+def _are_numbers(*digests: str | None) -> bool:
+    return all(digest and digest.startswith(NUMBER) for digest in digests)
+
+
+def _entries(record: Record, twin: Record) -> Iterator[Difference]:
     for name, parts in record.entries.items():
         for path in differing(parts, right := twin.entries.get(name, parts)):
             digests = parts.get(path), right.get(path)
             text = f"`{name}`{path and ': '}{path[1:]} {contrast(*digests)}."
-            may_vary, is_data = _are_numbers(*digests), parts.get(path, "").startswith(DATA)
-            found.append(Difference((name, path), text, record.step, None, may_vary, is_data))
-    return found
+            yield Difference((name, path), text, record.step, _are_numbers(*digests))
 
 
-def _compare_outputs(ours: Outputs, theirs: Outputs) -> Iterator[Difference]:
+def _outputs(ours: Outputs, theirs: Outputs) -> Iterator[Difference]:
     for name in ours | theirs:
         right, wrong = ours.get(name), theirs.get(name)
         if right is not None and wrong is not None:
             for key in right | wrong:
                 if right.get(key) != wrong.get(key):
-                    yield _compare_cells(name, key, right.get(key, []), wrong.get(key, []))
+                    yield _column((name, key), right.get(key, []), wrong.get(key, []))
         elif right is not None:
             yield Difference((name, ""), f"{name} is missing.", may_vary=True)
         # Another new file may be one of each start, or belong to a row that was replaced.
@@ -155,27 +185,19 @@ def _compare_outputs(ours: Outputs, theirs: Outputs) -> Iterator[Difference]:
             yield Difference(("the names of weight files", ""), text, may_vary=True)
 
 
-def _compare_cells(name: str, key: str, ours: list[Cell], theirs: list[Cell]) -> Difference:
-    part, subject = (name, f"/{key}"), f"`{key}` in {name}"
-    if key == BYTES:
-        return Difference((name, ""), f"{name} has other bytes.", may_vary=True)
-    counts = [Counter(cell.step for cell in cells) for cells in (ours, theirs)]
-    lost, extra = counts[0] - counts[1], counts[1] - counts[0]
-    if None in lost or None in extra:
-        return Difference(part, f"{subject} has {len(theirs)} rows, not {len(ours)}.")
-    if lost or extra:
-        how = "is missing" if lost else "comes once too often"
-        steps = list(lost or extra)
-        text = f"{subject} {how} at step{'s' * (len(steps) > 1)} {some(steps)}."
-        return Difference(part, text, steps[0])
+def _column(part: Part, ours: list[Cell], theirs: list[Cell]) -> Difference:
+    name, key = part
+    if not key:
+        return Difference(part, f"{name} has other bytes.", may_vary=True)
+    subject = f"`{key[1:]}` in {name}"
+    right_steps, steps = (Counter(step for step, _ in cells) for cells in (ours, theirs))
+    if odd := list(right_steps - steps or steps - right_steps):
+        if None in odd:
+            return Difference(part, f"{subject} has {len(theirs)} rows, not {len(ours)}.")
+        how = "is missing" if right_steps - steps else "comes once too often"
+        return Difference(part, f"{subject} {how} at step {listing(odd)}.", odd[0])
     rows = [(n, a, b) for n, (a, b) in enumerate(zip(ours, theirs, strict=True), 1) if a != b]
-    row, right, wrong = rows[0]
-    where = f" at step {right.step}" if right.step is not None else f" in row {row}" * (row > 1)
-    text = f"{subject}{where} {contrast(wrong.digest, right.digest)}."
-    numbers = all(a.step == b.step and _are_numbers(a.digest, b.digest) for _, a, b in rows)
-    return Difference(part, text, right.step, may_vary=numbers)
-
-
-def some(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
-    words = list(dict.fromkeys(map(str, items)))
-    return separator.join(words[:most]) + f" and {len(words) - most} more" * (len(words) > most)
+    row, (step, right), (_, wrong) = rows[0]
+    where = f" at step {step}" if step is not None else f" in row {row}" * (row > 1)
+    numbers = all(a[0] == b[0] and _are_numbers(a[1], b[1]) for _, a, b in rows)
+    return Difference(part, f"{subject}{where} {contrast(wrong, right)}.", step, numbers)

@@ -1,14 +1,11 @@
-"""Which differences count, and the verdict in words."""
+"""The verdict in words."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
-from tk_ckpt._drill import variables
-from tk_ckpt._drill.comparison import Difference, Part, Reference, Run, changing, differing, some
-from tk_ckpt._drill.probe.digests import GENERATOR, SERIES
-from tk_ckpt._drill.probe.trace import saves
+from tk_ckpt._base.tree import listing
+from tk_ckpt._drill.comparison import Difference, Reference, Restart, Run
+from tk_ckpt._drill.variables import Finding, not_brought_back, varying
 
 _MOST_LINES = 8
 _HOW_TO_MEND = (
@@ -21,149 +18,101 @@ _HOW_TO_REPEAT = (
 )
 
 
-class Report:
-    """Holds runs against the unbroken one, and keeps a list of all that it leaves out."""
+def verdict(reference: Reference, killed: Run, rerun: Run, crash: str | None) -> str:
+    """Judge the killed run, and `rerun`: the same after one more start, which `crash` may end."""
+    after_kills = reference.compare(killed)
+    known = {difference.part for difference in after_kills}
+    after_rerun = [one for one in reference.compare(rerun) if one.part not in known]
+    if unlike := reference.compare(reference.second):
+        lines = _not_repeatable(reference, unlike)
+    elif after_kills or after_rerun or crash:
+        lines = []
+        if after_kills:
+            lines += ["FAILED: the run is not the same after a kill."]
+            lines += _evidence(reference, after_kills, list(killed.restarts()))
+        if after_rerun or crash:
+            how = f"fails. {crash}" if crash else "changes it."
+            lines += [f"FAILED: running the finished job once more {how}"]
+            last = [r for r in rerun.restarts() if r.attempt == len(killed.attempts)]
+            lines += _evidence(reference, after_rerun, [] if after_kills else last)
+        lines.append(_HOW_TO_MEND)
+    else:
+        lines = _passed(reference, killed)
 
-    def __init__(self, reference: Reference, ignored: list[str]) -> None:
-        self._reference, self._ignored = reference, ignored
-        self._left_out: dict[str, list[str]] = defaultdict(list)  # By reason.
-        self._second = Run([[]])  # The second unbroken run, once there is one.
-        self._noise: set[Part] = set()
-        trace = reference.run.trace
-        self._idle = {
-            (name, path)
-            for record in saves(trace)[-1:]
-            for name, parts in record.entries.items()
-            for path, digest in parts.items()
-            if digest.startswith(GENERATOR)
-        } - changing(trace, "entries")
-
-    def counted(self, differences: list[Difference]) -> list[Difference]:
-        return [difference for difference in differences if not self._leaves_out(difference)]
-
-    def _leaves_out(self, difference: Difference) -> bool:
-        label = "".join(difference.part)
-        plain = label.replace("`", "/", 2)  # A variable's name stands in backticks.
-        if any(fnmatchcase(f"/{plain}/", f"*/{pattern}/*") for pattern in self._ignored):
-            reason = "named by --ignore"
-        elif difference.part in self._idle:
-            reason = "generators that the run never draws from"
-        elif difference.may_vary and difference.part in self._noise:
-            reason = f"{'numbers' if difference.part[1] else 'files'} that differ with no kill too"
-        else:
-            return False
-        self._left_out[reason].append(label)
-        return True
-
-    def learn_noise(self, second: Run, killed: Run) -> list[Difference]:
-        """Leave out the numbers that differ in a second unbroken run. Return what else does."""
-        differences = self.counted(self._reference.compare(second))
-        # One time among many numbers must not hide the loss of the others.
-        lost = {
-            (name, path)
-            for restart in variables.restarts(killed)
-            for name, parts in restart.restored.entries.items()
-            for path in differing(parts, restart.saved.entries.get(name, parts))
-            if SERIES in path
-        }
-        self._second = second
-        self._noise = {difference.part for difference in differences if difference.may_vary} - lost
-        return [difference for difference in self.counted(differences) if not difference.may_vary]
-
-    def not_repeatable(self, run: Run, differences: list[Difference]) -> str:
-        lines = ["FAILED: the script is not repeatable. Two runs differ even with no kill."]
-        lines += _differences(differences)
-        first = _first(differences).step
-        found = variables.unrepeatable(
-            self._reference.run, run, math.inf if first is None else first
-        )
-        lines += _section("These variables differ by then:", list(_ranked(found).values()))
-        return self._close([*lines, _HOW_TO_REPEAT], run)
-
-    def failed(self, headline: str, run: Run, differences: list[Difference], since: int) -> str:
-        """Report on the restarts from attempt `since` on that came before the first difference."""
-        first = _first(differences) if differences else None
-        restarts = [restart for restart in variables.restarts(run) if restart.attempt >= since]
-        if first and first.attempt is not None:
-            restarts = [restart for restart in restarts if restart.attempt <= first.attempt]
-        elif first and first.step is not None:
-            restarts = [restart for restart in restarts if restart.saved.step <= first.step]
-        lines = [f"FAILED: {headline}", *_differences(differences)]
-        if restarts:
-            earlier = some(r.saved.step for r in restarts if r.attempt < restarts[-1].attempt)
-            lines.append(
-                f"It had restarted from step {restarts[-1].saved.step} ({restarts[-1].saved.place})"
-                + (f", and before that from {earlier}." if earlier else ".")
-            )
-        found = list(self._not_brought_back(restarts).values())
-        title = "Not brought back, those that feed the next step first:"
-        lines += _section(title, found) or ["No variable was found that was not brought back."]
-        return self._close([*lines, _HOW_TO_MEND], run)
-
-    def passed(self, run: Run) -> str:
-        entries = some((name for record in run.trace for name in record.entries), 20)
-        lines = [f"PASSED: the killed run ends with the same bits of {entries}."]
-        outputs = self._reference.run.outputs
-        if same := [name for name in outputs if outputs[name] and name in run.outputs]:
-            lines.append(f"Also compared: {some(same, _MOST_LINES)}.")
-        lines.append("Running the finished job once more changes nothing.")
-        restarts = [restart for restart in variables.restarts(run) if restart.later]
-        if names := self._not_brought_back(restarts):
-            lines.append(f"Not brought back, with no effect in this short run: {some(names, 20)}.")
-        return self._close(lines, run)
-
-    def _not_brought_back(self, restarts: list[variables.Restart]) -> dict[str, str]:
-        reference, second = self._reference, self._second
-        varying = variables.varying(reference.run, second)
-        noise = {(name, path) for _, _, name, paths in varying for path in paths}
-        return _ranked(
-            finding
-            for restart in restarts
-            for finding in variables.not_brought_back(restart, reference, second, noise)
-        )
-
-    def _close(self, lines: list[str], run: Run) -> str:
-        ours, theirs = self._reference.run.outputs, run.outputs
-        both = ours | theirs
-        left_out = self._left_out | {
-            "logs": [name for name, columns in both.items() if columns is None],
-            "files that the unbroken run lacks": [n for n in theirs if n not in ours and theirs[n]],
-        }
-        listed = [f"  {why}: {some(names, 50)}" for why, names in left_out.items() if names]
-        always = "  hidden files, files outside {dir}, and the time stamps of tk-log's rows"
-        return "\n".join([*lines, "Not compared:", *listed, always])
+    ours, theirs = reference.run.outputs or {}, rerun.outputs or {}
+    left_out = reference.left_out | {
+        "logs": [name for name, columns in (ours | theirs).items() if columns is None],
+        "files that the unbroken run lacks": [n for n in theirs if n not in ours and theirs[n]],
+    }
+    listed = [f"  {why}: {listing(names, 50)}" for why, names in left_out.items() if names]
+    always = "  hidden files, files outside {dir}, and the time stamps of tk-log's rows"
+    return "\n".join([*lines, "Not compared:", *listed, always])
 
 
-def _ranked(findings: Iterable[variables.Finding]) -> dict[str, str]:
+def _not_repeatable(reference: Reference, differences: list[Difference]) -> list[str]:
+    first, _ = min(map(_order, differences))
+    found = _ranked(finding for _, step, finding in varying(reference) if step <= first)
+    lines = ["FAILED: the script is not repeatable. Two runs differ even with no kill."]
+    lines += _differences(differences) + _section("These differ by then:", found.values())
+    return [*lines, _HOW_TO_REPEAT]
+
+
+def _evidence(reference: Reference, found: list[Difference], restarts: list[Restart]) -> list[str]:
+    """Describe the first difference, and the restarts that came before it."""
+    for first in sorted(found, key=_order)[:1]:
+        last = math.inf if first.attempt is None else first.attempt
+        restarts = [r for r in restarts if r.attempt <= last and r.saved.step <= _order(first)[0]]
+    lines = _differences(found)
+    for restart in restarts[-1:]:
+        earlier = listing({r.saved.step: None for r in restarts if r.attempt < restart.attempt})
+        text = f"It had restarted from step {restart.saved.step} ({restart.saved.place})"
+        lines.append(f"{text}, and before that from {earlier}." if earlier else f"{text}.")
+    title = "Not brought back, those that feed the next step first:"
+    return lines + _section(title, _not_brought_back(reference, restarts).values())
+
+
+def _passed(reference: Reference, run: Run) -> list[str]:
+    entries = {name: None for record in run.trace for name in record.entries}
+    lines = [f"PASSED: the killed run ends with the same bits of {listing(entries, 20)}."]
+    ours, theirs = reference.run.outputs or {}, run.outputs or {}
+    if same := [name for name in ours if ours[name] and name in theirs]:
+        lines.append(f"Also compared: {listing(same, _MOST_LINES)}.")
+    lines.append("Running the finished job once more changes nothing.")
+    if names := _not_brought_back(reference, [r for r in run.restarts() if r.later]):
+        lines.append(f"Not brought back, with no effect in this short run: {listing(names, 20)}.")
+    return lines
+
+
+def _not_brought_back(reference: Reference, restarts: list[Restart]) -> dict[str, str]:
+    noise = {part for part, _, _ in varying(reference)}  # That cannot have mattered.
+    return _ranked(f for restart in restarts for f in not_brought_back(restart, reference, noise))
+
+
+def _ranked(findings: Iterable[Finding]) -> dict[str, str]:
     """Return the most telling text for each name, in order."""
     texts: dict[str, str] = {}
-    for finding in sorted(findings, key=lambda finding: finding.order):
-        texts.setdefault(finding.name, finding.text)
+    for _, name, text in sorted(findings, key=lambda finding: finding[0]):
+        texts.setdefault(name, text)
     return texts
 
 
-def _first(differences: list[Difference]) -> Difference:
-    return min(
-        differences, key=lambda d: (math.inf if d.step is None else d.step, d.attempt is None)
-    )
+def _order(difference: Difference) -> tuple[float, bool]:
+    return math.inf if difference.step is None else difference.step, difference.attempt is None
 
 
 def _differences(differences: list[Difference]) -> list[str]:
     """Describe what differs at the first step, with one line for an entry, and name the rest."""
-    if not differences:
-        return []
-    step = _first(differences).step
+    differences = sorted(differences, key=_order)
+    step = differences[0].step if differences else None
     there: dict[object, str] = {}
-    for difference in differences:
-        if difference.step == step:
-            is_output = difference.attempt is None
-            there.setdefault(difference.part if is_output else difference.part[0], difference.text)
+    for one in (difference for difference in differences if difference.step == step):
+        there.setdefault(one.part if one.attempt is None else one.part[0], one.text)
     title = "At the end:" if step is None else f"The first difference is at step {step}:"
-    later = [d.part[0] for d in differences if d.step != step and d.part[0] not in there]
-    return _section(title, list(there.values())) + [f"Later also: {some(later)}."] * bool(later)
+    later = {d.part[0]: None for d in differences if d.step != step and d.part[0] not in there}
+    return _section(title, there.values()) + [f"Later also: {listing(later)}."] * bool(later)
 
 
-def _section(title: str, texts: list[str]) -> list[str]:
+def _section(title: str, texts: Iterable[str]) -> list[str]:
     shown = [f"  {text}" for text in dict.fromkeys(texts)]
     if len(shown) > _MOST_LINES + 1:
         shown[_MOST_LINES:] = [f"  and {len(shown) - _MOST_LINES} more"]

@@ -40,6 +40,24 @@ _HOLDERS = (Namespace, types.SimpleNamespace, collections.UserList, queue.Queue)
 _MOST_FIELDS, _MOST_KEYS, _MOST_DEPTH = 8, 1000, 100
 
 
+def differing(ours: Parts, theirs: Parts) -> list[str]:
+    return [] if ours == theirs else [p for p in ours | theirs if ours.get(p) != theirs.get(p)]
+
+
+def data_in(parts: Parts) -> set[str]:
+    return {digest[1:] for digest in parts.values() if digest.startswith((DATA, WEIGHTS))}
+
+
+def contrast(wrong: str | None, right: str | None) -> str:
+    """Say how two digests differ, with their values if they are short enough to be known."""
+    if wrong is None or right is None:
+        return "is missing" if wrong is None else "should not be there"
+    wrong, right = wrong.removeprefix(NUMBER), right.removeprefix(NUMBER)
+    if any(digest.startswith((DATA, GENERATOR, WEIGHTS)) for digest in (wrong, right)):
+        return "differs"
+    return f"is {wrong}, not {right}"
+
+
 def is_machinery(module: object) -> bool:
     """Tell whether a module's name is of Python itself, of torch or of tk."""
     package = str(module).partition(".")[0]

@@ -1,21 +1,20 @@
-"""What the drill and the probe inside the script tell each other, through files in one folder."""
+"""What the drill and the probe inside the script tell each other."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple
 
 from tk_ckpt._drill.probe.digests import Parts
 
-VARIABLE = "TK_CKPT_DRILL"  # Holds the attempt's folder.
-KILL_ME = "kill-me"
+VARIABLE = "TK_CKPT_DRILL"  # Holds the Plan, as JSON.
+KILL_ME = "kill-me"  # The file by which the script says that it is at the kill's moment.
 
 Call = Literal["create", "restore", "save", "maybe_save", "forward"]
-Moment = Literal["at once", "at the next forward pass", "during the next write"]
+Moment = Literal["at once", "at the next forward pass", "at the next save"]
 
 
-@dataclass
-class Kill:
+class Kill(NamedTuple):
     """Make a checkpoint at one call of a Checkpointer, and die at `moment` after it is durable."""
 
     folder: str
@@ -26,20 +25,12 @@ class Kill:
     place: str  # For messages only: ranks may make the same call from different lines.
 
 
-@dataclass
-class Plan:
+class Plan(NamedTuple):
     root: str  # What stands for {dir}.
+    attempt: str  # The folder for the trace.
     drill_pid: int
     kill: Kill | None
     watched: list[int]  # Steps whose next forward pass is recorded, as that after a restore is.
-
-    def write(self, attempt: Path) -> None:
-        (attempt / "plan.json").write_text(json.dumps(asdict(self)), "utf-8")
-
-    @classmethod
-    def read(cls, attempt: Path) -> Self:
-        fields = json.loads((attempt / "plan.json").read_text("utf-8"))
-        return cls(**fields | {"kill": fields["kill"] and Kill(**fields["kill"])})
 
 
 @dataclass
@@ -56,22 +47,13 @@ class Record:
     place: str = ""  # The script's lines that led to the call, such as "train.py:41".
     entries: dict[str, Parts] = field(default_factory=dict)
     variables: dict[str, Parts] = field(default_factory=dict)
-
-    # On rank 0 only.
-    metrics: dict[str, float | str] = field(default_factory=dict)  # As given to `save`.
-    files: dict[str, list[int]] = field(default_factory=dict)  # Each output's size and mtime.
-
-    # Of "forward" only: its arguments, and what the iterators that ran before it held at the call.
-    inputs: Parts = field(default_factory=dict)
-    iterators: dict[str, Parts] = field(default_factory=dict)
+    arguments: Parts = field(default_factory=dict)  # A save's metrics, or a forward pass's inputs.
+    files: dict[str, list[int]] = field(default_factory=dict)  # Sizes and times, on rank 0.
+    iterators: dict[str, Parts] = field(default_factory=dict)  # As they were before a forward pass.
 
     @property
     def stream(self) -> tuple[str, int]:
         return self.folder, self.rank
-
-    def append_to(self, attempt: Path) -> None:
-        with (attempt / f"rank-{self.rank}.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(vars(self)) + "\n")
 
 
 def read_trace(attempt: Path) -> list[Record]:
