@@ -8,7 +8,6 @@ import time
 
 import psutil
 
-import forked
 from ranks import run_alone
 from scripts import same_bits, succeed
 
@@ -51,11 +50,11 @@ with tk.Checkpointer(sys.argv[1], state, every_steps=2) as checkpoints:
     pathlib.Path(f"{sys.argv[1]}: {samples:.0f} samples, ended on {world.size}").touch()
 """
 # As docs/clusters.md recommends.
-SETTINGS = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
+SETTINGS = "last_call_timeout=5,keep_alive_interval=2,keep_alive_max_attempt=4"
 
 
 def lose_a_node_and_take_it_back(folder):
-    forked.enable(keep=["tk_all"])
+    # Not forked: an agent inspects its stack at each heartbeat, which takes seconds below pytest.
     os.chdir(folder)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
