@@ -118,16 +118,13 @@ def main():
         "optimizer": optimizer,
         "scheduler": scheduler,
         "loader": loader,
-        "rng": tk.RandomState(),
         "meters": meters,
         "run": run,
     }
 
-    checkpoints = tk.Checkpointer(
-        run.dir / "checkpoints", state, every_seconds=600, best=("ema_accuracy", "max")
-    )
+    checkpoints = tk.Checkpointer(run.dir / "checkpoints", state, best=("ema_accuracy", "max"))
     with run, checkpoints:
-        step = checkpoints.restore()
+        checkpoints.restore()
         for epoch in loader.epochs(args.epochs):
             model.train()
             for x, y in tk.progress(loader, meters):
@@ -139,16 +136,15 @@ def main():
                 scheduler.step()
                 ema.update()
                 meters.update(loss=loss, n=len(y))
-                step += 1
-                checkpoints.maybe_save(step)
+                checkpoints.maybe_save(loader.step)
             scores = {
                 **meters.flush(),
                 "accuracy": accuracy(model, test_loader),
                 "ema_accuracy": accuracy(ema.module, test_loader),
             }
-            run.log(step, scores)
+            run.log(loader.step, scores)
             run.logger.info("epoch %d: EMA accuracy %.1f%%", epoch, 100 * scores["ema_accuracy"])
-            checkpoints.save(step, scores)
+            checkpoints.save(loader.step, scores)
 
 
 if __name__ == "__main__":

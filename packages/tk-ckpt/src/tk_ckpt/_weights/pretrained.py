@@ -3,6 +3,7 @@
 transformers 5 keeps the rules for that, and `from_pretrained` applies them. So does this module.
 """
 
+import contextlib
 import copy
 import functools
 import sys
@@ -13,14 +14,11 @@ import torch
 from torch import nn
 
 from tk_ckpt import _torch
-from tk_ckpt._base.tensors import Box
+from tk_ckpt._base.tensors import Box, is_real
 from tk_ckpt._base.text import some
 from tk_ckpt._common.wrappers import children, original_class, own_slots
 from tk_ckpt._weights.copying import Unread, from_numpy, read
 from tk_ckpt._weights.model import ModelIndex
-
-# The buffers that follow from a model's config, and that no file has.
-_COMPUTED = ("inv_freq", "position_ids", "token_type_ids", "embed_scale")
 
 
 def convert(state: dict[str, Any], model: ModelIndex) -> tuple[dict[str, Any], set[str]]:
@@ -41,45 +39,54 @@ def convert(state: dict[str, Any], model: ModelIndex) -> tuple[dict[str, Any], s
             converted = {k: v for k, v in state.items() if not k.startswith(prefix)}
             converted |= {prefix + k: v for k, v in _converted(own, _unwrapped(module), names)}
             state = max(state, converted, key=fitting)
-    return state, {p + key for p, one in models.items() for key in one._keys_to_ignore_on_save or ()}
+    return state, {
+        p + key for p, one in models.items() for key in one._keys_to_ignore_on_save or ()
+    }
 
 
 def compute_buffers(model: ModelIndex, settled: Collection[str]) -> list[str]:
-    """Fill in the buffers that `to_empty` or the meta device left out, as `from_pretrained` does.
+    """Fill in the buffers that no file has, as `from_pretrained` does, if they lack their values.
 
     Returns a notice if that has replaced other values.
     """
     models, replaced = _transformers(model), []
     for prefix, module in model.modules.items() if models else ():
-        unsaved = {s.key: s.tensor for s in own_slots(module) if not s.is_saved}
-        own = {k: v for k, v in unsaved.items() if k.endswith(_COMPUTED) and v is not None}
+        own = {s.key: s.tensor for s in own_slots(module) if not s.is_saved and is_real(s.tensor)}
         owners = [one for start, one in models.items() if prefix.startswith(start)]
         if not (own and owners) or any(prefix + key in settled for key in own):
             continue
-        fresh = _unwrapped(module)
-        for twin in fresh.modules():  # So that no weight is written, and no random number drawn.
-            for slots in _torch.parameter_slots(twin), _torch.buffer_slots(twin):
-                slots |= {k: _on_meta(v) for k, v in slots.items() if v is not None}
-        for key, buffer in own.items():
-            setattr(fresh, key, torch.zeros_like(buffer, device="cpu"))
-        owners[-1]._init_weights(fresh)
-        values = {key: getattr(fresh, key) for key in own}
-        if not any(value.any() for value in values.values()):  # The class does not compute them.
-            continue
+        # Only what comes out the same from two starts is computed, and not kept or drawn.
+        first, second = (_initialized(owners[-1], module, own, fill) for fill in (0, 1))
+        values = {key: value for key, value in first.items() if torch.equal(value, second[key])}
         # Dynamic scaling changes `inv_freq`, and leaves `original_inv_freq` as it was.
-        fixed = [key for key in own if f"original_{key}" not in own]
-        if any(buffer.is_meta for buffer in own.values()):
-            _torch.buffer_slots(module).update(values)
-        elif not all(_is_close(own[key], values[key]) for key in fixed):
-            replaced += [prefix + key for key in own]
-            _torch.buffer_slots(module).update({k: v.to(own[k].device) for k, v in values.items()})
+        if all(_is_close(own[k], v) for k, v in values.items() if f"original_{k}" not in own):
+            continue
+        for key, value in values.items():
+            replaced += [] if own[key].is_meta else [prefix + key]
+            setattr(module, key, value if own[key].is_meta else value.to(own[key].device))
     notice = f"Set to what their class computes, as needed after to_empty(): {some(replaced)}."
     return [f"{notice} List them in `ignore` to keep your own values."] if replaced else []
 
 
+def _initialized(owner: Any, module: nn.Module, own: dict[str, Any], fill: int) -> dict[str, Any]:
+    """Return what `owner` makes of these buffers of `module`, in a copy that has no weights."""
+    fresh = _unwrapped(module)
+    for part in fresh.modules():
+        for slots in _torch.parameter_slots(part), _torch.buffer_slots(part):
+            slots |= {key: _on_meta(value) for key, value in slots.items() if value is not None}
+    buffers = _torch.buffer_slots(fresh)
+    buffers |= {k: torch.full(v.shape, fill, dtype=v.dtype, device="cpu") for k, v in own.items()}
+    # It can fail on a module that the script has resized or replaced, which then stays as it is.
+    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+        owner._init_weights(fresh)
+    return {key: buffers[key] for key in own}
+
+
 def _is_close(buffer: torch.Tensor, computed: torch.Tensor) -> bool:
-    """The model may have been cast to half precision and back."""
-    return torch.allclose(buffer.cpu(), computed, rtol=0.01 * buffer.is_floating_point(), atol=1e-6)
+    tolerance = 0.01 * buffer.is_floating_point()  # It may have been in half precision.
+    if buffer.is_meta or buffer.shape != computed.shape:  # Some caches grow with their input.
+        return not buffer.is_meta
+    return torch.allclose(buffer.cpu().to(computed.dtype), computed, tolerance, 1e-6)
 
 
 def _on_meta(value: Any) -> torch.Tensor:

@@ -13,7 +13,8 @@ import pytest
 import torch
 from weights_support import edit_records, save_instructions, save_legacy
 
-from tk_ckpt._weights.formats import Placeholder, read_torch_file
+from tk_ckpt._weights.formats.rebuild import Placeholder
+from tk_ckpt._weights.formats.torch_file import read_torch_file
 
 
 class Settings(dict):

@@ -26,7 +26,8 @@ from weights_support import (
 )
 
 from tk_ckpt import load_weights
-from tk_ckpt._weights.formats import Placeholder, read_torch_file
+from tk_ckpt._weights.formats.rebuild import Placeholder
+from tk_ckpt._weights.formats.torch_file import read_torch_file
 
 WEIGHTS = values_for(small_net())
 STORAGE = b"(\x8c\x07storagectorch\nFloatStorage\n\x8c\x010\x8c\x03cpuK\x04tQ"

@@ -16,7 +16,8 @@ from tk_ckpt._format.values import as_saved
 from tk_ckpt._restore import fixes
 from tk_ckpt._restore.reading.neighbours import SharedReading
 from tk_ckpt._weights.download import local_copy
-from tk_ckpt._weights.formats import Placeholder, read_torch_file
+from tk_ckpt._weights.formats.rebuild import Placeholder
+from tk_ckpt._weights.formats.torch_file import read_torch_file
 
 
 class CheckpointSource:
