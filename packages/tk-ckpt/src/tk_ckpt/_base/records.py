@@ -52,7 +52,7 @@ def _layout(cls: type) -> tuple[dict[str, Any], Any]:
         name: slot
         for base in reversed(cls.__mro__)
         for name, slot in (vars(base).items() if "__slots__" in vars(base) else ())
-        if type(slot) is MemberDescriptorType
+        if type(slot) is MemberDescriptorType and not name.startswith("__")
     }
     return slots, next((base for base in CONTAINERS if issubclass(cls, base)), None)
 

@@ -8,6 +8,8 @@ import dataclasses
 import weakref
 from typing import Any
 
+from tk_ckpt._base.tree import Place
+
 
 @dataclasses.dataclass(slots=True)
 class Start:
@@ -15,9 +17,10 @@ class Start:
 
     reference: Any
     late: bool  # It was first seen at a save, so the script made it in mid-run.
+    place: Place | None = None  # Where it was in `state`.
     restored: bool = False  # A restore has seen it, which shows that training had not begun.
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # Those of its kind.
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # Such as an optimizer's options.
 
 
 # By id, since objects may define ==. All Checkpointers share it, as a script may use several.
@@ -29,12 +32,16 @@ def start_of(obj: Any) -> Start | None:
     return start if start is not None and start.reference() is obj else None
 
 
-def add(obj: Any, late: bool) -> Start | None:
+def facts(obj: Any) -> dict[str, Any]:
+    return start.facts if (start := start_of(obj)) else {}
+
+
+def add(obj: Any, late: bool, place: Place | None = None) -> Start | None:
     """Return a new object's empty record. Return None if it has one, or cannot have one."""
     if start_of(obj) or not type(obj).__weakrefoffset__:
         return None
     key, forget = id(obj), _starts.pop
-    _starts[key] = Start(weakref.ref(obj, lambda _: forget(key, None)), late)
+    _starts[key] = Start(weakref.ref(obj, lambda _: forget(key, None)), late, place)
     return _starts[key]
 
 

@@ -56,10 +56,10 @@ class Inventory:
                 for key, item in bulk_objects(value):
                     self.homes.setdefault(id(item), (*place, key))
             if isinstance(value, OVERWRITTEN):
-                baseline.add(value, late)
+                baseline.add(value, late, place)
             if is_object(value) and not is_stateful(value):
                 has_plain = True
-                if start := baseline.add(value, late):
+                if start := baseline.add(value, late, place):
                     start.attributes = dict.fromkeys(records.fields(value))
         if has_plain:  # A parameter that a plain object refers to is saved with its module.
             self.homes.update({key: (name,) for key, name in self.names.items()})
@@ -84,7 +84,7 @@ class Inventory:
             return
         owners = attributes.owners(obj, (), self.homes)
         for part in [obj, *owners.values()]:
-            if start := baseline.add(part, self._late):
+            if start := baseline.add(part, self._late, self.homes.get(id(part))):
                 options.remember(part, start)
                 if isinstance(part, Optimizer):
                     gradients.watch(part, start.facts)
@@ -135,7 +135,9 @@ def _check_names(state: Mapping[str, Any]) -> None:
 class _Capturing:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory, self._encoder = inventory, Encoder()
-        self._is_training = bool(optimizers.among(inventory.objects))
+        facts = [baseline.facts(one) for one in optimizers.among(inventory.objects)]
+        self._is_training, self._steps = bool(facts), sum(one.get("steps", 0) for one in facts)
+        self._began_unseen = not all(one.get("unused", True) for one in facts)
         self._lenient = Exporter(inventory.homes, lenient=True)
         self._implicit_notes: dict[Place, dict[str, Any]] = {}
         # What is saved beside the entry that is being described.
@@ -213,11 +215,13 @@ class _Capturing:
                 continue  # Its state dict says what its state is.
             if not (baseline.start_of(owner) or isinstance(owner, torch.Tensor)):
                 inventory.remember(owner)
-            for change in inventory.tracker.changes(owner, parameters, whole):
+            if self._is_training:
+                attributes.refuse_iterators(owner, (*place, path))
+            for change in inventory.tracker.changes(owner, parameters, whole, self._began_unseen):
                 if change.name not in attributes.MODES or self._is_training:
                     changes[path + change.name] = change
         found = {}
-        for path, change in caches.without_caches(obj, state, changes).items():
+        for path, change in caches.without_caches(obj, state, changes, self._steps).items():
             # A metric's sums are merged on a new world size, so each must be there in full.
             exporter = Exporter(lenient=True) if metrics.is_metric(change.owner) else self._lenient
             found[path] = exporter.export(change.value, (*place, "attributes", path), inside=True)

@@ -4,12 +4,15 @@ A class comes from the live state, or from a module that is running the restore 
 something in the state. Nothing is imported, and no constructor is called.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import inspect
 import sys
-from collections.abc import Mapping
+import traceback
+import types
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,22 +101,30 @@ class Classes:
 
     @functools.cached_property
     def _known(self) -> dict[str, list[type]]:
+        """The classes in `state`, those that they refer to, and those at the top of modules."""
         values = [value for _, value in walk(self._state)]
         models = [value for value in values if isinstance(value, torch.nn.Module)]
         holders = [*filter(is_stateful, values), *(m for model in models for m in model.modules())]
         inside = {str(i): getattr(holder, "__dict__", None) for i, holder in enumerate(holders)}
-        values += [value for _, value in walk(inside)]
-        found: dict[Any, None] = dict.fromkeys(map(type, [*values, *holders]))
-        scopes = [vars(sys.modules[c.__module__]) for c in found if c.__module__ in sys.modules]
-        frame, callers = inspect.currentframe(), []
-        while frame := frame and frame.f_back:
-            callers.append(frame.f_globals)
-        for scope in {id(scope): scope for scope in [*callers, *scopes]}.values():
-            found.update((v, None) for v in list(scope.values()) if issubclass(type(v), type))
+        values += [*holders, *(value for _, value in walk(inside))]
+        used = list(dict.fromkeys(base for value in values for base in type(value).__mro__))
+        values += [*used, *(part for cls in used for part in _members(cls))]
+        scopes = [frame.f_globals for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        scopes += [vars(sys.modules[c.__module__]) for c in used if c.__module__ in sys.modules]
+        values += [v for scope in {id(s): s for s in scopes}.values() for v in list(scope.values())]
         known: dict[str, list[type]] = {}
-        for cls in found:
+        for cls in dict.fromkeys(value for value in values if issubclass(type(value), type)):
             known.setdefault(cls.__name__, []).append(cls)
         return known
+
+
+def _members(cls: type) -> Iterator[Any]:
+    """Yield a class's attributes, and what its methods use of the function that defined it."""
+    for member in vars(cls).values():
+        yield member
+        for cell in member.__closure__ or () if type(member) is types.FunctionType else ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                yield cell.cell_contents
 
 
 def _defaults(cls: Any) -> dict[str, Any]:

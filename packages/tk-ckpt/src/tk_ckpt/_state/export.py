@@ -210,4 +210,4 @@ def _is_machinery(value: Any) -> bool:
         return is_dense and held.numel() > 0 and not held.untyped_storage().nbytes()
     if nature(type(value)) == "leaf":  # type: ignore[arg-type]
         return isinstance(value, torch.nn.Parameter | torch.device)
-    return callable(value) or is_from_torch_or_tk(value) or isinstance(value, torch.optim.Optimizer)
+    return is_from_torch_or_tk(value) or isinstance(value, torch.nn.Module | torch.optim.Optimizer)

@@ -16,6 +16,7 @@ from tk_ckpt._base.tree import ATOMS, DICTS, SEQUENCES, Place, children, label
 from tk_ckpt._common.wrappers import strip_wrappers
 from tk_ckpt._format.columns import MANY
 from tk_ckpt._format.values import LEAVES
+from tk_ckpt._state.baseline import start_of
 from tk_ckpt._state.per_rank import PerRank
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # Flags of a class. Python's own have only the second.
@@ -92,17 +93,23 @@ def contents(value: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def walk(state: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
-    """Yield all but numbers and text, nearest first, and what is listed before what objects hold.
+    """Yield all but numbers and text. A value is saved at the first place that is yielded for it.
 
-    A value comes for each way to it, and is entered once. The walk enters no object that has a
-    state dict, and of bulk data yields only such objects and parameters.
+    What is listed comes before what objects hold. Last comes what has moved in mid-run, as by
+    `self.task = self.tasks[i]`, because a rerun has another object there. Each value is entered
+    once. The walk enters no object that has a state dict, and of a long container it yields only
+    such objects and parameters.
     """
     listed: deque[tuple[Place, Any]] = deque(((name,), state[name]) for name in sorted(state))
     held: deque[tuple[Place, Any]] = deque()
+    moved: deque[tuple[Place, Any]] = deque()
     entered: dict[int, Any] = {}  # Holding them keeps their ids from being used again.
-    while queue := listed or held:
+    while queue := listed or held or moved:
         place, value = queue.popleft()
         if type(value) in ATOMS:
+            continue
+        if queue is held and (start := start_of(value)) and start.place not in (None, place):
+            moved.append((place, value))
             continue
         yield place, value
         if isinstance(value, PerRank):

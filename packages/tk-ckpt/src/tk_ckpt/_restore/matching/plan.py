@@ -171,6 +171,8 @@ class Plan:
             is_missing = name not in self._state and source.has(name, rank)
             if is_missing and not lost and isinstance(self._state, MutableMapping):
                 if self._resized and (name in source.marked or self._saved.varies(name)):
+                    if not self._trains:  # The script may only be reading other entries.
+                        continue
                     raise resize.refusal((name,), "differs by rank", *self._sizes)
                 wrap = PerRank if name in source.marked else lambda value: value
                 rebind = functools.partial(_rebind_entry, self._state, name, wrap=wrap)

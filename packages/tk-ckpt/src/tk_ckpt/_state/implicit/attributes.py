@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import local, memory
-from tk_ckpt._base.tree import ATOMS, DICTS, Place
+from tk_ckpt._base.tree import ATOMS, DICTS, Place, label
 from tk_ckpt._common import wrappers
 from tk_ckpt._common.generators import is_generator
 from tk_ckpt._format.manifest import ABSENT, checksum
@@ -25,7 +26,7 @@ from tk_ckpt._format.values import Encoder
 from tk_ckpt._state import baseline
 from tk_ckpt._state.export import OVERWRITTEN, Exporter
 from tk_ckpt._state.kinds import metrics, optimizers, zero
-from tk_ckpt._state.objects import is_from_torch_or_tk, walk
+from tk_ckpt._state.objects import is_from_torch_or_tk, nature, walk
 
 # These come back only when training goes on. By the second, DDP decides whether to copy buffers.
 MODES = ("training", "require_forward_param_sync")
@@ -66,7 +67,8 @@ def values(owner: Any) -> dict[str, Any]:
         return {MODES[1]: own[MODES[1]]}
     is_module = isinstance(owner, nn.Module)
     torchs = _MODULE_ATTRIBUTES if is_module else ()
-    found = {name: own[name] for name in own if name not in torchs and name[:2] != "__"}
+    # Hooks are not saved, so a flag that says they are installed, as transformers has, must not be.
+    found = {k: own[k] for k in own if k not in torchs and k[:2] != "__" and "_hooks" not in k}
     if is_module:
         found["training"], buffers = owner.training, _torch.buffer_slots(owner)
         for name in sorted(_torch.non_persistent_buffers(owner)):
@@ -76,12 +78,22 @@ def values(owner: Any) -> dict[str, Any]:
         return {name: value for name, value in kept if isinstance(value, torch.Tensor)}
     elif isinstance(owner, Optimizer):
         loaded = {id(own.get("state")), id(own.get("param_groups"))}
-        names = (k for k in found if k not in _torch.OPTIMIZER_ATTRIBUTES and k[-6:] != "_hooks")
+        names = (name for name in found if name not in _torch.OPTIMIZER_ATTRIBUTES)
         return {name: found[name] for name in names if id(found[name]) not in loaded}
     if metrics.is_metric(owner):
         found = {name: value for name, value in found.items() if name not in metrics.CONSTANTS}
         found |= dict.fromkeys(metrics.CACHES)
     return found
+
+
+def refuse_iterators(owner: Any, place: Place) -> None:
+    """Other opaque attributes, such as a tokenizer, may be constant. An iterator is there to move."""
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if hasattr(type(value), "__next__") and nature(type(value)) == "opaque":  # type: ignore[arg-type]
+            raise TypeError(
+                f"Cannot save '{label(place)}{name}': it is a running {type(value).__name__}, "
+                "which does not show its position. Keep a count or an index in its place."
+            )
 
 
 def assign(owner: Any, name: str, value: Any) -> None:
@@ -149,6 +161,7 @@ def _differ(old: Any, new: Any) -> bool:
 class _Fingerprint(NamedTuple):
     nbytes: int  # Of a value's tensors and arrays.
     digest: str | None
+    is_tensor: bool = False
 
 
 class _Exported:
@@ -173,7 +186,8 @@ class _Exported:
         for tensor in self._encoder.tensors.values():
             data = local(tensor).cpu().resolve_conj().resolve_neg().contiguous()
             parts.append(f"{data.dtype}{data.shape}{checksum(memory(data))}")
-        return _Fingerprint(self.nbytes, checksum("".join(parts).encode()))
+        is_tensor = isinstance(self.value, torch.Tensor)
+        return _Fingerprint(self.nbytes, checksum("".join(parts).encode()), is_tensor)
 
 
 class Change(NamedTuple):
@@ -182,6 +196,7 @@ class Change(NamedTuple):
     value: Any
     new_bytes: int = 0  # Its size, if it has more in tensors than the script gave it.
     in_graph: bool = False
+    was_tensor: bool = False  # The script began it as one, if an empty one.
 
 
 class Tracker:
@@ -203,41 +218,53 @@ class Tracker:
                     if isinstance(part, OVERWRITTEN):
                         baseline.add(part, start.late)
 
-    def changes(self, owner: Any, parameters: Sequence[Any], whole: bool) -> Iterator[Change]:
-        """Yield what a restore must bring back.
+    def changes(
+        self, owner: Any, parameters: Sequence[Any], whole: bool, began_unseen: bool
+    ) -> list[Change]:
+        """Return what a restore must bring back.
 
-        A `whole` owner keeps all its state in attributes. If no restore has seen it, they may have
-        changed before the baseline was taken, so all count but those of its constructor.
+        Args:
+            whole: The owner keeps all its state in attributes.
+            began_unseen: An optimizer had stepped before a Checkpointer saw it.
         """
-        start, now = baseline.start_of(owner), values(owner)
-        before = start.attributes if start else {}
-        always: Any = (
-            [*metrics.state_names(owner), *metrics.CACHES] if metrics.is_metric(owner) else ()
-        )
-        whole = whole or bool(always)
-        if whole and not (start and start.restored):
-            settings = optimizers.argument_names(type(owner)) | {"rank", "world_size", *MODES}
-            always = {*always, *(name for name in now if name.strip("_") not in settings)}
+        start, now, found = baseline.start_of(owner), values(owner), []
+        before, always = start.attributes if start else {}, set()
+        if metrics.is_metric(owner):
+            whole, always = True, {*metrics.state_names(owner), *metrics.CACHES}
+        if (whole or began_unseen) and not (start and start.restored):
+            # The baseline may be from mid-run, so all counts but what the constructor was given.
+            settings = optimizers.argument_names(type(owner)) | {"rank", "world_size"}
+            unknown = (name for name in now if name.strip("_") not in settings)
+            always.update(name for name in unknown if whole or _is_small(now[name]))
+        has_new_function = False
         for name, value in now.items():
             old = before.get(name, DELETED)
             if old is value and name not in always:
                 continue
             if is_simple(value := by_index(value, parameters)):
                 if name in always or _differ(old, value):
-                    yield Change(owner, name, value)
-            elif not (new := self._export(value)).is_skipped:
-                if new.in_graph or new.nbytes > (old.nbytes if type(old) is _Fingerprint else 0):
-                    yield Change(owner, name, value, 0 if whole else new.nbytes, new.in_graph)
-                elif name in always or _are_generators(value) or old != new.fingerprint:
-                    yield Change(owner, name, value)
-        for name in before:
-            if name not in now:
-                yield Change(owner, name, DELETED)
+                    found.append(Change(owner, name, value))
+            elif (new := self._export(value)).is_skipped:
+                has_new_function |= callable(value) and (old is None or old is DELETED)
+            elif new.in_graph or new.nbytes > (old.nbytes if type(old) is _Fingerprint else 0):
+                size, was_tensor = 0 if whole else new.nbytes, getattr(old, "is_tensor", False)
+                found.append(Change(owner, name, value, size, new.in_graph, was_tensor))
+            elif name in always or _are_generators(value) or old != new.fingerprint:
+                found.append(Change(owner, name, value))
+        if has_new_function and isinstance(owner, nn.Module):
+            # The rerun must build that function again, so it must not find `self.built` set.
+            found = [one for one in found if one.value is not True or one.name in MODES]
+        return found + [Change(owner, name, DELETED) for name in before if name not in now]
 
     def _export(self, value: Any) -> _Exported:
         if id(value) not in self._exported:
             self._exported[id(value)] = _Exported(value, self._homes)
         return self._exported[id(value)]
+
+
+def _is_small(value: Any) -> bool:
+    is_array = isinstance(value, torch.Tensor | np.ndarray)
+    return np.prod(value.shape) <= 4096 if is_array else is_simple(value)  # type: ignore[return-value]
 
 
 def _are_generators(value: Any) -> bool:

@@ -1,8 +1,8 @@
 """Keeping activations and caches out of a checkpoint.
 
 A tensor that a module gains in training may be state, such as an RNN's hidden one, or something
-that the next forward pass makes again. Small ones are all saved. A large one is saved only on
-evidence that the module needs it.
+that the next forward pass makes again. Small ones are all saved. A large one is saved if it is
+updated in place, or if the module's other attributes might not work without it.
 """
 
 import logging
@@ -18,22 +18,26 @@ from tk_ckpt._state.objects import walk
 
 logger = logging.getLogger("tk.ckpt")
 
-_LEAST_ALLOWANCE, _SHARE_OF_WEIGHTS = 256 << 10, 128
+_SMALL_BYTES, _SHARE_OF_WEIGHTS = 256 << 10, 128
 
 
-def without_caches(model: Any, state: Any, changes: dict[str, Change]) -> dict[str, Change]:
-    """Return those of a model's `changes` that are saved. `state` is its state dict."""
+def without_caches(
+    model: Any, state: Any, changes: dict[str, Change], steps: int
+) -> dict[str, Change]:
+    """Return the `changes` to save, given the model's state dict and the optimizer steps so far."""
     grown = sorted((change.new_bytes, path) for path, change in changes.items() if change.new_bytes)
     if not grown:
         return changes
     weights = sum(t.numel() * t.itemsize for _, t in leaves(state) if isinstance(t, torch.Tensor))
     ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-    room, dropped = max(_LEAST_ALLOWANCE, weights // _SHARE_OF_WEIGHTS // ranks), set()
+    room, dropped = max(_SMALL_BYTES, weights // _SHARE_OF_WEIGHTS // ranks), set()
+    first_seen = baseline.facts(model).setdefault("large", {})
     for size, path in grown:
         if (room := room - size) < 0:
-            dropped.update(_cache(path, changes))
-    if (start := baseline.start_of(model)) and dropped - start.facts.setdefault("caches", set()):
-        start.facts["caches"] |= dropped
+            is_new = first_seen.setdefault(path, steps) == steps
+            dropped.update(_left_out(path, changes, steps, is_new))
+    if not dropped <= (told := baseline.facts(model).setdefault("caches", set())):
+        told |= dropped
         logger.info(
             "Not saving %s of the %s, as activations or caches. If the next step needs one, make "
             "it a persistent buffer.",
@@ -43,48 +47,49 @@ def without_caches(model: Any, state: Any, changes: dict[str, Change]) -> dict[s
     return {path: change for path, change in changes.items() if path not in dropped}
 
 
-def _cache(path: str, changes: dict[str, Change]) -> list[str]:
-    """Return the paths to leave out for a large new attribute: none, its own, or also its key's."""
+def _left_out(path: str, changes: dict[str, Change], steps: int, is_new: bool) -> list[str]:
+    """Return what to leave out for a large attribute: nothing, itself, or also what describes it."""
     change = changes[path]
     if change.in_graph:
         return [path]
-    tensors = _tensors(change.value)
-    sizes = {size for tensor in tensors for size in tensor.shape}
-    # An attribute such as `cached_length` must not come back without its cache.
-    beside = {
-        k: c.value for k, c in changes.items() if c.owner is change.owner and c.name != "training"
+    others = {
+        key: other.value
+        for key, other in changes.items()
+        if other.owner is change.owner and other.name != "training"
+        if is_simple(other.value) or isinstance(other.value, torch.Size | torch.dtype)
     }
-    keys = {k: v for k, v in beside.items() if (v in sizes if type(v) is int else _is_key(v))}
-    firsts = [_first_look(tensor, keys) for tensor in tensors if not tensor.is_inference()]
-    if any(writes != _torch.write_count(tensor) for tensor, writes, _ in firsts):
+    tensors = [tensor for tensor in _tensors(change.value) if not tensor.is_inference()]
+    sizes = {size for tensor in tensors for size in tensor.shape}
+    seen = [_first_sight(tensor, steps=steps, others=others) for tensor in tensors]
+    if any(then["writes"] != _torch.write_count(t) for then, t in zip(seen, tensors, strict=True)):
         return []  # It is updated in place, as a memory bank is.
-    if not keys:
-        return [path]
-    # A counter that happens to equal a size would have moved since the last look.
-    is_cache = all(then is not keys and then == keys for _, _, then in firsts) and bool(firsts)
-    return [path, *keys] if is_cache and bool not in map(type, keys.values()) else []
+
+    def describes(value: Any) -> bool:
+        return value in sizes if type(value) is int else isinstance(value, tuple | torch.dtype)
+
+    outlived = [then["steps"] < steps for then in seen]
+    if outlived and all(outlived):
+        # It has outlived a step, so it is a cache. Its `cached_length` must not return without it.
+        constant = [k for k, v in others.items() if all(t["others"].get(k) == v for t in seen)]
+        return [path, *constant] if all(describes(others[key]) for key in constant) else []
+    # A queue keeps some of its tensors, or grows from an empty one by `torch.cat`.
+    may_be_bank = any(outlived) or change.was_tensor or (is_new and any(t["writes"] for t in seen))
+    may_be_cache = any(describes(v) or type(v) in (bool, str) for v in others.values())
+    return [] if may_be_bank or may_be_cache else [path]
 
 
-def _is_key(value: Any) -> bool:
-    kind = type(value)
-    return kind in (bool, str, torch.Size, torch.dtype) or (kind is tuple and is_simple(value))
-
-
-def _first_look(tensor: torch.Tensor, keys: dict[str, Any]) -> tuple[torch.Tensor, int, Any]:
+def _first_sight(tensor: torch.Tensor, **facts: Any) -> dict[str, Any]:
+    """Return these facts, and the count of writes, as they were when a tensor was first seen."""
     baseline.add(tensor, late=True)
-    facts = baseline.start_of(tensor).facts  # type: ignore[union-attr]
-    return (
-        tensor,
-        facts.setdefault("writes", _torch.write_count(tensor)),
-        facts.setdefault("keys", keys),
-    )
+    first = facts | {"writes": _torch.write_count(tensor)}
+    return baseline.facts(tensor).setdefault("first", first)  # type: ignore[no-any-return]
 
 
 def keep(value: Any) -> None:
     """Have later saves keep the tensors of a restored attribute, as the last one did."""
     for tensor in _tensors(value):
         if start := baseline.add(tensor, late=True):
-            start.facts["writes"] = -1
+            start.facts["first"] = {"writes": -1}
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

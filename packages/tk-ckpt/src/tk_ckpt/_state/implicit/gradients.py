@@ -41,14 +41,18 @@ class Holder(NamedTuple):
 
 
 def watch(optimizer: Optimizer, facts: dict[str, Any]) -> None:
-    """Have each step mark the gradients that it has used, and set `facts["stepped"]`."""
+    """Have each step mark the gradients that it has used, and count in `facts["steps"]`."""
     if getattr(optimizer, "state", None):  # It has stepped already.
         _mark(optimizer)
-    uncompiled = torch.compiler.disable(_mark)
+
+    def after_step(optimizer: Optimizer) -> None:
+        facts["steps"] = facts.get("steps", 0) + 1
+        _mark(optimizer)
+
+    uncompiled = torch.compiler.disable(after_step)
 
     def hook(optimizer: Optimizer, *_: object) -> None:
-        facts["stepped"] = True
-        (uncompiled if torch.compiler.is_compiling() else _mark)(optimizer)
+        (uncompiled if torch.compiler.is_compiling() else after_step)(optimizer)
 
     if _torch.takes_step_hooks(optimizer):
         optimizer.register_step_post_hook(hook)

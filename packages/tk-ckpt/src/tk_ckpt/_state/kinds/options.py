@@ -52,7 +52,7 @@ def note(obj: Any) -> dict[str, Any]:
 
 def _first_options(optimizer: Optimizer, start: Start) -> list[dict[str, Any]]:
     groups: list[dict[str, Any]] = start.facts["options"]
-    if start.facts["unused"] and (start.restored or start.facts.get("stepped")):
+    if start.facts["unused"] and (start.restored or start.facts.get("steps")):
         return groups
     # It may have been seen only in mid-run. What its constructor was given is still known.
     given = flat(getattr(optimizer, "defaults", {}))
