@@ -59,6 +59,48 @@ def test_a_fork_that_turns_on_fused_kernels_moves_the_step_counts_to_the_gpu(tmp
     assert steps == {(3, "cuda")}
 
 
+class Centered(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.zeros(4), persistent=False)
+        self.last = None
+
+    def forward(self, x):
+        self.mean.lerp_(x.mean(0), 0.5)
+        x, self.last = x - self.mean + (0 if self.last is None else self.last), x
+        return nn.functional.dropout(super().forward(x))
+
+
+class Memory:
+    def __init__(self):
+        self.rows = []
+
+
+def run_with_unlisted_state(directory, last):
+    torch.manual_seed(0)
+    model, memory = Centered().cuda(), Memory()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with Checkpointer(
+        directory, {"model": model, "optimizer": optimizer, "memory": memory}
+    ) as saver:
+        for step in range(saver.restore() + 1, last + 1):
+            memory.rows += torch.rand(100, 4, device="cuda").unbind()
+            model(torch.stack(memory.rows[::step])[:100]).sin().mean().backward()
+            if step % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            saver.maybe_save(step)
+    return model.weight.tolist()
+
+
+@pytest.mark.gpus(1)
+def test_unlisted_state_and_a_replay_buffer_return_to_the_gpu(tmp_path):
+    for last in (1, 3):
+        run_with_unlisted_state(tmp_path / "stopped", last)
+    expected = run_with_unlisted_state(tmp_path / "whole", 6)
+    assert run_with_unlisted_state(tmp_path / "stopped", 6) == expected
+
+
 def zero_resumes_exactly(directory):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

@@ -107,6 +107,28 @@ def test_gymnasiums_environments_resume_exactly(tmp_path, caplog, kind):
     assert not caplog.messages
 
 
+def distill(directory, last):
+    """The first call for hidden states installs hooks, and sets a flag that says so."""
+    from transformers import GPT2Config, GPT2Model
+
+    tk.seed_everything(0)
+    model = GPT2Model(GPT2Config(n_layer=2, n_embd=8, n_head=1, vocab_size=9))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with tk.Checkpointer(directory, {"model": model, "optimizer": optimizer}) as checkpoints:
+        for step in range(checkpoints.restore(), last):
+            optimizer.zero_grad()
+            output = model(torch.randint(9, (2, 5)), output_hidden_states=True)
+            output.hidden_states[1].square().mean().backward()
+            optimizer.step()
+            checkpoints.maybe_save(step + 1)
+    return weights(model)
+
+
+def test_a_model_of_transformers_resumes_exactly_with_no_generator_listed(tmp_path):
+    distill(tmp_path / "stopped", 2)
+    assert distill(tmp_path / "stopped", 4) == distill(tmp_path / "whole", 4)
+
+
 def metrics():
     import torchmetrics
     from torchmetrics import classification

@@ -165,8 +165,8 @@ def test_moments_follow_their_parameters_when_a_set_lists_them_in_another_order(
     assert bits(contents(train(new, [1]))["model"]) == bits(contents(train(old, [1]))["model"])
     assert not caplog.messages
     save(tmp_path, train(state([1]), [0]))
-    restore(tmp_path, state([2]))
-    assert "was saved with model/0.bias as its parameter 0, and now has another" in caplog.text
+    with pytest.raises(ValueError, match="model/0.bias as its parameter 0, and now has another"):
+        restore(tmp_path, state([2]))
 
 
 def test_another_class_of_optimizer_is_told_and_references_to_groups_stay_live(tmp_path, caplog):
@@ -210,6 +210,16 @@ class GlobalGenerator:
 
     def load_state_dict(self, state):
         torch.set_rng_state(state["torch"])
+
+
+def test_an_object_loads_after_one_that_its_loading_code_names(tmp_path):
+    class Follower(Box):
+        def load_state_dict(self, state):
+            self.value = leader.value
+
+    save(tmp_path, {"a": Box(), "b": Box(5)})
+    restore(tmp_path, {"a": (follower := Follower()), "b": (leader := Box())})
+    assert follower.value == 5
 
 
 def _entangled(n):

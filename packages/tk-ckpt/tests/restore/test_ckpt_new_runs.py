@@ -146,7 +146,7 @@ def test_a_fork_into_the_folder_of_another_run_is_refused_unless_the_source_has_
     with messages() as logged:
         _branch(tmp_path / "branch", shutil.copytree(tmp_path / "a", tmp_path / "copy"))
         _branch(tmp_path / "branch", folder((tmp_path / "a").rename(tmp_path / "moved"), 4))
-    assert ["has a copy" in line for line in logged] == [True]
+    assert not logged
 
 
 def _told(directory, trains, schedule=None, **arguments):

@@ -1,13 +1,15 @@
 """What a training run saves without listing it: generators, modes, attributes and gradients."""
 
 import contextlib
+import itertools
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from ckpt_support import bits, data_files, folder, rank, restore
+from ckpt_support import bits, data_files, folder, rank, restore, save
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -18,12 +20,22 @@ from tk_ckpt import Checkpointer, load_weights, read_checkpoint
 from tk_ckpt._cli import main
 
 
+class Annealer:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return 1 / self.calls
+
+
 class Drifting(nn.Module):
     """Each attribute changes in another way, and each affects the output."""
 
     def __init__(self, gain=1.0):
         super().__init__()
         self.gain, self.calls, self.hidden, self.recent, self.warm = gain, 0, None, [], True
+        self.anneal, self.built = Annealer(), False
         self.start = self.level = torch.ones(6)
         self.counts, self.quiet = np.zeros(2), torch.zeros(6)
         self.register_buffer("mean", torch.zeros(6), persistent=False)
@@ -36,10 +48,12 @@ class Drifting(nn.Module):
         self.level = self.level * 0.9
         self.recent = [*self.recent[-2:], x.sum().item()]
         self.lazy = getattr(self, "lazy", 0) + random.random() + np.random.rand()
+        if not self.built:
+            self.squash, self.built = lambda x: x.tanh(), True
         if self.calls == 2:
             del self.warm
         x = x + (0 if self.hidden is None else self.hidden.detach())
-        self.hidden = x.tanh()
+        self.hidden = self.squash(x) * self.anneal()
         shift = sum(self.recent) / 9 + self.lazy / 9 + self.counts[0] / 9 + hasattr(self, "warm")
         return (x - self.mean + self.quiet + self.start * self.level + shift) * self.gain
 
@@ -79,22 +93,29 @@ def _run(directory, last, how=None, to_none=True, sync=True):
     return bits([p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()])
 
 
-def _resumes_from_every_step(directory, *options):
-    for last in range(1, 7):
+def _resumes_at_each_batch_of_an_update(directory, *options):
+    for last in range(2, 5):
         _run(directory / "stopped", last, *options)
-    return _run(directory / "stopped", 9, *options) == _run(directory / "whole", 9, *options)
+    return _run(directory / "stopped", 6, *options) == _run(directory / "whole", 6, *options)
 
 
 @pytest.mark.parametrize("to_none", [True, False])
 def test_a_script_that_lists_only_its_model_and_optimizer_is_exact(tmp_path, caplog, to_none):
-    assert _resumes_from_every_step(tmp_path, None, to_none)
+    assert _resumes_at_each_batch_of_an_update(tmp_path, None, to_none)
     assert main(["diff", str(tmp_path / "stopped"), str(tmp_path / "whole")]) == 0
     assert not caplog.messages
 
 
+def test_so_is_one_in_a_bucket(url):
+    assert _resumes_at_each_batch_of_an_update(Path(url))
+
+
 def _on_ranks(directory):
     cases = [("ddp", True, False), ("fsdp", True, False), ("fsdp", False, True)]
-    return [_resumes_from_every_step(directory / str(n), *case) for n, case in enumerate(cases)]
+    return [
+        _resumes_at_each_batch_of_an_update(directory / str(n), *case)
+        for n, case in enumerate(cases)
+    ]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -102,7 +123,7 @@ def _on_ranks(directory):
 def test_so_is_one_under_ddp_and_fsdp2_with_and_without_gradient_sync(tmp_path):
     assert run_ranks(_on_ranks, 3, tmp_path) == [[True] * 3] * 3
     sizes = [
-        sum(f.stat().st_size for f in data_files(folder(tmp_path / "2/whole", n))) for n in (8, 9)
+        sum(f.stat().st_size for f in data_files(folder(tmp_path / "2/whole", n))) for n in (5, 6)
     ]
     assert sizes[1] < sizes[0]  # Zeroed gradients take no bytes.
 
@@ -148,12 +169,35 @@ def test_going_back_in_one_process_takes_back_modes_attributes_and_gradients(tmp
     assert not model[0].weight.grad.any()
 
 
+def test_a_checkpointer_that_is_made_in_mid_run_saves_modes_and_attributes(tmp_path):
+    old, new = _state(), _state(gain=2.0)
+    old["model"][1].eval()
+    old["model"](torch.ones(2, 4)).sum().backward()
+    old["optimizer"].step()
+    save(tmp_path, old)
+    restore(tmp_path, new)
+    layer = new["model"][3]
+    assert (new["model"][1].training, layer.calls, layer.gain) == (False, 1, 2.0)
+    assert bits(layer.mean) == bits(old["model"][3].mean)
+
+
+def test_a_running_iterator_in_a_module_is_refused_before_any_training(tmp_path):
+    (state := _state())["model"][3].ticks = itertools.count()
+    for call in (lambda saver: saver.restore(), lambda saver: saver.maybe_save(1)):
+        with (
+            pytest.raises(TypeError, match="'model/3.ticks'"),
+            Checkpointer(tmp_path, state) as saver,
+        ):
+            call(saver)
+    save(tmp_path, {"model": state["model"]})
+
+
 class Stashing(nn.Linear):
     def __init__(self, keep):
         super().__init__(2, 2)
         self.keep, self.calls, self.cache, self.length = keep, 0, None, 0
         self.register_buffer("mask", torch.ones(500, 500), persistent=False)
-        self.table = torch.zeros(500, 500)
+        self.table, self.rows, self.queue = torch.zeros(500, 500), torch.empty(0, 2), []
 
     def forward(self, x):
         self.calls += 1
@@ -164,6 +208,22 @@ def _keyed_cache(layer, x):
     if layer.length < 700:
         layer.cache, layer.length = torch.arange(350_000.0).view(700, -1), 700
     return layer.cache[0, 3].item()
+
+
+def _oddly_keyed_cache(layer, x):
+    if not layer.length:
+        layer.cache, layer.length = torch.ones(699, 500), 350
+    return layer.cache[0, 3].item()
+
+
+def _growing(layer, x):
+    layer.rows = torch.cat([layer.rows, x.repeat(50_000, 1)])
+    return layer.rows.mean().item()
+
+
+def _queue(layer, x):
+    layer.queue = [*layer.queue[-2:], x.repeat(50_000, 1)]
+    return sum(layer.queue).mean().item()
 
 
 def _bank(layer, x):
@@ -177,10 +237,22 @@ def _bank(layer, x):
         (lambda layer, x: setattr(layer, "last", layer.weight.repeat(250, 250)), False),
         (lambda layer, x: setattr(layer, "last", {"x": x.repeat(500, 250)}), False),
         (_keyed_cache, False),
+        (_oddly_keyed_cache, True),
+        (_growing, True),
+        (_queue, True),
         (_bank, True),
         (lambda layer, x: layer.table.add_(1)[0, 0].item(), True),
     ],
-    ids=["in a graph", "detached", "with a key", "lazy bank", "table"],
+    ids=[
+        "in a graph",
+        "detached",
+        "with a key",
+        "odd key",
+        "growing",
+        "queue",
+        "lazy bank",
+        "table",
+    ],
 )
 def test_activations_and_caches_take_no_room_and_large_state_is_kept(tmp_path, keep, is_state):
     def run(directory, last):

@@ -57,7 +57,7 @@ class Replay:
         self.meters, self.window, self.fresh = defaultdict(Slotted), Window(maxlen=2), True
         self.values = defaultdict(lambda: defaultdict(lambda: 5))
         self.lock, self.log, self.scale = threading.Lock(), logging.getLogger("x"), lambda x: 2 * x
-        self.kind, self.callbacks = Thing, [print]
+        self.kind, self.callbacks, self.spent = Thing, [print], iter(())
 
     def step(self):
         self.rng = self.rng or np.random.default_rng(0)
@@ -111,6 +111,45 @@ def test_cycles_and_shared_parts_are_as_they_were(tmp_path, saved, live):
     assert graph.a_current is graph.nodes[-1]
     assert graph.log is log is state["log"]
     assert (log, graph.by) == ([saved], {graph.nodes[0]: 1})
+
+
+def test_an_object_that_the_run_has_moved_is_restored_where_it_began(tmp_path):
+    def run(directory, last):
+        tasks = [
+            Thing(calls=0, gain=lambda k=k: k, model=torch.nn.Identity()) for k in (1, 10, 100)
+        ]
+        agent, seen = Thing(task=tasks[0], tasks=tasks), []
+        with Checkpointer(directory, {"agent": agent, "seen": seen}) as checkpoints:
+            for step in range(checkpoints.restore() + 1, last + 1):
+                agent.task.calls += 1
+                seen.append((agent.task.gain(), [task.calls for task in tasks]))
+                agent.task = agent.tasks[step % 3]
+                checkpoints.save(step)
+        return seen
+
+    for last in (1, 2):
+        run(tmp_path / "stopped", last)
+    assert run(tmp_path / "stopped", 5) == run(tmp_path / "whole", 5)
+
+
+def test_classes_that_an_object_refers_to_are_found(tmp_path, caplog):
+    class Local:
+        pass
+
+    class Buffer:
+        class Nested:
+            pass
+
+        def __init__(self):
+            self.row, self.items = namedtuple("Own", "x"), []
+
+        def push(self):
+            self.items += [Local(), self.Nested(), self.row(1)]
+
+    (old := Buffer()).push()
+    save(tmp_path, {"buffer": old})
+    restore(tmp_path, {"buffer": (new := Buffer())})
+    assert ([*map(type, new.items)], caplog.messages) == ([Local, Buffer.Nested, new.row], [])
 
 
 @pytest.mark.parametrize("listed", [False, True])

@@ -8,14 +8,4 @@ UNFREEZING = (
 
 def without(*names: str) -> str:
     """Say how to leave entries out. `restore(skip=...)` would skip them at every later resume."""
-    return (
-        f"To go on without the saved {'ones' if len(names) > 1 else 'one'}, call "
-        f"fork(checkpoint, skip={list(names)!r}) in a new folder."
-    )
-
-
-def with_new(*names: str) -> str:
-    return (
-        "If that is new, start a new run from this checkpoint: call "
-        f"fork(checkpoint, skip={list(names)!r}) in a new folder."
-    )
+    return f"To let that start afresh, call fork(checkpoint, skip={[*names]!r}) in a new folder."

@@ -10,6 +10,7 @@
 
 import contextlib
 import inspect
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
@@ -18,8 +19,7 @@ from typing import Any
 import torch
 
 from tk_ckpt._base.tree import ATOMS, blaming, children, label
-from tk_ckpt._restore.matching.options import Load
-from tk_ckpt._restore.targets import DataTarget, ModuleTarget, OptimizerTarget, Target
+from tk_ckpt._restore.targets import DataTarget, Load, ModuleTarget, OptimizerTarget, Target
 from tk_ckpt._state.classes import Classes
 from tk_ckpt._state.kinds.optimizers import overrides
 from tk_ckpt._state.merge import Merger, build
@@ -30,63 +30,56 @@ logger = logging.getLogger("tk.ckpt")
 _FIRST_STAGES = (ModuleTarget, OptimizerTarget, DataTarget)
 _OTHER_OBJECTS, _GLOBAL_GENERATORS = 3, 4  # The stages after those.
 _SEARCHED = 2000  # How many values are looked at to find what an object refers to.
-_OPAQUE = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor, type, ModuleType)
+_NOT_SEARCHED = (torch.nn.Module, torch.optim.Optimizer, torch.Tensor, type, ModuleType)
 
 
 class Loading:
-    def __init__(self, loads: list[Load], merger: Merger, classes: Classes) -> None:
-        loads = [
-            (
-                target,
-                build(saved, target.current, target.place, classes) if target.can_fail else saved,
-            )
-            for target, saved in loads
-        ]
-        self._loads = sorted(loads, key=lambda load: (_stage(load[0]), label(load[0].place)))
-        self._data = [target for target, _ in self._loads if isinstance(target, DataTarget)]
-        self._merger = merger
+    """Call `load_what_can_fail`. Once all ranks have, call `load_the_rest`, or else `undo`."""
+
+    def __init__(self, merger: Merger, classes: Classes) -> None:
+        self._merger, self._classes = merger, classes
+        self._implicit: list[DataTarget] = []
         self._backups: dict[Target, Callable[[], None]] = {}
 
-    def load_what_can_fail(self) -> None:
-        fallible = _in_dependency_order([load for load in self._loads if load[0].can_fail])
-        self._backups = {target: target.backup() for target, _ in fallible}
+    def load_what_can_fail(self, loads: list[Load]) -> None:
+        loads = sorted(loads, key=lambda load: (_stage(load[0]), label(load[0].place)))
+        fallible = {
+            target: build(saved, target.current, target.place, self._classes)
+            for target, saved in loads
+            if target.can_fail
+        }
+        order = _in_dependency_order(list(fallible))
+        self._backups = {target: target.backup() for target in order}
         # Modules go first: a dict that starts out with a model's tensors must not overwrite them.
-        for target, saved in self._loads:
-            target.update(saved, self._merger)
+        for target, saved in loads:
+            target.update(fallible.get(target, saved), self._merger)
         self._merger.commit()
-        self._finish(implicit=False)
-        if any(_may_read_tensors(target) for target, _ in fallible):
+        for target in (target for target, _ in loads if isinstance(target, DataTarget)):
+            if target.implicit:
+                self._implicit.append(target)
+            else:
+                target.finish(self._merger)
+        if any(map(_may_read_tensors, order)):
             self._merger.flush(undoable=True)
-        for target, saved in fallible:
+        for target in order:
             with blaming(target.place):
-                target.load(saved)
+                target.load(fallible[target])
 
     def load_the_rest(self) -> None:
-        self._finish(implicit=True)
+        for target in self._implicit:
+            target.finish(self._merger)
         self._merger.flush(undoable=False)
-        self._merger.reset_generators()
         self._merger.close()
-
-    def _finish(self, *, implicit: bool) -> None:
-        for target in self._data:
-            if target.implicit == implicit:
-                target.finish(self._merger)
 
     def undo(self) -> None:
         self._merger.undo()
         # Putting back a scheduler sets its optimizer's rates, so optimizers are put back again.
         optimizers = [target for target in self._backups if isinstance(target, OptimizerTarget)]
-        pending = [*self._backups, *optimizers]
-        for last_try in (False, True):
-            pending, targets = [], pending
-            for target in targets:
-                try:
-                    self._backups[target]()
-                except Exception:
-                    pending.append(target)
-                    if last_try:
-                        logger.exception("'%s' did not take back its state.", label(target.place))
-        self._merger.reset_generators()
+        for target in [*self._backups, *optimizers]:
+            try:
+                self._backups[target]()
+            except Exception:
+                logger.exception("'%s' did not take back its state.", label(target.place))
         self._merger.close()
 
 
@@ -106,30 +99,29 @@ def _may_read_tensors(target: Target) -> bool:
     return not isinstance(target, ModuleTarget) and not is_from_torch_or_tk(target.obj)
 
 
-def _in_dependency_order(loads: list[Load]) -> list[Load]:
+def _in_dependency_order(targets: list[Target]) -> list[Target]:
     """Put each object after the other objects that it refers to."""
-    others = {id(load[0].obj): load for load in loads if _stage(load[0]) == _OTHER_OBJECTS}
+    others = {id(target.obj): target for target in targets if _stage(target) == _OTHER_OBJECTS}
     seen: set[Target] = set()
-    return [one for load in loads for one in _with_needed(load, others, seen)]
+    return [one for target in targets for one in _with_needed(target, others, seen)]
 
 
-def _with_needed(load: Load, others: dict[int, Load], seen: set[Target]) -> Iterator[Load]:
-    if (target := load[0]) not in seen:
+def _with_needed(target: Target, others: dict[int, Target], seen: set[Target]) -> Iterator[Target]:
+    if target not in seen:
         seen.add(target)
-        if len(others) > 1 and _stage(target) == _OTHER_OBJECTS:
-            needed = {id(value) for value in _referents(target.obj)}
-            for other in (other for key, other in others.items() if key in needed):
-                yield from _with_needed(other, others, seen)
-        yield load
+        needed = _referents(target.obj) if id(target.obj) in others else ()
+        for other in (other for key, other in others.items() if key in needed):
+            yield from _with_needed(other, others, seen)
+        yield target
 
 
-def _referents(obj: object) -> Iterator[Any]:
-    """Yield what an object's attributes lead to, the nearest first."""
-    queue, seen = [obj], {id(obj)}
+def _referents(obj: Any) -> set[int]:
+    """Return the ids of what an object's attributes, and the names in its loading code, lead to."""
+    queue, seen = [obj, getattr(obj.load_state_dict, "__func__", None)], {id(obj)}
     for value in queue:
         if isinstance(value, MethodType):
             items: Any = [(None, value.__self__)]
-        elif isinstance(value, FunctionType):  # What it uses of its closure and of the globals.
+        elif isinstance(value, FunctionType):
             items = []
             with contextlib.suppress(ValueError):  # A variable has no value yet.
                 used = inspect.getclosurevars(value)
@@ -137,9 +129,8 @@ def _referents(obj: object) -> Iterator[Any]:
         elif (items := children(value)) is None:
             items = getattr(value, "__dict__", {}).items()
         # A bounded share of each, so that a list of samples does not use up the search.
-        for _, (_, item) in zip(range(_SEARCHED // 10), items, strict=False):
+        for _, item in itertools.islice(items, _SEARCHED // 10):
             if type(item) not in ATOMS and id(item) not in seen and len(seen) < _SEARCHED:
                 seen.add(id(item))
-                yield item
-                if not isinstance(item, _OPAQUE):
-                    queue.append(item)
+                queue += [] if isinstance(item, _NOT_SEARCHED) else [item]
+    return seen

@@ -1,13 +1,10 @@
 """Refusing a `fork` whose folder belongs to its source, or to another run."""
 
 import contextlib
-import logging
 from typing import Any
 
 from tk_ckpt._base.url import Address
 from tk_ckpt._storage import exists, find_checkpoints, is_checkpoint, is_file, resolve
-
-logger = logging.getLogger("tk.ckpt")
 
 
 def check_folder(directory: Address, source: Address) -> None:
@@ -30,12 +27,9 @@ def check_folder(directory: Address, source: Address) -> None:
 
 def check_origin(directory: Address, source: Address, origin: dict[str, Any] | None) -> None:
     """Refuse to resume a run that did not come from `source`, which is then not read."""
-    if origin is not None and not _is_another(source, origin):
+    if origin is not None and (not _is_another(source, origin) or _has_copy(source, origin)):
         return
     how = "was not forked" if origin is None else f"was forked from {origin['path']}"
-    if origin is not None and _has_copy(source, origin):
-        logger.warning("The run in %s %s, of which %s has a copy.", directory, how, source)
-        return
     raise ValueError(
         f"Cannot fork {source} into {directory}: that folder holds a run which {how}. To start "
         "from this source, give the Checkpointer a new folder. To go on with that run, call "

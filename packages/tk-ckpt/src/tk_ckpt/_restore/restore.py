@@ -52,12 +52,12 @@ class _Restore:
         for damage in choice.get("damage", ()):
             logger.warning("%s Falling back to step %d.", damage, source.step)
         try:
-            ranks.meet(self._plan.load_what_can_fail, Plan.warn)
+            ranks.meet(self._plan.load_what_can_fail, _warn_once)
         except BaseException:
-            self._plan.undo()
+            self._plan.loading.undo()
             raise
         with handlers_deferred():  # All of the state changes, or none.
-            self._plan.load_the_rest()
+            self._plan.loading.load_the_rest()
         if self._reader is None:
             return Restored(source.step, source.path, None, None)
         manifest = self._reader.manifest
@@ -147,8 +147,14 @@ class _Restore:
         )
 
 
+def _warn_once(by_rank: list[list[str]]) -> list[None]:
+    for text in dict.fromkeys(text for texts in by_rank for text in texts):
+        logger.warning("%s", text)
+    return [None] * len(by_rank)
+
+
 def _coverage(reader: Reader, ranks: Ranks) -> dict[str, Any]:
-    """Say which records this rank reads, in words that are the same for most ranks."""
+    """Return the records that this rank reads, in a form that most ranks share."""
     if ranks.size == 1:
         return {"own": [], "others": []}
     own, others = [], []

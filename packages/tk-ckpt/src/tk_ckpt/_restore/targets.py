@@ -69,12 +69,12 @@ class Target:
                 # A tensor that refuses `copy_` refused the restore too, so it has not changed.
                 with contextlib.suppress(RuntimeError):
                     copy_into(tensor, content)
-            self._reload(map_leaves(copied, before))  # Its loading may take that apart.
+            self._reload(map_leaves(copied, before))  # A copy, since loading may consume it.
 
         return undo
 
     def _reload(self, before: Any) -> None:
-        self.load(before)
+        self.obj.load_state_dict(before)
 
     def _check_writable(self, saved: Any) -> None:
         """Refuse live tensors that cannot take a copy, and mention copies that will convert."""
@@ -153,6 +153,8 @@ class ModuleTarget(Target):
 
     def load(self, saved: Any) -> None:
         modules.load_state_dict(self.obj, saved)
+
+    _reload = load  # type: ignore[assignment]
 
 
 class OptimizerTarget(Target):
@@ -298,14 +300,13 @@ class DataTarget(Target):
             merger.on_undo(self._rebind, self.obj)
 
 
+Load = tuple[Target, Any]  # A target, and what was saved for it.
+
+
 def target_for(place: Place, obj: Any) -> Target:
-    if isinstance(obj, torch.nn.Module):
-        return ModuleTarget(place, obj)
-    return (
-        OptimizerTarget(place, obj)
-        if isinstance(obj, torch.optim.Optimizer)
-        else Target(place, obj)
-    )
+    if isinstance(obj, torch.optim.Optimizer):
+        return OptimizerTarget(place, obj)
+    return ModuleTarget(place, obj) if isinstance(obj, torch.nn.Module) else Target(place, obj)
 
 
 def _device_to_copy_from(live: torch.Tensor) -> torch.device:

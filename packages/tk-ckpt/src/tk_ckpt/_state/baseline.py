@@ -20,7 +20,7 @@ class Start:
     place: Place | None = None  # Where it was in `state`.
     restored: bool = False  # A restore has seen it, which shows that training had not begun.
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # Such as an optimizer's options.
+    facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # An optimizer's options, say.
 
 
 # By id, since objects may define ==. All Checkpointers share it, as a script may use several.

@@ -105,6 +105,10 @@ def check(inventory: Inventory, skip: Collection[str]) -> None:
     for name, value in inventory.state.items():
         if name not in skip:
             exporter.export(value, (name,))
+    for obj in inventory.objects if optimizers.among(inventory.objects) else ():
+        if isinstance(obj, nn.Module | Optimizer):
+            for path, owner in attributes.owners(obj, (), inventory.homes).items():
+                attributes.refuse_iterators(owner, (*inventory.homes[id(obj)], path))
 
 
 def capture(state: Mapping[str, Any]) -> Capture:

@@ -17,7 +17,7 @@ from tk_ckpt._format import columns
 from tk_ckpt._format.stand_ins import DELETED, SKIPPED, Mark, stand_in
 from tk_ckpt._format.values import Encoder, refusal
 from tk_ckpt._state import baseline
-from tk_ckpt._state.objects import is_from_torch_or_tk, is_object, is_stateful, nature
+from tk_ckpt._state.objects import is_from_torch_or_tk, is_object, is_stateful, nature_of
 from tk_ckpt._state.per_rank import PerRank
 
 OVERWRITTEN = (torch.Tensor, np.ndarray, set, deque)  # In place only if the run did so too.
@@ -81,7 +81,7 @@ class Exporter:
         return self._known.get(id(value)) or self._homes.setdefault(id(value), place)
 
     def _other(self, value: Any, place: Place, inside: bool) -> Any:
-        kind = nature(type(value))  # type: ignore[arg-type]
+        kind = nature_of(value)
         self.per_rank |= hasattr(type(value), "reshard_state")
         if kind == "leaf" and not (inside and is_object(value)):
             return self._leaf(value, place, inside)
@@ -208,6 +208,6 @@ def _is_machinery(value: Any) -> bool:
         held = local(value)  # FSDP frees the memory of the weights that it has gathered.
         is_dense = type(held) is torch.Tensor and held.layout == torch.strided
         return is_dense and held.numel() > 0 and not held.untyped_storage().nbytes()
-    if nature(type(value)) == "leaf":  # type: ignore[arg-type]
+    if nature_of(value) == "leaf":
         return isinstance(value, torch.nn.Parameter | torch.device)
     return is_from_torch_or_tk(value) or isinstance(value, torch.nn.Module | torch.optim.Optimizer)

@@ -110,7 +110,7 @@ class Merger:
                 self.on_undo(_fill, target, old, _torch.metadata(target) if versions else None)
             _fill(target, {_now(key): _now(item) for key, item in items.items()}, versions)
         self._fills = []
-        self.reset_generators()
+        self._set_generators()
 
     def flush(self, *, undoable: bool) -> None:
         copies, self._copies = self._copies, []
@@ -120,8 +120,7 @@ class Merger:
                 self.on_undo(write, live, live.copy() if write is np.copyto else backup_of(live))
             write(live, saved)
 
-    def reset_generators(self) -> None:
-        """Take back what any object's loading code has drawn since `commit` or `undo`."""
+    def _set_generators(self) -> None:
         for generator, _, state in self._generators:
             generators.set_state(generator, state)
 
@@ -135,6 +134,7 @@ class Merger:
 
     def close(self) -> None:
         """Drop what refers back to this object, so that the saved tensors are freed at once."""
+        self._set_generators()  # An object's loading code may have drawn from them.
         self._results, self._labeled, self._fills = {}, {}, []
 
     def reserve(self, live: torch.Tensor, saved: Any, *, copy: bool) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import operator
 import re
 import types
 from collections import deque
@@ -68,6 +69,13 @@ def nature(cls: type) -> str:
         return "object"
     is_function = "__call__" in vars(cls) and cls.__module__.startswith(("builtins", "numpy", "op"))
     return "tool" if is_function else "opaque"
+
+
+def nature_of(value: Any) -> str:
+    """Like `nature`. An iterator that has nothing left holds no state, so it counts as a tool."""
+    kind = nature(type(value))  # type: ignore[arg-type]
+    is_iterator = kind == "opaque" and hasattr(type(value), "__next__")
+    return "tool" if is_iterator and not operator.length_hint(value, 1) else kind
 
 
 def _has_hidden_memory(cls: type) -> bool:

@@ -8,12 +8,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from tk_ckpt._base.tree import DICTS, SEQUENCES, Place, children, label, listing, replaced
 from tk_ckpt._restore.matching import schedulers
-from tk_ckpt._restore.targets import DataTarget, ModuleTarget, Target
-from tk_ckpt._state.baseline import start_of
+from tk_ckpt._restore.targets import DataTarget, Load, ModuleTarget, Target
+from tk_ckpt._state import baseline
 from tk_ckpt._state.kinds import optimizers
 from tk_ckpt._state.kinds.options import flat
 
-Load = tuple[Target, Any]  # A target, and what was saved for it.
 Notes = Callable[[Place], dict[str, Any]]
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")  # What schedulers keep in a group.
@@ -82,13 +81,7 @@ def for_resume(loads: list[Load], note: Notes) -> list[Load]:
     edits = {target: _edits(target, note(target.place)) for target, _ in loads}
     if not any(map(any, edits.values())):
         return loads
-    texts = {
-        t: [f"{k} from {a} to {b}" for one in e for k, (a, b) in one.items()]
-        for t, e in edits.items()
-    }
-    told = "; ".join(
-        f"{listing(dict.fromkeys(v))} in '{label(t.place)}'" for t, v in texts.items() if v
-    )
+    told = "; ".join(_in_words(target, edit) for target, edit in edits.items() if any(edit))
 
     def refusal(why: str) -> ValueError:
         return ValueError(
@@ -122,6 +115,11 @@ def for_resume(loads: list[Load], note: Notes) -> list[Load]:
     return result
 
 
+def _in_words(target: Target, edits: list[dict[str, tuple[Any, Any]]]) -> str:
+    texts = (f"{key} from {old} to {new}" for one in edits for key, (old, new) in one.items())
+    return f"{listing(dict.fromkeys(texts))} in '{label(target.place)}'"
+
+
 def _groups(state: Any) -> list[dict[str, Any]]:
     return state["param_groups"] if optimizers.is_standard(state) else []
 
@@ -133,13 +131,10 @@ def _scheduled(keys: Any, group: dict[str, Any]) -> list[str]:
 
 def _edits(target: Target, note: dict[str, Any]) -> list[dict[str, tuple[Any, Any]]]:
     """Return the old and the new value of each changed option, for each group or the scheduler."""
-    start = None if isinstance(target, DataTarget) else start_of(target.obj)
-    facts = start.facts if start else {}
-    if isinstance(target.obj, Optimizer):  # One that has stepped does not show how it was built.
-        pairs = zip(note.get("options", ()), facts.get("options", ()), strict=False)
-        pairs = pairs if facts.get("unused") else zip((), (), strict=True)
-    else:
-        pairs = zip([note.get("settings", {})], [facts.get("settings", {})], strict=True)
+    facts = baseline.facts(target.obj)
+    pairs = [(note.get("settings", {}), facts.get("settings", {}))]
+    if facts.get("unused"):  # An optimizer that has stepped does not show how it was built.
+        pairs = list(zip(note.get("options", ()), facts["options"], strict=False))
     # Another version of torch may have other keys.
     return [{k: (v, now[k]) for k, v in then.items() if now.get(k, v) != v} for then, now in pairs]
 

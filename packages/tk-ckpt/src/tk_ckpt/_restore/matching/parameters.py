@@ -64,13 +64,13 @@ def match(
         raise misfit(place, groups, saved_sizes)
     else:
         result = Match(saved, then, live, [], list(live))
-        if was and names:
-            first = next(i for i, parameter in enumerate(was) if parameter is not live[i])
-            result = result._replace(
-                warning=f"'{label(place)}' was saved with {names[first]} as its parameter {first}, "
-                "and now has another there, which gets that one's state. Build it as it was."
-            )
     _check_shapes(place, result)
+    if was and names and not (same_groups or regroup):
+        first = next(i for i, parameter in enumerate(was) if parameter is not live[i])
+        raise ValueError(
+            f"The optimizer '{label(place)}' was saved with {names[first]} as its parameter "
+            f"{first}, and now has another there. Build it as it was, or fork into a new folder."
+        )
     return result
 
 

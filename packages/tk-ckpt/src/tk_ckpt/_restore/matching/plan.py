@@ -1,7 +1,6 @@
 """Pairing each live object with what a source holds for it, and checking that they fit."""
 
 import functools
-import logging
 from collections.abc import Callable, Collection, MutableMapping
 from typing import Any, Literal
 
@@ -23,7 +22,14 @@ from tk_ckpt._restore.matching.implicit import Implicit
 from tk_ckpt._restore.matching.stages import Keys, Stages
 from tk_ckpt._restore.reading.placement import Placer, arrived, shard_like
 from tk_ckpt._restore.reading.sources import Saved, Source, TorchFileSource
-from tk_ckpt._restore.targets import DataTarget, ModuleTarget, OptimizerTarget, Target, target_for
+from tk_ckpt._restore.targets import (
+    DataTarget,
+    Load,
+    ModuleTarget,
+    OptimizerTarget,
+    Target,
+    target_for,
+)
 from tk_ckpt._state.capture import Inventory, state_of
 from tk_ckpt._state.classes import Classes
 from tk_ckpt._state.export import Exporter
@@ -32,8 +38,6 @@ from tk_ckpt._state.kinds import metrics, modules, optimizers, zero
 from tk_ckpt._state.merge import Kept, Merger, build
 from tk_ckpt._state.objects import is_stateful, stateful_objects
 from tk_ckpt._state.per_rank import PerRank, Reshard
-
-logger = logging.getLogger("tk.ckpt")
 
 # "resume" reads the run's own checkpoint. The others start a run from another's.
 Purpose = Literal["resume", "fallback", "fork"]
@@ -77,11 +81,11 @@ class Plan:
         self._merger = Merger(self._classes, live | inventory.named)
         homes = [inventory.homes[id(obj)] for obj in objects]
         self._holders = {at[:end] for at in homes for end in range(1, len(at) + 1)}
-        self._loads: list[options.Load] = []
+        self._loads: list[Load] = []
         self._reshards: list[tuple[Place, Any, Rebind, Reshard, Any]] = []
         self._paired: set[str] = set()  # The places of the saved objects that have a live one.
         self._moved: set[Place] = set()  # Those whose state comes from other pipeline stages.
-        self._loading: Loading | None = None
+        self.loading = Loading(self._merger, self._classes)
         self._warnings: list[str] = []
 
         for name in wanted:
@@ -102,11 +106,7 @@ class Plan:
         return {tensor.device for target in targets for tensor in target.tensors.values()}
 
     def load_what_can_fail(self) -> list[str]:
-        """With the source read: run the users' own loading code. `undo` takes it back.
-
-        Returns:
-            This rank's warnings, for `warn`.
-        """
+        """Begin the `loading`, once the source has been read. Return this rank's warnings."""
         self._loads = [(target, arrived(saved)) for target, saved in self._loads]
         for place, live, rebind, reshard, states in self._reshards:
             like = state_of(live) if is_stateful(live) else live
@@ -115,26 +115,9 @@ class Plan:
                 saved = reshard(states, self._ranks.rank, self._ranks.size)
             saved = saved if is_stateful(live) else Exporter().export(saved, place)
             self._add(DataTarget(place, live, rebind), saved, resharded=True)
-        self._loading = Loading(self._loads, self._merger, self._classes)
-        self._loading.load_what_can_fail()
+        self.loading.load_what_can_fail(self._loads)
         of_targets = [text for target, _ in self._loads for text in target.warnings]
         return [*self._warnings, *self._classes.warnings.values(), *of_targets]
-
-    @staticmethod
-    def warn(by_rank: list[list[str]]) -> list[None]:
-        """On rank 0, once all ranks have loaded: log each of their warnings once."""
-        for text in dict.fromkeys(text for texts in by_rank for text in texts):
-            logger.warning("%s", text)
-        return [None] * len(by_rank)
-
-    def undo(self) -> None:
-        if self._loading is not None:
-            self._loading.undo()
-
-    def load_the_rest(self) -> None:
-        """Make the changes that have been checked, and cannot fail."""
-        assert self._loading is not None
-        self._loading.load_the_rest()
 
     def _check_names(self, wanted: list[str], skip: Collection[str]) -> None:
         state, source = self._state, self._source
@@ -145,7 +128,7 @@ class Plan:
         if lacking := [name for name in wanted if name not in source.names]:
             raise ValueError(
                 f"{source.path} has no entry {listing(map(repr, lacking))}; it has "
-                f"{listing(source.names, 20)}. {fixes.with_new(*lacking)}"
+                f"{listing(source.names, 20)}. {fixes.without(*lacking)}"
             )
 
     def _note(self, place: Place) -> dict[str, Any]:
@@ -342,7 +325,7 @@ class Plan:
     def _lacking(self, place: Place) -> ValueError:
         return ValueError(
             f"{self._source.path} has nothing for '{label(place)}' on this rank. "
-            + fixes.with_new(place[0])
+            + fixes.without(place[0])
         )
 
 

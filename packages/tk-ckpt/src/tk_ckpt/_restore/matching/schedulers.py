@@ -1,7 +1,6 @@
 """Bringing a scheduler to the saved position on this script's curve."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -89,8 +88,7 @@ class _Replay(Target):
             why = "cannot be compared with this scheduler's" if here is None else why
             raise ValueError(
                 f"Cannot fork the scheduler '{_name(self)}': the saved one {why}. Pass a new "
-                f"scheduler, which has not stepped. {fixes.without(self.place[0])} It then starts "
-                "at its own step 0."
+                f"scheduler, which has not stepped. {fixes.without(self.place[0])}"
             )
         self.steps = int(there) - int(here)
         if there % 1 or saved.get("T_cur", 0) % 1:
@@ -108,9 +106,6 @@ class _Replay(Target):
                 for target in self.together:
                     if (turn + 1) * target.steps // most > turn * target.steps // most:
                         target.obj.step()
-
-    def _reload(self, before: Any) -> None:
-        self.obj.load_state_dict(before)
 
 
 class _Plateau(Target):
@@ -133,11 +128,12 @@ class _Plateau(Target):
     def load(self, saved: Any) -> None:
         scheduler, groups = self.obj, self.obj.optimizer.param_groups
         scheduler.load_state_dict(self.current | {key: saved[key] for key in _PLATEAU_PROGRESS})
+        rates = [float(group["lr"]) for group in groups]
         for _ in range(self._count):
-            for group, least in zip(groups, scheduler.min_lrs, strict=True):
-                reduce = _reducer(scheduler.factor, least, scheduler.eps)
-                _set_rate(group, reduce(float(group["lr"])))
-        _torch.set_last_rates(scheduler, [float(group["lr"]) for group in groups])
+            rates = _reduced(rates, self.current)
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
+        _torch.set_last_rates(scheduler, rates)
         changed = [key for key in _PLATEAU_TRIGGERS if saved[key] != self.current[key]]
         at_floor = any(map(float.__le__, _rates(saved), map(float, saved["min_lrs"])))
         if at_floor and self._count and _rates(saved) != scheduler.get_last_lr():
@@ -153,36 +149,28 @@ class _Plateau(Target):
             "choose others, change the optimizer's lr."
         )
 
-    def _reload(self, before: Any) -> None:
-        self.obj.load_state_dict(before)
 
-
-def _reducer(factor: float, least: float, eps: float) -> Callable[[float], float]:
-    return lambda rate: new if rate - (new := max(rate * factor, least)) > eps else rate
+def _reduced(rates: list[float], options: dict[str, Any]) -> list[float]:
+    """Return the rates after one reduction by a ReduceLROnPlateau with this state dict."""
+    pairs = zip(rates, options["min_lrs"], strict=True)
+    pairs_after = ((rate, max(rate * options["factor"], least)) for rate, least in pairs)
+    return [new if rate - new > options["eps"] else rate for rate, new in pairs_after]
 
 
 def _reductions(first_rates: list[float] | None, saved: Any) -> int | None:
     """Count the reductions that lead from the source's first rates to its last, if any do."""
     if first_rates is None or len(first_rates) != len(saved["min_lrs"]):
         return None
-    reducers = [_reducer(saved["factor"], least, saved["eps"]) for least in saved["min_lrs"]]
     rates = first_rates
     for count in range(saved["last_epoch"] + 1):
         if rates == _rates(saved):
             return count
-        rates = [reduce(rate) for reduce, rate in zip(reducers, rates, strict=True)]
+        rates = _reduced(rates, saved)
     return None
 
 
 def _rates(saved: Any) -> list[float]:
     return [float(rate) for rate in _torch.last_rates(saved)]
-
-
-def _set_rate(group: dict[str, Any], rate: float) -> None:
-    if isinstance(group["lr"], torch.Tensor):
-        group["lr"].fill_(rate)
-    else:
-        group["lr"] = rate
 
 
 def _parts(scheduler: Any) -> list[Any]:

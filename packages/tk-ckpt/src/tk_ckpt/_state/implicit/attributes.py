@@ -6,7 +6,7 @@ An attribute is named by its path, such as "head.calls". A module's train mode i
 import copy
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from tk_ckpt._format.values import Encoder
 from tk_ckpt._state import baseline
 from tk_ckpt._state.export import OVERWRITTEN, Exporter
 from tk_ckpt._state.kinds import metrics, optimizers, zero
-from tk_ckpt._state.objects import is_from_torch_or_tk, nature, walk
+from tk_ckpt._state.objects import is_from_torch_or_tk, nature_of, walk
 
 # These come back only when training goes on. By the second, DDP decides whether to copy buffers.
 MODES = ("training", "require_forward_param_sync")
@@ -87,9 +87,9 @@ def values(owner: Any) -> dict[str, Any]:
 
 
 def refuse_iterators(owner: Any, place: Place) -> None:
-    """Other opaque attributes, such as a tokenizer, may be constant. An iterator is there to move."""
+    """Raise for an iterator. Other opaque attributes, such as a tokenizer, may well be constant."""
     for name, value in getattr(owner, "__dict__", {}).items():
-        if hasattr(type(value), "__next__") and nature(type(value)) == "opaque":  # type: ignore[arg-type]
+        if hasattr(type(value), "__next__") and nature_of(value) == "opaque":
             raise TypeError(
                 f"Cannot save '{label(place)}{name}': it is a running {type(value).__name__}, "
                 "which does not show its position. Keep a count or an index in its place."

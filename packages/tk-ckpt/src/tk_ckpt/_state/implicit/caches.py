@@ -48,7 +48,7 @@ def without_caches(
 
 
 def _left_out(path: str, changes: dict[str, Change], steps: int, is_new: bool) -> list[str]:
-    """Return what to leave out for a large attribute: nothing, itself, or also what describes it."""
+    """Return what to leave out for a large attribute: nothing, it, or also its description."""
     change = changes[path]
     if change.in_graph:
         return [path]

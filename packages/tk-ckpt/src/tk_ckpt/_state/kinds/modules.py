@@ -1,7 +1,7 @@
 """Modules: their keys without wrappers, and whether a saved state fits."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -27,17 +27,6 @@ def _unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-def _one_of_each_class(root: nn.Module) -> Iterable[nn.Module]:
-    """It takes a fraction of the time of `modules()`, which also builds each one's name."""
-    found, seen = [root], {id(root)}
-    for module in found:
-        for _, child in _torch.submodules(module).items():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return {type(module): module for module in found}.values()
-
-
 def _saved_key(root: nn.Module, key: str) -> str:
     parts = []
     module: Any = root
@@ -61,14 +50,14 @@ def state_dict(module: nn.Module, **options: Any) -> Any:
     """Return the module's state dict as it would be without DDP and `torch.compile`."""
     module = _unwrap(module)
     state = module.state_dict(**options)
-    if not any(map(_prefix, _one_of_each_class(module))):
+    if not any(map(_prefix, module.modules())):
         return state
     return _renamed(state, lambda key: _saved_key(module, key))
 
 
 def load_state_dict(module: nn.Module, saved: Any) -> None:
     module = _unwrap(module)
-    if any(map(_prefix, _one_of_each_class(module))):
+    if any(map(_prefix, module.modules())):
         live = module.state_dict()
         keys = {_saved_key(module, key): key for key in [*(_torch.metadata(live) or ()), *live]}
         saved = _renamed(saved, lambda key: keys.get(key, key))
