@@ -69,8 +69,14 @@ def test_late_ranks_are_named_with_the_step_and_are_not_called_dead(tmp_path):
 def _stuck_write(directory):
     release, real = threading.Event(), os.pwrite
     save_counts(directory, 1)
+
+    def stuck(*args):
+        if threading.current_thread() is not threading.main_thread():  # Not the lock's file.
+            release.wait(100)
+        return real(*args)
+
     if rank() == dist.get_world_size() - 1:
-        os.pwrite = lambda *args: release.wait(100) and real(*args)
+        os.pwrite = stuck
     waiting.FIRST_NOTICE = 0.5
     with messages() as logged, pytest.raises(TimeoutError) as caught:
         save_counts(directory, 2, timeout=1.5)
@@ -186,7 +192,11 @@ INTERRUPTED = """
 import contextlib, os, signal, sys, threading, time, tk_ckpt
 tk_ckpt._base.waiting._GRACE_AFTER_INTERRUPT = 0.2
 how, real = sys.argv[2], os.pwrite
-os.pwrite = lambda *args: (time.sleep(0.3 if how == "saves" else 1000), real(*args))[1]
+def slow(*args):
+    if threading.current_thread() is not threading.main_thread():  # Not the lock's file.
+        time.sleep(0.3 if how == "saves" else 1000)
+    return real(*args)
+os.pwrite = slow
 checkpoints = tk_ckpt.Checkpointer(sys.argv[1], {})
 with contextlib.nullcontext() if how == "bare" else checkpoints:
     try:

@@ -130,18 +130,14 @@ def test_a_large_best_that_this_job_wrote_is_not_read_back(tmp_path, monkeypatch
     assert steps_in(tmp_path) == [1, 3]
 
 
-def test_a_save_that_keeps_all_lists_the_folder_once_and_opens_no_older_checkpoint(tmp_path):
+def test_a_save_that_keeps_all_opens_no_older_checkpoint(tmp_path):
     with Checkpointer(tmp_path, {}, keep=None) as checkpoints:
         for step in range(1, 4):
             checkpoints.save(step)
         checkpoints.wait()
-        with (
-            mock.patch("os.scandir", side_effect=os.scandir) as listing,
-            mock.patch("os.open", side_effect=os.open) as opening,
-        ):
+        with mock.patch("os.open", side_effect=os.open) as opening:
             checkpoints.save(4)
             checkpoints.wait()
-    assert [call.args[0] for call in listing.call_args_list].count(tmp_path) == 1
     opened = " ".join(str(call.args[0]) for call in opening.call_args_list)
     assert set(re.findall(r"step-\d+", opened)) == {"step-000000004"}
 

@@ -1,10 +1,12 @@
-"""Waits that end: at the Checkpointer's timeout, or soon after Ctrl-C."""
+"""Waits for ranks, writes and GPUs. They end at the Checkpointer's timeout, or after Ctrl-C."""
 
 import math
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import monotonic
+
+import torch
 
 from tk_ckpt._common import waiting
 
@@ -14,7 +16,7 @@ last_check = -math.inf  # When any wait was last under way.
 
 
 class TimedWait(waiting.Wait):
-    """One wait, from now on. Call `check` a few times a second while it lasts.
+    """One wait, from now on. Call `tick` a few times a second while it lasts.
 
     `what` completes "Still waiting for ...". It and `speaks` are called only when there is
     something to say, so they may be slow.
@@ -26,7 +28,7 @@ class TimedWait(waiting.Wait):
         super().__init__(lambda: what() if speaks() else None)
         self._what, self._timeout = what, timeout
 
-    def check(self) -> None:
+    def tick(self) -> bool:
         """Log a notice if one is due, or raise TimeoutError."""
         global last_check
         last_check = monotonic()
@@ -35,16 +37,7 @@ class TimedWait(waiting.Wait):
                 f"Gave up after {self._timeout:g} s of waiting for {self._what()}. If that can "
                 "take so long, give the Checkpointer a larger timeout."
             )
-        self.tick()
-
-
-class Wait(TimedWait):
-    def __init__(self, what: Callable[[], str]) -> None:
-        super().__init__(what, math.inf)
-
-    @property
-    def elapsed(self) -> float:
-        return self.seconds
+        return super().tick()
 
 
 class InterruptDeadline:
@@ -65,3 +58,18 @@ class InterruptDeadline:
             self.start()
         if monotonic() >= self._deadline and not self.exempt:
             raise InterruptedError("it was still under way some seconds after Ctrl-C")
+
+
+def gpu_fence(devices: Iterable[torch.device]) -> Callable[[], None]:
+    """Return a function that waits, on any thread, for the work that is queued on them now."""
+    # A blocking event lets the thread sleep, where it would spin.
+    events = {gpu: torch.cuda.Event(blocking=True) for gpu in devices if gpu.type == "cuda"}
+    for gpu, event in events.items():
+        event.record(torch.cuda.current_stream(gpu))
+
+    def wait() -> None:
+        for gpu, event in events.items():
+            with torch.cuda.device(gpu):  # A new thread would open a context on GPU 0.
+                event.synchronize()
+
+    return wait

@@ -64,11 +64,8 @@ def metrics(given: Any, best: Best | None) -> dict[str, Any]:
         raise TypeError(f'metrics={given!r} must map names to numbers, as in {{"loss": 0.5}}.')
     result = {}
     for name, value in given.items():
-        if (
-            isinstance(value, torch.Tensor | np.ndarray | np.generic)
-            and math.prod(value.shape) == 1
-        ):
-            value = value.item()
+        is_array = isinstance(value, torch.Tensor | np.ndarray | np.generic)
+        value = value.item() if is_array and math.prod(value.shape) == 1 else value
         allowed = (bool, int, float) if best and name == best.metric else (bool, int, float, str)
         if not isinstance(name, str) or (value is not None and type(value) not in allowed):
             raise TypeError(f"The metric {name!r} must be one number by name, not {value!r:.80}.")

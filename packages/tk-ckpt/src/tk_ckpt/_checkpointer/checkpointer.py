@@ -18,13 +18,14 @@ from tk_ckpt._checkpointer.optimizers import require_saved
 from tk_ckpt._checkpointer.restart_check import announce
 from tk_ckpt._checkpointer.session import Session
 from tk_ckpt._common import logger
-from tk_ckpt._job.ranks import Tally, world_size
+from tk_ckpt._job.ranks import Vote, world_size
 from tk_ckpt._restore import advice
 from tk_ckpt._restore.restore import restore
 from tk_ckpt._restore.search import Request, Restored
-from tk_ckpt._save.guard import Guard, Start
+from tk_ckpt._save.guard import Guard
 from tk_ckpt._save.retention import Retention
 from tk_ckpt._save.weights import Weights
+from tk_ckpt._save.writer import Save
 from tk_ckpt._state.capture import Capture, capture, track
 from tk_ckpt._state.objects import stateful_objects
 from tk_ckpt._storage import Location, locate, open_store
@@ -93,7 +94,8 @@ class Checkpointer:
         keep = arguments.optional_count("keep", keep)
         keep_every = arguments.optional_count("keep_every", keep_every)
         self._periods = [period for period in (every_steps, keep_every) if period]
-        self._scheduled = bool(self._periods) or every_seconds is not None
+        weights = Weights(state)
+        self._trains = bool(self._periods or every_seconds or weights.optimizers)
         if every_steps is None and every_seconds is None:
             every_seconds = _DEFAULT_SECONDS
         self._interval = arguments.seconds("every_seconds", every_seconds)
@@ -103,19 +105,17 @@ class Checkpointer:
         self._deadline = time.monotonic() + self._interval
         self._forked_from: dict[str, Any] | None = None
         self._hazards: list[str] = []  # Warnings that apply once the script shows that it trains.
-        self._groups_checked = False
         self._observers: list[Observer] = []
-        self._start = Start()
-        self._start.note(Weights(state))
+        self._guard = Guard(weights)
         self._session: Session | None = None
         _all.add(self)
-        session = self._open()
+        ranks = self._open().ranks
         if "TK_CKPT_DRILL" in os.environ:
             from tk_ckpt._drill.probe.calls import attach
 
             attach(self, state)
         try:
-            self._store.check(self._timeout, quiet=session.ranks.rank > 0)
+            ranks.meet(lambda: self._store.check(self._timeout, quiet=ranks.rank > 0))
         except BaseException:
             self._close()
             raise
@@ -139,7 +139,7 @@ class Checkpointer:
             session.interrupt.start()
             raise
         finally:
-            session.listener.answer()
+            session.listener.clear()
             self._close()
 
     @property
@@ -149,15 +149,14 @@ class Checkpointer:
         It waits for a write that is under way. Any rank may read it alone. In a bucket it is a
         URL, as a `str`.
         """
-        session = self._session
-        if session is not None:
+        outcome = None
+        if (session := self._session) is not None:
             session.writer.join()
-        if session is not None and session.writer.outcome is not None and session.ranks.size > 1:
-            step = session.writer.outcome["best_step"]  # This rank's view of NFS may be stale.
-        else:
-            if session is None or session.writer.outcome is None:
-                self._retention.forget()  # Without the lock, another job may have saved.
-            step = self._retention.best_step()
+            outcome = session.writer.outcome
+        if outcome is None:
+            self._retention.forget()  # Without the lock, another job may have saved.
+        # Another rank's view of NFS may be stale, so it takes rank 0's word.
+        step = outcome["best_step"] if outcome and world_size() > 1 else self._retention.best_step()
         return None if step is None else self._store.folder(step).real_path()
 
     def restore(
@@ -198,8 +197,6 @@ class Checkpointer:
             if restored is None and fallbacks:
                 advice.warn_of_missing_fallback(request)
             self._hazards = advice.hazards(request, restored, self._state)
-            if self._scheduled or (fallbacks and restored and restored.later is not None):
-                self._tell_hazards()
         return 0 if restored is None else restored.step
 
     def fork(self, source: Location, *, skip: Iterable[str] = ()) -> int:
@@ -261,10 +258,7 @@ class Checkpointer:
             OSError: The previous write failed.
             TimeoutError: Another rank, or the previous write, took longer than `timeout`.
         """
-        session = self._open()
-        step = arguments.count("step", step)
-        session.watchdog.calls += 1
-        session.watchdog.step = step
+        session, step = self._open(), arguments.count("step", step)
         self._begin_training(session)
         caught = self._save(session, step, metrics).signal
         # A loop that never calls `maybe_save` must still end when it is told to.
@@ -292,16 +286,15 @@ class Checkpointer:
                 "or saved. A count from enumerate() or range() starts anew: pass loader.step, or "
                 "count on from what restore() returns."
             )
-        session, refused = self._session, False
+        session = self._session
         if session is None or session.last is None:
-            session = self._open()
-            refused = self._first_step(session, step)
+            self._first_step(session := self._open(), step)
         elif session.optimizers.unchecked:
             self._check_optimizers(session)
+        ranks, refused = session.ranks, session.writer.must_stop
         if step >= session.restart_check.due and not refused:
             session.restart_check.sample(step)
-        session.watchdog.calls += 1
-        session.watchdog.step = step
+        session.watchdog.note_call(step)
         logs_next = False
         for observer in self._observers:
             logs_next = observer("step", step) or logs_next
@@ -309,15 +302,13 @@ class Checkpointer:
             if step != session.stop_after:
                 self._stop(session, session.stop_after, session.listener.caught)
             return
-        ranks, refused = session.ranks, refused or session.writer.must_stop
         if ranks.size > 1:
             # Ranks act on the last call's vote, so that none waits for another to get here.
             caught, due = ranks.tally()
         else:
             caught, due = session.listener.caught, refused or time.monotonic() >= self._deadline
-        if step != self._saved_step:
-            for period in self._periods:
-                due = due or step % period == 0
+        for period in self._periods if step != self._saved_step else ():
+            due = due or step % period == 0
         if caught or due:
             logs_next = self._save(session, step, None, logs_next).flag
             if caught and logs_next:  # Stopping here would lose this step's row for good.
@@ -328,7 +319,7 @@ class Checkpointer:
                 self._stop(session, step, caught)
         else:
             if session.last is None or session.last.is_stale():
-                session.last = LastStep(self._state, Weights(self._state))
+                session.last = LastStep(Weights(self._state))
             session.last.note(step)
         if ranks.size > 1:
             due = refused or (ranks.rank == 0 and time.monotonic() >= self._deadline)
@@ -349,8 +340,8 @@ class Checkpointer:
             self.wait()
             self._close()
         if self._session is None:
-            session = Session(self._store, self._retention, self._timeout, self._allow_nan)
-            session.watchdog.expects_calls = self._scheduled
+            session = Session(self._store, self._retention, self._timeout)
+            session.watchdog.trains = self._trains
             self._finalizer = weakref.finalize(self, session.close)
             try:
                 session.open()
@@ -364,25 +355,22 @@ class Checkpointer:
         self._session = None
         self._finalizer()
 
-    def _first_step(self, session: Session, step: int) -> bool:
-        """Find now what would fail the first save. Return whether the folder refuses this job."""
+    def _first_step(self, session: Session, step: int) -> None:
+        """Find now what would fail the first save."""
         self._begin_training(session)
         with contextlib.suppress(ValueError):  # A lazy module may have its shapes by then.
             self._dry_run()
         self._check_optimizers(session)
         self._observers = observers(self._state, self._directory)
-        session.watchdog.expects_calls = True
-        session.last = LastStep(self._state, Weights(self._state))
-        # The save that a refusal brings on says why, on every rank.
-        return session.ranks.rank == 0 and not session.writer.may_save(step)
+        session.watchdog.calls_each_step = True
+        session.last = LastStep(Weights(self._state))
+        if session.ranks.rank == 0:
+            session.writer.check_ahead(step)
 
     def _begin_training(self, session: Session) -> None:
-        if not self._groups_checked:
+        if not session.listener.saves:
             check_groups(self._state, session.ranks.rank)
-        self._groups_checked = session.listener.saves = True
-        self._tell_hazards()
-
-    def _tell_hazards(self) -> None:
+        session.listener.saves = session.watchdog.trains = True
         while self._hazards:
             logger.warning("%s", self._hazards.pop(0))
 
@@ -406,91 +394,75 @@ class Checkpointer:
         session.writer.join()
         call = "fork" if request.fork else "restore"
         self._begin(session, call, -1 if request.step is None else request.step)
-        session.watchdog.calls += 1
-        session.watchdog.expects_calls = True  # A restore can hang on its disk, in any script.
-        try:
-            restored = restore(self._state, request, session.ranks)
-        finally:
-            session.watchdog.expects_calls = self._scheduled
+        session.watchdog.note_call()
+        restored = restore(self._state, request, session.ranks)
         self._deadline = time.monotonic() + self._interval
-        self._start.note(weights := Weights(self._state))
-        self._saved_step, session.last, session.writer.rewound = -1, None, (-1, [])
+        self._guard.note_start(weights := Weights(self._state))
+        self._saved_step, session.last, session.writer.restored = -1, None, (-1, [])
         event, step = ("start", 0) if restored is None else ("fork", restored.step)
         if restored is not None:
             announce(f"Restored step {step} from {restored.path}.", session.ranks.rank)
         if restored is not None and restored.later is not None:
             event, self._forked_from = "resume", restored.forked_from
             self._saved_step = self._retention.own_step = step
-            session.writer.rewound = step, restored.later
-            if session.ranks.rank == 0:
-                session.restart_check.begin(step, weights, resumed=True)
+            session.writer.restored = step, restored.later
+            session.restart_check.begin(step, weights, resumed=True)
         skip = () if event == "start" or (request.fork and event == "resume") else request.skip
         for observer in observers(self._state, self._directory, skip):
             observer(event, step)
         return restored
 
     def _save(
-        self,
-        session: Session,
-        step: int,
-        metrics: Mapping[str, Any] | None,
-        flag: bool = False,
-        event: str = "save",
-    ) -> Tally:
+        self, session: Session, step: int, metrics: Any, flag: bool = False, event: str = "save"
+    ) -> Vote:
         """Start a save. Return any rank's signal, and whether any rank has set `flag`."""
-        weights: Any = None
+        save, weights = Save(step, self, self._forked_from, self._allow_nan), []
 
-        def read_state() -> tuple[Capture, Guard]:
-            nonlocal weights
+        def read_state() -> Capture:  # Inside a meeting, so that all ranks raise what one does.
+            best = self._retention.best if session.ranks.rank == 0 else None
+            save.metrics = arguments.metrics(metrics, best)
             self._observers = observers(self._state, self._directory)
             for observer in self._observers:
                 observer(event, step)
-            captured, weights = capture(self._state), Weights(self._state)
-            stepped = session.optimizers.stepped
-            return captured, Guard(self._state, captured.tensors, weights, stepped, self._start)
-
-        def read_metrics() -> dict[str, Any]:
-            best = self._retention.best if session.ranks.rank == 0 else None
-            return arguments.metrics(metrics, best)
+            captured = capture(self._state)
+            weights.append(Weights(self._state))
+            save.roles = self._guard.roles(captured.tensors, weights[0], session.optimizers.stepped)
+            return captured
 
         session.interrupt.exempt = isinstance(sys.exception(), KeyboardInterrupt)
+        session.watchdog.note_call(step)
         session.writer.wait()
-        tally = self._begin(session, "save", step, flag)
-        session.writer.start(step, read_state, read_metrics, self._forked_from, self)
-        self._saved_step = step
-        self._deadline = time.monotonic() + self._interval
-        if session.ranks.rank == 0:
-            session.restart_check.begin(step, weights, resumed=False)
+        vote = self._begin(session, "save", step, flag)
+        session.writer.start(save, read_state)
+        self._saved_step, self._deadline = step, time.monotonic() + self._interval
+        session.restart_check.begin(step, weights[0], resumed=False)
         if session.last is not None:
-            session.last = LastStep(self._state, weights)
-        return tally
+            session.last = LastStep(weights[0])
+        return vote
 
-    def _begin(self, session: Session, call: str, step: int, flag: bool = False) -> Tally:
+    def _begin(self, session: Session, call: str, step: int, flag: bool = False) -> Vote:
         """Wait for all ranks. Afterwards all know of a signal that any of them had caught."""
-        tally = session.ranks.begin(call, step, session.listener.caught, flag)
-        session.listener.caught = tally.signal or session.listener.caught
-        return tally
+        vote = session.ranks.begin(call, step, session.listener.caught, flag)
+        session.listener.caught = vote.signal or session.listener.caught
+        return vote
 
     def _stop(self, session: Session, step: int, caught: int) -> NoReturn:
         session.writer.wait()
         session.stop_after = None
-        session.listener.answer()
+        session.listener.clear()
         if session.ranks.rank == 0:
             logger.warning("Saved step %d and stopping, on %s.", step, signal.Signals(caught).name)
         raise SystemExit(128 + caught)
 
-    def _save_last_step(self, session: Session, last: LastStep) -> None:
-        if self._begin(session, "__exit__", last.step, last.weights_have_changed()).flag:
-            text = f"Step {last.step} is not saved, since the script has changed the weights since."
-            announce(text, session.ranks.rank)
-            return
-        with last.rewound():
-            self._save(session, last.step, None, event="finish")
-
     def _leave(self, session: Session) -> None:
-        if session.last is not None and session.last.step > self._saved_step:
+        if (last := session.last) is not None and last.step > self._saved_step:
             session.writer.wait()
-            self._save_last_step(session, session.last)
+            if self._begin(session, "__exit__", last.step, last.weights_have_changed()).flag:
+                text = f"Step {last.step} is not saved, since the weights have changed after it."
+                announce(text, session.ranks.rank)
+            else:
+                with last.rewound():
+                    self._save(session, last.step, None, event="finish")
         self.wait()
         session.writer.close()  # Before any rank goes on, and perhaps opens the folder again.
         # All is durable, so a rank that has left by an exception need not fail the others.
@@ -498,7 +470,7 @@ class Checkpointer:
             self._begin(session, "__exit__", 0)
             session.ranks.meet()
         caught = session.listener.caught
-        session.listener.answer()
+        session.listener.clear()
         self._close()
         if caught := caught or session.listener.caught:
             if session.ranks.rank == 0:

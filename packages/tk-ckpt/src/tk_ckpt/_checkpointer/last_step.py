@@ -25,8 +25,8 @@ Accessors = tuple[Callable[[], Any], Callable[[Any], object]]  # A getter and it
 
 
 class LastStep:
-    def __init__(self, state: Mapping[str, Any], weights: Weights) -> None:
-        self.step = -1
+    def __init__(self, weights: Weights) -> None:
+        self.step, state = -1, weights.state
         self._state, self._modules, self._names = state, weights.modules, set(state)
         self._objects = [(name, value) for name, value in state.items() if is_stateful(value)]
         trained, others = evenly(weights.trained(), 32), weights.parameters + weights.buffers

@@ -15,6 +15,7 @@ import torch
 
 from tk_ckpt._base.threads import Task
 from tk_ckpt._base.tree import listing
+from tk_ckpt._base.waiting import gpu_fence
 from tk_ckpt._common import logger
 from tk_ckpt._job.ranks import world_size
 from tk_ckpt._job.setting import changes, current_setting
@@ -49,39 +50,42 @@ class _Span:
 
 
 class RestartCheck:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, rank: int) -> None:
         self.due = sys.maxsize  # The step at which to call `sample`.
-        self._store = store
+        self._store, self._rank = store, rank
         self._spans: list[_Span] = []
-        self._task: Task[None] | None = None
+        self._task: Task[None] = Task(lambda: None, "never started")
 
     def begin(self, step: int, weights: Weights, *, resumed: bool) -> None:
         """Call it when the weights are those of a checkpoint."""
+        if self._rank:
+            return
         self._conclude()
         self._sampler = Sampler(evenly(weights.parameters, _MOST_TENSORS), spread=True)
-        start, devices = self._take()
         # The checkpoint before stays in the record, since the new one is not committed yet.
-        self._spans = [*self._spans[-1:], _Span(step, start, resumed)]
+        before = self._spans[-1:]
+        resumed = resumed or any(span.resumed and span.step == step for span in before)
+        start, devices = self._take()
+        self._spans = [*before, _Span(step, start, resumed)]
         self.due = step + 1 if devices else sys.maxsize
 
     def sample(self, step: int) -> None:
         spans, (now, devices) = self._spans, self._take()
         self.due = spans[-1].step + (1 << (step - spans[-1].step).bit_length())
         setting = current_setting(devices) | {"world_size": world_size()}
-        task = self._submit(lambda: self._record(spans, step, now(), setting))
+        self._submit(lambda: self._record(spans, step, now(), setting))
         if all(device.type == "cpu" for device in devices):
-            task.wait(_WRITE_SECONDS)
+            self._task.wait(_WRITE_SECONDS)
 
     def wait(self) -> None:
-        if self._task is not None:
-            self._task.wait(_CLOSE_SECONDS)
+        self._task.wait(_CLOSE_SECONDS)
 
     def close(self) -> None:
         self._conclude()
         self.wait()
 
     def _conclude(self) -> None:
-        if self._spans and (span := self._spans[-1]).resumed and self._task is not None:
+        if self._spans and (span := self._spans[-1]).resumed:
             self._submit(lambda: _announce_equal(span))
 
     def _take(self) -> tuple[Callable[[], Fingerprints], set[torch.device]]:
@@ -89,30 +93,22 @@ class RestartCheck:
         sample = self._sampler.take()
         devices = {values.device for _, values in sample}
         sample = [(name, values.to("cpu", non_blocking=values.is_cuda)) for name, values in sample]
-        events: dict[torch.device, Any] = {}
-        for gpu in (device for device in devices if device.type == "cuda"):
-            events[gpu] = torch.cuda.Event(blocking=True)
-            events[gpu].record(torch.cuda.current_stream(gpu))
+        wait_for_gpus = gpu_fence(devices)
 
         def finish() -> Fingerprints:
-            for gpu, event in events.items():
-                with torch.cuda.device(gpu):  # A new thread would open a context on GPU 0.
-                    event.synchronize()
+            wait_for_gpus()
             return fingerprints(sample)
 
         return finish, devices
 
-    def _submit(self, job: Callable[[], None]) -> Task[None]:
+    def _submit(self, job: Callable[[], None]) -> None:
         """Run jobs in turn. Nobody asks for their result, so no failure reaches the script."""
-        previous = self._task
 
-        def run() -> None:
-            if previous is not None:
-                previous.join()
+        def run(previous: Task[None] = self._task) -> None:
+            previous.join()
             job()
 
-        self._task = Task(run, "restart check")
-        return self._task.start()
+        self._task = Task(run, "restart check").start()
 
     def _record(
         self, spans: list[_Span], step: int, now: Fingerprints, setting: dict[str, Any]

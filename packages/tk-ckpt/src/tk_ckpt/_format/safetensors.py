@@ -4,10 +4,10 @@ The library's `save_file` needs all of a file's tensors in memory, and orders it
 each call.
 """
 
-import functools
 import json
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -43,19 +43,13 @@ def header(
     The data follows in that order without padding, so give the widest dtypes first to align it.
     Each dtype must be among `CODES`.
     """
-    # Joining text is faster than a dict for each tensor.
-    fields = [f'"__metadata__":{json.dumps(dict(metadata))}'] if metadata else []
+    fields: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for key, dtype, shape in tensors:
         begin, end = end, end + math.prod(shape) * dtype.itemsize
-        fields.append(f'{json.dumps(key)}:{{{_kind(dtype, shape)},"data_offsets":[{begin},{end}]}}')
-    text = ("{" + ",".join(fields) + "}").encode()
+        # The format counts the two values in a byte separately.
+        sizes = (*shape[:-1], 2 * math.prod(shape[-1:])) if CODES[dtype] == "F4" else shape
+        fields[key] = {"dtype": CODES[dtype], "shape": sizes, "data_offsets": (begin, end)}
+    text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
     return len(text).to_bytes(8, "little") + text
-
-
-@functools.lru_cache(maxsize=1024)
-def _kind(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
-    if CODES[dtype] == "F4":  # The format counts the two values in a byte separately.
-        shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
-    return f'"dtype":"{CODES[dtype]}","shape":[{",".join(map(str, shape))}]'

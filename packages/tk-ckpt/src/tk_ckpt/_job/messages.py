@@ -9,7 +9,6 @@ Message = dict[str, str]  # JSON texts: a value, an error, or the sections of a 
 Held = list[tuple[Any, list[int]]]  # Versions of an item, each with the ranks that have it.
 
 _VALUE, _ERROR, _SECTION = "=", "!", "."
-_MOST_SECTIONS = 16
 
 
 class Sections(dict[str, Any]):
@@ -19,12 +18,9 @@ class Sections(dict[str, Any]):
     """
 
     def add_table(self, kind: str, table: dict[str, Any]) -> None:
-        """Add items that are named by their places: a section for each entry, if those are few."""
-        entries: dict[str, dict[str, Any]] = {}
+        """Add items that are named by their places, as a section for each entry of the state."""
         for name, item in table.items():
-            entries.setdefault(name.partition("/")[0], {})[name] = item
-        for index, items in enumerate(entries.values()):
-            self.setdefault(f"{kind} {index * _MOST_SECTIONS // len(entries)}", {}).update(items)
+            self.setdefault(f"{kind} {name.partition('/')[0]}", {})[name] = item
 
 
 def joined_table(reports: list[Any], kind: str) -> dict[str, Held]:
@@ -96,8 +92,6 @@ def bundle(messages: list[Message]) -> str:
     return "\n".join([json.dumps(contents, separators=(",", ":")), *numbers])
 
 
-def unbundle(bundled: str, known: dict[str, str]) -> list[Message]:
-    """Undo `bundle`. Texts are shared with `known`, so that comparing equal ones is free."""
-    contents, *lines = bundled.split("\n")
-    texts = [known.setdefault(line, line) for line in lines]
+def unbundle(bundled: str) -> list[Message]:
+    contents, *texts = bundled.split("\n")
     return [{key: texts[n] for key, n in message.items()} for message in json.loads(contents)]

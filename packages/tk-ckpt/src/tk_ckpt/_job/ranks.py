@@ -33,8 +33,8 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-class Tally(NamedTuple):
-    """The greatest of the ranks' votes."""
+class Vote(NamedTuple):
+    """The greatest of what the ranks have voted."""
 
     signal: int = 0
     flag: bool = False
@@ -64,20 +64,20 @@ class Ranks:
     def __init__(self, timeout: float, interrupt: InterruptDeadline) -> None:
         self.size = world_size()
         self.rank = dist.get_rank() if self.size > 1 else 0
-        self._timeout, self._interrupt = timeout, interrupt
+        self.timeout, self._interrupt = timeout, interrupt
         # There are two trees, as the training thread votes while the writer is in a meeting.
         self._votes: Any = None
         self._meetings: Any = None
         self._pending: tuple[_AllReduce | Task[None], torch.Tensor, str] | None = None
         self._exchange: Task[Any] | None = None
-        self._teams: list[Group] = []
+        self._team: Group | None = None
         self._vote_count = self._meeting_count = 0
-        self._occasion = ""
+        self._call = "Checkpointer()"  # For messages.
 
     def connect(self) -> None:
         if self.size == 1:
             return
-        self._rendezvous = Rendezvous(self.rank, self.size, self._timeout)
+        self._rendezvous = Rendezvous(self.rank, self.size, self.timeout)
 
         def connect() -> list[Tree]:
             stores = map(self._rendezvous.store, ("votes", "meetings"))
@@ -98,41 +98,37 @@ class Ranks:
             work = Task(functools.partial(self._votes.maximum, ballot), "vote").start()
         self._pending = work, ballot, _describe(call, step)
 
-    def tally(self) -> Tally:
+    def tally(self) -> Vote:
         """Wait for the outcome of the last vote, if it has not been taken yet."""
         if self._pending is None:
-            return Tally()
-        work, ballot, occasion = self._pending
+            return Vote()
+        work, ballot, place = self._pending
         try:
             if not work.wait(0):
-                check = self._rendezvous.wait(f"vote {self._vote_count}", f"to reach {occasion}")
+                check = self._rendezvous.wait(f"vote {self._vote_count}", f"to reach {place}")
                 while not work.wait():
                     check()
             work.result()
         except (RuntimeError, TimeoutError) as error:
             self._pending = None
             self._votes.hang_up()  # Others may be waiting for this rank to pass a vote on.
-            if isinstance(error, TimeoutError):
-                raise
-            raise self._lost(None) from error
+            raise self._rendezvous.lost(None) from error
         self._pending = None
         signal, flag, call, other_call, step, other_step = ballot.tolist()
         if (call, step) != (-other_call, -other_step):
+            steps = f"with step {step} and others with {-other_step}"
             raise RuntimeError(
                 "All ranks must make the same Checkpointer calls with the same steps, but some "
-                + (
-                    f"called {_CALLS[call]} and others {_CALLS[-other_call]}."
-                    if call != -other_call
-                    else f"called {_CALLS[call]} with step {step} and others with {-other_step}."
-                )
+                f"called {_CALLS[call]} "
+                + (f"{steps}." if call == -other_call else f"and others {_CALLS[-other_call]}.")
             )
-        return Tally(signal, bool(flag))
+        return Vote(signal, bool(flag))
 
-    def begin(self, call: str, step: int, signal: int, flag: bool = False) -> Tally:
+    def begin(self, call: str, step: int, signal: int, flag: bool = False) -> Vote:
         """Wait until all ranks are in this call. Return any rank's signal, and any rank's flag."""
         if self.size == 1:
-            return Tally(signal, flag)
-        self._occasion = _describe(call, step)
+            return Vote(signal, flag)
+        self._call = _describe(call, step)
         self.vote(call, step, max(signal, self.tally().signal), flag)
         return self.tally()
 
@@ -140,46 +136,55 @@ class Ranks:
         self,
         work: Callable[[], Any] = lambda: None,
         decide: Callable[[list[Any]], list[Any]] = lambda reports: reports,
-        failed: Callable[[], None] = lambda: None,
     ) -> Any:
         """Run `work` on each rank and `decide` on rank 0, and return this rank's answer.
 
         `decide` turns the list of the ranks' results into a list of answers, all of them JSON.
         Either may be `Sections`. Equal results reach `decide` as one object.
-        If anything raises or a rank is gone, rank 0 calls `failed` and then every rank raises.
+        If anything raises or a rank is gone, every rank raises.
         """
+        if self.size == 1:
+            return decide([work()])[0]
+        self._meeting_count += 1
+        failure: Exception | None = None
         try:
-            return self._meet(work, decide, failed)
+            try:
+                [report] = messages.write([work()])
+            except Exception as error:
+                failure, report = error, messages.write_error(error, self.rank)
+            if self.rank == 0:
+                return self._lead(report, decide)
+            return messages.read([self._on_thread("meeting", lambda: self._ask(report))])[0]
         except (KeyboardInterrupt, SystemExit):
             if self._meetings is not None:  # The others would wait for this rank's messages.
                 self._meetings.hang_up()
             raise
+        except Exception as error:
+            cause = failure or error  # This rank's own error has the traceback.
+            raise cause from cause.__cause__
         finally:
-            while self._teams:
-                self._teams.pop().release()
+            if self._team is not None:  # Not sooner: gloo drops undelivered data with a group.
+                self._team.release()
+            self._team = None
 
     def among(self, members: list[int], exchange: Callable[[Group], None]) -> None:
         """As part of a meeting's `work`: connect some ranks, and let them exchange tensors."""
-        store, groups = self._rendezvous.store(f"team {self._meeting_count}"), []
 
         def run() -> None:
+            store = self._rendezvous.store(f"group {self._meeting_count}")
             try:
-                groups.append(Group(store, members, self.rank))
-                exchange(groups[0])
+                self._team = Group(store, members, self.rank)
+                exchange(self._team)
             except RuntimeError as error:
-                raise self._lost(None) from error
+                raise self._rendezvous.lost(None) from error
 
         try:
-            self._on_thread(run)
+            self._on_thread("team", run)
         except BaseException:
-            for group in groups:  # The other members would wait for this one.
-                group.hang_up()
-            if self._exchange is not None:
+            if self._team is not None and self._exchange is not None:
+                self._team.hang_up()  # The other members would wait for this one.
                 self._exchange.wait(_GRACE_SECONDS)
             raise
-        finally:
-            # gloo drops undelivered data with a group, so it stays until the meeting is over.
-            self._teams += groups
 
     def close(self) -> None:
         """Leave. A rank that waits for this one, now or later, gets an error and does not hang."""
@@ -189,112 +194,66 @@ class Ranks:
         deadline = monotonic() + _GRACE_SECONDS
         while self._pending and not self._pending[0].wait() and monotonic() < deadline:
             pass
-        trees = self._votes, self._meetings
-        for tree in trees:
-            tree.hang_up()
+        groups = self._votes.groups + self._meetings.groups
+        for group in groups:
+            group.hang_up()
         # A thread that leaves gloo as Python exits would abort it.
         for task in (self._exchange, self._pending and self._pending[0]):
             if isinstance(task, Task):
                 task.wait(_GRACE_SECONDS)
-        for tree in trees:
-            for group in tree.groups:
-                group.release()
+        for group in groups:
+            group.release()
         self._pending = self._votes = self._meetings = None
 
-    def _meet(
-        self,
-        work: Callable[[], Any],
-        decide: Callable[[list[Any]], list[Any]],
-        failed: Callable[[], None],
-    ) -> Any:
-        if self.size == 1:
-            try:
-                return decide([work()])[0]
-            except Exception:
-                with contextlib.suppress(OSError):
-                    failed()
-                raise
-        self._meeting_count += 1
-        failure: Exception | None = None
-        try:
-            [report] = messages.write([work()])
-        except Exception as error:
-            failure, report = error, messages.write_error(error, self.rank)
-        if self.rank:
-            try:
-                reply = self._on_thread(lambda: self._ask(report))
-            except (ConnectionError, TimeoutError, InterruptedError) as error:
-                raise failure or error from error.__cause__
-            if failure:
-                raise failure
-            return messages.read([reply])[0]
-
-        reports = [report]
-        try:
-            reports = self._on_thread(lambda: self._gather(report))
-            if failure:
-                raise failure
-            answers = decide(messages.read(reports))
-            replies = [{}, *messages.write(answers[1:])]
-        except Exception as error:
-            with contextlib.suppress(OSError):
-                failed()
-            first = messages.first_error(reports) or messages.write_error(error, 0)
-            self._on_thread(lambda: self._scatter([first] * self.size))
-            raise
-        self._on_thread(lambda: self._scatter(replies))
-        return answers[0]
-
-    def _on_thread(self, exchange: Callable[[], Result]) -> Result:
+    def _on_thread(self, point: str, exchange: Callable[[], Result]) -> Result:
         """Send and receive on a helper thread, since nothing can interrupt gloo's own waits."""
-        point = f"meeting {self._meeting_count}"
-        wait = self._rendezvous.wait(point, f"to finish its part of {self._occasion}", root=0)
-
-        def check() -> None:
-            self._interrupt.check()
-            wait()
-
-        task = Task(exchange, "exchange")
-        self._exchange = task
+        doing = f"to finish its part of {self._call}"
+        wait = self._rendezvous.wait(f"{point} {self._meeting_count}", doing, root=0)
+        self._exchange = task = Task(exchange, "exchange")
         try:
-            return task.start().result(check)
+            return task.start().result(lambda: (self._interrupt.check(), wait()))
         except (TimeoutError, InterruptedError):
             self._meetings.hang_up()
             raise
 
-    def _lost(self, rank: int | None) -> OSError:
-        """Explain a closed connection. The other side may only have timed out."""
-        if reason := self._rendezvous.reason_for_giving_up():
-            return TimeoutError(reason)
-        who = "Another rank" if rank is None else f"Rank {rank}"
-        return ConnectionError(f"{who} has died or left its Checkpointer. Its log says why.")
+    def _lead(self, report: Message, decide: Callable[[list[Any]], list[Any]]) -> Any:
+        """On rank 0: gather all reports, and send each rank its answer or the first error."""
+        reports = self._on_thread("meeting", lambda: self._gather(report))
+        try:
+            answers = decide(messages.read(reports))
+            replies = [{}, *messages.write(answers[1:])]
+        except Exception as error:
+            first = messages.first_error(reports) or messages.write_error(error, 0)
+            self._on_thread("answer", lambda: self._scatter([first] * self.size))
+            raise
+        self._on_thread("answer", lambda: self._scatter(replies))
+        return answers[0]
 
     def _ask(self, report: Message) -> Message:
         """Pass this subtree's reports up and its answers down, and return this rank's."""
-        tree = self._meetings
-        reports = self._gather(report)
+        tree, reports = self._meetings, self._gather(report)
         try:
             tree.up.send(tree.parent, messages.bundle(reports))
-            replies = messages.unbundle(tree.up.receive(tree.parent), {})
-        except RuntimeError as error:
-            lost = self._lost(tree.parent)
-            # Or the ranks below would take this one for the cause.
-            self._scatter([messages.write_error(lost, None)] * len(reports))
-            raise lost from error
+            replies = messages.unbundle(tree.up.receive(tree.parent))
+        except RuntimeError:  # The ranks below must not take this one for the cause.
+            replies = self._lost(tree.parent) * len(reports)
         with contextlib.suppress(RuntimeError):
-            tree.up.send(tree.parent, "0")
+            tree.up.send(tree.parent, "received")
         self._scatter(replies)
         return replies[0]
 
     def _gather(self, report: Message) -> list[Message]:
         """Return the reports of this rank's subtree, in the order of the ranks."""
-        tree, reports, known = self._meetings, [report], {text: text for text in report.values()}
+        tree, reports = self._meetings, [report]
         for branch in tree.branches:
             try:
-                reports += messages.unbundle(tree.down.receive(branch[0]), known)
+                reports += messages.unbundle(tree.down.receive(branch[0]))
             except RuntimeError:
-                reports += [messages.write_error(self._lost(branch[0]), None)] * len(branch)
+                reports += self._lost(branch[0]) * len(branch)
         return reports
+
+    def _lost(self, rank: int) -> list[Message]:
+        return [messages.write_error(self._rendezvous.lost(rank), None)]
 
     def _scatter(self, replies: list[Message]) -> None:
         """Given the answers for this rank's subtree, send each child those for its own."""

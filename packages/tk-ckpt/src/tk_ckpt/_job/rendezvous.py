@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import wait as wait_for
 from typing import Any
 
 import torch.distributed as dist
 
+from tk_ckpt._base.threads import Task
 from tk_ckpt._base.waiting import TimedWait
 from tk_ckpt._common import waiting
 from tk_ckpt._common.attendance import Attendance, RollCall, name_ranks
@@ -18,7 +18,7 @@ class Rendezvous:
 
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         self._rank, self._size, self._timeout = rank, size, timeout
-        self._reason: str | None = None
+        self._reason: str | None = None  # Why a rank has given up, or "" if none has.
         shared = dist.PrefixStore("tk-ckpt", default_store())  # type: ignore[attr-defined]
         roll = functools.cache(lambda: RollCall(shared, rank, size))
         wait = TimedWait(
@@ -26,17 +26,8 @@ class Rendezvous:
             timeout,
             lambda: ask_store(lambda: roll().speaks) is not False,
         )
-
-        def is_complete() -> bool:
-            # On a thread, since the store's host may be the rank that is frozen.
-            answer = waiting.in_thread(lambda: roll().is_complete())
-            while not wait_for([answer], waiting.POLL).done:
-                wait.check()
-            if not answer.result():
-                wait.check()
-            return answer.result()
-
-        wait.until(is_complete)
+        # On a thread, since the store's host may be the rank that is frozen.
+        wait.until(lambda: Task(lambda: roll().is_complete(), "roll").start().result(wait.tick))
         self._store = roll().store
 
     def store(self, purpose: str) -> Any:
@@ -60,7 +51,7 @@ class Rendezvous:
             if wait.seconds >= min(1, self._timeout / 4, waiting.FIRST_NOTICE / 4):
                 attendance.enter()
             try:
-                wait.check()
+                wait.tick()
             except TimeoutError as error:
                 reason = self._reason = f"{error} (on rank {self._rank})"
                 ask_store(lambda: self._store.set("gave up", reason))
@@ -68,15 +59,15 @@ class Rendezvous:
 
         return check
 
-    def reason_for_giving_up(self) -> str:
-        """Return the message of a rank whose wait has timed out, or "" if there is none."""
-
-        def read() -> str:
-            return self._store.get("gave up").decode() if self._store.check(["gave up"]) else ""
-
-        if self._reason is None:
-            self._reason = ask_store(read) or ""
-        return self._reason
+    def lost(self, rank: int | None) -> OSError:
+        """Explain a closed connection. The other side may only have timed out."""
+        if self._reason is None:  # Unlike `get`, this does not wait for the key to appear.
+            found = ask_store(lambda: self._store.compare_set("gave up", "", ""))
+            self._reason = (found or b"").decode()
+        if self._reason:
+            return TimeoutError(self._reason)
+        who = "Another rank" if rank is None else f"Rank {rank}"
+        return ConnectionError(f"{who} has died or left its Checkpointer. Its log says why.")
 
 
 def _name(ranks: list[Any] | None, doing: str) -> str:

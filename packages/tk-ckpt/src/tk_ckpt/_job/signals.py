@@ -56,7 +56,7 @@ class Listener:
                 "thread catch signals. Make it on the main thread."
             )
 
-    def answer(self) -> None:
+    def clear(self) -> None:
         """Note that the script is on its way out, so that the signal needs nothing more."""
         self.caught = 0
         _take_pending()
@@ -81,7 +81,7 @@ class Listener:
             signal.raise_signal(number)
 
 
-def attend_to_signal() -> None:
+def check_signal() -> None:
     """Log a signal, and end a script that has nothing to save. Call it a few times a second."""
     if (pending := _pending) is None:
         return

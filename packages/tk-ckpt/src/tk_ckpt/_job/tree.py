@@ -80,13 +80,12 @@ class Tree:
     """One rank's links. Making one connects them, and waits for the ranks at their other ends."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        above = self.subtree = range(size)
-        while self.subtree[0] != rank:
-            above = self.subtree
-            self.subtree = next(branch for branch in branches(above) if rank in branch)
-        self.parent, self.branches = above[0], branches(self.subtree)
+        above = own = range(size)
+        while own[0] != rank:
+            above, own = own, next(branch for branch in branches(own) if rank in branch)
+        self.parent, self.branches = above[0], branches(own)
         self.up: Any = Group(store, _family(above), rank) if rank else None
-        self.down: Any = Group(store, _family(self.subtree), rank) if self.branches else None
+        self.down: Any = Group(store, _family(own), rank) if self.branches else None
         self.groups: list[Group] = [group for group in (self.up, self.down) if group]
         self.is_flat = size <= FAN_OUT + 1  # All ranks are in one group.
 
@@ -99,11 +98,8 @@ class Tree:
             for _, other in theirs:
                 torch.maximum(values, other, out=values)
             if self.up:
-                mine = values.clone()
-                # Listening first spares the parent a wait for this rank.
-                answer = self.up.start_receive(self.parent, values)
-                self.up.start_send(self.parent, mine).wait()
-                answer.wait()
+                self.up.start_send(self.parent, values).wait()
+                self.up.start_receive(self.parent, values).wait()
             for work in [self.down.start_send(child, values) for child, _ in theirs]:
                 work.wait()
         except RuntimeError:

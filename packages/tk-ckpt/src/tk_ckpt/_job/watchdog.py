@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from time import monotonic
 
 import psutil
@@ -17,6 +16,7 @@ import psutil
 from tk_ckpt._base import waiting as timed_waits
 from tk_ckpt._base.threads import Task
 from tk_ckpt._common import logger, waiting
+from tk_ckpt._job.signals import check_signal
 
 # This process, its forks and tk-data's workers print their stacks on this signal. Any other
 # Python process ignores it.
@@ -28,20 +28,19 @@ _timer_is_set = False
 
 
 class Watchdog:
-    """Watches `calls` from a thread, so that a step pays for nothing but counting.
+    """Watches the Checkpointer's calls from a thread, so that a step pays only for counting."""
 
-    Args:
-        tick: Other work for that thread, which it does a few times a second.
-    """
-
-    def __init__(self, rank: int, tick: Callable[[], None]) -> None:
-        self.calls = 0  # Of the Checkpointer's methods.
-        self.step: int | None = None
-        self.expects_calls = False  # A script that only evaluates, or saves each epoch, makes few.
-        self._rank, self._tick = rank, tick
-        self._open = threading.Lock()
+    def __init__(self, rank: int) -> None:
+        self._calls = 0
+        self._step: int | None = None
+        self.trains = False  # A script that only evaluates makes no further call.
+        self.calls_each_step = False  # One that saves once an epoch makes few.
+        self._rank, self._open = rank, threading.Lock()
         self._open.acquire()
         self._task = Task(self._run, "watchdog")
+
+    def note_call(self, step: int | None = None) -> None:
+        self._calls, self._step = self._calls + 1, step
 
     def open(self) -> None:
         _cancel_timer_before_forks()
@@ -55,18 +54,19 @@ class Watchdog:
 
     def _run(self) -> None:
         limit = waiting.FIRST_NOTICE
-        calls, since, reported = self.calls, monotonic(), 0.0
+        calls, since, reported, longest = self._calls, monotonic(), 0.0, 0.0
         while not self._open.acquire(timeout=min(limit / 10, 0.25)):
             # C code that hangs with the GIL stops this thread too. The timer then runs out.
             with _timer_lock:
                 _set_timer(limit)
-            self._tick()
-            if self.calls != calls:
-                calls, since, reported = self.calls, monotonic(), 0.0
+            check_signal()
+            if self._calls != calls:
+                longest = 0.0 if self.calls_each_step else max(longest, monotonic() - since)
+                calls, since, reported = self._calls, monotonic(), 0.0
             pause = monotonic() - since
             # If the Checkpointer itself is waiting, it says for what.
             explained = monotonic() - timed_waits.last_check < limit / 2
-            due = max(limit * (1 if self.expects_calls else 30), 2 * reported)
+            due = max(limit if self.trains else 30 * limit, 2 * longest, 2 * reported)
             if pause >= due and not explained:
                 self._report(pause, with_stacks=not reported)
                 reported = pause
@@ -77,7 +77,7 @@ class Watchdog:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         if frame is None or hasattr(sys, "ps1") or not threading.main_thread().is_alive():
             return  # The script has ended, or sits at a prompt.
-        last = "its start" if self.step is None else f"step {self.step}"
+        last = "its start" if self._step is None else f"step {self._step}"
         text = (
             f"Rank {self._rank} has finished no step for {pause:.0f} s, since {last}. It is in "
             f"{frame.f_code.co_name} ({frame.f_code.co_filename}, line {frame.f_lineno})."

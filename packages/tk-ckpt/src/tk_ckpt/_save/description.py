@@ -1,6 +1,6 @@
 """What a rank's state consists of at a save: the parts to write, and its share of the manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from tk_ckpt._base.tensors import describe, is_dtensor
@@ -13,19 +13,20 @@ from tk_ckpt._state.capture import Capture
 
 
 class Description:
-    """It refers to the live tensors. Nothing is copied yet.
+    """What it says of a model is the same on all ranks, and so reaches rank 0 once.
 
-    What it says of a model is the same on all ranks, and so reaches rank 0 once.
+    `offer` has the bytes that only this rank can write, and the size of each other part.
+    `report` is for the manifest.
     """
 
     def __init__(self, captured: Capture, ranks: Ranks) -> None:
         parts = sharing.cut(captured.tensors, ranks.size)
-        self.parts = dict(zip(sharing.claims(parts, ranks.rank), parts, strict=True))
+        self._parts = dict(zip(sharing.claims(parts, ranks.rank), parts, strict=True))
         self.setting = current_setting({part.data.device for part in parts})
         tensors = _describe_tensors(captured.tensors, ranks.size)
-        self._offered: dict[str, dict[str, int]] = {}
+        offered: dict[str, dict[str, int]] = {}
         cells = {}
-        for claim, part in self.parts.items():
+        for claim, part in self._parts.items():
             tensor = tensors[part.name]
             if not part.gridded:
                 tensor["claims"].append(claim)
@@ -33,20 +34,17 @@ class Description:
                 dims = sharing.split_dims(tensor["facts"])
                 cells[grid] = [side[dim] for side in part.box for dim in dims]
             if not part.unique:
-                self._offered.setdefault(part.name, {})[claim] = part.data.nbytes
+                offered.setdefault(part.name, {})[claim] = part.data.nbytes
+        self.offer = Sections(load=sum(part.data.nbytes for part in parts if part.unique))
+        self.offer.add_table("claims", offered)
         self.report = Sections(cells=cells)
         self.report.add_table("entries", captured.entries)
         self.report.add_table("tensors", tensors)
 
-    def offer(self) -> Sections:
-        """Return the bytes that only this rank can write, and the size of each other part."""
-        offer = Sections(load=sum(part.data.nbytes for part in self.parts.values() if part.unique))
-        offer.add_table("claims", self._offered)
-        return offer
-
-    def to_write(self, share: list[str]) -> dict[str, sharing.Part]:
-        given = set(share)
-        return {claim: part for claim, part in self.parts.items() if part.unique or claim in given}
+    def take_parts(self, share: Container[str]) -> dict[str, sharing.Part]:
+        """Return what this rank writes, by claim, and let go of the live tensors."""
+        parts, self._parts = self._parts, {}
+        return {claim: part for claim, part in parts.items() if part.unique or claim in share}
 
 
 def _describe_tensors(tensors: Mapping[str, Any], world_size: int) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What must not become a checkpoint: NaN in the weights, and replicas that are not equal."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +10,14 @@ from torch.optim import Optimizer
 
 from tk_ckpt._base.tensors import is_dtensor, local
 from tk_ckpt._base.tree import leaves, listing
+from tk_ckpt._common import logger
 from tk_ckpt._common.attendance import name_ranks
 from tk_ckpt._job.ranks import world_size
 from tk_ckpt._save.weights import Sampler, Weights, address, evenly, fingerprints
 from tk_ckpt._state.per_rank import PerRank
 
 FINITE, INFINITE, NAN = range(3)
+_BATCH_NORM = ("running_mean", "running_var")  # No placeholders, though `to_empty` may leave NaN.
 
 # The bytes of one real number, and the bits of infinity. Greater bits are NaN.
 _INFINITY = {
@@ -37,91 +39,68 @@ def worst_value(data: memoryview, dtype: torch.dtype) -> int:
     return (max(positive, negative) >= infinity) + (max(positive, negative) > infinity)
 
 
-class Start:
-    """What the weights were like before training, or as they were restored."""
+class Roles(NamedTuple):
+    """What the guard asks of this rank's saved tensors, by their names."""
 
-    def __init__(self) -> None:
-        self.was_nan: dict[tuple[int, str], bool] = {}  # For each buffer: a placeholder may be.
-        self.fingerprints: dict[str, str] = {}
+    allowed: dict[str, int]  # The worst value, for those that may not be NaN.
+    in_ddp: list[tuple[list[int], list[str]]]  # Each DDP's ranks and parameters.
+    outside_ddp: dict[str, list[str]]  # An entry's first fingerprint, then its trained parameters.
 
-    def note(self, weights: Weights) -> None:
-        for _, holder, key in weights.buffers:
-            buffer = holder[key]
-            is_nan = address(buffer) and buffer.is_floating_point() and buffer.itemsize > 1
-            is_nan = is_nan and bool(local(buffer).max().isnan())
-            self.was_nan[id(holder), key] = is_nan or self.was_nan.get((id(holder), key), False)
-        if world_size() > 1:
-            sampler = Sampler(evenly(weights.trained(), 256), spread=True)
-            self.fingerprints = fingerprints(sampler.take())
+    def report(self, worst: dict[str, int]) -> dict[str, Any]:
+        """Return the findings, given `worst_value` of the tensors that this rank has written."""
+        bad = [name for name, allowed in self.allowed.items() if worst.get(name, 0) > allowed]
+        return {"non_finite": bad, "in_ddp": self.in_ddp, "outside_ddp": self.outside_ddp}
 
 
 class Guard:
-    """Knows each saved tensor's role. It goes by addresses, as state dicts may rename tensors."""
+    """Remembers what the weights were like before training, or as they were restored."""
 
-    def __init__(
-        self,
-        state: Mapping[str, Any],
-        tensors: Mapping[str, torch.Tensor],
-        weights: Weights,
-        stepped: Iterable[Optimizer],
-        start: Start,
-    ) -> None:
-        self._addresses = {name: address(tensor) for name, tensor in tensors.items()}
-        self._fingerprints = start.fingerprints
-        self._trained = {address(held[key]): entry for entry, held, key in weights.trained()}
-        self._moments = {
-            address(value)
-            for optimizer in {*weights.optimizers, *stepped}
-            for own in getattr(optimizer, "state", {}).values()
-            for value in _tensors_in(own)
-        }
-        self._buffers = {
-            address(holder[key])
+    def __init__(self, weights: Weights) -> None:
+        self._was_nan: dict[tuple[int, str], bool] = {}  # For each buffer: a placeholder may be.
+        self.note_start(weights)
+
+    def note_start(self, weights: Weights) -> None:
+        for _, holder, key in weights.buffers:
+            buffer = holder[key]
+            can_be = address(buffer) and buffer.is_floating_point() and buffer.itemsize > 1
+            is_nan = can_be and key not in _BATCH_NORM and local(buffer).max().isnan()
+            self._was_nan[id(holder), key] = bool(is_nan or self._was_nan.get((id(holder), key)))
+        sampled = evenly(weights.trained(), 256) if world_size() > 1 else []
+        self._fingerprints = fingerprints(Sampler(sampled, spread=True).take())
+
+    def roles(
+        self, tensors: Mapping[str, torch.Tensor], weights: Weights, stepped: Iterable[Optimizer]
+    ) -> Roles:
+        """It goes by addresses, since state dicts may rename tensors."""
+        named = {name: at for name, tensor in tensors.items() if (at := address(tensor))}
+        trained = {address(holder[key]): entry for entry, holder, key in weights.trained()}
+        allowed = {
+            address(holder[key]): INFINITE  # A mask may hold -inf.
             for _, holder, key in weights.buffers
-            if not start.was_nan.get((id(holder), key), True)
-            or key in ("running_mean", "running_var")
-        }
-        self._marked = {name for name, value in state.items() if isinstance(value, PerRank)}
-        self._replicas = [
-            (dist.get_process_group_ranks(ddp.process_group), _synchronized(ddp))
-            for entry, ddp in weights.replicated
-            if entry not in self._marked
-        ]
-        self._sharded = {name for name, tensor in tensors.items() if is_dtensor(tensor)}
-
-    def report(self, worst: dict[str, int]) -> dict[str, Any]:
-        """Return this rank's findings, given `worst_value` of the tensors that it has written."""
-        named = [(name, at) for name, at in self._addresses.items() if at]
-        in_ddp = set().union(*(addresses for _, addresses in self._replicas))
-        outside_ddp: dict[str, list[Any]] = {}
-        for name, at in named if self._fingerprints else ():
-            entry = self._trained.get(at, "")
-            plain = at not in in_ddp and name not in self._sharded and entry not in self._marked
-            if plain and entry in self._fingerprints:
-                outside_ddp.setdefault(entry, [self._fingerprints[entry]]).append(name)
-        return {
-            "non_finite": [name for name, at in named if worst.get(name, 0) > self._allowed(at)],
-            "in_ddp": [
-                [ranks, [n for n, at in named if at in own]] for ranks, own in self._replicas
-            ],
-            "outside_ddp": outside_ddp,
-        }
-
-    def _allowed(self, at: int) -> int:
-        if at in self._trained or at in self._moments:
-            return FINITE
-        return INFINITE if at in self._buffers else NAN  # A mask may hold -inf.
+            if not self._was_nan.get((id(holder), key), key not in _BATCH_NORM)
+        } | dict.fromkeys(trained, FINITE)
+        for optimizer in {*weights.optimizers, *stepped}:
+            for own in getattr(optimizer, "state", {}).values():
+                allowed |= dict.fromkeys(map(address, _tensors_in(own)), FINITE)
+        roles = Roles({name: allowed[at] for name, at in named.items() if at in allowed}, [], {})
+        marked = {name for name, value in weights.state.items() if isinstance(value, PerRank)}
+        for entry, ddp in weights.replicated:
+            parameters = ddp.module.named_parameters()
+            own = {address(one) for key, one in parameters if key not in ddp.parameters_to_ignore}
+            names = [name for name, at in named.items() if at in own and entry not in marked]
+            roles.in_ddp.append((dist.get_process_group_ranks(ddp.process_group), names))
+            trained = {at: entry for at, entry in trained.items() if at not in own}
+        for name, at in named.items() if self._fingerprints else ():
+            entry = trained.get(at, "")
+            if entry in self._fingerprints and entry not in marked and not is_dtensor(tensors[name]):
+                roles.outside_ddp.setdefault(entry, [self._fingerprints[entry]]).append(name)
+        return roles
 
 
 def _tensors_in(value: Any) -> Iterable[Any]:
     if type(value) is dict and all(isinstance(item, torch.Tensor) for item in value.values()):
         return value.values()
     return (leaf for _, leaf in leaves(value))
-
-
-def _synchronized(ddp: Any) -> set[int]:
-    named = ddp.module.named_parameters()
-    return {address(tensor) for name, tensor in named if name not in ddp.parameters_to_ignore}
 
 
 def non_finite_error(step: int, names: list[str], last_good: int | None) -> FloatingPointError:
@@ -141,8 +120,8 @@ def odd_ranks(versions: Mapping[int, Hashable]) -> list[int]:
     return sorted(versions.keys() - set(max(groups.values(), key=len, default=())))
 
 
-def check_replicas(step: int, reports: list[Any], tensors: dict[str, list[Any]]) -> str | None:
-    """On rank 0: raise if DDP's replicas differ. Return a notice if other replicas have drifted."""
+def check_replicas(step: int, reports: list[Any], tensors: dict[str, list[Any]]) -> None:
+    """On rank 0: raise if DDP's replicas differ."""
 
     def odd(name: str, ranks: Iterable[int]) -> list[int]:
         records = tensors[name]  # Equal bits are stored once, so they have the same pieces.
@@ -159,13 +138,19 @@ def check_replicas(step: int, reports: list[Any], tensors: dict[str, list[Any]])
                     "Nothing was deleted, so a restart goes on from the last checkpoint. If they "
                     "are meant to differ, as in local SGD, mark the model with PerRank."
                 )
-    for entry, (_, *names) in reports[0]["outside_ddp"].items():
-        first = reports[0]["outside_ddp"][entry]
-        began_equal = all(report["outside_ddp"].get(entry) == first for report in reports)
-        if began_equal and (drifted := [name for name in names if len(tensors[name]) > 1]):
-            return (
-                f"{listing(drifted)} began equal on all ranks, and now differ: no DDP in `state` "
-                "averages their gradients. Move them into the model that DDP wraps, or mark "
-                f"'{entry}' with PerRank if each rank is to train its own."
+
+
+def tell_of_drift(reports: list[Any], tensors: dict[str, list[Any]]) -> bool:
+    """On rank 0: log a notice if replicas outside DDP have drifted, and tell whether they have."""
+    for entry, own in reports[0]["outside_ddp"].items():
+        began_equal = all(report["outside_ddp"].get(entry) == own for report in reports)
+        if began_equal and (drifted := [name for name in own[1:] if len(tensors[name]) > 1]):
+            logger.warning(
+                "%s began equal on all ranks, and now differ: no DDP in `state` averages their "
+                "gradients. Move them into the model that DDP wraps, or mark '%s' with PerRank if "
+                "each rank is to train its own.",
+                listing(drifted),
+                entry,
             )
-    return None
+            return True
+    return False

@@ -4,6 +4,7 @@ Its work grows with what differs between the ranks, and not with the ranks times
 """
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from tk_ckpt._base.tensors import Box
@@ -21,39 +22,26 @@ def merge(reports: list[Any]) -> dict[str, Any]:
     entries = {
         name: {
             "per_rank": any(entry["per_rank"] for entry, _ in held),
-            "values": _values([(entry["value"], ranks) for entry, ranks in held], size),
+            # As JSON, since == takes 1 for 1.0 and 0.0 for -0.0.
+            "values": _by_rank([(one["value"], ranks) for one, ranks in held], size, json.dumps),
         }
         for name, held in joined_table(reports, "entries").items()
     }
-    tables = {
-        "files": dict(report["file"] for report in reports),
-        "entries": entries,
-        "tensors": {
-            name: tensors.records(name, held)
-            for name, held in joined_table(reports, "tensors").items()
-        },
-    }
-    return tables | ({"grids": tensors.grids} if tensors.grids else {})
+    held_tensors = joined_table(reports, "tensors").items()
+    records = {name: tensors.records(name, held) for name, held in held_tensors}
+    files = dict(report["file"] for report in reports)
+    grids = {"grids": tensors.grids} if tensors.grids else {}
+    return {"files": files, "entries": entries, "tensors": records, **grids}
 
 
-def _by_rank(held: Held, size: int) -> list[Any]:
-    items = [None] * size
-    for item, ranks in held:
-        for rank in ranks:
-            items[rank] = item
-    return items
-
-
-def _is_everywhere(held: Held, size: int) -> bool:
-    return len(held[0][1]) == size or sum(len(ranks) for _, ranks in held) == size
-
-
-def _values(held: Held, size: int) -> list[Any]:
-    """Keep one value if all are equal as JSON, since == takes 1 for 1.0 and 0.0 for -0.0."""
-    first = json.dumps(held[0][0]) if len(held) > 1 else None
-    if _is_everywhere(held, size) and all(json.dumps(value) == first for value, _ in held[1:]):
+def _by_rank(held: Held, size: int, key: Callable[[Any], Any] = lambda item: item) -> list[Any]:
+    """Return one item if all ranks have equal ones, or else an item or None for each rank."""
+    first = key(held[0][0]) if held[1:] else None
+    everywhere = sum(len(ranks) for _, ranks in held) == size
+    if everywhere and all(key(item) == first for item, _ in held[1:]):
         return [held[0][0]]
-    return _by_rank(held, size)
+    items = {rank: item for item, ranks in held for rank in ranks}
+    return [items.get(rank) for rank in range(size)]
 
 
 class _Tensors:
@@ -64,61 +52,44 @@ class _Tensors:
         self.grids: list[Any] = []
 
     def records(self, name: str, held: Held) -> list[Any]:
-        first, everywhere = held[0][0], _is_everywhere(held, self._size)
-        if len(held) == 1 and everywhere and "grid" not in first:
-            return [self._record(name, first["facts"], first["claims"])]
         if any("grid" in tensor for tensor, _ in held):
-            number = self._grid(name, held, everywhere)
-            records = [(tensor["facts"] | {"grid": number}, ranks) for tensor, ranks in held]
-            return _values(records, self._size)
-        # A rank's DTensor consists of the shards of all ranks in its mesh.
-        shards: dict[str, set[str]] = {}
-        for tensor, _ in held:
-            if tensor["mesh"]:
-                shards.setdefault(tensor["mesh"], set()).update(tensor["claims"])
-        if shards:
-            self._check_replicas(name, held)
-        joined = {mesh: frozenset(claims) for mesh, claims in shards.items()}
-        versions = [
-            (tensor["facts"], joined.get(tensor["mesh"]) or frozenset(tensor["claims"]))
-            for tensor, _ in held
-        ]
-        if everywhere and all(version == versions[0] for version in versions):
-            return [self._record(name, *versions[0])]
-        pairs = zip(versions, held, strict=True)
-        return _by_rank(
-            [(self._record(name, *one), ranks) for one, (_, ranks) in pairs], self._size
-        )
+            grid = {"grid": self._grid(name, held)}
+            return _by_rank([(one["facts"] | grid, ranks) for one, ranks in held], self._size)
+        shards = self._shards(name, held)
+        pieces: dict[Any, list[Any]] = {}
+        records = []
+        for tensor, ranks in held:
+            mesh, shape = tensor["mesh"], tensor["facts"]["shape"]
+            if (key := (mesh or tuple(tensor["claims"]), *shape)) not in pieces:
+                pieces[key] = self._whole(name, shape, shards.get(mesh, tensor["claims"]))
+            records.append((tensor["facts"] | {"pieces": pieces[key]}, ranks))
+        return _by_rank(records, self._size)
 
-    def _check_replicas(self, name: str, held: Held) -> None:
-        """Ranks of a mesh that hold the same part of a DTensor must hold the same bits."""
-        parts: dict[Any, list[tuple[str, list[int]]]] = {}
+    def _shards(self, name: str, held: Held) -> dict[str, list[str]]:
+        """Return the claims of a DTensor in each mesh, having checked that replicas are equal."""
+        holders: dict[Any, dict[int, str]] = {}
         for tensor, ranks in held:
             for claim in tensor["claims"] if tensor["mesh"] else ():
                 part = tensor["mesh"], *self._pieces[claim]["start"]
-                parts.setdefault(part, []).append((claim, ranks))
-        for holders in parts.values():
-            if len({claim for claim, _ in holders}) > 1:
-                odd = odd_ranks({rank: claim for claim, ranks in holders for rank in ranks})
+                holders.setdefault(part, {}).update(dict.fromkeys(ranks, claim))
+        shards: dict[str, list[str]] = {}
+        for (mesh, *_), claims in holders.items():
+            if len(distinct := set(claims.values())) > 1:
                 raise ValueError(
                     f"Cannot save '{name}': its replicas differ, with other bits on "
-                    f"{name_ranks(odd)}. Either a device is faulty, or the script has changed it "
-                    "on only some ranks. Nothing was deleted."
+                    f"{name_ranks(odd_ranks(claims))}. Either a device is faulty, or the script "
+                    "has changed it on only some ranks. Nothing was deleted."
                 )
+            shards.setdefault(mesh, []).extend(distinct)
+        return shards
 
-    def _record(self, name: str, facts: dict[str, Any], claims: Any) -> dict[str, Any]:
-        pieces = [self._pieces[claim] for claim in claims]
-        if len(pieces) == 1:  # One that lies in the tensor and has its shape is all of it.
-            whole = list(pieces[0]["shape"]) == facts["shape"]
-        else:
-            pieces.sort(key=lambda piece: tuple(piece["start"]))
-            boxes = [Box(tuple(piece["start"]), tuple(piece["shape"])) for piece in pieces]
-            whole = is_grid(boxes, facts["shape"])
-        if not whole:
+    def _whole(self, name: str, shape: list[int], claims: list[str]) -> list[Any]:
+        pieces = sorted((self._pieces[claim] for claim in claims), key=lambda one: [*one["start"]])
+        if not is_grid([Box(tuple(one["start"]), tuple(one["shape"])) for one in pieces], shape):
             raise _misfit(name)
-        return {**facts, "pieces": pieces}
+        return pieces
 
-    def _grid(self, name: str, held: Held, everywhere: bool) -> int:
+    def _grid(self, name: str, held: Held) -> int:
         """Return the number of a tensor's grid, having checked that its shards fill that."""
         kinds = {(t.get("grid"), t["facts"]["dtype"], *t["facts"]["shape"]) for t, _ in held}
         if len(kinds) > 1:
@@ -133,9 +104,8 @@ class _Tensors:
                 raise _misfit(name) from None
             self.grids.append(item)
         number, grid = self._known[key]
-        if grid.sizes != tuple(facts["shape"][dim] for dim in grid.dims) or not (
-            everywhere or grid.cells.keys() <= {rank for _, ranks in held for rank in ranks}
-        ):
+        fits = grid.sizes == tuple(facts["shape"][dim] for dim in grid.dims)
+        if not fits or not set().union(*(ranks for _, ranks in held)) >= grid.cells.keys():
             raise _misfit(name)
         return number
 

@@ -31,7 +31,6 @@ class Summary:
     kept: dict[str, list[int]] | None  # For each reason, the steps that then stayed for it.
     non_finite: list[str] | None
     stamps: list[Hashable] | None = None  # Of its files, when they were last seen to be sound.
-    damaged: bool = False
 
 
 class Retention:
@@ -42,7 +41,7 @@ class Retention:
     ) -> None:
         self._store, self.keep, self.keep_every, self.best = store, keep, keep_every, best
         self._known: dict[int, Summary] = {}
-        self._told: set[int] = set()
+        self._damaged: set[int] = set()
         self._inherited: set[int] = set()  # Steps that stay by an earlier Checkpointer's rules.
         self.own_step: int | None = None  # The one that this job has last saved or restored.
 
@@ -50,11 +49,11 @@ class Retention:
         """Drop what is remembered of these steps, or of all: they may have been saved again."""
         for step in list(self._known) if steps is None else steps:
             self._known.pop(step, None)
+            self._damaged.discard(step)
 
     def note_saved(self, step: int, known: Summary) -> None:
         """Remember a checkpoint that this job has just written, and so need not read back."""
         self._known[step], self.own_step = known, step
-        self._told.discard(step)
         with contextlib.suppress(OSError, DamagedError):  # `_is_sound` will report it.
             known.stamps = _stamps(self._store.folder(step), known.sizes)
 
@@ -66,7 +65,7 @@ class Retention:
             except (ValueError, OSError) as error:
                 # A folder of the user's own may have such a name, but then it has no data file.
                 if isinstance(error, DamagedError) and self._store.folder(step).has_data():
-                    self._tell(step, error)
+                    self._note_damage(step, error)
                 return None
         return self._known[step].metrics
 
@@ -100,7 +99,7 @@ class Retention:
         if self.best:
             older = [step for step in steps if step != new]
             ranking = _ranked(self._scores(older) | {new: metrics}, self.best)
-            sound = [step for step in ranking if step == new or not self._known[step].damaged]
+            sound = [step for step in ranking if step == new or step not in self._damaged]
             own[f"best {self.best.metric}"] = sound[: self.best.kept]
         inherited = {
             reason: [step for step in kept if step in present]
@@ -125,11 +124,8 @@ class Retention:
 
     def best_step(self) -> int | None:
         """Return the sound checkpoint with the best metric; the earliest of equals."""
-        if self.best is None:
-            return None
-        return next(
-            (s for s in self._ranking(self._store.steps()) if self._is_sound(s, True)), None
-        )
+        ranking = self._ranking(self._store.steps()) if self.best else ()
+        return next((step for step in ranking if self._is_sound(step, among_best=True)), None)
 
     def prune(self) -> None:
         """Delete the checkpoints that no rule keeps."""
@@ -164,7 +160,7 @@ class Retention:
     def _is_sound(self, step: int, among_best: bool = False, thorough: bool = False) -> bool:
         """Check the manifest and the files' sizes, and read the data if there is a reason to."""
         known, folder = self._known[step], self._store.folder(step)
-        if known.damaged:
+        if step in self._damaged:
             return False
         try:
             stamps = _stamps(folder, known.sizes)
@@ -177,18 +173,17 @@ class Retention:
                     reader.verify_rest()
                 known.stamps = stamps
         except DamagedError as error:
-            known.damaged = True
             if folder.exists():  # Or else someone has deleted it.
-                self._tell(step, error)
+                self._note_damage(step, error)
             return False
         except (OSError, ValueError) as error:
             logger.warning("Cannot check %s, so older ones stay for now: %s", folder.path, error)
             return False
         return True
 
-    def _tell(self, step: int, error: DamagedError) -> None:
-        if step not in self._told:
-            self._told.add(step)
+    def _note_damage(self, step: int, error: DamagedError) -> None:
+        if step not in self._damaged:
+            self._damaged.add(step)
             logger.warning("%s It no longer counts for `keep` or `best`; sound ones do.", error)
 
 
@@ -202,11 +197,9 @@ def _ranked(scores: dict[int, dict[str, Any]], best: Best) -> list[int]:
     return [step for _, step in sorted(ranked)]
 
 
-def _summary(manifest: Manifest) -> Summary:
-    sizes = {name: file["size"] for name, file in manifest.files.items()}
-    return Summary(
-        manifest.metrics, sizes, checksum(manifest.raw), manifest.kept, manifest.non_finite
-    )
+def _summary(found: Manifest) -> Summary:
+    sizes = {name: file["size"] for name, file in found.files.items()}
+    return Summary(found.metrics, sizes, checksum(found.raw), found.kept, found.non_finite)
 
 
 def _stamps(folder: Folder, sizes: dict[str, int]) -> list[Hashable]:

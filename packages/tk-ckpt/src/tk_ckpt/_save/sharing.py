@@ -8,7 +8,6 @@ A part that no other rank can hold, such as a shard under FSDP2, is not offered 
 import functools
 import heapq
 import itertools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ from tk_ckpt._job.messages import joined_table
 
 _SLAB = 8 << 20  # A large tensor is cut into slabs of at least this size, for several to write.
 # Small parts go to one writer in lots, or each rank of a restore would open a file for each.
-_SMALL, _LOT = 64 << 10, 1 << 20
+_LOT = 1 << 20
 _WORDS = 1 << 21
 
 
@@ -43,7 +42,14 @@ def cut(tensors: dict[str, torch.Tensor], world_size: int) -> list[Part]:
         if data.is_conj() or data.is_neg():
             data = data.resolve_conj().resolve_neg()
         if is_dtensor(tensor):
-            parts += _shard(name, tensor, data, world_size, boxes)
+            box = boxes.get(name, tensor.shape, tensor.device_mesh, tensor.placements)
+            if box.shape != data.shape and 0 not in box.shape:
+                raise ValueError(
+                    f"Cannot save '{name}': this rank's shard has shape {tuple(data.shape)}, but "
+                    f"its placements call for {box.shape}. Give DTensor.from_local the whole shape."
+                )
+            gridded = is_gridded(tensor, world_size)
+            parts.append(Part(name, name, box, data, gridded or world_size == 1, gridded))
         elif world_size == 1 or data.nbytes < 2 * _SLAB:
             parts.append(Part(name, name, Box.whole(data.shape), data, world_size == 1))
         else:
@@ -55,7 +61,7 @@ def cut(tensors: dict[str, torch.Tensor], world_size: int) -> list[Part]:
                 box = Box((row,) + (0,) * (data.ndim - 1), tuple(slab.shape))
                 parts.append(Part(name, key, box, slab, False))
                 row += len(slab)
-    return [part for part in parts if part.data.numel()]
+    return [part for part in parts if 0 not in part.box.shape]
 
 
 def is_gridded(dtensor: Any, world_size: int) -> bool:
@@ -66,21 +72,6 @@ def is_gridded(dtensor: Any, world_size: int) -> bool:
 
 def split_dims(facts: dict[str, Any]) -> list[int]:
     return sorted(set(facts["sharding"]))
-
-
-def _shard(
-    name: str, tensor: Any, data: torch.Tensor, world_size: int, boxes: LocalBoxes
-) -> list[Part]:
-    box = boxes.get(name, tensor.shape, tensor.device_mesh, tensor.placements)
-    if 0 in box.shape:
-        return []
-    if box.shape != data.shape:
-        raise ValueError(
-            f"Cannot save '{name}': this rank's shard has shape {tuple(data.shape)}, but its "
-            f"placements call for {box.shape}. Give DTensor.from_local the whole shape."
-        )
-    gridded = is_gridded(tensor, world_size)
-    return [Part(name, name, box, data, gridded or world_size == 1, gridded)]
 
 
 def claims(parts: list[Part], rank: int) -> list[str]:
@@ -133,43 +124,24 @@ def _factors(device: torch.device) -> torch.Tensor:
 def assign(offers: list[Any]) -> list[list[str]]:
     """Given each rank's `Description.offer`, return the claims that each rank writes."""
     sizes: dict[str, int] = {}
-    teams: dict[int, list[int]] = {}  # Ranks that made the same offer, by the id of that list.
-    offered_by: dict[str, list[int]] = {}
+    by_holders: dict[tuple[int, ...], list[str]] = {}
     for held in joined_table(offers, "claims").values():
+        holders: dict[str, list[int]] = {}
         for offer, ranks in held:
             sizes |= offer
-            teams[id(ranks)] = ranks
             for claim in offer:
-                offered_by.setdefault(claim, []).append(id(ranks))
-    by_teams: dict[tuple[int, ...], list[str]] = {}
-    for claim, keys in offered_by.items():
-        by_teams.setdefault(tuple(keys), []).append(claim)
-    by_holders: dict[tuple[int, ...], list[str]] = {}
-    for ids, same in by_teams.items():
-        by_holders.setdefault(tuple(sorted(r for i in ids for r in teams[i])), []).extend(same)
-
+                holders.setdefault(claim, []).extend(ranks)
+        for claim, ranks in holders.items():
+            by_holders.setdefault(tuple(sorted(ranks)), []).append(claim)
     loads = [offer["load"] for offer in offers]
     shares: list[list[str]] = [[] for _ in offers]
-    # What few ranks can write goes first, and then the largest.
-    for holders in sorted(by_holders, key=len):
-        writers = sorted((loads[rank], rank) for rank in holders)
-        for size, lot in sorted(_lots(by_holders[holders], sizes), key=lambda lot: -lot[0]):
-            writer = writers[0][1]
-            loads[writer] += size
-            shares[writer] += lot
-            heapq.heapreplace(writers, (loads[writer], writer))
+    # What few ranks can write goes first, and then the largest, each to the least loaded rank.
+    for team in sorted(by_holders, key=len):
+        writers = sorted((loads[rank], rank) for rank in team)
+        for claim in sorted(by_holders[team], key=lambda claim: -sizes[claim]):
+            load_before, writer = writers[0]
+            loads[writer] += sizes[claim]
+            shares[writer].append(claim)
+            if loads[writer] - load_before >= _LOT:
+                heapq.heapreplace(writers, (loads[writer], writer))
     return shares
-
-
-def _lots(claims: list[str], sizes: dict[str, int]) -> Iterator[tuple[int, list[str]]]:
-    size, lot = 0, []
-    for claim in claims:
-        if sizes[claim] >= _SMALL:
-            yield sizes[claim], [claim]
-            continue
-        size += sizes[claim]
-        lot.append(claim)
-        if size >= _LOT:
-            yield size, lot
-            size, lot = 0, []
-    yield size, lot

@@ -5,12 +5,14 @@ import ctypes
 import itertools
 import mmap
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from tk_ckpt._base.tensors import Box
 from tk_ckpt._base.threads import cores, run_all
+from tk_ckpt._base.waiting import gpu_fence
 from tk_ckpt._common import pinning
 from tk_ckpt._format import safetensors, shards
 from tk_ckpt._format.manifest import checksum
@@ -20,11 +22,8 @@ from tk_ckpt._save.sharing import Part
 from tk_ckpt._storage import Draft, Store
 
 # The dtypes that every supported safetensors reads. Others are stored as their bytes.
-_PORTABLE = {
-    dtype
-    for dtype, code in safetensors.CODES.items()
-    if code not in ("C64", "F4", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0")
-}
+_NEWER = ("C64", "F4", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0")
+_PORTABLE = {dtype for dtype, code in safetensors.CODES.items() if code not in _NEWER}
 _MADV_WIPEONFORK = 18  # Linux 4.14 and later; Python has no name for it.
 _COPY = 32 << 20
 _SMALL = 256 << 10  # Bytes. Below this, a call costs more than the data does.
@@ -64,28 +63,27 @@ class _Buffer:
 class Snapshot:
     def __init__(self) -> None:
         self._buffer: _Buffer | None = None
-        self._copied: dict[torch.device, Any] = {}  # Events that pass when the copies are done.
+        self._fence: Callable[[], None] | None = None  # Waits for the copies from GPUs.
         self._layout: list[_Placed] = []
         self._offsets = [0]  # Where each part begins, and where the last one ends.
 
     def take(self, parts: dict[str, Part]) -> None:
         """Copy the parts. A GPU's copies are only queued, ahead of the next training step."""
         self._wait_for_gpus()  # After a save that failed, copies may still be on their way.
-        claims = sorted(parts, key=lambda claim: _position(parts[claim]))
-        ordered = [parts[claim] for claim in claims]
+        ordered = sorted(parts.items(), key=lambda item: _position(item[1]))
         self._layout = [
             _Placed(claim, part.name, part.key, part.box, part.data.dtype, part.gridded)
-            for claim, part in zip(claims, ordered, strict=True)
+            for claim, part in ordered
         ]
-        header = safetensors.header(map(_as_stored, ordered))
-        sizes = (part.data.nbytes for part in ordered)
-        self._offsets = list(itertools.accumulate(sizes, initial=len(header)))
+        header = safetensors.header(map(_as_stored, self._layout))
+        tensors = [part.data for _, part in ordered]
+        self._offsets = list(itertools.accumulate((t.nbytes for t in tensors), initial=len(header)))
         size = self._offsets[-1]
         if self._buffer is None or len(self._buffer.map) < size:
             self.release()
             self._buffer = _Buffer((size + size // 64 + BLOCK) // BLOCK * BLOCK)
         self._buffer.map[: len(header)] = header
-        self._copy(self._buffer, [part.data for part in ordered])
+        self._copy(self._buffer, tensors)
 
     def _copy(self, buffer: _Buffer, tensors: list[torch.Tensor]) -> None:
         gpus = {data.device for data in tensors if data.is_cuda}
@@ -110,10 +108,7 @@ class Snapshot:
                     for at in range(0, size, _COPY):
                         moves.append((to + at, source + at, min(_COPY, size - at)))
         finally:
-            for gpu, stream in streams.items():
-                event = torch.cuda.Event(blocking=True)  # The writer sleeps on it, and never spins.
-                event.record(stream)
-                self._copied[gpu] = event
+            self._fence = gpu_fence(gpus)
         # torch's own copy would use one thread, as torchrun sets OMP_NUM_THREADS=1.
         run_all(lambda move: ctypes.memmove(*move), moves, cores())
 
@@ -123,34 +118,26 @@ class Snapshot:
         self._wait_for_gpus()
         layout, offsets = self._layout, self._offsets
         image = memoryview(self._buffer.map)[: offsets[-1]]
-        checksums: list[list[str]] = []
+        checksums: dict[str, list[str]] = {}
         worst: dict[str, int] = {}
 
-        def scan(index: int, data: memoryview) -> None:
-            if found := worst_value(data, layout[index].dtype):
-                worst[layout[index].name] = max(found, worst.get(layout[index].name, 0))
-
         def hash_and_scan() -> None:
-            sums: list[list[str]] = [[] for _ in layout]
-            for index, (begin, end) in enumerate(itertools.pairwise(offsets)):
-                for at in range(begin, end, BLOCK):
-                    sums[index].append(checksum(block := image[at : min(at + BLOCK, end)]))
-                    if end - begin >= _SMALL:  # While the block is in the cache.
-                        scan(index, block)
-            checksums[:] = sums
-
-            def small_dtype(index: int) -> torch.dtype | None:
-                return layout[index].dtype if offsets[index + 1] - offsets[index] < _SMALL else None
-
-            for dtype, group in itertools.groupby(range(len(layout)), small_dtype):
+            placed = zip(layout, offsets, offsets[1:], strict=False)
+            runs = itertools.groupby(placed, lambda p: p[0].dtype if p[2] - p[1] < _SMALL else None)
+            for dtype, group in runs:
                 run = list(group)
-                if dtype and worst_value(image[offsets[run[0]] : offsets[run[-1] + 1]], dtype):
-                    for index in run:
-                        scan(index, image[offsets[index] : offsets[index + 1]])
+                # One scan clears a whole run of small parts.
+                suspect = dtype is None or worst_value(image[run[0][1] : run[-1][2]], dtype)
+                for part, begin, end in run:
+                    sums = checksums[part.claim] = []
+                    for at in range(begin, end, BLOCK):
+                        sums.append(checksum(block := image[at : min(at + BLOCK, end)]))
+                        if suspect and (found := worst_value(block, part.dtype)):  # In the cache.
+                            worst[part.name] = max(found, worst.get(part.name, found))
 
         name = store.write(draft, rank, image, hash_and_scan, direct=self._buffer.private)
         pieces, gridded = {}, []
-        for part, offset, sums in zip(layout, offsets, checksums, strict=False):
+        for part, offset, sums in zip(layout, offsets, checksums.values(), strict=False):
             if part.gridded:
                 gridded.append((part.dtype.itemsize, offset, sums))
             else:
@@ -166,7 +153,7 @@ class Snapshot:
 
     @property
     def waits_for_gpu(self) -> bool:
-        return bool(self._copied)
+        return self._fence is not None
 
     def release(self) -> None:
         self._wait_for_gpus()
@@ -175,10 +162,9 @@ class Snapshot:
             pinning.unpin(buffer.map, buffer.pinned_by)
 
     def _wait_for_gpus(self) -> None:
-        for gpu, event in list(self._copied.items()):
-            with torch.cuda.device(gpu):  # A new thread would otherwise open a context on GPU 0.
-                event.synchronize()
-        self._copied.clear()
+        if (fence := self._fence) is not None:
+            fence()
+        self._fence = None
 
 
 def _position(part: Part) -> tuple[int, bool, str]:
@@ -189,8 +175,7 @@ def _position(part: Part) -> tuple[int, bool, str]:
     return -part.data.itemsize, part.gridded, part.name if part.gridded else ""
 
 
-def _as_stored(part: Part) -> tuple[str, torch.dtype, tuple[int, ...]]:
-    dtype, shape = part.data.dtype, part.box.shape
-    if dtype in _PORTABLE:
-        return part.key, dtype, shape
-    return part.key, torch.uint8, (*shape, dtype.itemsize)
+def _as_stored(part: _Placed) -> tuple[str, torch.dtype, tuple[int, ...]]:
+    if part.dtype in _PORTABLE:
+        return part.key, part.dtype, part.box.shape
+    return part.key, torch.uint8, (*part.box.shape, part.dtype.itemsize)

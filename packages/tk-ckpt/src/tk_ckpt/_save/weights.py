@@ -23,7 +23,7 @@ class Weights:
     """Make one just after the state dicts were taken, when FSDP2's parameters are its shards."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        self.objects = stateful_objects(state)
+        self.state, self.objects = state, stateful_objects(state)
         self.modules: list[nn.Module] = []
         self.replicated: list[tuple[str, DistributedDataParallel]] = []
         self.parameters: list[Slot] = []

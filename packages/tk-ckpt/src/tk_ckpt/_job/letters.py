@@ -1,3 +1,0 @@
-from tk_ckpt._job.messages import Sections
-
-__all__ = ["Sections"]
