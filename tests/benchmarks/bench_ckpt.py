@@ -1,6 +1,6 @@
 """Checkpoints of a 124-million-parameter transformer with AdamW (1.5 GB), beside the peers.
 
-Parts: block, durable, guard, restore, idle, scale, small.
+Parts: block, durable, guard, restore, idle, scale, small. `--small` only checks that they run.
 Files go to the temporary folder (TMPDIR).
 """
 
@@ -29,8 +29,10 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tk_ckpt import Checkpointer
+from tk_ckpt._save.guard import Roles
 
 CHUNK = 16 << 20
+SMALL = "--small" in sys.argv
 THREADS = min(os.cpu_count(), 8)
 
 
@@ -39,8 +41,9 @@ class Subject:
 
     def __init__(self, root, device="cpu"):
         self.root, self.step = root, 0
-        layers = [nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True) for _ in range(12)]
-        self.model = nn.Sequential(nn.Embedding(50257, 768), *layers).to(device)
+        width = 24 if SMALL else 768
+        layers = [nn.TransformerEncoderLayer(width, 12, 4 * width) for _ in range(12)]
+        self.model = nn.Sequential(nn.Embedding(50257, width), *layers).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
         for parameter in self.model.parameters():
             parameter.grad = parameter.detach().clone()
@@ -141,29 +144,32 @@ def durable(root):
 
 
 def guard(root):
-    """The NaN guard and the replica check, against saves from which they are patched out."""
-    subject, blocked = Subject(root), {True: [], False: []}
+    """The NaN guard and the restart's fingerprint, against saves that have them patched out.
 
-    class NoGuard:
-        def __init__(self, *arguments):
-            self.report = lambda worst: {"non_finite": [], "in_ddp": [], "outside_ddp": {}}
+    The replica check compares the checksums that a save on several ranks takes anyway.
+    """
+    subject, blocked = Subject(root), {True: [], False: []}
+    patches = {
+        "tk_ckpt._save.guard.Guard.roles": lambda *arguments: Roles({}, [], {}),
+        "tk_ckpt._save.snapshot.worst_value": lambda data, dtype: 0,
+        "tk_ckpt._checkpointer.restart_check.RestartCheck.begin": lambda *arguments, resumed: None,
+    }
 
     def save(guarded):
         with contextlib.ExitStack() as stack:
-            if not guarded:
-                patch = stack.enter_context
-                patch(mock.patch("tk_ckpt._checkpointer.checkpointer.Guard", NoGuard))
-                patch(mock.patch("tk_ckpt._save.snapshot.worst_value", lambda data, dtype: 0))
+            for name, value in () if guarded else patches.items():
+                stack.enter_context(mock.patch(name, value))
             start = time.perf_counter()
             subject.save()
             blocked[guarded].append(time.perf_counter() - start)
             subject.checkpoints.wait()
 
     contenders = {"no guard": lambda: save(False), "tk": lambda: save(True)}
-    seconds = measure(contenders, rounds=7, setup=subject.clear)
+    seconds = measure(contenders, rounds=5, setup=subject.clear)
     report("Time until durable", seconds, peer="no guard", target=1.1)
     without, with_guard = (statistics.median(blocked[guarded][1:]) for guarded in (False, True))
-    report("Time that a save blocks", {"no guard": without, "tk": with_guard}, peer="no guard")
+    seconds = {"no guard": without, "tk": with_guard}
+    report("Time that a save blocks", seconds, peer="no guard", target=1.05)
 
 
 def restore(root):
@@ -204,7 +210,7 @@ def restore(root):
 def idle(root):
     """A step that saves nothing, and one of the few that take a fingerprint."""
     torch.set_num_threads(1)
-    for layers, width in [(1, 64), (4, 128), (12, 256)]:
+    for layers, width in [(1, 64), (4, 128), (12, 256)][: 2 if SMALL else 3]:
         idle_beside_a_step(root / str(layers), layers, width)
     with Checkpointer(root, {}, every_steps=1000, every_seconds=600, keep_every=5000) as ours:
         contenders = {"tk": lambda: ours.maybe_save(1), "floor: read the clock": time.monotonic}
@@ -212,7 +218,7 @@ def idle(root):
     report("maybe_save with an empty state", seconds, peer="floor: read the clock")
 
 
-def idle_beside_a_step(directory, layers, width, steps=100):
+def idle_beside_a_step(directory, layers, width, steps=64):
     blocks = (nn.TransformerEncoderLayer(width, 4, 4 * width) for _ in range(layers))
     model, batch = nn.Sequential(*blocks), torch.randn(16, 4, width)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -238,6 +244,7 @@ def idle_beside_a_step(directory, layers, width, steps=100):
 def scale(root):
     print("\nScaling: blocked, until durable, restore, memory that saving adds")
     for count, numbers in [(5000, 256), (50_000, 256), (100, 375_000), (100, 3_750_000)]:
+        count //= 50 if SMALL else 1
         *times, added = measure_size(root / f"{count}-{numbers}", count, numbers)
         print(f"  {count:6} tensors, {count * numbers * 4 / 1e6:6.0f} MB", end="")
         print("".join(f"{duration(value):>12}" for value in times), f"{added / 1e6:8.0f} MB")
@@ -245,7 +252,7 @@ def scale(root):
 
 def small(root):
     """50,000 tensors of 1 kB: each in a module of its own, and as a dict."""
-    model = many_layers(50_000, 256)
+    model = many_layers(500 if SMALL else 50_000, 256)
     compare_small("modules", root / "modules", model, model.state_dict)
     tensors = dict(model.state_dict())
     compare_small("a dict", root / "dict", tensors, tensors.copy)
@@ -298,6 +305,6 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.distributed")
     describe_machine()
     parts = {part.__name__: part for part in (block, durable, guard, restore, idle, scale, small)}
-    for name in sys.argv[1:] or parts:
+    for name in [word for word in sys.argv[1:] if word != "--small"] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))

@@ -13,6 +13,9 @@ from faults import Site
 import tk_all as tk
 from tk_ckpt._cli import main as tk_ckpt
 
+# What the Checkpointer's restart check says.
+CHECKED, ALARM = "the same bits as before it", "differs from the same step before the restart"
+
 
 @dataclass(frozen=True)
 class Script:
@@ -59,7 +62,10 @@ class Case:
                     print("soak: the local files are gone", file=log)
 
     def compare(self, unbroken):
-        """Return "differed", and log how, unless the rows and the lasting checkpoints are equal."""
+        """Return "differed", and log how, unless the rows and the lasting checkpoints are equal.
+
+        If they are, a restart that has said otherwise gave a false alarm.
+        """
         with self.log.open("a") as log, contextlib.redirect_stdout(log):
             ours, theirs = self._results(), unbroken._results()
             same = ours[:2] == theirs[:2]
@@ -67,7 +73,12 @@ class Case:
                 print(f"soak: the rows and checkpoints are {ours[:2]}\nand should be {theirs[:2]}")
             pairs = zip(ours[2], theirs[2], strict=True)
             same = same and not any(tk_ckpt(["diff", *pair]) for pair in pairs)
-        return None if same else "differed"
+        if not same:
+            return "differed"
+        return "gave a false alarm" if self.said(ALARM) else None
+
+    def said(self, text):
+        return self.log.read_text(errors="replace").count(text)
 
     def _results(self):
         rows = [{**row, "time": None} for row in tk.read_metrics(self.folder / "run")]

@@ -21,7 +21,7 @@ from collections import Counter
 from pathlib import Path
 
 from attempts import adopt_orphans
-from cases import Case, Script
+from cases import CHECKED, Case, Script
 from faults import KINDS, Site, descendants, draw, send
 
 import forked
@@ -31,7 +31,7 @@ from ranks import CONTEXT, PRELOADED
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 BUCKET = "soak"
 FAULTS_PER_CASE = 16  # At most. An attempt with no fault follows them.
-VERDICTS = ["differed", "hung", "left a process", "failed"]
+VERDICTS = ["differed", "gave a false alarm", "hung", "left a process", "failed"]
 LIBRARIES = ["albumentations", "boto3", "timm", "torch.distributed.run"]
 LIBRARIES += ["torch.distributed.tensor.parallel", "transformers.models.llama.modeling_llama"]
 
@@ -67,6 +67,7 @@ class Soak:
     def __init__(self, seed, out, scratch, site, proxy):
         self.seed, self.out, self.scratch, self.site, self.proxy = seed, out, scratch, site, proxy
         self.unbroken, self.runs, self.verdicts, self.attempts = {}, Counter(), Counter(), []
+        self.checked = 0
 
     def write_data(self):
         for name in SCRIPTS:
@@ -110,6 +111,7 @@ class Soak:
         self.runs[name, ranks, storage] += 1
         self.verdicts[verdict] += 1
         self.attempts += case.attempts
+        self.checked += case.said(CHECKED)
         struck = sum(len(each.struck) for each in case.attempts)
         print(
             f"{time.strftime('%T')} case {number}: {name}, {ranks} rank(s), {storage}, "
@@ -145,6 +147,7 @@ class Soak:
         print(f"{struck.total()} faults")
         for kind in KINDS:
             print(f"{struck[kind]:6}  {kind}")
+        print(f"{self.checked} restarts checked themselves, and found the same bits")
         print("Runs that")
         for verdict in VERDICTS:
             print(f"{self.verdicts[verdict]:6}  {verdict}")

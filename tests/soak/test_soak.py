@@ -9,7 +9,7 @@ import psutil
 import pytest
 import soak
 from attempts import Patience
-from cases import Case, Script
+from cases import CHECKED, Case, Script
 from faults import KINDS, Fault, Site, draw, strike
 
 KILL = Fault("SIGKILL", "all processes", lines=100)
@@ -36,13 +36,21 @@ def test_sound_job_ends_the_same_after_each_signal(tmp_path):
     assert (verdict, case.compare(unbroken)) == (None, None), case.log.read_text()
     assert [each.struck for each in case.attempts] == [[fault] for fault in faults]
     assert [each.exit_code for each in case.attempts] == [-9, 128 + signal.SIGTERM, -9, 0]
+    assert case.said(CHECKED)
 
 
-@pytest.mark.parametrize("flaw", ["other bits", "other rows"])
-def test_job_that_forgets_state_differs(tmp_path, flaw):
+@pytest.mark.parametrize(
+    ("flaw", "expected"),
+    [
+        ("other bits", "differed"),
+        ("other rows", "differed"),
+        ("other bits for a while", "gave a false alarm"),
+    ],
+)
+def test_job_that_forgets_state_is_reported(tmp_path, flaw, expected):
     unbroken, _ = toy(tmp_path, "unbroken", flaw)
     case, verdict = toy(tmp_path, "soaked", flaw, [KILL])
-    assert (verdict, case.compare(unbroken)) == (None, "differed")
+    assert (verdict, case.compare(unbroken)) == (None, expected)
 
 
 @pytest.mark.parametrize(

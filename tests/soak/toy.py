@@ -40,13 +40,15 @@ if args.flaw == "leaves a process" and os.fork() == 0:
     time.sleep(600)
     os._exit(0)
 
-weights, steps_here = torch.zeros(3), 0
+weights, steps_here = torch.zeros(3, requires_grad=True), 0
 with tk_log.Run(args.out, carry_rows=True) as run:
     state = {"weights": weights, "run": run}
     with tk_ckpt.Checkpointer(args.checkpoints, state, every_steps=2) as checkpoints:
         for step in range(checkpoints.restore() + 1, 21):
             steps_here += 1
-            weights += steps_here if args.flaw == "other bits" else step
+            weights.data += steps_here if args.flaw == "other bits" else step
+            if args.flaw == "other bits for a while":
+                weights.data[0] = steps_here * (step < 20)
             run.log(step, {"count": steps_here if args.flaw == "other rows" else step})
             checkpoints.maybe_save(step)
             if steps_here == 3:

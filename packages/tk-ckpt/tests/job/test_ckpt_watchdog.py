@@ -9,7 +9,7 @@ import sys
 import time
 
 import pytest
-from ckpt_support import messages, save_counts, steps_in, until
+from ckpt_support import messages, save_counts, steps_in, training, until
 
 import forked
 from ranks import outcomes, run_alone
@@ -50,6 +50,22 @@ def test_when_steps_stop_the_stacks_of_the_rank_and_its_workers_are_written_once
     assert "\n" not in second
     assert (tmp_path / "stderr").read_text().count("in _stuck_sample") == 1
     assert steps_in(tmp_path) == [3]
+
+
+def _hangs_without_maybe_save(directory, saves):
+    waiting.FIRST_NOTICE = 0.5
+    with Checkpointer(directory, training()) as checkpoints:
+        checkpoints.restore()
+        for step in range(saves):
+            checkpoints.save(step)
+        with messages() as logged:
+            until(lambda: logged, seconds=14)  # A script that only reads is given 15 s.
+    return logged[0]
+
+
+@pytest.mark.parametrize(("saves", "since"), [(0, "its start"), (2, "step 1")])
+def test_so_they_are_in_the_first_step_and_in_a_loop_that_only_saves(tmp_path, saves, since):
+    assert f"since {since}." in run_alone(_hangs_without_maybe_save, tmp_path, saves)
 
 
 def _only_reads(directory):

@@ -83,6 +83,16 @@ def test_a_checkpoint_is_still_checked_if_the_next_never_appeared(tmp_path):
     assert _attempt(tmp_path, last=19) == [SAME.replace("14", "14, 18")]
 
 
+def test_a_restart_that_saves_its_first_step_again_is_still_checked(tmp_path):
+    _attempt(tmp_path)
+    with messages(logging.INFO) as logged, Checkpointer(tmp_path, state := training()) as resumed:
+        resumed.save(resumed.restore(), {"accuracy": 0.5})
+        for step in range(11, 15):
+            train(state, [step])
+            resumed.maybe_save(step)
+    assert SAME in logged
+
+
 def test_the_record_of_another_run_is_not_used(tmp_path):
     _attempt(tmp_path / "a")
     _attempt(tmp_path / "b", seed=1)

@@ -96,7 +96,9 @@ def test_a_damaged_checkpoint_does_not_count_towards_keep(tmp_path, harm):
 def test_the_last_sound_checkpoint_stays_if_the_new_one_loses_a_file_at_once(tmp_path, monkeypatch):
     save_counts(tmp_path, 1)
     real = os.replace
-    monkeypatch.setattr(os, "replace", lambda a, b: (real(a, b), data_files(b) and HARMS["lost"](b)))
+    monkeypatch.setattr(
+        os, "replace", lambda a, b: (real(a, b), data_files(b) and HARMS["lost"](b))
+    )
     with messages() as logged:
         save_counts(tmp_path, 2, keep=1)
     assert steps_in(tmp_path) == [1, 2]

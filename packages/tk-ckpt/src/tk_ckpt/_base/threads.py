@@ -19,8 +19,9 @@ class Task(Generic[Result]):
     """A function on a thread of its own. Unlike `Thread.join`, its waits survive any Ctrl-C."""
 
     def __init__(self, function: Callable[[], Result], name: str, daemon: bool = True) -> None:
-        self._function = function
-        self._thread = threading.Thread(target=self._run, name=f"tk-ckpt {name}", daemon=daemon)
+        self._function, self._name, self._daemon = function, f"tk-ckpt {name}", daemon
+        # Not the Thread itself: freeing one runs a callback, in which Python would drop Ctrl-C.
+        self._ident: int | None = None
         self._finished = False
         self._errors: list[BaseException] = []
         self._running = threading.Lock()
@@ -29,7 +30,10 @@ class Task(Generic[Result]):
     def start(self, *, or_run_here: bool = True) -> "Task[Result]":
         try:
             with handlers_deferred([signal.SIGINT]):
-                self._thread.start()
+                thread = threading.Thread(target=self._run, name=self._name, daemon=self._daemon)
+                thread.start()
+                self._ident = thread.ident
+                del thread
         except RuntimeError:  # Python is exiting, or has no thread to spare.
             if or_run_here:
                 self._run()
@@ -38,7 +42,7 @@ class Task(Generic[Result]):
     def wait(self, seconds: float = POLL) -> bool:
         """Tell whether it has ended or never began, after waiting for at most `seconds`."""
         # Its own thread gets here through a finalizer, as it lets go of the function.
-        if self._finished or self._thread.ident in (None, threading.get_ident()):
+        if self._finished or self._ident in (None, threading.get_ident()):
             return True
         self._running.acquire(timeout=seconds)
         return self._finished

@@ -15,9 +15,8 @@ from tk_ckpt._checkpointer.events import Observer, observers
 from tk_ckpt._checkpointer.groups import check_groups
 from tk_ckpt._checkpointer.last_step import LastStep
 from tk_ckpt._checkpointer.optimizers import require_saved
-from tk_ckpt._checkpointer.restart_check import announce
 from tk_ckpt._checkpointer.session import Session
-from tk_ckpt._common import logger
+from tk_ckpt._common import announce, logger
 from tk_ckpt._job.ranks import Vote, world_size
 from tk_ckpt._restore import advice
 from tk_ckpt._restore.restore import restore
@@ -32,7 +31,7 @@ from tk_ckpt._storage import Location, locate, open_store
 
 _DEFAULT_SECONDS = 600
 
-_all: "weakref.WeakSet[Checkpointer]" = weakref.WeakSet()  # An optimizer may be in any of them.
+_all: list["weakref.ref[Checkpointer]"] = []  # An optimizer may be in any of them.
 
 
 class Checkpointer:
@@ -94,8 +93,7 @@ class Checkpointer:
         keep = arguments.optional_count("keep", keep)
         keep_every = arguments.optional_count("keep_every", keep_every)
         self._periods = [period for period in (every_steps, keep_every) if period]
-        weights = Weights(state)
-        self._trains = bool(self._periods or every_seconds or weights.optimizers)
+        self._scheduled = bool(self._periods) or every_seconds is not None
         if every_steps is None and every_seconds is None:
             every_seconds = _DEFAULT_SECONDS
         self._interval = arguments.seconds("every_seconds", every_seconds)
@@ -106,9 +104,10 @@ class Checkpointer:
         self._forked_from: dict[str, Any] | None = None
         self._hazards: list[str] = []  # Warnings that apply once the script shows that it trains.
         self._observers: list[Observer] = []
-        self._guard = Guard(weights)
+        self._guard = Guard(weights := Weights(state))
+        self._trains = self._scheduled or bool(weights.optimizers)
         self._session: Session | None = None
-        _all.add(self)
+        _all[:] = [*(ref for ref in _all if ref()), weakref.ref(self)]
         ranks = self._open().ranks
         if "TK_CKPT_DRILL" in os.environ:
             from tk_ckpt._drill.probe.calls import attach
@@ -197,6 +196,8 @@ class Checkpointer:
             if restored is None and fallbacks:
                 advice.warn_of_missing_fallback(request)
             self._hazards = advice.hazards(request, restored, self._state)
+            if self._scheduled or (fallbacks and restored and restored.later is not None):
+                self._tell_hazards()
         return 0 if restored is None else restored.step
 
     def fork(self, source: Location, *, skip: Iterable[str] = ()) -> int:
@@ -371,6 +372,9 @@ class Checkpointer:
         if not session.listener.saves:
             check_groups(self._state, session.ranks.rank)
         session.listener.saves = session.watchdog.trains = True
+        self._tell_hazards()
+
+    def _tell_hazards(self) -> None:
         while self._hazards:
             logger.warning("%s", self._hazards.pop(0))
 
@@ -380,7 +384,7 @@ class Checkpointer:
         return capture({k: v for k, v in entries if not hasattr(type(v), "_on_checkpoint")})
 
     def _check_optimizers(self, session: Session) -> None:
-        others = [one for one in _all if one is not self]
+        others = [one for ref in _all if (one := ref()) and one is not self]
         listed = (obj for one in (self, *others) for _, obj in stateful_objects(one._state))
         for optimizer in session.optimizers.unlisted(listed):
             require_saved(
@@ -401,7 +405,7 @@ class Checkpointer:
         self._saved_step, session.last, session.writer.restored = -1, None, (-1, [])
         event, step = ("start", 0) if restored is None else ("fork", restored.step)
         if restored is not None:
-            announce(f"Restored step {step} from {restored.path}.", session.ranks.rank)
+            announce(f"Restored step {step} from {restored.path}.", always=session.ranks.rank == 0)
         if restored is not None and restored.later is not None:
             event, self._forked_from = "resume", restored.forked_from
             self._saved_step = self._retention.own_step = step
@@ -459,7 +463,7 @@ class Checkpointer:
             session.writer.wait()
             if self._begin(session, "__exit__", last.step, last.weights_have_changed()).flag:
                 text = f"Step {last.step} is not saved, since the weights have changed after it."
-                announce(text, session.ranks.rank)
+                announce(text, always=session.ranks.rank == 0)
             else:
                 with last.rewound():
                     self._save(session, last.step, None, event="finish")

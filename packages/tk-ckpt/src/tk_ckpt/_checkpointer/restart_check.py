@@ -16,7 +16,7 @@ import torch
 from tk_ckpt._base.threads import Task
 from tk_ckpt._base.tree import listing
 from tk_ckpt._base.waiting import gpu_fence
-from tk_ckpt._common import logger
+from tk_ckpt._common import announce, logger
 from tk_ckpt._job.ranks import world_size
 from tk_ckpt._job.setting import changes, current_setting
 from tk_ckpt._save.weights import Sampler, Weights, evenly, fingerprints
@@ -28,13 +28,6 @@ _WRITE_SECONDS = 0.005  # A step on the CPU waits this long for the record, lest
 _CLOSE_SECONDS = 3.0
 
 Fingerprints = dict[str, str]
-
-
-def announce(text: str, rank: int = 0) -> None:
-    """Log at INFO. A script that has set up no logging gets rank 0's line on stderr."""
-    logger.info("%s", text)
-    if rank == 0 and not logger.hasHandlers():
-        print(text, file=sys.stderr, flush=True)
 
 
 @dataclass
@@ -149,7 +142,7 @@ class RestartCheck:
                 if saved["step"] != own["step"]:
                     continue
                 if changed := changes(saved["setting"], own["setting"]):
-                    announce(f"This restart is not checked: {'; '.join(changed)}.")
+                    announce(f"This restart is not checked: {'; '.join(changed)}.", always=True)
                 elif saved["start"] == own["start"]:
                     return {str(int(step)): dict(sums) for step, sums in saved["steps"].items()}
                 break
@@ -160,4 +153,4 @@ def _announce_equal(span: _Span) -> None:
     if steps := span.redone:
         span.redone = []
         which = f"steps {listing(steps, 30)} have" if steps[1:] else f"step {steps[0]} has"
-        announce(f"Checked the restart: {which} the same bits as before it.")
+        announce(f"Checked the restart: {which} the same bits as before it.", always=True)

@@ -139,6 +139,7 @@ class Manifest:
 
     def __init__(self, folder: Address, raw: bytes, *, lazy: bool = False) -> None:
         self.folder, self.raw = folder, raw
+        self._parsing = functools.partial(_parsing, folder)
         _check_version(folder, raw)
         if not is_sealed(raw):
             raise DamagedError(folder, f"{MANIFEST} does not match its checksum")
@@ -161,14 +162,14 @@ class Manifest:
                 require(isinstance(entry["per_rank"], bool), "per_rank is not a boolean")
                 self._check_ranks(entry["values"])
             self.entries = {name: one for name, one in self._entries.items() if name != IMPLICIT}
-            self._unparsed: dict[str, Any] = dict(fields["tensors"].items())
-            self._grids = fields.get("grids")
+            # Each record is JSON until it is first needed.
+            self._records = {k: self._check_ranks(v) for k, v in fields["tensors"].items()}
+            self._grids = ShardTable(fields.get("grids"), self.files, self._records, self._parsing)
             # Both are None before version 3.
             self.non_finite: list[str] | None = fields.get("non_finite")
             require(all(type(name) is str for name in self.non_finite or ()), "a name is not text")
             self.kept: dict[str, list[int]] | None = fields.get("kept")
             counts([step for steps in (self.kept or {}).values() for step in steps])
-        self._records: dict[str, list[Any]] = {}  # An item is JSON until it is first needed.
         if not lazy:
             self.tensors  # noqa: B018 (It checks them.)
 
@@ -176,13 +177,11 @@ class Manifest:
     def tensors(self) -> dict[str, list[Any]]:
         """Each tensor's records: one for all ranks, or one or None for each."""
         with self._parsing():
-            tensors = {name: self._by_rank(name) for name in self._unparsed}
-            for name, records in tensors.items():
+            for name, records in self._records.items():
                 for rank in range(len(records)):
                     self._parsed(name, rank)
             self._check_files_are_covered()
-        self._unparsed = dict.fromkeys(tensors)  # Frees the JSON.
-        return tensors
+        return self._records
 
     def record(self, name: str, rank: int) -> Any:
         """Return one rank's record of a tensor, or None, and parse no other."""
@@ -246,37 +245,20 @@ class Manifest:
 
         return decode(node, find, join)
 
-    def _by_rank(self, name: str) -> list[Any]:
-        if name not in self._records:
-            self._records.setdefault(name, list(self._check_ranks(self._unparsed[name])))
-        return self._records[name]
-
     def _parsed(self, name: str, rank: int) -> Any:
-        records = self._by_rank(name)
+        records = self._records[name]
         index = rank if len(records) > 1 else 0
-        if (item := records[index]) and type(item) is not Record:
-            records[index] = self._record(name, item)
-        return records[index]
-
-    def _record(self, name: str, item: Any) -> Record:
-        if self._grids and name in self._shards.shards:
-            first = next(filter(None, self._unparsed[name]))
-            alike = all(item[key] == first[key] for key in ("grid", "dtype", "shape"))
-            require(alike, "the records of a gridded tensor differ")
-            return parse_facts(item, self._shards.shards[name])
+        if not (item := records[index]) or type(item) is Record:
+            return item
+        if name in self._grids.shards:
+            records[index] = parse_facts(item, self._grids.shards[name])
+            return records[index]
         record = parse_record(item)
         for piece in record.pieces:
             if piece.offset + piece.nbytes > self.files[piece.file]["size"]:
                 raise ValueError(f"a piece ends beyond {piece.file}")
+        records[index] = record
         return record
-
-    @functools.cached_property
-    def _shards(self) -> ShardTable:
-        parsing = functools.partial(_parsing, self.folder)
-        return ShardTable(self._grids, self.files, self._unparsed, parsing)
-
-    def _parsing(self) -> contextlib.AbstractContextManager[None]:
-        return _parsing(self.folder)
 
     def _check_ranks(self, items: Any) -> Any:
         fits = isinstance(items, list) and len(items) in (1, self.world_size) and any(items)
@@ -291,10 +273,8 @@ class Manifest:
             for piece in set().union(*listed):
                 spans[piece.file].append((piece.offset, piece.nbytes))
         for rank, (name, file) in enumerate(self.files.items()):
-            if self._grids:
-                spans[name] += self._shards.index(rank).spans
             end = file["header_size"]
-            for offset, nbytes in sorted(spans[name]):
+            for offset, nbytes in sorted(spans[name] + self._grids.index(rank).spans):
                 if offset != end:
                     raise ValueError(f"the pieces in {name} overlap or leave a gap")
                 end += nbytes

@@ -1,11 +1,10 @@
-"""Tensors of which each rank holds a different shard. See "Grids" in docs/checkpoint-format.md.
+"""Tensors of which each rank holds a different shard. See "Grids" in docs/formats.md.
 
 A thousand ranks have a million such shards, so a manifest does not list them one by one. Their
 pieces are worked out when they are needed.
 """
 
 import base64
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -18,6 +17,7 @@ from tk_ckpt._format.checks import counts, require
 from tk_ckpt._format.tensor_info import BLOCK, Piece, Record, is_grid
 
 _CHECKSUM_BYTES = 8
+_SHARED = ("grid", "dtype", "shape")
 
 
 def file_fields(shards: Iterable[tuple[int, int, Sequence[str]]]) -> dict[str, Any]:
@@ -75,18 +75,20 @@ class ShardTable:
 
     def __init__(
         self,
-        grids: list[Any],
+        grids: list[Any] | None,
         files: dict[str, Any],
         tensors: dict[str, Any],
         parsing: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._files, self._parsing = list(files.items()), parsing
-        self._grids = [Grid(item, len(files)) for item in grids]
+        self._grids = [Grid(item, len(files)) for item in grids or ()]
         self.ranks = {name: rank for rank, name in enumerate(files)}
         self._indexes: dict[int, _FileIndex] = {}
         found = []
-        for name, items in tensors.items():
+        for name, items in tensors.items() if grids else ():
             if "grid" in (item := next(filter(None, items))):
+                alike = all(one[key] == item[key] for one in filter(None, items) for key in _SHARED)
+                require(alike, "the records of a gridded tensor differ")
                 shape, [number] = counts(item["shape"]), counts([item["grid"]])
                 grid, itemsize = self._grids[number], DTYPES[item["dtype"]].itemsize
                 fits = tuple(shape[dim] for dim in grid.dims) == grid.sizes
@@ -115,24 +117,16 @@ class ShardTable:
                 self._indexes[rank] = self._make_index(rank, *self._files[rank])
         return self._indexes[rank]
 
-    @functools.cached_property
-    def _runs(self) -> list[tuple[str, slice]]:
-        widths, firsts, lengths = np.unique(self._widths, return_index=True, return_counts=True)
-        runs = zip(widths, firsts, lengths, strict=True)
-        return [(str(-width), slice(first, first + length)) for width, first, length in runs]
-
     def _make_index(self, rank: int, name: str, file: dict[str, Any]) -> _FileIndex:
         volumes = np.array([grid.volume(rank) for grid in self._grids], np.int64)
         sizes = volumes[self._numbers] * self._units
         require(sizes.sum(dtype=np.float64) < 2**62, "the shards are absurdly large")
-        offsets, spans = np.zeros_like(sizes), []
-        for width, run in self._runs:
-            ends = sizes[run].cumsum()
-            if nbytes := int(ends[-1]):
-                [first] = counts([file["shard_offsets"][width]])
-                require(first + nbytes <= file["size"], f"a piece ends beyond {name}")
-                offsets[run] = first + ends - sizes[run]
-                spans.append((first, nbytes))
+        offsets, spans = sizes.cumsum() - sizes, []
+        for width in set(self._widths[sizes > 0].tolist()):
+            run, [first] = self._widths == width, counts([file["shard_offsets"][str(-width)]])
+            spans.append((first, nbytes := int(sizes[run].sum())))
+            require(first + nbytes <= file["size"], f"a piece ends beyond {name}")
+            offsets[run] += first - offsets[run][0]
         blocks = -(-sizes // BLOCK)
         checksums = base64.b64decode(file.get("shard_checksums", ""), validate=True)
         require(len(checksums) == int(blocks.sum()) * _CHECKSUM_BYTES, "a piece lacks checksums")

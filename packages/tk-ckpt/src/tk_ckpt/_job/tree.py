@@ -98,8 +98,11 @@ class Tree:
             for _, other in theirs:
                 torch.maximum(values, other, out=values)
             if self.up:
-                self.up.start_send(self.parent, values).wait()
-                self.up.start_receive(self.parent, values).wait()
+                mine = values.clone()
+                # Listening first spares the parent a wait for this rank.
+                answer = self.up.start_receive(self.parent, values)
+                self.up.start_send(self.parent, mine).wait()
+                answer.wait()
             for work in [self.down.start_send(child, values) for child, _ in theirs]:
                 work.wait()
         except RuntimeError:

@@ -92,7 +92,11 @@ class Guard:
             trained = {at: entry for at, entry in trained.items() if at not in own}
         for name, at in named.items() if self._fingerprints else ():
             entry = trained.get(at, "")
-            if entry in self._fingerprints and entry not in marked and not is_dtensor(tensors[name]):
+            if (
+                entry in self._fingerprints
+                and entry not in marked
+                and not is_dtensor(tensors[name])
+            ):
                 roles.outside_ddp.setdefault(entry, [self._fingerprints[entry]]).append(name)
         return roles
 
@@ -106,7 +110,7 @@ def _tensors_in(value: Any) -> Iterable[Any]:
 def non_finite_error(step: int, names: list[str], last_good: int | None) -> FloatingPointError:
     good = f"The last good step is {last_good}" if last_good is not None else "No step is saved"
     return FloatingPointError(
-        f"Step {step} is not saved, since it has NaN or infinity in {listing(names)}. {good}, and "
+        f"Step {step} was not saved, since it has NaN or infinity in {listing(names)}. {good}, and "
         "nothing was deleted. A restart would meet the same NaN: to find the batch and skip it, "
         "see docs/recipes.md#skipping-a-bad-batch. To save such values, pass allow_nan=True."
     )
@@ -132,7 +136,7 @@ def check_replicas(step: int, reports: list[Any], tensors: dict[str, list[Any]])
         for ranks, names in groups:
             if unequal := [name for name in names if odd(name, ranks)]:
                 raise RuntimeError(
-                    f"Step {step} is not saved, since DDP's replicas differ in {listing(unequal)}: "
+                    f"Step {step} was not saved, since DDP's replicas differ in {listing(unequal)}: "
                     f"the first has other bits on {name_ranks(odd(unequal[0], ranks))}. Either a "
                     "device is faulty, or the script has changed weights on only some ranks. "
                     "Nothing was deleted, so a restart goes on from the last checkpoint. If they "

@@ -19,7 +19,7 @@ from tk_ckpt._job.messages import joined_table
 
 _SLAB = 8 << 20  # A large tensor is cut into slabs of at least this size, for several to write.
 # Small parts go to one writer in lots, or each rank of a restore would open a file for each.
-_LOT = 1 << 20
+_SMALL, _LOT = 64 << 10, 1 << 20
 _WORDS = 1 << 21
 
 
@@ -142,6 +142,6 @@ def assign(offers: list[Any]) -> list[list[str]]:
             load_before, writer = writers[0]
             loads[writer] += sizes[claim]
             shares[writer].append(claim)
-            if loads[writer] - load_before >= _LOT:
+            if sizes[claim] >= _SMALL or loads[writer] - load_before >= _LOT:
                 heapq.heapreplace(writers, (loads[writer], writer))
     return shares
