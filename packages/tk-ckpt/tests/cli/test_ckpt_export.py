@@ -107,6 +107,24 @@ def test_buffers_keep_their_precision_in_a_module_and_in_a_copy_of_its_state(tmp
     assert {tensor.dtype for tensor in opened(tmp_path / "out").values()} == {torch.float64}
 
 
+def test_a_state_dict_without_its_module_keeps_the_precision_of_its_buffers(tmp_path):
+    model = nn.BatchNorm1d(2)
+    model.running_mean += 7.001
+    save(tmp_path / "run", {"model": model.state_dict()})
+    export(tmp_path / "run", "model", f"{tmp_path}/out/", "--dtype", "bfloat16")
+    found = opened(tmp_path / "out")
+    assert torch.equal(found["running_mean"], model.running_mean)
+    assert found["weight"].dtype == torch.bfloat16
+
+
+def test_the_items_of_a_long_list_are_exported_one_by_one(tmp_path):
+    items = [(torch.full((2,), index), np.full(3, index)) for index in range(300)]
+    save(tmp_path / "run", {"replay": {"items": items}})
+    export(tmp_path / "run", "replay", f"{tmp_path}/out/")
+    found = {key: tensor.tolist() for key, tensor in opened(tmp_path / "out").items()}
+    assert found == {f"items.{i}.{j}": [i] * (2 + j) for i in range(300) for j in range(2)}
+
+
 def test_arrays_of_any_byte_order_keep_their_values_and_those_of_text_are_left_out(tmp_path):
     values = [[1, 2, 3], [4, 5, 200]]
     arrays = {code: np.array(values, code) for code in (">f4", "<f4", ">i2", "g", "u1")}

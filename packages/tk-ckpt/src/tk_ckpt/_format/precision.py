@@ -10,7 +10,6 @@ from torch import nn
 from tk_ckpt._base.tensors import dtype_name
 from tk_ckpt._common.wrappers import own_slots, walk
 from tk_ckpt._format.manifest import Manifest
-from tk_ckpt._format.tensor_info import Stored
 
 
 def precision_note(model: nn.Module) -> dict[str, Any]:
@@ -26,21 +25,24 @@ def precision_note(model: nn.Module) -> dict[str, Any]:
         always.update(vars(module).get("_keep_in_fp32_modules_strict") or ())
         in_float16.update(vars(module).get("_keep_in_fp32_modules") or ())
     note = {"buffers": buffers, "bfloat16": sorted(always), "float16": sorted(always | in_float16)}
-    return {"precision": note} if any(note.values()) else {}
+    return {"precision": {kind: names for kind, names in note.items() if names}}
 
 
-def precise_keys(manifest: Manifest, tensors: Mapping[str, Stored], dtype: torch.dtype) -> set[str]:
+def precise_keys(manifest: Manifest, tensors: Mapping[str, Any], dtype: torch.dtype) -> set[str]:
     """Return the dotted keys of an entry's tensors that must not be narrowed to `dtype`."""
-    if manifest.version < 3:  # It has no such notes. Keeping a vector as it is loses nothing.
-        others = (key for key in tensors if key.rpartition(".")[2] not in ("weight", "bias"))
+    modules = [
+        (place.split("/")[1:], note["precision"])
+        for entry in manifest.entries  # An EMA has the keys of a module in another entry.
+        for rank in range(manifest.world_size if manifest.varies(entry) else 1)
+        for place, note in manifest.notes(entry, rank).items()
+        if "precision" in note
+    ]
+    others = [key for key in tensors if key.rpartition(".")[2] not in ("weight", "bias")]
+    if not modules and len(others) < len(tensors):
+        # A state dict without its module, or an older format. Any vector may be a buffer.
         return {key for key in others if len(tensors[key].shape) <= 1}
-    keys, globs = set(), set()
-    for entry in manifest.entries:  # An EMA has the keys of a module in another entry.
-        for rank in range(manifest.world_size if manifest.varies(entry) else 1):
-            for place, note in manifest.notes(entry, rank).items():
-                kept, path = note.get("precision", {}), place.split("/")[1:]
-                for key in kept.get("buffers", ()):
-                    keys |= {key, ".".join([*path, key])}
-                globs.update(kept.get(dtype_name(dtype), ()))
+    buffers = [(path, key) for path, kept in modules for key in kept.get("buffers", ())]
+    keys = {name for path, key in buffers for name in (key, ".".join([*path, key]))}
     # transformers searches for these anywhere in a name.
+    globs = {glob for _, kept in modules for glob in kept.get(dtype_name(dtype), ())}
     return keys | {key for key in tensors for glob in globs if fnmatchcase(key, f"*{glob}*")}

@@ -7,13 +7,16 @@ import re
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 
+from tk_ckpt._base import records
 from tk_ckpt._base.tensors import Box, dtype_name
 from tk_ckpt._base.text import some
-from tk_ckpt._base.tree import label, leaves
+from tk_ckpt._base.tree import children, label, leaves
 from tk_ckpt._cli.export.layout import check_folder, staged, write_layout, write_safetensors
 from tk_ckpt._common.text import printable
+from tk_ckpt._format import columns
 from tk_ckpt._format.manifest import DATA_FILE, DamagedError
 from tk_ckpt._format.precision import precise_keys
 from tk_ckpt._format.tensor_info import Stored
@@ -136,29 +139,35 @@ def _best(path: str, metric: str, mode: str) -> Folder:
 
 def _tensors(reader: Reader, value: object, entry: str, dtype: Any) -> dict[str, Unread]:
     """Return an entry's tensors and arrays under their dotted keys. Tied ones are one object."""
-    found: dict[str, Stored] = {}
-    for at, leaf in leaves(value):
-        if isinstance(leaf, Stored):
+    found: dict[str, Any] = {}
+    for at, item in leaves(_unpacked(reader, value)):
+        leaf = from_numpy(item) if isinstance(item, np.ndarray) else item
+        if isinstance(leaf, Stored | torch.Tensor):
             key = label((".".join(map(str, at or [entry])),))
-            if leaf.sparse:
+            if getattr(leaf, "sparse", None):
                 raise ValueError(f"Cannot export {key!r}: safetensors has no sparse tensors.")
             if found.setdefault(key, leaf) is not leaf:
                 raise ValueError(f"Two tensors of {entry!r} would both be named {key!r}.")
     precise = precise_keys(reader.manifest, found, dtype) if dtype else set()
-    tensors, tied = {}, dict[str, Unread]()
-    for key, stored in found.items():
-        source: Any = stored
-        # An array of a type or byte order that torch lacks is stored as its bytes.
-        if stored.convert and stored.dtype is torch.uint8 and stored.kind.startswith("ndarray"):
-            source = from_numpy(reader.load(stored))
-        if isinstance(source, Stored | torch.Tensor):
-            new = dtype if dtype and source.dtype in _DTYPES.values() else source.dtype
-            new = source.dtype if key in precise and new.itemsize <= source.dtype.itemsize else new
-            fetch = functools.partial(_converted, reader, key, source, new)
-            tensors[key] = tied.setdefault(stored.name, Unread(source.shape, new, fetch))
+    tensors, tied = {}, dict[object, Unread]()
+    for key, source in found.items():
+        new = dtype if dtype and source.dtype in _DTYPES.values() else source.dtype
+        new = source.dtype if key in precise and new.itemsize <= source.dtype.itemsize else new
+        unread = Unread(source.shape, new, functools.partial(_converted, reader, key, source, new))
+        tensors[key] = tied.setdefault(source.name, unread) if type(source) is Stored else unread
     if not tensors:
         raise ValueError(f"The entry {entry!r} holds no tensor. See it with `tk-ckpt show`.")
     return tensors
+
+
+def _unpacked(reader: Reader, value: Any) -> Any:
+    """Read what is stored in another form: long lists, and arrays of a type that torch lacks."""
+    if records.kind_of(value) == "columns":
+        return columns.unpack(reader.load(value))
+    if isinstance(value, Stored) and value.dtype is torch.uint8 and "ndarray" in value.kind:
+        return reader.load(value)
+    items = children(value)
+    return value if items is None else {key: _unpacked(reader, item) for key, item in items}
 
 
 def _converted(reader: Reader, key: str, source: Any, dtype: Any, box: Box) -> torch.Tensor:
