@@ -19,7 +19,7 @@ from bucket_support import (
     steps,
     upload_folder,
 )
-from ckpt_support import bits, messages, network, restore, save
+from ckpt_support import bits, network, restore, save
 from cli_support import run
 from safetensors.torch import save_file
 
@@ -124,9 +124,8 @@ def test_other_programs_weights_load_from_a_bucket(url, tmp_path):
     assert restore(f"{url}/new", state, fallback=f"{url}/old.pt") == 7
     assert bits(state["model"].state_dict()) == bits(weights)
     save(f"{url}/shards/checkpoints", {"model": network(3)})
-    with messages() as told:
+    with pytest.raises(ValueError, match="holds both"):
         load_weights(model, f"{url}/shards")
-    assert ["holds both" in text for text in told] == [True]
     save(f"{url}/run/checkpoints", {"model": network(3)})
     put(f"{url}/run/train.log", b"")
     load_weights(model, f"{url}/run")

@@ -83,7 +83,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, Unread], metadata: dict[
     """Write the tensors a few rows at a time."""
     for key, tensor in tensors.items():
         if tensor.dtype not in CODES or key == "__metadata__":
-            raise ValueError(f"safetensors cannot hold a {tensor.dtype} tensor named {key!r}.")
+            what = "such name" if tensor.dtype in CODES else tensor.dtype
+            raise ValueError(f"Cannot export {key!r}: safetensors has no {what}.")
     # Wider types go first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     described = [(key, tensor.dtype, tuple(tensor.shape)) for key, tensor in ordered]
