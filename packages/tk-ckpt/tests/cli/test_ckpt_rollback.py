@@ -71,7 +71,7 @@ def test_bad_input_is_named_and_changes_nothing(tmp_path):
             2,
             "no step 15, so nothing was moved. The nearest that it has are 10, 20",
         ),
-        ([directory, -1], 2, "no step -1"),
+        ([directory, -1], 2, "'-1' is not a step"),
         ([directory, "best"], 2, "'best' is not a step"),
         ([directory, 10], 1, "checksum"),
         ([folder(directory, 20), 20], 2, "is one checkpoint"),

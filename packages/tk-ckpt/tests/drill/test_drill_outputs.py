@@ -33,8 +33,11 @@ from tk_ckpt._drill.probe.digests import Digests
 )
 def test_every_form_of_table_gives_the_same_column(tmp_path, name, text, column):
     (tmp_path / name).write_text(text, "utf-8", newline="")
-    cells = read_outputs(tmp_path, [])[name][f"/{column}"]
-    assert [digest for _, digest in cells] == ["=0.5", "=0.25"]
+    cells = read_outputs(tmp_path, [])[name]
+    assert [digest for (key, _, _), digest in cells.items() if key == f"/{column}"] == [
+        "=0.5",
+        "=0.25",
+    ]
 
 
 LEAVES = [1, 2.5, "text", b"bytes", None, {1, 2}, random.Random(0), np.random.default_rng(0)]

@@ -1,5 +1,5 @@
 """The `tk-ckpt` command."""
 
-from tk_ckpt._cli.commands import _parser, main
+from tk_ckpt._cli.commands import main
 
-__all__ = ["_parser", "main"]
+__all__ = ["main"]

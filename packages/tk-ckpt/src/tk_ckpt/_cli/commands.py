@@ -67,16 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--all", action="store_true", help="list every difference")
     export.add_arguments(add("export", export.run, "write an entry as safetensors", "CKPT"))
     command = add("rollback", _rollback, "make a stopped run go on from an earlier step", "DIR")
-    command.add_argument("step", metavar="STEP", type=_parse_step)
+    command.add_argument("step", metavar="STEP")
     drill.add_arguments(add("drill", drill.run, "kill and resume a script, and compare the bits"))
     return parser
-
-
-def _parse_step(text: str) -> int:
-    try:
-        return int(text.removeprefix("step-"))  # As `ls` prints it.
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a step, such as 1000") from None
 
 
 def _say(text: str) -> None:
@@ -135,8 +128,8 @@ def _verify(arguments: argparse.Namespace) -> int:
     def verify(reader: Reader) -> tuple[str, bool]:
         findings = examine(reader)
         reader.verify_rest()
-        is_faulty = any(finding.is_fault for finding in findings)
-        return "; ".join(["sound"] * (not is_faulty) + [one.text for one in findings]), is_faulty
+        is_faulty = any(findings.values())
+        return "; ".join(["sound"] * (not is_faulty) + [*findings]), is_faulty
 
     return _each(arguments.path, verify)
 
@@ -174,7 +167,7 @@ def _show_open(reader: Reader, everything: bool) -> None:
     for reason, steps in (manifest.kept or {}).items():
         _say(f"kept for {reason}: step{'s' * (len(steps) > 1)} {listing(steps, 10)}")
     for finding in examine(reader):
-        _say(finding.text)
+        _say(finding)
     for name, entry in manifest.entries.items():
         value = (joined := joined_entry(manifest, name)).value
         tensors = {leaf.name: leaf.record for _, leaf in leaves(value) if isinstance(leaf, Stored)}
@@ -194,7 +187,7 @@ def _show_open(reader: Reader, everything: bool) -> None:
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    (first, second), found = diff(arguments.a, arguments.b, arguments.only)
+    first, second, found = diff(arguments.a, arguments.b, arguments.only)
     steps = f"step {first}" if first == second else f"steps {first} and {second}"
     _say(f"{'different' if found else 'equal'} ({steps})")
     for entry in dict.fromkeys(difference.entry for difference in found):
@@ -204,9 +197,9 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 
 def _rollback(arguments: argparse.Namespace) -> int:
-    moved, aside = rollback(arguments.dir, arguments.step)
-    done = (
-        f"Moved the later steps ({listing(moved, 10)}) to {aside}" if moved else "No step is later"
-    )
-    _say(f"{done}. The next start goes on from step {arguments.step}.")
+    if not (digits := arguments.step.removeprefix("step-")).isdecimal():  # As `ls` prints it.
+        raise ValueError(f"{arguments.step!r} is not a step, such as 1000.")
+    moved, aside = rollback(arguments.dir, step := int(digits))
+    done = f"Moved the later steps ({listing(moved, 10)}) to {aside}"
+    _say(f"{done if moved else 'No step is later'}. The next start goes on from step {step}.")
     return 0

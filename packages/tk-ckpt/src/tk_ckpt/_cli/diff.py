@@ -21,12 +21,10 @@ class Difference(NamedTuple):
     how: str
 
 
-class Comparison(NamedTuple):
-    steps: tuple[int, int]
-    differences: list[Difference]
+Result = tuple[int, int, list[Difference]]  # The two steps, and what differs.
 
 
-def diff(a: Location, b: Location, only: Sequence[str] = ()) -> Comparison:
+def diff(a: Location, b: Location, only: Sequence[str] = ()) -> Result:
     """Compare the entries of two checkpoints, or of the newest in two folders, and verify both.
 
     Steps, metrics and the way in which tensors are sharded do not count.
@@ -34,7 +32,7 @@ def diff(a: Location, b: Location, only: Sequence[str] = ()) -> Comparison:
     return with_newest(a, lambda left: with_newest(b, lambda right: _diff(left, right, only)))
 
 
-def _diff(left: Reader, right: Reader, only: Sequence[str]) -> Comparison:
+def _diff(left: Reader, right: Reader, only: Sequence[str]) -> Result:
     a, b = left.manifest, right.manifest
     names = list(a.entries | b.entries)
     if unknown := [name for name in only if name not in names]:
@@ -68,7 +66,7 @@ def _diff(left: Reader, right: Reader, only: Sequence[str]) -> Comparison:
             found += _attribute_differences(a, b, name, compare)
     left.verify_rest()
     right.verify_rest()
-    return Comparison((a.step, b.step), found)
+    return a.step, b.step, found
 
 
 def _attribute_differences(

@@ -1,7 +1,7 @@
 """Finding weights that are NaN, or unequal replicas, in a checkpoint that exists already."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import memory
@@ -13,22 +13,15 @@ from tk_ckpt._save.guard import FINITE, INFINITE, odd_ranks, worst_value
 from tk_ckpt._state.kinds.optimizers import is_standard
 
 
-class Finding(NamedTuple):
-    text: str
-    is_fault: bool  # Ranks that all disagree may be meant to.
-
-
-def examine(reader: Reader) -> list[Finding]:
+def examine(reader: Reader) -> dict[str, bool]:
+    """Return findings in words, each with whether it is a fault: all ranks may differ by design."""
     manifest = reader.manifest
     non_finite, unequal = dict.fromkeys(manifest.non_finite or ()), {}
     notes = (note for entry in manifest.entries for note in manifest.notes(entry, 0).values())
     trained = {name for note in notes for name in note.get("names", ()) if isinstance(name, str)}
     for entry, facts in manifest.entries.items():
-        ranks = range(manifest.world_size if manifest.varies(entry) else 1)
-        replicated = ranks[1:] and not (
-            facts["per_rank"] or joined_entry(manifest, entry).has_stages
-        )
-        for rank in ranks:
+        is_replicated = not (facts["per_rank"] or joined_entry(manifest, entry).has_stages)
+        for rank in range(manifest.world_size if manifest.varies(entry) else 1):
             for name, stored, is_moment in _weights(manifest.value(entry, rank), (entry,)):
                 varies = manifest.tensor_varies(stored.name)
                 if manifest.non_finite is None and (varies or rank == 0):  # Before version 3.
@@ -37,21 +30,16 @@ def examine(reader: Reader) -> list[Finding]:
                     allowed = FINITE if is_moment or name in trained else INFINITE
                     if worst_value(memory(tensor), tensor.dtype) > allowed:
                         non_finite[name] = None
-                if (
-                    replicated
-                    and varies
-                    and rank == 0
-                    and not (is_moment or stored.record.sharding)
-                ):
+                if is_replicated and varies and not (rank or is_moment or stored.record.sharding):
                     records = enumerate(manifest.tensors[stored.name])
                     odd = odd_ranks({r: one.pieces for r, one in records if one})
                     # Buffers differ on all ranks under stock DDP. Only an optimizer tells which.
-                    if odd and (name in trained if trained else 2 * len(odd) < len(ranks)):
+                    if odd and (name in trained if trained else 2 * len(odd) < manifest.world_size):
                         unequal[name] = odd
-    found = [Finding(f"NaN or infinity in {listing(non_finite)}", True)] if non_finite else []
+    found = {f"NaN or infinity in {listing(non_finite)}": True} if non_finite else {}
     for odd in list(unequal.values())[:1]:
         text = f"replicas differ in {listing(unequal)} (the first on {name_ranks(odd)})"
-        found.append(Finding(text, 2 * len(odd) < manifest.world_size))
+        found[text] = 2 * len(odd) < manifest.world_size
     return found
 
 

@@ -13,14 +13,12 @@ def rollback(directory: Location, step: int) -> tuple[list[int], Address | None]
         raise ValueError(f"{newest.path} is one checkpoint. Give the folder that holds them all.")
     store = open_store(newest.path.parent)
     _require_step(store, step)  # Taking the lock writes a file, which bad input should not.
-    if store.newer_job_wins:  # The lock would stop a live job, so first be sure of going through.
-        with_newest(store.folder(step), Reader.verify_rest)
+    # If it were corrupt, the job would fall back further than was asked, or not start. This too
+    # comes before the lock, which in a bucket stops a live job.
+    with_newest(store.folder(step), Reader.verify_rest)
     store.lock(wait=False)
     try:
         _require_step(store, step)
-        # If it were corrupt, the job would fall back further than was asked, or not start.
-        if not store.newer_job_wins:
-            with_newest(store.folder(step), Reader.verify_rest)
         later = [other for other in store.steps() if other > step]
         return later, store.supersede(later) if later else None
     finally:

@@ -2,12 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from tk_ckpt._base.tree import listing
-from tk_ckpt._drill.outputs import WEIGHT_FILES, Cell, Outputs
+from tk_ckpt._drill.outputs import WEIGHT_FILES, Outputs
 from tk_ckpt._drill.probe.digests import GENERATOR, NUMBER, SERIES, WEIGHTS, contrast, differing
 from tk_ckpt._drill.probe.trace import Record, saves
 
@@ -23,16 +21,15 @@ class Restart(NamedTuple):
     later: list[Record]
 
 
-@dataclass
-class Run:
+class Run(NamedTuple):
     """All attempts in one folder, and what they left there if the last has finished."""
 
     attempts: list[list[Record]]
     outputs: Outputs | None = None
-    trace: list[Record] = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.trace = [record for attempt in self.attempts for record in attempt]
+    @property
+    def trace(self) -> list[Record]:
+        return [record for attempt in self.attempts for record in attempt]
 
     def restarts(self) -> Iterator[Restart]:
         last: dict[tuple[str, int, int], Record] = {}
@@ -110,10 +107,10 @@ class Reference:
                 found += self._weights_beside_state(trace)
             for one in found:
                 first.setdefault((one.part, one.may_vary), one._replace(attempt=number))
-        differences = list(first.values())
         if run.outputs is not None:
-            differences += [*self._ends(run), *_outputs(self.run.outputs or {}, run.outputs)]
-        return [difference for difference in differences if self._counts(difference)]
+            for one in [*self._ends(run), *_outputs(self.run.outputs or {}, run.outputs)]:
+                first.setdefault((one.part, one.may_vary), one)
+        return [difference for difference in first.values() if self._counts(difference)]
 
     def _counts(self, difference: Difference) -> bool:
         label = "".join(difference.part)
@@ -174,30 +171,16 @@ def _outputs(ours: Outputs, theirs: Outputs) -> Iterator[Difference]:
     for name in ours | theirs:
         right, wrong = ours.get(name), theirs.get(name)
         if right is not None and wrong is not None:
-            for key in right | wrong:
-                if right.get(key) != wrong.get(key):
-                    yield _column((name, key), right.get(key, []), wrong.get(key, []))
+            for key, step, row in differing(right, wrong):
+                digests = wrong.get((key, step, row)), right.get((key, step, row))
+                where = f" at step {step}" * (step is not None) + f", row {row}," * (row > 1)
+                text = f"`{key[1:]}` in {name}{where} {contrast(*digests)}."
+                if not key:
+                    text = f"{name} has other bytes."
+                yield Difference((name, key), text, step, not key or _are_numbers(*digests))
         elif right is not None:
             yield Difference((name, ""), f"{name} is missing.", may_vary=True)
         # Another new file may be one of each start, or belong to a row that was replaced.
         elif wrong is not None and name.endswith(WEIGHT_FILES):
             text = f"{name} is there, and not in the unbroken run."
             yield Difference(("the names of weight files", ""), text, may_vary=True)
-
-
-def _column(part: Part, ours: list[Cell], theirs: list[Cell]) -> Difference:
-    name, key = part
-    if not key:
-        return Difference(part, f"{name} has other bytes.", may_vary=True)
-    subject = f"`{key[1:]}` in {name}"
-    right_steps, steps = (Counter(step for step, _ in cells) for cells in (ours, theirs))
-    if odd := list(right_steps - steps or steps - right_steps):
-        if None in odd:
-            return Difference(part, f"{subject} has {len(theirs)} rows, not {len(ours)}.")
-        how = "is missing" if right_steps - steps else "comes once too often"
-        return Difference(part, f"{subject} {how} at step {listing(odd)}.", odd[0])
-    rows = [(n, a, b) for n, (a, b) in enumerate(zip(ours, theirs, strict=True), 1) if a != b]
-    row, (step, right), (_, wrong) = rows[0]
-    where = f" at step {step}" if step is not None else f" in row {row}" * (row > 1)
-    numbers = all(a[0] == b[0] and _are_numbers(a[1], b[1]) for _, a, b in rows)
-    return Difference(part, f"{subject}{where} {contrast(wrong, right)}.", step, numbers)

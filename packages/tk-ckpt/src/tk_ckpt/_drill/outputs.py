@@ -4,7 +4,7 @@ import contextlib
 import csv
 import io
 import json
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,40 +19,36 @@ from tk_ckpt._weights.formats.paths import read_path
 
 WEIGHT_FILES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors")
 
-Cell = tuple[int | None, str]  # A row's step, if it has one, and a digest.
-Columns = dict[str, list[Cell]]  # A file of an unknown format has one column, "".
-Outputs = dict[str, Columns | None]  # By the path below {dir}. A log is not read, and has None.
+Cells = dict[tuple[str, int | None, int], str]  # Digests by column, step and row within that step.
+Outputs = dict[str, Cells | None]  # By the path below {dir}. A log is not read, and has None.
 
 
 def read_outputs(root: Path, trace: list[Record]) -> Outputs:
-    outputs: Outputs = {}
-    for path in files(root):
-        is_read = path.is_file() and not is_log(path)
-        outputs[str(path.relative_to(root))] = _read(path) if is_read else None
+    outputs: Outputs = {
+        str(path.relative_to(root)): None if is_log(path) or not path.is_file() else _read(path)
+        for path in files(root)
+    }
     # A restart may save a step again, and the last save counts.
-    saved = {(r.step, r.folder): r.arguments for r in saves(trace) if r.arguments}
-    metrics: Columns = {}
-    for (step, _), parts in sorted(saved.items()):
-        for key, digest in parts.items():
-            metrics.setdefault(key, []).append((step, digest))
-    return outputs | ({"the metrics given to save()": metrics} if metrics else {})
+    given = {(key, r.step, 1): digest for r in saves(trace) for key, digest in r.arguments.items()}
+    return outputs | ({"the metrics given to save()": dict(given)} if given else {})
 
 
-def _read(path: Path) -> Columns:
+def _read(path: Path) -> Cells:
     # A file that only has a known ending is the script's own business.
     with contextlib.suppress(ValueError, RecursionError, csv.Error):
         if path.name.endswith(WEIGHT_FILES):  # Not the bytes: pickle writes equal data many ways.
-            return _columns([read_path(path, MappedFiles())])
+            return _cells([read_path(path, MappedFiles())])
         if path.suffix == ".jsonl":
-            stamp = {"time": None} if path.name == "metrics.jsonl" else {}  # tk-log's.
-            return _columns(row | stamp for row in json_rows(path.read_bytes()))
+            cells = _cells(json_rows(path.read_bytes()))
+            is_stamped = path.name == "metrics.jsonl"  # By tk-log.
+            return {at: cell for at, cell in cells.items() if not (is_stamped and at[0] == "/time")}
         if path.suffix == ".json":
             value = json.loads(path.read_bytes())
-            return _columns(value if isinstance(value, list) else [value])
+            return _cells(value if isinstance(value, list) else [value])
         if path.suffix in (".csv", ".tsv"):
             text = path.read_bytes().decode("utf-8-sig", "backslashreplace")
-            return _columns(_table_rows(text, "\t" if path.suffix == ".tsv" else ",;\t"))
-    return {"": [(None, DATA + xxhash.xxh3_64_hexdigest(path.read_bytes()))]}
+            return _cells(_table_rows(text, "\t" if path.suffix == ".tsv" else ",;\t"))
+    return {("", None, 1): DATA + xxhash.xxh3_64_hexdigest(path.read_bytes())}
 
 
 def json_rows(data: bytes) -> Iterator[dict[str, Any]]:
@@ -79,12 +75,13 @@ def _number_or_text(text: str) -> Any:
     return text
 
 
-def _columns(rows: Iterable[Any]) -> Columns:
-    columns: Columns = defaultdict(list)
+def _cells(rows: Iterable[Any]) -> Cells:
+    cells: Cells = {}
+    counts: Counter[tuple[str, int | None]] = Counter()
     for row in rows:
         row = dict(row) if isinstance(row, dict) else {"values": row}
         step = row.pop("step") if type(row.get("step")) is int and len(row) > 1 else None
-        for key, value in row.items():
-            for path, digest in Digests().of(value).items() if value is not None else ():
-                columns[f"/{key}{path}"].append((step, digest))
-    return dict(columns)
+        for key, digest in Digests().of(row).items():
+            counts[key, step] += 1
+            cells[key, step, counts[key, step]] = digest
+    return cells

@@ -75,9 +75,14 @@ def not_brought_back(restart: Restart, reference: Reference, noise: set[Part]) -
             role, paths = _IS_READ, read
         else:
             role = _MOVES if moves else _RESTS if reset else _IS_SET_ANEW
-        # Within a role, bare numbers come last, and what changes in the most steps first.
+        # A bare number is mostly a total that is only printed. One that the loop sets anew is its
+        # counter, which decides things. Otherwise, what changes in the most steps comes first.
         is_number = at_save.get("", "").startswith(NUMBER)
-        rank = role, is_number, -max(reference.changes[name, path] for path in paths)
+        rank = (
+            role,
+            is_number != (role == _IS_SET_ANEW),
+            -max(reference.changes[name, path] for path in paths),
+        )
         ours, theirs = (restored, saved) if reset else (then, should)
         yield rank, name, _sentence(name, paths, ours[name], theirs[name], role)
 

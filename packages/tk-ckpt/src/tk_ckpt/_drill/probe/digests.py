@@ -4,7 +4,6 @@ This shares no code with the Checkpointer's own walk, so that it can show what t
 """
 
 import collections
-import contextlib
 import dataclasses
 import datetime
 import enum
@@ -37,10 +36,10 @@ SERIES = "/*"  # In a path: all items of a long container.
 ATOMS = frozenset({type(None), bool, int, float, str})
 _PRINTED = (enum.Enum, pathlib.PurePath, numbers.Number, datetime.date, datetime.timedelta, range)
 _HOLDERS = (Namespace, types.SimpleNamespace, collections.UserList, queue.Queue)
-_MOST_FIELDS, _MOST_KEYS, _MOST_DEPTH = 8, 1000, 100
+_MOST_FIELDS, _MOST_KEYS = 8, 1000
 
 
-def differing(ours: Parts, theirs: Parts) -> list[str]:
+def differing(ours: dict[Any, str], theirs: dict[Any, str]) -> list[Any]:
     return [] if ours == theirs else [p for p in ours | theirs if ours.get(p) != theirs.get(p)]
 
 
@@ -69,11 +68,9 @@ def is_stateful(value: object) -> bool:
 
 
 def global_generators() -> Parts:
-    states = {
-        "torch": torch.default_generator,
-        "numpy": np.random.get_state(legacy=False),
-        "python": repr(random.getstate()),
-    }
+    states: dict[str, Any]
+    states = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(legacy=False)}
+    states["python"] = repr(random.getstate())
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state()
     return {f"/{name}": GENERATOR + _hash(Digests().of(state)) for name, state in states.items()}
@@ -85,19 +82,13 @@ class Digests:
     def __init__(self) -> None:
         self.known: dict[int, tuple[Any, Parts]] = {}  # By id. Holding a value keeps its id taken.
         self.tensors: dict[tuple[int, torch.Size], torch.Tensor] = {}  # By `address`.
-        self._depth = 0
 
     def of(self, value: Any) -> Parts:
         if type(value) in ATOMS:
             return {"": _atom(value)}
         if id(value) not in self.known:
             self.known[id(value)] = value, {}  # What it is inside itself.
-            if self._depth < _MOST_DEPTH:
-                self._depth += 1
-                try:
-                    self.known[id(value)] = value, self._parts(value)
-                finally:
-                    self._depth -= 1
+            self.known[id(value)] = value, self._parts(value)
         return self.known[id(value)][1]
 
     def _parts(self, value: Any) -> Parts:
@@ -106,10 +97,9 @@ class Digests:
             return self.of(value.item())
         if issubclass(kind, torch.Tensor | np.ndarray):
             return self._array(value)
-        if issubclass(kind, random.Random):  # Its 625 numbers are slow to digest one by one.
-            return {"": GENERATOR + _hash(value.getstate())}
         if is_generator(value):
-            return {"": GENERATOR + _hash(self.of(get_state(value)))}
+            state = get_state(value)
+            return {"": GENERATOR + _hash(state.tolist() if torch.is_tensor(state) else state)}
         if issubclass(kind, (bytes, bytearray, str, torch.dtype, torch.device, *_PRINTED)):
             return {"": DATA + _hash(value)}
         if issubclass(kind, PerRank):
@@ -165,11 +155,9 @@ class Digests:
         is_holder = issubclass(kind, _HOLDERS) or dataclasses.is_dataclass(kind)
         if issubclass(kind, type) or (is_tool and not is_holder):
             return {}
-        found = dict(vars(value)) if kind.__dictoffset__ else {}
-        for name in (name for base in kind.__mro__ for name in vars(base).get("__slots__", ())):
-            with contextlib.suppress(AttributeError):
-                found[name] = object.__getattribute__(value, name)
-        return self._fields(found.items())
+        state: Any = object.__getstate__(value)  # Its attributes, or those and its slots.
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        return self._fields(((attributes or {}) | slots).items())
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> Parts:
         if not mapping:
