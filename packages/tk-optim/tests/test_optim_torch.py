@@ -25,6 +25,9 @@ def test_the_names_for_modules():
     norm = children["parametrizations"].weight[0]
     assert isinstance(norm, _torch.SpectralNorm)
     assert tuple(dict(norm.named_buffers())) == _torch.SINGULAR_VECTORS
+    before = _torch.versions(layer)
+    nn.init.zeros_(layer.bias)
+    assert before != _torch.versions(layer) == _torch.versions(layer)
     _torch.map_tensors(layer, torch.Tensor.double)
     assert layer.cache.dtype == layer.bias.dtype == torch.float64
     assert _torch.is_compiled(torch.compile(layer.forward, backend="eager"))

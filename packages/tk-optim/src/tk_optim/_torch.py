@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,16 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.optim import Optimizer
 
+F = TypeVar("F")
+
 BatchNorm, Conv, SpectralNorm = _BatchNorm, _ConvNd, _SpectralNorm
 SINGULAR_VECTORS = ("_u", "_v")  # The buffers of `SpectralNorm`.
 # The prefixes of the attributes that `fully_shard` adds to a module.
 FSDP_ATTRIBUTES = ("__composable_api_state_key", "_is_fsdp_", "_fsdp_")
 
 muon: Any = sys.modules.get("torch.optim._muon")  # From torch 2.9.
-never_compiled: Any = torch._disable_dynamo  # `torch.compiler.disable` imports for seconds.
+# `torch.compiler.disable` would import for seconds.
+never_compiled: Callable[[F], F] = vars(torch)["_disable_dynamo"]
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul = torch._foreach_mul
@@ -27,12 +30,17 @@ foreach_norm = torch._foreach_norm
 
 def local(tensor: Any) -> Tensor:
     """Return this rank's shard of a tensor, sharing its memory. Write to it under `no_grad`."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return getattr(tensor, "_local_tensor", tensor)  # type: ignore[no-any-return]
 
 
 def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """Return the module's live dicts of parameters, buffers and children. Values may be None."""
     return module._parameters, module._buffers, module._modules
+
+
+def versions(module: nn.Module) -> list[tuple[int, int]]:
+    """Return what changes when a parameter is replaced or written to, other than by `.data`."""
+    return [(id(parameter), parameter._version) for parameter in module.parameters()]
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:

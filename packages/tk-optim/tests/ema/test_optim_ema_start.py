@@ -1,6 +1,7 @@
 """The average starts from the weights that training starts with."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -53,6 +54,25 @@ def test_an_ema_made_before_the_weights_equals_one_made_after(change):
     change(early)
     change(late)
     assert_same(train(early, ema), train(late, EMA(late, 0.9)))
+
+
+def test_so_do_its_running_statistics_and_its_outputs_before_training():
+    for evaluates in False, True:
+        early, late = (network(seed).insert(1, nn.BatchNorm1d(3)) for seed in (0, 1))
+        ema, other = EMA(early, 0.9), EMA(late, 0.9)
+        early(torch.randn(4, 2))  # A dry run.
+        early.load_state_dict(late.state_dict())
+        if evaluates:
+            assert torch.equal(ema.module(torch.eye(2)), other.module(torch.eye(2)))
+        assert_same(train(early, ema), train(late, other))
+        assert not early._forward_pre_hooks | ema.module._forward_pre_hooks
+
+
+def test_a_model_with_a_new_ema_can_be_pickled_and_compiled_whole():
+    model, x = network(0), torch.eye(2)
+    ema = EMA(model)
+    for other in pickle.loads(pickle.dumps(model)), ema.module:
+        assert torch.equal(other(x), torch.compile(model, backend="eager", fullgraph=True)(x))
 
 
 def test_so_it_does_if_a_gradient_scaler_skips_the_first_steps():

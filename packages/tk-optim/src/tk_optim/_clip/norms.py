@@ -71,7 +71,7 @@ def _sharded_norm(batches: list[list[Any]], order: float) -> Tensor:
     dtype = functools.reduce(torch.promote_types, (one[0].dtype for one in batches), torch.float32)
     is_on_cpu = all(grads[0].device_mesh.device_type == "cpu" for grads in batches)
     if (order, dtype, is_on_cpu) == (2, torch.float32, True):
-        low, high = _bounds(batches)
+        low, high = _bounds(batches).unbind()
         if low == high:
             return low
     parts = [_estimate(grads, order) for grads in batches]
