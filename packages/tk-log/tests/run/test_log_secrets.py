@@ -15,8 +15,10 @@ from tk_log._cli import main
 SECRET = "hush-hush 42"
 SECRET_NAMES = ["hf_token", "wandb_api_key", "password", "token", "HF-TOKEN", "apiKey", "db_pwd"]
 SECRET_NAMES += ["clientSecret", "slack_bot_token", "aws_secret_access_key", "wandb.key", "apikey"]
+SECRET_NAMES += ["github_pat", "slack_webhook_url", "api_key_wandb", "token_hf", "smtp_pass"]
 OTHER_NAMES = ["max_tokens", "pad_token", "key_dim", "key", "sort_key", "tokenizer", "eos_token"]
 OTHER_NAMES += ["token_file", "password_file", "monkey", "author", "passes", "loss_per_token"]
+OTHER_NAMES += ["pooling_token", "forward_pass", "num_key_value_heads", "metric_key"]
 
 
 def stored(folder, name="config.json"):

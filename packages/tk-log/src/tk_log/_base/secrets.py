@@ -12,16 +12,19 @@ from collections.abc import Sequence
 
 MASK = "***"
 
+_SERVICE = "_hf|huggingface|_aws|_s3|azure|github|wandb|comet|openai|anthropic|smtp|_db"
 _NAME = re.compile(
-    r"(pass(word|wd|phrase)s?|db_?pass|._pwd|secrets?|credentials?|_auth|authorization"
-    r"|(api|access|secret|private|account|auth|license|subscription|signing|encryption|app|client"
-    r"|_hf|_aws|wandb|comet|openai|anthropic)_?keys?(_id)?)$"
+    r"(pass(word|wd|phrase)s?\d*|._pwd|secrets?|credentials?|_auth|authorization|bearer|_cookie"
+    r"|webhook(_url)?|connection_string|(api|access|secret|private|account|auth|license|storage"
+    r"|subscription|signing|encryption|app|client)_?keys?(_id)?"
+    rf"|({_SERVICE})_?(keys?|pass|pat)|(key|token|secret|password)_?({_SERVICE}))$"
 )
 # Any other "token" counts as a secret, since services are too many to list.
 _TOKENIZERS = re.compile(
     r"_(pad|padding|bos|eos|eod|eot|unk|sep|cls|class|mask|start|end|stop|blank|special|image"
     r"|video|audio|text|sos|begin|unknown|separator|delimiter|placeholder|instance|initializer"
-    r"|register|prefix|suffix|first|last|next|new|per|max|min|num|n)_?token$"
+    r"|register|prefix|suffix|first|last|next|new|per|max|min|num|n|think|middle|lang"
+    r"|language|task|trigger|target|query|prompt|pool|pooling|readout|drop)_?token$"
 )
 _NOT_A_SECRET = re.compile(r"|true|false|none|null|\*\*\*", re.IGNORECASE)
 _NOT_A_TOKEN = re.compile(r"[\d.e+-]+|<.*>|\[.*\]")  # A number, or a special token of a vocabulary.
