@@ -52,7 +52,29 @@ def train_with_everything(folder, steps):
 
 
 def test_every_stateful_object_goes_on_with_another_number_of_ranks(tmp_path):
-    run_ranks(train_with_everything, 3, tmp_path, 3)  # Its last step is not saved.
+    run_ranks(train_with_everything, 3, tmp_path, 3)
     totals = run_ranks(train_with_everything, 2, tmp_path, 5)
     assert totals == [{"samples": 30 + 12 + 12}] * 2
     assert (tmp_path / "steps.tsv").read_text().split() == ["step", "1", "2", "3", "4", "5"]
+
+
+def count_in_unequal_shares(folder, epochs):
+    """Five micro-batches a step, and 27 samples, so each epoch ends in a short step."""
+    tk.init()
+    model, meters = tk.parallelize(nn.Linear(1, 1)), tk.Meters()
+    data = torch.arange(27.0).view(27, 1)
+    loader = tk.Loader(data, 10, micro_batch_size=2, shuffle=True, seed=0, pad=False)
+    with tk.Checkpointer(folder, {"loader": loader, "meters": meters}) as checkpoints:
+        checkpoints.restore()
+        for micro_batches in loader.steps(3 * epochs):
+            for _, x in tk.accumulate(model, micro_batches):
+                model(x).sum().backward()
+                meters.update(samples=1, value=x.mean(), n=len(x))
+            checkpoints.maybe_save(loader.step)
+    return meters.flush("sum")
+
+
+def test_meters_count_each_sample_once_in_unequal_shares_and_on_the_ranks_that_are_left(tmp_path):
+    for epochs, ranks in enumerate([3, 2], 1):
+        totals = run_ranks(count_in_unequal_shares, ranks, tmp_path, epochs)
+        assert totals == [{"samples": 27 * epochs, "value": 351 * epochs}] * ranks

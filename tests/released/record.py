@@ -1,7 +1,7 @@
-"""Store the runs of a new program: `record.py NAME RANKS STEP_TO_DIE_AFTER`.
+"""Store a program's runs on 1 and on 3 ranks: `record.py NAME STEP_TO_DIE_AFTER`.
 
-Put tests/support and the `src` folders of the release on PYTHONPATH. A sample is made once, by its
-release, and never again.
+Run it with the release installed, tests/support on PYTHONPATH and `minio` on PATH. It replaces the
+program's samples, so never run it for a program whose release is out.
 """
 
 import json
@@ -32,18 +32,20 @@ def run_program(name, ranks, *arguments):
 
 def _record(name, ranks, last_step, scratch):
     samples, client = HERE / "samples" / name, object_store.client()
-    client.create_bucket(Bucket="runs")
+    bucket = f"runs-on-{ranks}"
+    client.create_bucket(Bucket=bucket)
     for attempt, arguments in [("unbroken", []), ("killed", [last_step])]:
-        os.environ["CHECKPOINTS"] = f"s3://runs/{attempt}"
+        os.environ["CHECKPOINTS"] = f"s3://{bucket}/{attempt}"
         ended = run_program(name, ranks, scratch / attempt, *arguments)
         assert arguments or not any(outcome.exit_code for outcome in ended), ended[0].error
     samples.mkdir(exist_ok=True)
     shutil.copy(scratch / "unbroken/result.json", samples / f"result-on-{ranks}.json")
     killed = samples / f"killed-on-{ranks}"
-    if objects := client.list_objects_v2(Bucket="runs", Prefix="killed/").get("Contents"):
+    shutil.rmtree(killed, ignore_errors=True)
+    if objects := client.list_objects_v2(Bucket=bucket, Prefix="killed/").get("Contents"):
         for key in (each["Key"] for each in objects):  # The disk is lost, and the bucket stays.
             (path := killed / key.removeprefix("killed/")).parent.mkdir(parents=True, exist_ok=True)
-            client.download_file("runs", key, str(path))
+            client.download_file(bucket, key, str(path))
     else:
         shutil.copytree(scratch / "killed", killed, ignore=shutil.ignore_patterns("cache"))
         _remove_machine(killed, scratch / "killed")
@@ -63,4 +65,5 @@ if __name__ == "__main__":
         environment = object_store.environment(endpoint) | {"CUDA_VISIBLE_DEVICES": ""}
         os.environ.clear()
         os.environ.update(environment)
-        _record(sys.argv[1], int(sys.argv[2]), sys.argv[3], Path(folder))
+        for ranks in (1, 3):
+            _record(sys.argv[1], ranks, sys.argv[2], Path(folder, str(ranks)))

@@ -25,6 +25,8 @@ STORED = {
     ("bucket", 3): 5,
     ("fork", 1): 4,  # So today's code forks a run that the release began.
     ("fork", 3): 8,  # So it continues the release's fork.
+    ("plain", 1): 5,  # Release 0.3.0.
+    ("plain", 3): 5,
 }
 # A new run shuffles Files in a better order than release 0.2.0 did.
 DIFFERS_IN_A_NEW_RUN = {"shards": ["tensors", "batches", "rows"]}
