@@ -1,16 +1,17 @@
 """Requests to S3 and to stores that speak its protocol, and which of their errors may pass."""
 
-import abc
 import contextlib
 import functools
 import http.client
+import math
 import os
 import urllib.parse
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from . import s3_credentials as credentials
-from .extras import require
+from .s3_credentials import module
+from .s3_retries import Backoff, StoreError, TransientError
 
 T = TypeVar("T")
 
@@ -31,25 +32,13 @@ _PERMISSIONS = {
     "delete": "s3:DeleteObject",
     "clean up": "s3:ListBucketMultipartUploads and s3:AbortMultipartUpload",
 }
-_THROTTLING = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"}
 _TRANSIENT = {
-    *("RequestTimeout", "IncompleteBody", "InternalError", "IDPCommunicationError", *_THROTTLING),
+    *("SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"),
+    *("RequestTimeout", "IncompleteBody", "InternalError", "IDPCommunicationError"),
     *("BadDigest", "XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"),  # A flipped byte.
 }
 
-_working: set[str] = set()  # The settings that are known to lead to a store.
-
-
-class TransientError(OSError):
-    """A fault that another try may not meet, such as a reply that is cut short."""
-
-
-class StoreError(OSError):
-    """An answer that the same request would get again. `code` is S3's name for it."""
-
-    def __init__(self, text: str, code: str = "") -> None:
-        super().__init__(text)
-        self.code = code
+_answered: set[str] = set()  # The settings that are known to lead to a store.
 
 
 class Item(NamedTuple):
@@ -62,43 +51,52 @@ class Listing(NamedTuple):
     folders: list[str]
 
 
-class Client(abc.ABC):
+class Client:
     """It holds no connection, so it can be pickled, or used after a fork."""
 
     silence = 60.0  # Seconds after which a request that gets no byte has failed.
+    tries = math.inf
 
-    @abc.abstractmethod
+    def seconds(self) -> float:
+        """Return for how long to go on trying a request that has just failed."""
+        return math.inf
+
     def send(self, action: str, url: str, request: Callable[[Any], T]) -> T:
         """Call `attempt`, and call it again after a TransientError."""
+        backoff = Backoff()
+        while True:
+            try:
+                return self.attempt(action, url, request)
+            except TransientError as error:
+                backoff.failed(f"{action} {url}", error, self.tries, self.seconds())
 
     def attempt(self, action: str, url: str, request: Callable[[Any], T]) -> T:
         """Call `request` with a boto3 client, and again with new credentials if they are rejected.
 
         The errors never quote the store's own message, which can hold a key.
         """
-        require("boto3", "s3", "An s3:// URL")
+        module("boto3")
         settings, used, cannot = credentials.settings(), None, f"Cannot {action} {url}"
         for _ in range(2):
             try:
                 used = credentials.current(settings, used)
             except Exception as error:
                 raise _look_up_failure(error, cannot) from None
-            s3, rejection = _client(settings, used.keys, self.silence), _NO_CREDENTIALS
+            rejection = _NO_CREDENTIALS
             if not used.keys and action not in ("read", "list"):
                 continue  # A bucket that strangers can write to must not get a checkpoint.
+            with credentials.process_lock():
+                s3 = _client(os.getpid(), settings, used.keys, self.silence)
             try:
                 result = request(s3)
+                _answered.add(settings)
+                return result
             except Exception as error:
                 status, code = _answer(error)
                 if used.keys and code in _REJECTIONS:
                     rejection = f"{_REJECTIONS[code]} ({code}); renew the credentials"
                 elif used.keys or status not in (401, 403):
                     raise _failure(error, action, cannot, s3) from None
-                else:
-                    _working.add(settings)
-            else:
-                _working.add(settings)
-                return result
         assert used is not None
         if used.may_change:
             raise TransientError(rejection)
@@ -190,44 +188,31 @@ def whole_size(reply: dict[str, Any]) -> int:
 
 def has_answered() -> bool:
     """Until the store has answered, a failure is more likely a wrong endpoint than an outage."""
-    return credentials.settings() in _working
+    return credentials.settings() in _answered
 
 
 def transient_cause(error: Exception) -> str | None:
     """Name an error that another try may not meet. Return None for any other."""
-    boto, urllib3 = _module("botocore.exceptions"), _module("urllib3.exceptions")
+    boto, urllib3 = module("botocore.exceptions"), module("urllib3.exceptions")
     status, code = _answer(error)
-    if code in _THROTTLING:  # Thousands of ranks that start together must outlast it.
-        _working.add(credentials.settings())
-    # A 404 that does not say what is missing comes from a gateway, and not from the store.
-    unexplained = status == 404 and not code.startswith("NoSuch")
     busy = status in (408, 409, 429) or (status >= 500 and status != 501)
-    if busy or unexplained or code in _TRANSIENT:
+    if busy or _is_from_gateway(status, code) or code in _TRANSIENT:
         return f"{status} {code}"
     if isinstance(error, TransientError):
         return str(error)
     network = (
         *(boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError),
         *(boto.CredentialRetrievalError, boto.MetadataRetrievalError),
-        _module("botocore.parsers").ResponseParserError,
+        module("botocore.parsers").ResponseParserError,
         *(urllib3.HTTPError, http.client.HTTPException, ConnectionError, TimeoutError),
     )
     return type(error).__name__ if isinstance(error, network) else None
 
 
-def _module(name: str) -> Any:
-    return require(name, "s3", "An s3:// URL", "boto3")
-
-
-def _client(settings: str, keys: tuple[str | None, ...], silence: float) -> Any:
-    with credentials.process_lock():
-        return _new_client(os.getpid(), settings, keys, silence)
-
-
 @functools.lru_cache(4)
-def _new_client(pid: int, settings: str, keys: tuple[str | None, ...], silence: float) -> Any:
+def _client(pid: int, settings: str, keys: tuple[str | None, ...], silence: float) -> Any:
     """`pid` and `settings` key the cache: a forked process must not use its parent's sockets."""
-    config = _module("botocore.config").Config(
+    config = module("botocore.config").Config(
         read_timeout=silence,
         tcp_keepalive=True,
         max_pool_connections=64,
@@ -235,31 +220,38 @@ def _new_client(pid: int, settings: str, keys: tuple[str | None, ...], silence: 
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
         s3={"payload_signing_enabled": True},
-        **({} if keys else {"signature_version": _module("botocore").UNSIGNED}),
+        **({} if keys else {"signature_version": module("botocore").UNSIGNED}),
     )
     session = credentials.new_session()
     if keys:
         session.set_credentials(*keys)
     try:
         return session.create_client("s3", config=config)
-    except _module("botocore.exceptions").BotoCoreError as error:
+    except module("botocore.exceptions").BotoCoreError as error:
         raise OSError(f"boto3's configuration is faulty: {error}") from None
     except ValueError:  # Its message repeats the endpoint, with any password.
         raise OSError("boto3's endpoint is not a valid URL. Check AWS_ENDPOINT_URL.") from None
 
 
 def _answer(error: Any) -> tuple[int, str]:
-    """Return the HTTP status and the service's name for an error; 0 and "" if it gave none."""
-    reply = error.response if isinstance(error, _module("botocore.exceptions").ClientError) else {}
+    """Return an error's HTTP status and name, or 0 and "". Note that the store has answered."""
+    reply = error.response if isinstance(error, module("botocore.exceptions").ClientError) else {}
     status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    return status, str(reply.get("Error", {}).get("Code", ""))[:80]
+    code = str(reply.get("Error", {}).get("Code", ""))[:80]
+    if status and not _is_from_gateway(status, code):
+        _answered.add(credentials.settings())
+    return status, code
+
+
+def _is_from_gateway(status: int, code: str) -> bool:
+    return status == 404 and not code.startswith("NoSuch")  # The store would say what is missing.
 
 
 def _look_up_failure(error: Exception, cannot: str) -> OSError:
     # botocore raises RuntimeError when a service hands out credentials that have expired.
     if (cause := transient_cause(error)) or isinstance(error, RuntimeError):
         return TransientError(f"{cause or 'an expired reply'} in the look-up of credentials")
-    quotable = isinstance(error, (OSError, _module("botocore.exceptions").BotoCoreError))
+    quotable = isinstance(error, (OSError, module("botocore.exceptions").BotoCoreError))
     reason = error if quotable else _answer(error)[1] or type(error).__name__
     return PermissionError(f"{cannot}: boto3 cannot get credentials ({reason}). Check its setup.")
 
@@ -272,11 +264,10 @@ def _failure(error: Exception, action: str, cannot: str, s3: Any) -> Exception:
         return StoreError(f"{cannot}: the certificate of {host} is not trusted. {advice}")
     if cause := transient_cause(error):
         return TransientError(f"{cause} at {host}")
-    if isinstance(error, _module("botocore.exceptions").BotoCoreError):
+    if isinstance(error, module("botocore.exceptions").BotoCoreError):
         return StoreError(f"{cannot}: {error}")
     if not status:
         return error
-    _working.add(credentials.settings())
     if code == "NoSuchBucket":  # Not FileNotFoundError, which can mean "no checkpoint yet".
         advice = "Check its name and AWS_ENDPOINT_URL, or create it."
         return StoreError(f"{cannot}: the bucket does not exist at {host}. {advice}", code)

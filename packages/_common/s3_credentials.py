@@ -92,13 +92,17 @@ def current(key: str, rejected: Credentials | None) -> Credentials:
         return known
 
 
+def module(name: str) -> Any:
+    return require(name, "s3", "An s3:// URL", "boto3")
+
+
 def new_session() -> Any:
-    session = require("botocore.session", "s3", "An s3:// URL", "boto3").get_session()
+    session = module("botocore.session").get_session()
     isolate_random("botocore")
     session.register_component("data_loader", _api_descriptions())
     # botocore's own retries leave out a body that breaks midway. This also holds for STS.
     retries = {"mode": "standard", "total_max_attempts": 1}
-    config = sys.modules["botocore.config"].Config
+    config = module("botocore.config").Config
     session.set_default_client_config(config(retries=retries, connect_timeout=10, read_timeout=10))
     return session
 
@@ -108,22 +112,22 @@ def isolate_random(*libraries: str) -> None:
 
     They draw in whichever thread makes a request, so restoring the state afterwards would race.
     """
-    for name, module in sys.modules.copy().items():
-        if name.partition(".")[0] in libraries and getattr(module, "random", None) is random:
-            vars(module)["random"] = _own_random()
+    for name, loaded in sys.modules.copy().items():
+        if name.partition(".")[0] in libraries and getattr(loaded, "random", None) is random:
+            vars(loaded)["random"] = _own_random()
 
 
 @functools.cache
 def _own_random() -> Any:
     spec: Any = importlib.util.find_spec("random")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    spec.loader.exec_module(copy := importlib.util.module_from_spec(spec))
+    return copy
 
 
 @functools.cache
 def _api_descriptions() -> Any:
     """Parsing S3's API takes most of the time to make a client, so workers inherit the result."""
-    return sys.modules["botocore.loaders"].create_loader()
+    return module("botocore.loaders").create_loader()
 
 
 def _new_file() -> int:

@@ -13,7 +13,7 @@ from object_store import SECRET, Handler, Server, client
 
 
 class Roles(Server):
-    """Issues temporary credentials, as an instance's metadata service and as STS do.
+    """Issues temporary credentials, as STS and the services of an instance or container do.
 
     It is also the `fault` of a proxy, which then takes only credentials that are still valid.
     """
@@ -44,7 +44,8 @@ class _RoleHandler(Handler):
         fields |= {"Expiration": expiry, "Token": "hush", "SessionToken": "hush"}
         if request.method == "GET":
             return self.reply(200, json.dumps(fields).encode())
-        result = _element("AssumeRoleWithWebIdentityResult", Credentials=_elements(fields))
+        action = re.search(rb"Action=(\w+)", body)[1].decode()
+        result = _element(f"{action}Result", Credentials=_elements(fields))
         return self.reply(200, f"<Response>{result}</Response>".encode())
 
 
@@ -70,12 +71,19 @@ def roles(request, tls_proxy, monkeypatch, tmp_path):
         forget_keys(monkeypatch)
         monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", server.endpoint)
         monkeypatch.setenv("AWS_ENDPOINT_URL_STS", server.endpoint)
-        if request.param == "instance":
-            monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
-        else:
-            (tmp_path / "token").write_text("a token")
-            monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
-            monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/trainer")
+        role, file = "arn:aws:iam::123456789012:role/trainer", tmp_path / "role"
+        file.write_text(
+            f"[default]\nrole_arn={role}\nsource_profile=me\n"
+            f"[profile me]\naws_access_key_id=me\naws_secret_access_key={SECRET}\n"
+        )
+        settings = {
+            "instance": {"AWS_EC2_METADATA_DISABLED": "false"},
+            "web identity": {"AWS_WEB_IDENTITY_TOKEN_FILE": str(file), "AWS_ROLE_ARN": role},
+            "container": {"AWS_CONTAINER_CREDENTIALS_FULL_URI": f"{server.endpoint}/trainer"},
+            "profile": {"AWS_CONFIG_FILE": str(file)},
+        }
+        for name, value in settings[request.param].items():
+            monkeypatch.setenv(name, value)
         tls_proxy.signs = True
         tls_proxy.fault = server
         yield server

@@ -23,7 +23,18 @@ from pathlib import Path
 import pytest
 
 KEY, SECRET = "dummy-key", "dummy-secret"
+_OFFLINE = {
+    "TK_TESTS_OFFLINE": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    **dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"], os.devnull),
+}
 _buckets = itertools.count()
+
+# Outside the fixtures, too, no request may leave: boto3 refuses an endpoint that is no URL.
+if "TK_TESTS_OFFLINE" not in os.environ:  # A test's child process keeps what it was given.
+    for _name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[_name]
+    os.environ |= _OFFLINE | {"AWS_ENDPOINT_URL": "none"}
 
 
 def environment(endpoint):
@@ -34,16 +45,8 @@ def environment(endpoint):
         for name, value in os.environ.items()
         if not name.startswith(foreign) and not name.lower().endswith("_proxy")
     }
-    return kept | {
-        "AWS_ENDPOINT_URL": endpoint,
-        "AWS_ACCESS_KEY_ID": KEY,
-        "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "BOTO_CONFIG": os.devnull,
-    }
+    keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    return kept | _OFFLINE | keys | {"AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}
 
 
 def client(endpoint=None):

@@ -9,7 +9,8 @@ from ckpt_support import restore
 
 from object_store import client
 from tk_ckpt import Checkpointer, list_checkpoints
-from tk_ckpt._storage.s3 import requests, upload
+from tk_ckpt._common import s3_retries
+from tk_ckpt._storage.s3 import upload
 
 MIB = 1 << 20
 
@@ -101,9 +102,9 @@ def restored_step(place, *args, size=400, **options):
 def shrink(patch=setattr):
     """Make parts as small as S3 allows, and pauses short."""
     patch(upload, "_SMALLEST_PART", 5 * MIB)
-    patch(requests, "_FIRST_PAUSE", 0.002)
-    patch(requests, "_LONGEST_PAUSE", 0.05)
-    patch(requests, "_last_notice", -1e9)
+    patch(s3_retries, "_FIRST_PAUSE", 0.002)
+    patch(s3_retries, "_LONGEST_PAUSE", 0.05)
+    patch(s3_retries, "_last_notice", -1e9)
 
 
 @pytest.fixture

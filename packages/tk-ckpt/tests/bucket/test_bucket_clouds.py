@@ -26,7 +26,9 @@ def _fail(server, *faults):
     server.fault = lambda request: next(remaining, None)
 
 
-def test_look_ups_that_fail_and_renewals_leave_the_scripts_draws_alone(roles, url):
+@pytest.mark.parametrize("roles", ["instance", "web identity", "container", "profile"], indirect=True)
+def test_look_ups_that_fail_and_renewals_leave_the_scripts_draws_alone(roles, url, monkeypatch):
+    monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
     random.seed(5)
     expected = random.Random(5)
     _fail(roles, (400, "Throttling"), 503, "reset", (400, "Throttling"), 429)
@@ -65,21 +67,26 @@ def test_a_role_that_is_refused_or_absent_is_named(roles, url):
 
 @pytest.mark.parametrize("roles", ["web identity"], indirect=True)
 def test_a_missing_token_file_is_not_taken_for_a_missing_checkpoint(roles, url, tmp_path):
-    (tmp_path / "token").unlink()
-    with pytest.raises(PermissionError, match="cannot get credentials.*token"):
+    (tmp_path / "role").unlink()
+    with pytest.raises(PermissionError, match="cannot get credentials.*/role"):
         read_checkpoint(url)
 
 
-def test_a_public_run_is_read_with_no_keys_and_never_written(proxy, bucket, url, monkeypatch):
+def test_a_public_run_is_read_with_no_keys_and_never_written(tls_proxy, bucket, url, monkeypatch):
     save_steps(url, 1)
     clouds.make_public(bucket, "PutObject", "DeleteObject")
     clouds.forget_keys(monkeypatch)
-    proxy.requests.clear()
-    assert (read_checkpoint(url).step, restored_step(url)) == (1, 1)
-    for place in (url, f"{url}-new"):
-        with pytest.raises(PermissionError, match="finds no credentials"):
-            save_steps(place, 2)
-    assert {(r.method, r.headers["Authorization"]) for r in proxy.requests} == {("GET", None)}
+    tls_proxy.requests.clear()
+    with clouds.Roles() as service:  # A machine with no role, on which boto3 still asks for one.
+        service.fault = lambda request: 404
+        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", service.endpoint)
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
+        assert (read_checkpoint(url).step, steps(url), len(service.requests)) == (1, [1], 2)
+        assert restored_step(url) == 1
+        for place in (url, f"{url}-new"):
+            with pytest.raises(PermissionError, match="finds no credentials"):
+                save_steps(place, 2)
+    assert {(r.method, r.headers["Authorization"]) for r in tls_proxy.requests} == {("GET", None)}
 
 
 def test_ceph_holds_a_run_and_stops_the_older_job(tls_proxy, url):

@@ -32,6 +32,7 @@ from cli_support import run
 
 from object_store import KEY, SECRET
 from tk_ckpt import Checkpointer, list_checkpoints, load_weights, read_checkpoint
+from tk_ckpt._common import s3_retries
 from tk_ckpt._storage.s3 import requests
 
 SIZE = 5 * MIB + 400  # Two parts.
@@ -89,7 +90,7 @@ def test_an_outage_delays_a_save_and_a_restore_and_is_told(proxy, url):
         checkpoints.save(0)
         checkpoints.wait()
         for work in (lambda: checkpoints.save(1) or checkpoints.wait(), checkpoints.restore):
-            requests._last_notice = -1e9
+            s3_retries._last_notice = -1e9
             with messages() as told:
                 proxy.fault = lambda request, told=told: None if told else 503
                 work()
@@ -113,10 +114,9 @@ def test_starting_a_save_waits_for_no_request(proxy, url):
 def test_a_lasting_outage_is_neither_damage_nor_a_new_run(proxy, url, word, fault):
     save_steps(url, 1, 2)
     before = keys(url)
-    with Checkpointer(url, {"x": None}) as checkpoints:
-        checkpoints._store._requests.patience = 0.1
+    with Checkpointer(url, {"x": None}, timeout=0.1) as checkpoints:
         proxy.fault = lambda request: fault if word in f"{request.path}{request.query}" else None
-        with messages() as told, pytest.raises(OSError, match=f"{fault} InjectedFault.* tries"):
+        with messages() as told, pytest.raises(OSError, match=f"tries.*{fault} InjectedFault"):
             checkpoints.restore()
     proxy.fault = lambda request: None
     assert (keys(url), [text for text in told if "Trying again" not in text]) == (before, [])

@@ -12,11 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from bucket_support import (
     MIB,
+    get,
+    keys,
     leftovers,
     pattern,
+    put,
     restored_step,
+    s3,
     save_steps,
     shrink,
+    split,
     steps,
     unfinished_uploads,
 )
@@ -160,6 +165,22 @@ def test_the_newer_job_wins_although_the_older_saves_while_it_starts(url):
             with pytest.raises(RuntimeError, match=r"A newer job.* has taken over s3://"):
                 call()
     assert (steps(url), steps(f"{url}/superseded-1"), leftovers(url)) == ([1, 2], [5], [])
+
+
+def test_a_job_whose_prefix_was_emptied_spares_the_uploads_of_the_next_run(url):
+    save_steps(url, 1)
+    with Checkpointer(url, {"x": pattern(2, 400)}) as older:
+        older.restore()
+        older.save(2)
+        older.wait()
+        for key in keys(url):
+            s3().delete_object(**split(f"{url}/{key}"))
+        save_steps(url, 1)
+        put(under_way := f"{url}/save-000001-000002-0123abcd/step-000000002/a", b"data")
+        older.save(3)
+        with pytest.raises(RuntimeError, match="taken over"):
+            older.wait()
+    assert (get(under_way), restored_step(url)) == (b"data", 1)
 
 
 def test_reading_displaces_no_writer_but_a_rollback_does(url):

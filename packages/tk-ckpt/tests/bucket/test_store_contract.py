@@ -70,7 +70,10 @@ def test_saving_a_step_again_replaces_it_and_keeps_its_metrics(root):
     save(root, {"x": torch.ones(3)}, 5, metrics={"loss": 1.5})
     held = list_checkpoints(root)[0]
     assert held["x"].tolist() == [1] * 3
-    save(root, {"x": torch.zeros(3)}, 5)
+    with Checkpointer(root, state := {"x": torch.ones(3)}) as saver:
+        saver.restore()
+        state["x"].zero_()
+        saver.save(5)
     again = read_checkpoint(f"{root}/step-000000005")
     assert (again["x"].tolist(), again.metrics) == ([0] * 3, {"loss": 1.5})
     assert _count_data_files(root) == 1

@@ -10,14 +10,14 @@ from shards import ids, write_shards
 from object_store import client
 from ranks import run_ranks
 from tk_data import Files
-from tk_data._storage import retries
+from tk_data._common import s3_retries
 
 pytest.importorskip("boto3")
 
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.0001)
+    monkeypatch.setattr(s3_retries, "_FIRST_PAUSE", 0.0001)
 
 
 class Job:

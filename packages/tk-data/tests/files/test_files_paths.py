@@ -13,7 +13,7 @@ from shards import ids, shard_bytes, write_shards
 
 from object_store import client
 from tk_data import Files
-from tk_data._storage import retries
+from tk_data._common import s3_retries
 
 NAMES = ["a/s-08.jsonl", "a/s-09.jsonl", "a/s-10.jsonl", "a/sub/t.jsonl.gz", "b/[1].jsonl"]
 NAMES += [f"c/{n}.jsonl" for n in range(8, 13)] + ["d[v1]/s-0.jsonl", "d1/s-0.jsonl"]
@@ -133,7 +133,7 @@ def test_a_store_without_versions_is_indexed_again(tmp_path):
 def test_an_http_server_that_ignores_ranges_and_sometimes_fails(tmp_path, monkeypatch):
     pytest.importorskip("fsspec")
     pytest.importorskip("aiohttp")
-    monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(s3_retries, "_FIRST_PAUSE", 0.001)
     write_shards(tmp_path, "parquet", [70, 3])
     requests = []
 

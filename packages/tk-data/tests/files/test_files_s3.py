@@ -20,7 +20,8 @@ from clouds import roles  # noqa: F401
 from object_store import certificate, client, tls_proxy  # noqa: F401
 from ranks import run_alone, run_ranks
 from tk_data import Files, Loader, Tokens
-from tk_data._storage import retries, s3
+from tk_data._common import s3_retries
+from tk_data._storage import s3
 
 # ruff: noqa: F811
 pytest.importorskip("boto3")
@@ -30,7 +31,7 @@ TOKENS = (np.arange(3_000_000) % 50_000).astype("uint16")
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0.0001)
+    monkeypatch.setattr(s3_retries, "_FIRST_PAUSE", 0.0001)
 
 
 def upload(bucket, paths, store=None):
@@ -272,16 +273,22 @@ def test_globs_and_ranges_of_names_on_s3_express(tmp_path, bucket, tls_proxy):
     assert ids(Files(f"{url}*/*")) == ids(Files(url)) == list(range(12))
 
 
-def first_tokens(settings, url):
-    """Read in this process, in workers, and here again. Libraries read `settings` on import."""
-    os.environ.update(settings)
+def turn_to(site, folder, certificate):
+    """Lead a new process to the stand-in for the hub. Libraries read their settings on import."""
+    os.environ.update(HF_ENDPOINT=site, HF_HUB_OFFLINE="0", HF_TOKEN="", HF_HOME=str(folder))
+    os.environ.update(SSL_CERT_FILE=str(certificate), REQUESTS_CA_BUNDLE=str(certificate))
+    os.environ.update(NO_PROXY="*")
     for name in list(sys.modules):
         if name.startswith(("huggingface_hub", "aiohttp")):
             del sys.modules[name]
-    if url.startswith("hf://"):
-        from huggingface_hub import constants
+    from huggingface_hub import constants
 
-        assert constants.ENDPOINT.startswith("https://127.0.0.1:")
+    assert site == constants.ENDPOINT
+
+
+def first_tokens(url, *place):
+    """Read in this process, in workers, and here again."""
+    turn_to(*place)
     dataset, before = Tokens(url, 1000, dtype="uint16"), random.getstate()
     few = torch.utils.data.Subset(dataset, range(0, 2999, 50))
     loaders = [Loader(few, 6, num_workers=workers) for workers in (0, 2, 2, 0)]
@@ -291,7 +298,7 @@ def first_tokens(settings, url):
 
 @pytest.mark.parametrize("url", ["hf://datasets/a/b/*.bin", "{}/a.bin"])
 def test_the_hub_and_https_fetch_what_is_used_with_few_look_ups(tmp_path, certificate, url):
-    pytest.importorskip("huggingface_hub" if url.startswith("hf") else "aiohttp")
+    pytest.importorskip("huggingface_hub")
     for commit, tokens in [("0", TOKENS), ("1", TOKENS[::-1])]:
         (tmp_path / commit).mkdir()
         tokens.tofile(tmp_path / commit / "a.bin")
@@ -303,12 +310,30 @@ def test_the_hub_and_https_fetch_what_is_used_with_few_look_ups(tmp_path, certif
             return {1: 503, 2: 429, 30: 502}.get(len(site.requests))
 
         site.fault = fault
-        settings = {"HF_ENDPOINT": site.endpoint, "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
-        settings |= {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "*"}
-        settings |= dict.fromkeys(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"], str(certificate))
-        settings |= {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-        found = run_alone(first_tokens, settings, url.format(site.endpoint))
+        place = site.endpoint, tmp_path, certificate
+        found = run_alone(first_tokens, url.format(site.endpoint), *place)
     assert found == ([TOKENS[7::50_000].tolist()] * 4, True)
     # A token file of under 32 MiB is read once for its checksum.
     assert sum(r.received for r in site.requests) - TOKENS.nbytes <= 1.1 * 4 * 60 * 2002
     assert sum(request.path.startswith("/api/") for request in site.requests) <= 2 + 4
+
+
+def two_epochs(url, *place):
+    turn_to(*place)
+    batches, found = loader(url, cache := place[1] / "cache", num_workers=2), []
+    for _ in range(2):
+        shutil.rmtree(cache / "blocks")
+        found.append(sorted(number for batch in batches for number in batch))
+    return found
+
+
+@pytest.mark.parametrize("name", ["", "@main/{00..11}.parquet"])
+def test_many_files_on_the_hub_take_few_look_ups(tmp_path, certificate, name):
+    pytest.importorskip("huggingface_hub")
+    paths = write_shards(tmp_path / "0", "parquet" if name else "jsonl", [20] * 12, size=4000)
+    with clouds.Site(tmp_path, certificate) as site:
+        place = site.endpoint, tmp_path, certificate
+        assert run_alone(two_epochs, f"hf://datasets/a/b{name}", *place) == [list(range(240))] * 2
+    size = sum(path.stat().st_size for path in paths)
+    assert sum(r.received for r in site.requests) <= 2 * 3 * size  # To index, and for each epoch.
+    assert sum(request.path.startswith("/api/") for request in site.requests) <= 5

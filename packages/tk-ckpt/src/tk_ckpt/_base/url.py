@@ -5,7 +5,6 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
-_MAX_KEY_BYTES = 1024
 
 
 class Url(str):
@@ -29,13 +28,7 @@ class Url(str):
                 f"The prefix in s3://{bucket}/... has '.', '..' or a control character, which "
                 "stores treat in different ways. Choose another."
             )
-        if len(url.key.encode()) > _MAX_KEY_BYTES:
-            raise ValueError(f"The prefix in s3://{bucket}/... is over {_MAX_KEY_BYTES} bytes.")
         return url
-
-    @property
-    def bucket(self) -> str:
-        return self.split("/", 3)[2]
 
     @property
     def key(self) -> str:

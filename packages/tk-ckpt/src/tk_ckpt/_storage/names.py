@@ -14,7 +14,3 @@ def folder_name(step: int) -> str:
 def step_of(name: str) -> int | None:
     found = re.fullmatch(r"step-([0-9]{9,19})", name)
     return int(found[1]) if found and folder_name(int(found[1])) == name else None
-
-
-def file_name(rank: int, generation: int) -> str:
-    return f"rank-{rank:05d}-{generation}.safetensors"

@@ -22,6 +22,9 @@ class Draft(NamedTuple):
     token: str  # Where its files go. No other save has used it.
     generation: int  # Keeps its files' names apart from those of an earlier save of the step.
 
+    def file_name(self, rank: int) -> str:
+        return f"rank-{rank:05d}-{self.generation}.safetensors"
+
 
 class File(Protocol):
     """An open data file. Several threads may read it at once."""
@@ -97,6 +100,7 @@ class Store(Protocol):
         """Raise now if a save is sure to fail. Outages are then waited out for `timeout`.
 
         If there are checkpoints, the script may only want to read them, so `lock` raises instead.
+        All ranks call it, and all but the first are `quiet`.
         """
 
     def steps(self) -> list[int]:

@@ -44,7 +44,7 @@ def local_copy(place: Address) -> Iterator[Path]:
 def _download(url: Url, item: Item, path: Path) -> None:
     def copy(begin: int) -> None:
         data = memoryview(bytearray(min(_RANGE, item.size - begin)))
-        S3File(Requests(), url.parent, url, item).read_into(begin, data)
+        S3File(Requests(), url.parent, url, *item).read_into(begin, data)
         with path.open("r+b") as out:
             out.seek(begin)
             out.write(data)

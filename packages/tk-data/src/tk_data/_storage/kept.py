@@ -3,8 +3,10 @@
 import contextlib
 
 from tk_data._base.messages import Once
-from tk_data._storage import s3
 from tk_data._storage.cache import sealed, unsealed
+from tk_data._storage.s3 import S3
+
+_MAX_BYTES = 2**31
 
 
 class KeptIndexes:
@@ -23,8 +25,9 @@ class KeptIndexes:
     def get(self, name: str) -> bytes | None:
         if self._reads:
             try:
-                return unsealed(name, s3.get(f"{self.prefix}/{name}"))
-            except (FileNotFoundError, PermissionError):
+                found = S3().get(f"{self.prefix}/{name}", _MAX_BYTES)
+                return None if found is None else unsealed(name, found[0])
+            except PermissionError:
                 pass  # Without the right to list, S3 answers 403 for a missing key.
             except OSError as error:
                 self._reads = False
@@ -34,14 +37,14 @@ class KeptIndexes:
     def put(self, name: str, value: bytes) -> None:
         if self._writes:
             try:
-                s3.put(f"{self.prefix}/{name}", sealed(name, value))
+                S3().put(f"{self.prefix}/{name}", sealed(name, value))
             except OSError as error:
                 self._give_up(error)
 
     def remove(self, name: str) -> None:
         if self._writes:
             with contextlib.suppress(OSError):
-                s3.delete(f"{self.prefix}/{name}")
+                S3().delete(f"{self.prefix}/{name}")
 
     def _give_up(self, error: OSError) -> None:
         self._writes = False

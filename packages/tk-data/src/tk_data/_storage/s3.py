@@ -4,22 +4,18 @@ import contextlib
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from tk_data._common.s3 import Client, StoreError, T, address, transient_cause
-from tk_data._storage.retries import retry
+from tk_data._common.s3 import Client, address, transient_cause
+from tk_data._common.s3_retries import StoreError
+from tk_data._storage.retries import TRIES
 from tk_data._storage.store import CHUNK, DataError, File, changed, is_hidden
 
 _MOST_LOOK_UPS = 4  # For more names than this, one listing is cheaper than a request for each.
-_MAX_INDEX_BYTES = 2**31
 
 
 class S3(Client):
-    silence = 20.0
-
-    def send(self, action: str, url: str, request: Callable[[Any], T]) -> T:
-        return retry(self, url, lambda: self.attempt(action, url, request))
+    silence, tries = 20.0, TRIES
 
     def stat(self, urls: list[str]) -> list[File | None]:
         prefix = os.path.commonprefix(urls)  # noqa: RUF071 - S3 lists by any prefix.
@@ -75,18 +71,10 @@ class S3(Client):
         except StoreError as error:
             if error.code == "NoSuchBucket":
                 raise FileNotFoundError(*error.args) from None
+            if not error.code:
+                raise
             items = self.listing(folder, deep=True).files  # S3 Express lists only whole folders.
         return [File(f"{folder}/{name}", *item) for name, item in items.items() if name[-1] != "/"]
-
-
-def get(url: str) -> bytes:
-    """Return a small object whole."""
-    if (found := S3().get(url, _MAX_INDEX_BYTES)) is None:
-        raise FileNotFoundError(url)
-    return found[0]
-
-
-put, delete = S3().put, S3().delete
 
 
 def _matches(names: list[str], patterns: list[str]) -> bool:

@@ -80,7 +80,7 @@ def _open(url: str) -> _Place:
     system, path = fsspec.core.url_to_fs(url)
     if system.async_impl and system not in _asynchronous:
         _asynchronous.add(system)
-        isolate_random("aiohttp", "botocore", "gcsfs")
+        isolate_random("aiobotocore", "aiohttp", "botocore", "gcsfs")
     return _Place(system, path)
 
 

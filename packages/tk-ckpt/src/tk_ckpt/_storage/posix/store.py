@@ -14,13 +14,7 @@ from pathlib import Path
 from tk_ckpt._common.files import is_folder, make_folder, rename, retry, status, sync_folder
 from tk_ckpt._common.lock import Lock, LockedError
 from tk_ckpt._format.manifest import DATA_FILE, MANIFEST
-from tk_ckpt._storage.names import (
-    FINGERPRINTS,
-    MAX_FINGERPRINT_BYTES,
-    file_name,
-    folder_name,
-    step_of,
-)
+from tk_ckpt._storage.names import FINGERPRINTS, MAX_FINGERPRINT_BYTES, folder_name, step_of
 from tk_ckpt._storage.posix.downloaded import adopt, downloaded_folders
 from tk_ckpt._storage.posix.files import list_folder, write_file
 from tk_ckpt._storage.posix.folder import PosixFolder
@@ -43,7 +37,7 @@ class PosixStore(Store):
         self._probed = False
 
     def check(self, timeout: float, *, quiet: bool) -> None:
-        if is_folder(self.path) and self.checkpoints():
+        if quiet or (is_folder(self.path) and self.checkpoints()):
             return
         # The folder is not made yet, so that a script that only restores leaves none behind.
         self._probe(next(filter(is_folder, [self.path, *self.path.parents])))
@@ -93,7 +87,7 @@ class PosixStore(Store):
     def write(
         self, draft: Draft, rank: int, data: memoryview, meanwhile: Callable[[], None], direct: bool
     ) -> str:
-        staging, name = self.path / draft.token, file_name(rank, draft.generation)
+        staging, name = self.path / draft.token, draft.file_name(rank)
         if rank:
             _check_shared(staging)
         write_file(staging / name, data, meanwhile, direct)

@@ -1,18 +1,18 @@
 """Reading one checkpoint from a bucket, and telling damage from a fault on the way."""
 
 import contextlib
-import itertools
-import time
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tk_ckpt._base.threads import called_off
 from tk_ckpt._base.url import Url
-from tk_ckpt._common.s3 import Item, StoreError, TransientError, address, whole_size
+from tk_ckpt._common.s3 import Item, address, whole_size
+from tk_ckpt._common.s3_retries import StoreError, TransientError
 from tk_ckpt._format.manifest import DATA_FILE, MANIFEST, MAX_BYTES, DamagedError, is_sealed
 from tk_ckpt._storage.protocol import File, Folder
 from tk_ckpt._storage.s3.index import files_of
-from tk_ckpt._storage.s3.requests import THREADS, Requests, pauses
+from tk_ckpt._storage.s3.requests import THREADS, Requests
 
 _READS = 6  # Of bytes that fail their checksum in a new way each time.
 _CHUNK = 256 << 10  # urllib3 copies what it reads, so keep that in the CPU's cache.
@@ -55,7 +55,7 @@ class S3Folder(Folder):
             raise DamagedError(self.path, f"{MANIFEST} is over the limit of {MAX_BYTES} bytes")
         if limit is None and raw and not is_sealed(raw):
             copy = memoryview(bytearray(raw))
-            file = S3File(self._requests, self.path, tried / MANIFEST, found[1])
+            file = S3File(self._requests, self.path, tried / MANIFEST, *found[1])
             file.read_again(0, copy, lambda: is_sealed(bytes(copy)))
             return bytes(copy)
         return raw
@@ -71,7 +71,7 @@ class S3Folder(Folder):
             raise DamagedError(self.path, f"{name} is missing")
         if item.size != size:
             raise DamagedError(self.path, f"{name} has {item.size} bytes, not {size}")
-        return S3File(self._requests, self.path, url, item)
+        return S3File(self._requests, self.path, url, *item)
 
     def _listing(self) -> dict[str, Item]:
         """One request describes a thousand files."""
@@ -81,89 +81,79 @@ class S3Folder(Folder):
         return items
 
 
+@dataclass
 class S3File(File):
-    """Each read is a request of its own, unless it is made through `stream`."""
+    """Each read is a request, but a `stream` takes one. After a fault it asks for the rest."""
 
-    def __init__(self, requests: Requests, checkpoint: Url, url: Url, item: Item) -> None:
-        self._requests, self._checkpoint, self._url, self._item = requests, checkpoint, url, item
-        self.stamp: Hashable = item.etag
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        with self.stream(offset + len(out)) as stream:
-            stream.read_into(offset, out)
-
-    def read_again(self, offset: int, out: memoryview, is_right: Callable[[], bool]) -> bool:
-        """The stored bytes are wrong only if two more reads agree on them."""
-        earlier = None
-        for number, pause in enumerate(itertools.islice(pauses(), _READS)):
-            # Other ranges each time, so that a fault at one place in a reply cannot agree.
-            cut = len(out) * number // (_READS + 1)
-            S3File.read_into(self, offset, out[:cut])  # Never from a stream.
-            S3File.read_into(self, offset + cut, out[cut:])
-            if is_right() or earlier == bytes(out):
-                return is_right()
-            earlier = bytes(out)
-            time.sleep(pause)
-        raise OSError(
-            f"Cannot read {self._url}: {_READS} reads of the same range gave different bytes, so "
-            "the network or a proxy changes them. Run the same command again when it is mended."
-        )
+    requests: Requests
+    checkpoint: Url
+    url: Url
+    size: int
+    stamp: Hashable
+    end: int = 0  # Where it ends, if it is a stream.
+    _body: Any = field(default=None, init=False)
+    _position: int = 0
 
     def stream(self, end: int) -> contextlib.AbstractContextManager[File]:
-        stream = _Stream(self._requests, self._checkpoint, self._url, self._item, end)
-        return contextlib.closing(stream)
-
-
-class _Stream(S3File):
-    """One thread's reads in rising order, from one reply. After a fault it asks for the rest."""
-
-    def __init__(self, requests: Requests, checkpoint: Url, url: Url, item: Item, end: int) -> None:
-        super().__init__(requests, checkpoint, url, item)
-        self._end, self._position = end, 0
-        self._body: Any = None
+        return contextlib.closing(replace(self, end=end))
 
     def read_into(self, offset: int, out: memoryview) -> None:
+        if offset + len(out) > self.end:
+            with self.stream(offset + len(out)) as stream:
+                return stream.read_into(offset, out)
         if called_off():
-            raise InterruptedError(f"The read of {self._url} was called off.")
-        done = 0
+            raise InterruptedError(f"The read of {self.url} was called off.")
 
         def request(s3: Any) -> None:
-            nonlocal done
             try:
-                if self._body is None or self._position > offset + done:
-                    self._ask(s3, offset + done)
-                while done < len(out):
-                    gap = offset + done - self._position
-                    chunk = self._body.read(min(gap or len(out) - done, _CHUNK))
-                    if not chunk:
+                if self._body is None or self._position > offset:
+                    self._ask(s3, offset)
+                while (done := self._position - offset) < len(out):  # Negative in a gap.
+                    wanted = -done if done < 0 else len(out) - done
+                    if not (chunk := self._body.read(min(wanted, _CHUNK))):
                         raise TransientError("a reply ends early")
                     self._position += len(chunk)
-                    if not gap:
+                    if done >= 0:
                         out[done : done + len(chunk)] = chunk
-                        done += len(chunk)
             except BaseException:
                 self.close()
                 raise
 
         try:
             if out:
-                self._requests.send("read", self._url, request)
+                self.requests.send("read", self.url, request)
         except StoreError as error:
             if error.code not in ("NoSuchKey", "InvalidRange"):
                 raise
             reason = "is missing" if error.code == "NoSuchKey" else "has been cut short"
-            raise DamagedError(self._checkpoint, f"{self._url.name} {reason}") from None
+            raise DamagedError(self.checkpoint, f"{self.url.name} {reason}") from None
 
-    def _ask(self, s3: Any, begin: int) -> None:
-        self.close()
-        reply = s3.get_object(**address(self._url), Range=f"bytes={begin}-{self._end - 1}")
-        self._body = reply["Body"]
-        self._position = begin if "ContentRange" in reply else 0  # A proxy may send all of it.
-        if (size := whole_size(reply)) != self._item.size:
-            reason = f"{self._url.name} has {size} bytes, not {self._item.size}"
-            raise DamagedError(self._checkpoint, reason)
+    def read_again(self, offset: int, out: memoryview, is_right: Callable[[], bool]) -> bool:
+        """The stored bytes are wrong only if two more reads agree on them."""
+        file, earlier = replace(self, end=0), None
+        for number in range(_READS):
+            # Other ranges each time, so that a fault at one place in a reply cannot agree.
+            cut = len(out) * number // (_READS + 1)
+            file.read_into(offset, out[:cut])
+            file.read_into(offset + cut, out[cut:])
+            if is_right() or earlier == bytes(out):
+                return is_right()
+            earlier = bytes(out)
+        raise OSError(
+            f"Cannot read {self.url}: {_READS} reads of the same range gave different bytes, so "
+            "the network or a proxy changes them. Run the same command again when it is mended."
+        )
 
     def close(self) -> None:
         body, self._body = self._body, None
         if body is not None:
             body.close()
+
+    def _ask(self, s3: Any, begin: int) -> None:
+        self.close()
+        reply = s3.get_object(**address(self.url), Range=f"bytes={begin}-{self.end - 1}")
+        self._body = reply["Body"]
+        self._position = begin if "ContentRange" in reply else 0  # A proxy may send all of it.
+        if (size := whole_size(reply)) != self.size:
+            reason = f"{self.url.name} has {size} bytes, not {self.size}"
+            raise DamagedError(self.checkpoint, reason)

@@ -1,16 +1,15 @@
 """Which checkpoints a prefix holds, and where their files are."""
 
-import itertools
 import re
-import time
 from dataclasses import replace
 from typing import NamedTuple
 
 from tk_ckpt._base.url import Url
 from tk_ckpt._format.head import HEAD, MAX_BYTES, SAVE, BucketHead, by_step, parse_head
 from tk_ckpt._storage.names import step_of
-from tk_ckpt._storage.s3.requests import Requests, pauses
+from tk_ckpt._storage.s3.requests import Requests
 
+SUPERSEDED = re.compile(r"superseded-([1-9][0-9]{0,8})")
 _READS = 6  # Of a head that fails its checksum, as a reply can be changed on its way.
 
 
@@ -20,16 +19,12 @@ class Version(NamedTuple):
 
 
 def read_head(requests: Requests, root: Url) -> Version | None:
-    for pause in itertools.islice(pauses(), _READS):
+    for _ in range(_READS):
         if (found := requests.get(root / HEAD, MAX_BYTES)) is None:
             return None
         if (head := parse_head(found[0], root / HEAD)) is not None:
             return Version(head, found[1].etag)
-        time.sleep(pause)
-    raise OSError(
-        f"{root / HEAD} is corrupt, or is not tk-ckpt's. Put back an earlier version of it, or "
-        f"give the Checkpointer a new prefix and fork the newest {root}/save-*/step-* into it."
-    )
+    raise _lost(root, "is corrupt, or is not tk-ckpt's")
 
 
 def read_run(requests: Requests, root: Url) -> Version:
@@ -42,12 +37,8 @@ def read_run(requests: Requests, root: Url) -> Version:
     while (again := requests.listing(root).folders) != names:
         names = again
     if version is None and any(map(SAVE.fullmatch, names)):
-        if (version := read_head(requests, root)) is None:
-            raise OSError(
-                f"{root} has save-* folders, but its {HEAD} has been deleted. Put it back, or "
-                f"give the Checkpointer a new prefix and fork the newest {root}/save-*/step-* "
-                "into it. To start afresh, delete the whole prefix."
-            )
+        if read_head(requests, root) is None:  # Or a job has just made its first save.
+            raise _lost(root, "has been deleted")
         return read_run(requests, root)
     head, etag = version or (BucketHead(), None)
     taken = {*head.kept(), *head.dropped}
@@ -55,13 +46,13 @@ def read_run(requests: Requests, root: Url) -> Version:
     return Version(replace(head, checkpoints=uploaded), etag)
 
 
-def superseded_folders(requests: Requests, url: Url) -> dict[int, Url]:
-    """Return the checkpoints that `ROOT/superseded-N` stands for. They are not moved there."""
-    found = re.fullmatch(r"superseded-([1-9][0-9]{0,8})", url.name)
-    if found is None or (version := read_head(requests, url.parent)) is None:
-        return {}
-    folders = dict(enumerate(version.head.superseded, 1)).get(int(found[1]), [])
-    return {step: url.parent / folder for step, folder in by_step(folders).items()}
+def listed_folders(requests: Requests, url: Url) -> dict[int, Url]:
+    """Return what a head lists for `ROOT`, or for `ROOT/superseded-N`, which is only a name."""
+    aside = SUPERSEDED.fullmatch(url.name)
+    root, number = (url.parent, int(aside[1])) if aside else (url, 0)
+    head, _ = read_head(requests, root) or (BucketHead(), None)
+    folders = dict(enumerate([head.checkpoints, *head.superseded])).get(number, [])
+    return {step: root / folder for step, folder in by_step(folders).items()}
 
 
 def files_of(requests: Requests, url: Url) -> Url | None:
@@ -78,10 +69,12 @@ def files_of(requests: Requests, url: Url) -> Url | None:
         except OSError:  # A save's own URL is how a run is rescued from a corrupt head.
             return url
         return None if version and f"{parent.name}/{url.name}" in version.head.dropped else url
-    if aside := superseded_folders(requests, parent):
-        return aside.get(step)
-    version = read_head(requests, parent)
-    if version is None or not version.head.checkpoints:
-        return url
-    folder = by_step(version.head.checkpoints).get(step)
-    return None if folder is None else parent / folder
+    folders = listed_folders(requests, parent)
+    return folders.get(step) if folders else url
+
+
+def _lost(root: Url, how: str) -> OSError:
+    return OSError(
+        f"{root / HEAD} {how}. Put back an earlier version of it, or give the Checkpointer a new "
+        f"prefix and fork the newest {root}/save-*/step-* into it."
+    )

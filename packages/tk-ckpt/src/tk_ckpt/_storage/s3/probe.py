@@ -4,7 +4,7 @@ import re
 import secrets
 
 from tk_ckpt._base.url import Url
-from tk_ckpt._common.s3 import StoreError
+from tk_ckpt._common.s3_retries import StoreError
 from tk_ckpt._storage.s3.requests import Requests
 
 PROBE = re.compile(r"probe-[0-9a-f]{16}")

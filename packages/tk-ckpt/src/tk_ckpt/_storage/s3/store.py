@@ -5,32 +5,24 @@ nobody, and the next write of a job that has been replaced fails its condition.
 """
 
 import contextlib
-import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tk_ckpt._base.url import Url
+from tk_ckpt._common import logger
 from tk_ckpt._common.lock import LockedError
 from tk_ckpt._format.head import HEAD, BucketHead, Writer, by_step
 from tk_ckpt._format.manifest import MANIFEST
-from tk_ckpt._storage.names import (
-    FINGERPRINTS,
-    MAX_FINGERPRINT_BYTES,
-    file_name,
-    folder_name,
-    step_of,
-)
+from tk_ckpt._storage.names import FINGERPRINTS, MAX_FINGERPRINT_BYTES, folder_name
 from tk_ckpt._storage.protocol import Draft, Folder, Store
 from tk_ckpt._storage.s3.folder import S3Folder
-from tk_ckpt._storage.s3.index import Version, read_head, read_run, superseded_folders
+from tk_ckpt._storage.s3.index import SUPERSEDED, Version, listed_folders, read_head, read_run
 from tk_ckpt._storage.s3.probe import if_match, probe
 from tk_ckpt._storage.s3.requests import Requests
 from tk_ckpt._storage.s3.tidy import delete_folders, delete_leftovers
 from tk_ckpt._storage.s3.upload import upload
-
-logger = logging.getLogger("tk.ckpt")
 
 
 class S3Store(Store):
@@ -48,8 +40,7 @@ class S3Store(Store):
         self._replaced = False
         self._quote: str | None = None  # Around an ETag. None until the store has been probed.
         self._saves = 0
-        self._drafts: list[str] = []  # Begun, and not known to be committed.
-        self._untidy = False  # Whether there may be leftovers.
+        self._uncommitted = 0  # Saves, of this job or of earlier ones, that may have left files.
         self._deleted: set[str] = set()  # Which of the head's dropped folders are gone.
 
     def check(self, timeout: float, *, quiet: bool) -> None:
@@ -61,11 +52,7 @@ class S3Store(Store):
             if not head.checkpoints:
                 raise
             if not quiet:
-                logger.warning(
-                    "%s This job can restore, but its first save will fail. A script that only "
-                    "reads can use read_checkpoint or load_weights.",
-                    error,
-                )
+                logger.warning("%s This job can restore, but its first save will fail.", error)
 
     def steps(self) -> list[int]:
         known = self._seen if self._writer and self._seen else self._read()
@@ -77,14 +64,13 @@ class S3Store(Store):
         return S3Folder(self._requests, self.path / folder_name(step), step, files)
 
     def checkpoints(self) -> list[Folder]:
-        itself = S3Folder(self._requests, self.path, None)
-        if step_of(self.path.name) is not None and itself.exists() and itself.has_data():
-            return [itself]
-        folders = superseded_folders(self._requests, self.path) or {
-            step: self.path / name for step, name in by_step(self._read().head.checkpoints).items()
-        }
-        if not folders and itself.has_data():
-            return [itself]
+        listed = by_step(self._read().head.checkpoints)
+        folders = {step: self.path / name for step, name in listed.items()}
+        if not folders and SUPERSEDED.fullmatch(self.path.name):
+            folders = listed_folders(self._requests, self.path)
+        if not folders:
+            itself = S3Folder(self._requests, self.path, None)
+            return [itself] if itself.exists() and itself.has_data() else []
         return [
             S3Folder(self._requests, self.path / folder_name(step), step, files)
             for step, files in folders.items()
@@ -104,7 +90,7 @@ class S3Store(Store):
                 raise self._replaced_error()
             claim = Writer(writer.number + 1, identity, self._started)
             version = self._swap(version, replace(version.head, writer=claim)) or self._read()
-        self._writer, self._untidy = writer, True
+        self._writer, self._uncommitted = writer, 1
         return True
 
     def unlock(self) -> None:
@@ -116,15 +102,15 @@ class S3Store(Store):
         assert self._writer is not None
         assert self._seen is not None
         self._saves += 1
+        self._uncommitted += 1
         token = f"save-{self._writer.number:06d}-{self._saves:06d}-{secrets.token_hex(4)}"
-        self._drafts.append(token)
         # With new file names, two saves of one step never have the same manifest.
         return Draft(step, token, self._seen.head.serial)
 
     def write(
         self, draft: Draft, rank: int, data: memoryview, meanwhile: Callable[[], None], direct: bool
     ) -> str:
-        name = file_name(rank, draft.generation)
+        name = draft.file_name(rank)
         upload(self._requests, self.path / _folder(draft) / name, data, meanwhile)
         return name
 
@@ -137,8 +123,7 @@ class S3Store(Store):
 
         self._requests.put(self.path / _folder(draft) / MANIFEST, manifest)
         head = self._change(edit)
-        self._untidy |= len(self._drafts) > 1
-        self._drafts.clear()
+        self._uncommitted -= 1
         try:
             self._tidy(head)
         except OSError as error:  # The next commit tries again.
@@ -147,12 +132,11 @@ class S3Store(Store):
 
     def discard_drafts(self) -> None:
         # After any other failure a commit may still be on its way, so the next one tidies up.
-        if self._replaced and self._seen is not None and self._seen.etag is not None:
-            kept = {folder.partition("/")[0] for folder in self._seen.head.kept()}
-            drafts = [self.path / token for token in self._drafts if token not in kept]
-            self._drafts.clear()
+        ours, seen = self._writer, self._seen
+        if ours and seen and seen.head.writer.number > ours.number:
+            head = replace(seen.head, writer=ours)  # Spare the newer job's drafts.
             with contextlib.suppress(OSError):
-                delete_folders(self._requests, drafts)
+                delete_leftovers(self._requests, self.path, head)
 
     def supersede(self, steps: Sequence[int]) -> Url:
         head = self._change(lambda head: _without(head, steps, supersede=True))
@@ -204,9 +188,9 @@ class S3Store(Store):
         dropped = [folder for folder in head.dropped if folder not in self._deleted]
         delete_folders(self._requests, [self.path / folder for folder in dropped])
         self._deleted = set(head.dropped)
-        if self._untidy:
+        if self._uncommitted:
             delete_leftovers(self._requests, self.path, head)
-            self._untidy = False
+            self._uncommitted = 0
 
     def _replaced_error(self) -> LockedError:
         if self._seen is not None and self._seen.etag is None:

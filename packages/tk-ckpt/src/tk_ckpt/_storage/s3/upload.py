@@ -7,7 +7,8 @@ from typing import Any
 
 from tk_ckpt._base.threads import run_all
 from tk_ckpt._base.url import Url
-from tk_ckpt._common.s3 import StoreError, TransientError, address
+from tk_ckpt._common.s3 import address
+from tk_ckpt._common.s3_retries import StoreError, TransientError
 from tk_ckpt._storage.s3.requests import THREADS, Requests
 
 # An empty object with this suffix marks a multipart upload that is under way. Not every store can
@@ -17,7 +18,8 @@ MARKER = ".uploading"
 _MIB = 1 << 20
 _SMALLEST_PART, _USUAL_PART, _MAX_PARTS = 16 * _MIB, 64 * _MIB, 10_000
 _TRIES = 3
-_GARBLED_LIST = ("InvalidPart", "InvalidPartOrder", "MalformedXML")
+# MinIO does not check the list of parts against its signature, so that may arrive garbled.
+_BROKEN_UPLOAD = ("NoSuchUpload", "InvalidPart", "InvalidPartOrder", "MalformedXML")
 
 
 def part_size(size: int) -> int:
@@ -51,28 +53,27 @@ def upload(requests: Requests, url: Url, data: memoryview, meanwhile: Callable[[
         meanwhile()
         requests.send("write", url, lambda s3: s3.put_object(**address(url), Body=_Body(data)))
         return
-    marker, begun = Url(url + MARKER), 0
+    marker, begun, upload_id = Url(url + MARKER), 0, ""
     requests.put(marker, b"")
 
     def begin(s3: Any) -> str:
         nonlocal begun
         begun += 1
-        if upload_id := s3.create_multipart_upload(**address(url)).get("UploadId"):
-            return str(upload_id)
+        if found := s3.create_multipart_upload(**address(url)).get("UploadId"):
+            return str(found)
         raise TransientError("the reply has no upload's id")
 
     for tries_left in reversed(range(_TRIES)):
+        upload_id = upload_id or requests.send("write", url, begin)
         try:
-            _upload_parts(requests, url, requests.send("write", url, begin), data, meanwhile)
+            _upload_parts(requests, url, upload_id, data, meanwhile)
             break
         except StoreError as error:
-            # Either the upload was completed and the reply was lost, or its id is no longer valid.
-            if error.code not in ("NoSuchUpload", *_GARBLED_LIST):
-                raise
-            if requests.describe(url) is not None:
+            if error.code in _BROKEN_UPLOAD and requests.describe(url):  # Only the reply was lost.
                 break
-            if not tries_left:
+            if error.code not in _BROKEN_UPLOAD or not tries_left:
                 raise
+            upload_id = "" if error.code == "NoSuchUpload" else upload_id
     if begun > 1:
         abort_uploads(requests, url)
     requests.delete(marker)
@@ -93,23 +94,16 @@ def _upload_parts(
 
     jobs: list[Callable[[], None]] = [meanwhile, *(functools.partial(send, part) for part in parts)]
     run_all(lambda job: job(), jobs, THREADS, abandon=True)
-
-    def complete(s3: Any) -> None:
-        s3.complete_multipart_upload(**which, MultipartUpload={"Parts": parts})
-
-    for tries_left in reversed(range(_TRIES)):
-        try:
-            return requests.send("write", url, complete)
-        except StoreError as error:  # MinIO does not check this body against its signature.
-            if error.code not in _GARBLED_LIST or not tries_left:
-                raise
+    listed = which | {"MultipartUpload": {"Parts": parts}}
+    requests.send("write", url, lambda s3: s3.complete_multipart_upload(**listed))
 
 
 def abort_uploads(requests: Requests, url: Url) -> None:
     """Free the parts of a key's unfinished uploads, which no listing of objects shows."""
 
     def request(prefix: str, s3: Any) -> None:
-        for item in s3.list_multipart_uploads(Bucket=url.bucket, Prefix=prefix).get("Uploads", ()):
+        reply = s3.list_multipart_uploads(Bucket=address(url)["Bucket"], Prefix=prefix)
+        for item in reply.get("Uploads", ()):
             if item.get("Key") == url.key and "UploadId" in item:
                 s3.abort_multipart_upload(**address(url), UploadId=item["UploadId"])
 
@@ -118,5 +112,5 @@ def abort_uploads(requests: Requests, url: Url) -> None:
         try:
             return requests.send("clean up", url, functools.partial(request, prefix))
         except StoreError as error:
-            if error.code != "NoSuchUpload" and prefix != url.key:
+            if not error.code or (error.code != "NoSuchUpload" and prefix != url.key):
                 raise
