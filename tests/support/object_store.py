@@ -46,7 +46,9 @@ def environment(endpoint):
         if not name.startswith(foreign) and not name.lower().endswith("_proxy")
     }
     keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-    return kept | _OFFLINE | keys | {"AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}
+    return (
+        kept | _OFFLINE | keys | {"AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}
+    )
 
 
 def client(endpoint=None):

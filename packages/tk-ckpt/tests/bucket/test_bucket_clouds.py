@@ -26,7 +26,9 @@ def _fail(server, *faults):
     server.fault = lambda request: next(remaining, None)
 
 
-@pytest.mark.parametrize("roles", ["instance", "web identity", "container", "profile"], indirect=True)
+@pytest.mark.parametrize(
+    "roles", ["instance", "web identity", "container", "profile"], indirect=True
+)
 def test_look_ups_that_fail_and_renewals_leave_the_scripts_draws_alone(roles, url, monkeypatch):
     monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
     random.seed(5)

@@ -40,7 +40,7 @@ def test_the_newest_stay_by_step_and_not_by_time_or_spelling(tmp_path):
 @pytest.mark.parametrize(
     ("options", "steps"),
     [
-        ({}, []),
+        ({}, [12]),
         ({"every_steps": 2}, [8, 10, 12]),
         ({"every_steps": 3, "keep": None}, [3, 6, 9, 12]),
         ({"every_steps": 3, "keep_every": 5, "keep": 1}, [5, 10, 12]),
@@ -60,7 +60,7 @@ def test_every_seconds_counts_from_the_last_save(tmp_path, monkeypatch):
     with Checkpointer(tmp_path, {}, every_seconds=3, keep=None) as checkpoints:
         for now in range(1, 12):
             (checkpoints.save if now == 4 else checkpoints.maybe_save)(now)
-    assert steps_in(tmp_path) == [3, 4, 7, 10]
+    assert steps_in(tmp_path) == [3, 4, 7, 10, 11]  # The last is saved as the block ends.
 
 
 @pytest.mark.parametrize(("mode", "best"), [("max", 2), ("min", 3)])
@@ -76,18 +76,23 @@ def test_the_best_stays_through_restarts_and_nan_never_wins(tmp_path, mode, best
 
 
 def test_saving_a_step_again_replaces_it_and_keeps_its_metrics_if_given_none(tmp_path):
-    options = {"keep": 1, "best": ("score", "max")}
-    save(tmp_path, {"x": "first"}, 1, metrics={"score": 9}, **options)
-    save(tmp_path, {"x": "second"}, 1, **options)
+    def resume_and_save(value, step, metrics=None):
+        with Checkpointer(tmp_path, state := {"x": ""}, keep=1, best=("score", "max")) as saver:
+            saver.restore()
+            state["x"] = value
+            saver.save(step, metrics)
+
+    resume_and_save("first", 1, {"score": 9})
+    resume_and_save("second", 1)
     assert len(list(folder(tmp_path, 1).iterdir())) == 2
-    save(tmp_path, {"x": "third"}, 2, metrics={"score": 5}, **options)
+    resume_and_save("third", 2, {"score": 5})
     assert loaded(tmp_path, "x", 1) == "second"
-    save(tmp_path, {"x": "fourth"}, 2, metrics={"score": 10}, **options)
+    resume_and_save("fourth", 2, {"score": 10})
     assert steps_in(tmp_path) == [2]
 
 
-def test_a_misspelt_or_unusable_metric_is_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="best goes by 'acc'.*accuracy"):
+def test_a_misspelt_or_unusable_metric_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="best goes by 'acc'.*accuracy"):
         save(tmp_path, {}, metrics={"accuracy": 1}, best=("acc", "max"))
     with pytest.raises(TypeError, match="'acc' must be one number"):
         save(tmp_path, {}, metrics={"acc": torch.ones(2)})
