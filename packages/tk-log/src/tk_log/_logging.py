@@ -12,7 +12,6 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tk_log._base import secrets
 from tk_log._base.files import local_path
@@ -200,7 +199,8 @@ def announce(line: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
-def log_to_files(level: int, message: str, error: Any = None) -> None:
-    """Log a line, with the `sys.exc_info()` of an error, that the console has no need of."""
+def log_to_files(level: int, message: str, error: BaseException | None = None) -> None:
+    """Log a line, and an error's traceback, that the console has no need of."""
     if _output:
-        _output.emit(logger.makeRecord(logger.name, level, "", 0, message, (), error), False)
+        details = (type(error), error, error.__traceback__) if error else None
+        _output.emit(logger.makeRecord(logger.name, level, "", 0, message, (), details), False)

@@ -114,21 +114,18 @@ class Meters(_Meter):
         ({'loss': 8.0}, {'loss': 2.0}, {})
     """
 
-    # A Checkpointer refuses these calls if its model is split over ranks.
-    _without_group: tuple[str, ...] = ("Meters()",)
+    # A Checkpointer looks for these on the class, to refuse a missing group if its model is split.
+    _without_group: tuple[str, ...] = ()
+    _in_subgroup = False
 
     def __init__(self, *, group: ProcessGroup | None = None) -> None:
-        if group is not None:
-            self._without_group = ()
         self._place = place_in(group)
+        self._without_group = ("Meters()",) if group is None else ()
+        self._in_subgroup = self._place is not None
         self._group = group if self._place else None
         # A sum moves to a device with the first value that lives there.
         self._sums: dict[str, tuple[float | Tensor, float | Tensor]] = {}
         self._last_flush: Sums = {}  # For progress to show until the next update.
-
-    @property
-    def _in_subgroup(self) -> bool:
-        return self._place is not None
 
     def update(
         self, mapping: Mapping[str, Any] | None = None, /, *, n: Any = 1, **values: Any
@@ -143,9 +140,7 @@ class Meters(_Meter):
         if mapping is not None:
             require_mapping(mapping)
             if twice := values.keys() & mapping.keys():
-                raise ValueError(
-                    f"{sorted(twice)} are in the mapping and keywords; give each once."
-                )
+                raise ValueError(f"{sorted(twice)} are in the mapping and also keywords.")
             values = {**mapping, **values}
         n = _operand("n", n)
         if isinstance(n, float):

@@ -45,6 +45,7 @@ class Table:
     ) -> None:
         self.path = local_path(path).absolute()
         self._header = _checked_header(header)
+        self._header_line = tsv.encode({name: name for name in self._header}) + b"\n"
         self._file: AppendFile | None = None  # Opened by the first log after a start or a restore.
         self._is_closed = self._is_restored = False
         files.refuse_dangling_link(self.path)
@@ -80,7 +81,7 @@ class Table:
 
     def close(self) -> None:
         """Flush the rows to disk and close the file."""
-        self._close(has_finished=True)
+        self.__exit__()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the row count, after flushing any new rows to disk."""
@@ -106,7 +107,9 @@ class Table:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._close(has_finished=not any(exception))
+        self._is_closed = True
+        self._release()
+        self._journal.close(has_finished=not any(exception))
 
     def _on_checkpoint(self, name: str, event: str, step: int) -> bool:
         """Learn from a Checkpointer where the steps fall. See `tk_log._journal`."""
@@ -155,28 +158,20 @@ class Table:
             return lines[: likeness.index(max(likeness))]
         return [] if past.has_ended else lines
 
-    def _close(self, has_finished: bool) -> None:
-        self._is_closed = True
-        self._release()
-        self._journal.close(has_finished)
-
     def _release(self) -> None:
         file, self._file = self._file, None
         if file:
             file.close()
 
-    def _header_line(self) -> bytes:
-        return tsv.encode({name: name for name in self._header}) + b"\n"
-
     def _write_header(self) -> None:
         def write() -> None:
             # Written in place, not appended: several ranks may be doing this at once.
             with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-                file.write(self._header_line())
+                file.write(self._header_line)
                 file.flush()
                 files.fsync(file.fileno())
 
-        if self._header_line().startswith(data := read_file(self.path)) and data[-1:] != b"\n":
+        if self._header_line.startswith(data := read_file(self.path)) and data[-1:] != b"\n":
             files.retry(self.path, write)  # The file is new, or a full disk tore its header.
             files.sync_folder(self.path.parent)
 
@@ -194,7 +189,7 @@ class Table:
             if data[ends[-1] :].strip():
                 logger.warning("The last row of %s was torn; moved it to %s.", self.path, aside)
             if not files.status(aside):
-                set_aside(aside, self._header_line())
+                set_aside(aside, self._header_line)
             set_aside(aside, replaced if replaced.endswith(b"\n") else replaced + b"\n")
         file = AppendFile(self.path)
         if end < len(data):

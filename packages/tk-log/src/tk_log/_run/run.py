@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from tk_log._base.files import local_path
@@ -287,12 +286,7 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._record_end(error)
         finally:
@@ -302,9 +296,7 @@ class Run:
         # A forked worker inherits this object and its exit handlers, but not the run.
         return not self._is_closed and os.getpid() == self._process
 
-    def _excepthook(
-        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
+    def _excepthook(self, kind: Any, error: BaseException, traceback: Any) -> None:
         self._record_end(error)
         self._next_hook(kind, error, traceback)
 
@@ -318,5 +310,4 @@ class Run:
             log_to_files(logging.INFO, f"Stopped by SystemExit({error.code!r}).")
         else:
             self._has_failed = True
-            details = type(error), error, error.__traceback__
-            log_to_files(logging.ERROR, "Stopped by an exception.", details)
+            log_to_files(logging.ERROR, "Stopped by an exception.", error)

@@ -79,23 +79,20 @@ def counts_epochs(entries: dict[str, Any]) -> bool:
     return main.get(entries["policy"], "epochs") in entries
 
 
-def has_warmup_in_other_unit(entries: dict[str, Any]) -> bool:
-    """Return whether the warmup is given in steps and the main length in epochs, or the reverse."""
-    keys = entries.keys() & {"warmup_epochs", "warmup_steps"}
-    return keys == {"warmup_steps" if counts_epochs(entries) else "warmup_epochs"}
+def with_original_warmup(entries: dict[str, Any], first: int, now: int) -> dict[str, Any] | None:
+    """Keep the warmup's end in place, after `steps_per_epoch` went from `first` to `now`.
 
-
-def with_original_warmup(entries: dict[str, Any], first: int, now: int) -> dict[str, Any]:
-    """Keep such a warmup's end in place, after `steps_per_epoch` went from `first` to `now`.
-
-    Otherwise the learning rate would jump, perhaps back into the warmup.
+    The learning rate would otherwise jump, perhaps back into the warmup. Return None if the warmup
+    has the unit of the main length, and so moves with it.
     """
-    if counts_epochs(entries):
+    keys = entries.keys() & {"warmup_epochs", "warmup_steps"}
+    if keys == {"warmup_steps"} and counts_epochs(entries):
         steps = count(entries["warmup_steps"], "warmup_steps") * now // first
-    else:
+    elif keys == {"warmup_epochs"} and not counts_epochs(entries):
         steps = round(non_negative(entries["warmup_epochs"], "warmup_epochs") * first)
-    others = {key: value for key, value in entries.items() if key != "warmup_epochs"}
-    return others | {"warmup_steps": steps}
+    else:
+        return None
+    return {key: entries[key] for key in entries if key not in keys} | {"warmup_steps": steps}
 
 
 def make_curve(entries: dict[str, Any], steps_per_epoch: int | None) -> Curve:

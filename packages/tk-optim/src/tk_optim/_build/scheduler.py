@@ -10,7 +10,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tk_optim._build.curves import (
     counts_epochs,
-    has_warmup_in_other_unit,
     make_curve,
     read_entries,
     read_steps_per_epoch,
@@ -97,15 +96,11 @@ class _Scheduler(LRScheduler):
         step, now = count(state_dict["step"], "step"), self._steps_per_epoch
         saved = read_steps_per_epoch(state_dict.get("steps_per_epoch", now))
         first = read_steps_per_epoch(state_dict.get("first_steps_per_epoch", saved))
-        entries = self._entries
-        if now and saved and counts_epochs(entries):
+        if now and saved and counts_epochs(self._entries):
             step = step * now // saved  # Rounded down, so as not to run past the curve's end.
-        if now and first and has_warmup_in_other_unit(entries):
-            entries = with_original_warmup(entries, first, now)
-        else:
-            first = now
-        self._curve = make_curve(entries, now)
-        self.last_epoch, self._first_steps_per_epoch = step, first
+        adjusted = with_original_warmup(self._entries, first, now) if now and first else None
+        self._curve = make_curve(adjusted or self._entries, now)
+        self.last_epoch, self._first_steps_per_epoch = step, first if adjusted else now
         self._set_rates(self.optimizer)
 
     def _follow_added_groups(self, optimizer: Optimizer) -> None:
