@@ -150,7 +150,7 @@ def guard(root):
     """
     subject, blocked = Subject(root), {True: [], False: []}
     patches = {
-        "tk_ckpt._save.guard.Guard.roles": lambda *arguments: Roles({}, [], {}),
+        "tk_ckpt._save.guard.Guard.roles": lambda *arguments: Roles({}, [], {}, []),
         "tk_ckpt._save.snapshot.worst_value": lambda data, dtype: 0,
         "tk_ckpt._checkpointer.restart_check.RestartCheck.begin": lambda *arguments, resumed: None,
     }

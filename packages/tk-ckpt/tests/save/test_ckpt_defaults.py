@@ -230,6 +230,15 @@ def test_an_optimizer_that_no_checkpointer_saves_is_refused(
             checkpoints.maybe_save(1)
 
 
+def test_so_is_one_whose_average_still_equals_the_weights(tmp_path):
+    model = training()["model"]
+    optimizer = torch.optim.ASGD(model.parameters())
+    with Checkpointer(tmp_path, {"model": model}) as checkpoints:
+        train({"model": model, "optimizer": optimizer}, [0])
+        with pytest.raises(ValueError, match=r"\(ASGD\) trains"):
+            checkpoints.maybe_save(1)
+
+
 def test_optimizers_without_moments_or_of_other_models_are_neither_refused_nor_kept(tmp_path):
     model, probe = training()["model"], training()
     plain = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1)}

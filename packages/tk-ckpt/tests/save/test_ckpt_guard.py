@@ -134,6 +134,21 @@ def test_moments_and_buffers_count_too(tmp_path, inside):
             tensor[1] = 0
 
 
+class _Casting(Box):
+    def state_dict(self):
+        return {name: tensor.half() for name, tensor in self.value.state_dict().items()}
+
+
+@pytest.mark.parametrize("entry", [_Casting, lambda model: {"bare": list(model.parameters())}])
+def test_so_do_parameters_that_a_state_dict_casts_or_that_are_listed_bare(tmp_path, entry):
+    with Checkpointer(tmp_path, {"odd": entry(model := network())}) as checkpoints:
+        checkpoints.save(1)
+        model[3].bias.data[0] = math.nan
+        checkpoints.save(2)
+        with pytest.raises(FloatingPointError, match="in odd.*last good step is 1"):
+            checkpoints.wait()
+
+
 def test_masks_placeholders_meters_and_a_scalers_skipped_steps_raise_nothing(tmp_path):
     model = nn.Linear(2, 1)
     model.register_buffer("mask", torch.tensor([0, -math.inf]))
@@ -145,7 +160,8 @@ def test_masks_placeholders_meters_and_a_scalers_skipped_steps_raise_nothing(tmp
     with Checkpointer(tmp_path, state, every_steps=1) as checkpoints:
         for step, value in enumerate([math.inf, 1, math.nan], 1):
             optimizer.zero_grad()
-            scaler.scale(model(torch.full((2,), float(value))).sum()).backward()
+            state["loss"] = model(torch.full((2,), float(value))).sum()
+            scaler.scale(state["loss"]).backward()
             scaler.step(optimizer)
             scaler.update()
             checkpoints.maybe_save(step)

@@ -31,7 +31,8 @@ class LastStep:
         self._objects = [(name, value) for name, value in state.items() if is_stateful(value)]
         trained, others = evenly(weights.trained(), 32), weights.parameters + weights.buffers
         self._sampler = Sampler(trained + evenly(others, 16), spread=False)
-        self._loaders = [obj for _, obj in weights.objects if hasattr(type(obj), "_bookmark")]
+        loaders = {id(obj): obj for _, obj in weights.objects if hasattr(type(obj), "_bookmark")}
+        self._loaders = list(loaders.values())
         self._generators = _generators(state, weights)
         self._counters = _counters(state)
 

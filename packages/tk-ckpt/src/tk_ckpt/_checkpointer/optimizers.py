@@ -52,7 +52,8 @@ def require_saved(
     def is_copy(tensor: torch.Tensor) -> bool:
         """By value, since a wrapper's state dict may clone, move or cast what it holds."""
         saved, live = local(tensor), local(moment)
-        if saved.shape != live.shape or saved.is_floating_point() != live.is_floating_point():
+        alike = saved.shape == live.shape and saved.is_floating_point() == live.is_floating_point()
+        if not alike or address(saved) in own:  # An average of the weights begins equal to them.
             return False
         return address(saved) == address(live) or torch.equal(saved, live.to(saved))
 

@@ -45,10 +45,12 @@ class Roles(NamedTuple):
     allowed: dict[str, int]  # The worst value, for those that may not be NaN.
     in_ddp: list[tuple[list[int], list[str]]]  # Each DDP's ranks and parameters.
     outside_ddp: dict[str, list[str]]  # An entry's first fingerprint, then its trained parameters.
+    non_finite: list[str]  # Entries whose state dicts hold copies of such parameters.
 
     def report(self, worst: dict[str, int]) -> dict[str, Any]:
         """Return the findings, given `worst_value` of the tensors that this rank has written."""
         bad = [name for name, allowed in self.allowed.items() if worst.get(name, 0) > allowed]
+        bad += self.non_finite
         return {"non_finite": bad, "in_ddp": self.in_ddp, "outside_ddp": self.outside_ddp}
 
 
@@ -82,7 +84,9 @@ class Guard:
         for optimizer in {*weights.optimizers, *stepped}:
             for own in getattr(optimizer, "state", {}).values():
                 allowed |= dict.fromkeys(map(address, _tensors_in(own)), FINITE)
-        roles = Roles({name: allowed[at] for name, at in named.items() if at in allowed}, [], {})
+        by_name = {name: allowed[at] for name, at in named.items() if at in allowed}
+        copied = trained.keys() - {0, *named.values()}
+        roles = Roles(by_name, [], {}, _non_finite_copies(weights, copied))
         marked = {name for name, value in weights.state.items() if isinstance(value, PerRank)}
         for entry, ddp in weights.replicated:
             parameters = ddp.module.named_parameters()
@@ -91,14 +95,21 @@ class Guard:
             roles.in_ddp.append((dist.get_process_group_ranks(ddp.process_group), names))
             trained = {at: entry for at, entry in trained.items() if at not in own}
         for name, at in named.items() if self._fingerprints else ():
-            entry = trained.get(at, "")
-            if (
-                entry in self._fingerprints
-                and entry not in marked
-                and not is_dtensor(tensors[name])
-            ):
+            entry = "" if is_dtensor(tensors[name]) else trained.get(at, "")
+            if entry in self._fingerprints and entry not in marked:
                 roles.outside_ddp.setdefault(entry, [self._fingerprints[entry]]).append(name)
         return roles
+
+
+def _non_finite_copies(weights: Weights, copied: set[int]) -> list[str]:
+    """A state dict that clones or casts a parameter hides it from the scan, so look at it now."""
+    return [
+        entry
+        for entry, holder, key in (weights.trained() if copied else ())
+        if address(holder[key]) in copied
+        and not type(weights.state[entry]).__module__.startswith("tk_")  # An EMA saves no model.
+        and not local(holder[key]).isfinite().all()
+    ]
 
 
 def _tensors_in(value: Any) -> Iterable[Any]:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from tk_ckpt._base.tensors import dim_order, is_dtensor, local, memory
 from tk_ckpt._format.manifest import checksum
-from tk_ckpt._state.objects import stateful_objects
+from tk_ckpt._state.objects import is_stateful, walk
 
 # An entry's name, and the dict and key of a tensor in it. A script may put another tensor there.
 Slot = tuple[str, Mapping[Any, Any], Any]
@@ -23,24 +23,27 @@ class Weights:
     """Make one just after the state dicts were taken, when FSDP2's parameters are its shards."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        self.state, self.objects = state, stateful_objects(state)
+        values = [(place[0], value) for place, value in walk(state)]
+        self.state, self.objects = state, [pair for pair in values if is_stateful(pair[1])]
         self.modules: list[nn.Module] = []
         self.replicated: list[tuple[str, DistributedDataParallel]] = []
         self.parameters: list[Slot] = []
         self.buffers: list[Slot] = []
         self._seen: set[int] = set()
-        found = [(place[0], obj) for place, obj in self.objects]
-        for entry, obj in found[:]:  # A trainer with a state dict of its own holds the model.
+        found = list(self.objects)
+        for entry, obj in self.objects:  # A trainer with a state dict of its own holds the model.
             if not isinstance(obj, nn.Module | Optimizer):
                 found += [(entry, value) for value in getattr(obj, "__dict__", {}).values()]
         for entry, obj in found:
             if isinstance(obj, nn.Module):
                 self._add_module(entry, obj)
         self.optimizers = [obj for _, obj in found if isinstance(obj, Optimizer)]
-        for entry, obj in [*state.items(), *found]:
+        for entry, obj in values + found:
             groups = obj.param_groups if isinstance(obj, Optimizer) else [{"params": [obj]}]
             for tensor in (tensor for group in groups for tensor in group["params"]):
-                if isinstance(tensor, torch.Tensor) and tensor.requires_grad and self._new(tensor):
+                # A loss that a meter holds requires a gradient too, but is no leaf.
+                trained = isinstance(tensor, torch.Tensor) and tensor.requires_grad
+                if trained and tensor.is_leaf and self._new(tensor):
                     self.parameters.append((entry, {0: tensor}, 0))
 
     def _new(self, obj: object) -> bool:
