@@ -209,9 +209,14 @@ class Ranks:
         """Send and receive on a helper thread, since nothing can interrupt gloo's own waits."""
         doing = f"to finish its part of {self._call}"
         wait = self._rendezvous.wait(f"{point} {self._meeting_count}", doing, root=0)
+
+        def check() -> None:
+            self._interrupt.check()
+            wait()
+
         self._exchange = task = Task(exchange, "exchange")
         try:
-            return task.start().result(lambda: (self._interrupt.check(), wait()))
+            return task.start().result(check)
         except (TimeoutError, InterruptedError):
             self._meetings.hang_up()
             raise

@@ -121,9 +121,9 @@ def _tensors_in(value: Any) -> Iterable[Any]:
 def non_finite_error(step: int, names: list[str], last_good: int | None) -> FloatingPointError:
     good = f"The last good step is {last_good}" if last_good is not None else "No step is saved"
     return FloatingPointError(
-        f"Step {step} was not saved, since it has NaN or infinity in {listing(names)}. {good}, and "
-        "nothing was deleted. A restart would meet the same NaN: to find the batch and skip it, "
-        "see docs/recipes.md#skipping-a-bad-batch. To save such values, pass allow_nan=True."
+        f"Step {step} was not saved, since it has NaN or infinity in {listing(names)}. {good}, "
+        "and nothing was deleted. A restart would meet the same NaN: to find the batch and skip "
+        "it, see docs/recipes.md#skipping-a-bad-batch. To save such values, pass allow_nan=True."
     )
 
 

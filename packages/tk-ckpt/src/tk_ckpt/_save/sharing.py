@@ -34,7 +34,7 @@ class Part(NamedTuple):
     gridded: bool = False  # The manifest gives it by a grid, and not as a piece.
 
 
-def cut(tensors: dict[str, torch.Tensor], world_size: int) -> list[Part]:
+def cut(tensors: dict[str, Any], world_size: int) -> list[Part]:
     """Return all parts that this rank holds. Empty tensors have none."""
     parts, boxes = [], LocalBoxes()
     for name, tensor in tensors.items():
