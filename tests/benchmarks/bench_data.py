@@ -109,10 +109,16 @@ class SmallReseeding(Small):
 
 
 def small():
-    dataset = Small()
+    dataset, words = Small(), np.array(random.getstate()[1], np.uint32)
+
+    def set_states():
+        for _ in range(len(dataset)):
+            random.setstate((3, tuple(words.tolist()), None))
+
     contenders = {
         "DataLoader": epoch_of(DataLoader(dataset, 256, shuffle=True)),
         "tk": epoch_of(Loader(dataset, 256, shuffle=True, seed=0)),
+        "of tk's: random.setstate": set_states,
         "DataLoader, three stock seed calls a sample": epoch_of(
             DataLoader(SmallReseeding(), 256, shuffle=True)
         ),

@@ -70,7 +70,21 @@ def warm_up_then_steps(a, b):
     yield from a.steps(7)
 
 
-@pytest.mark.parametrize("loop", [beside, alone, warm_up_then_steps])
+def peek_after_the_restore(a, b):
+    next(iter(a), None)
+    for _ in range(a.epoch, 2):
+        yield from a
+
+
+def peek_after_each_epoch(a, b):
+    for epoch in a.epochs(2):
+        yield from a
+        yield epoch, next(iter(a)), a.step
+
+
+@pytest.mark.parametrize(
+    "loop", [beside, alone, warm_up_then_steps, peek_after_the_restore, peek_after_each_epoch]
+)
 def test_loops_that_are_left_early_resume_from_every_checkpoint(loop, tmp_path):
     def attempt(folder, peeks):
         a, b = (tk.Loader(range(n), 2, shuffle=True, seed=n, collate_fn=list) for n in (8, 40))
@@ -84,7 +98,7 @@ def test_loops_that_are_left_early_resume_from_every_checkpoint(loop, tmp_path):
 
     whole = list(attempt("unbroken", 0))
     batches = [str(event) for event in whole if event != "evaluation"]
-    assert len(set(batches)) == len(batches) or loop is warm_up_then_steps
+    assert len(set(batches)) == len(batches) or loop not in (beside, alone)
     for event in whole:
         with contextlib.closing(attempt("broken", 3)) as events:
             assert next(events) == event

@@ -1,9 +1,14 @@
-"""A loader's position, and where its next loop begins after one that was left early."""
+"""A loader's position, and where its next loop begins after one that was left early.
+
+A loop that is left early ends its epoch, as with `DataLoader`, unless it was a peek. A state that
+is saved just after such a loop can mean two things. A script that left it in order to stop needs
+the next batch when it resumes, and one that goes on needs the new epoch.
+"""
 
 import enum
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tk_data._sources.position import Identify, Position
 
@@ -21,17 +26,20 @@ class _Outcome:
     left: bool = False
 
 
+@dataclass(eq=False)
 class Loop:
     """One iteration over a loader."""
 
-    def __init__(self, kind: Kind, start: Position) -> None:
-        self.kind, self.outcome = kind, _Outcome()
-        self.start = self.position = start  # The position is that after the caller's last batch.
-        self.undo_to = start  # Earlier than `start` if peeks came before this loop.
-        self.has_trained = False  # A Checkpointer has seen a step while it was open.
-        self.identify: Identify = None
-        self.around: list[_Outcome] = []  # Of other loaders' loops that ran around or beside it.
-        self.outer: Loop | None = None  # The same loader's loop, if that was open at the start.
+    kind: Kind
+    start: Position
+    undo_to: Position  # Earlier than `start` if peeks came before this loop.
+    position: Position  # After the caller's last batch.
+    outcome: _Outcome = field(default_factory=_Outcome)
+    identify: Identify = None
+    step_inside: bool = False  # A Checkpointer has seen a step while it was open.
+    step_after: bool = False  # Or since it was closed.
+    around: list[_Outcome] = field(default_factory=list)  # Other loaders' loops, open at its start.
+    outer: "Loop | None" = None  # The same loader's loop to return to, if this one is a peek.
 
     @property
     def is_open(self) -> bool:
@@ -46,42 +54,49 @@ class Loop:
     def is_short(self) -> bool:
         return self.position.step - self.start.step <= 1
 
+    @property
+    def script_goes_on(self) -> bool:
+        """Tell whether the script has shown that leaving this loop is not its way to stop."""
+        if not (batch := self.position.batch):
+            return False
+        if batch == self.position.left_at:
+            return True
+        if self.kind is Kind.EPOCH or self.step_inside:
+            return any(other.finished for other in self.around)  # So `zip` ended it.
+        # It ran within one step of another loader, or `next(iter(loader))` fed a step.
+        return any(not other.left for other in self.around) or (self.step_after and batch == 1)
+
 
 _cursors: "weakref.WeakSet[Cursor]" = weakref.WeakSet()
 
 
 class Cursor:
-    """A loop that is left early ends its epoch, as with `DataLoader`, unless it was a peek.
-
-    A state that is saved just after such a loop can mean two things. A script that left it in
-    order to stop needs the next batch when it resumes, and one that goes on needs the new epoch.
-    """
-
     def __init__(self, start: Position, restart: Callable[[Position], Position]) -> None:
         self._restart = restart
-        self.in_epochs = False
-        self.past_restore = False  # A Checkpointer has restored, or has found nothing to restore.
+        self.yielded_epoch: int | None = None  # While `Loader.epochs` waits for its loop's body.
         self.move_to(start)
 
     def move_to(self, position: Position) -> None:
-        self.loop = Loop(Kind.STEPS, position)
-        self.loop.outcome.finished = True
+        self.loop = Loop(Kind.STEPS, position, position, position, _Outcome(finished=True))
 
     def undo_peeks(self) -> None:
         loop = self.loop
         if loop.is_partial:
-            is_peek = (loop.kind is Kind.BARE or self.in_epochs) and not loop.has_trained
+            may_be_peek = loop.kind is Kind.BARE or self.yielded_epoch is not None
+            is_peek = may_be_peek and not (loop.step_inside or loop.step_after)
             self.move_to(loop.undo_to if is_peek else self.resume_point(loop))
 
     def open(self, kind: Kind) -> Loop:
         last = self.loop
         if kind is last.kind is Kind.BARE and last.is_partial:
-            loop = Loop(kind, self._after(last))
-            loop.undo_to = loop.start if self.past_restore else last.undo_to
+            start = self._after(last)
+            undo_to = start if last.step_inside or last.step_after else last.undo_to
         else:
             self.undo_peeks()
-            loop = Loop(kind, self.loop.position)
-        loop.outer, last.outer = last if last.is_open else None, None
+            start = undo_to = self.loop.position
+        loop, last.outer = Loop(kind, start, undo_to, start), None
+        epoch_is_over = last.outcome.finished and self.yielded_epoch not in (None, start.epoch)
+        loop.outer = last if last.is_open or epoch_is_over else None
         for other in [cursor.loop for cursor in _cursors if cursor is not self]:
             if other.is_open and other.kind is not Kind.ENDLESS:
                 loop.around.append(other.outcome)
@@ -93,14 +108,15 @@ class Cursor:
 
     def advance(self, loop: Loop, position: Position, identify: Identify) -> None:
         self.loop, loop.position, loop.identify = loop, position, identify
-        if loop.around:  # One that has finished by now is not what ends this loop.
-            loop.around = [other for other in loop.around if not other.finished]
+        # One that has finished by now is not what ends this loop.
+        loop.around = [other for other in loop.around if not other.finished]
 
     def close(self, loop: Loop) -> None:
+        """Undo a peek from inside the loader's own loop, or from the end of an `epochs` body."""
         loop.outcome.left = not loop.outcome.finished
-        # A peek from inside the loader's own loop leaves that loop as it was.
-        if self.loop is loop and loop.is_partial and loop.is_short:
-            self.loop = loop.outer if loop.outer and loop.outer.is_open else loop
+        if self.loop is loop and loop.is_partial and (outer := loop.outer):
+            is_extra = outer.outcome.finished and not loop.step_inside
+            self.loop = outer if is_extra or (outer.is_open and loop.is_short) else loop
 
     def end_epoch(self) -> None:
         """End the epoch that `Loader.epochs` yielded, whose inner loop did not finish."""
@@ -111,28 +127,17 @@ class Cursor:
     def resume_point(self, loop: Loop) -> Position:
         """Return where a run goes on if it is saved now."""
         position = loop.position
-        if not (loop.outcome.left and loop.is_partial and self._goes_on(loop)):
+        if not (loop.outcome.left and loop.is_partial and loop.script_goes_on):
             return position
-        if loop.kind is Kind.EPOCH:
-            return position.next_epoch()._replace(left_at=position.batch)
-        return self._restart(position)._replace(left_at=position.batch)
-
-    def _goes_on(self, loop: Loop) -> bool:
-        """Tell whether the script has shown that leaving this loop is not its way to stop."""
-        if not (batch := loop.position.batch):
-            return False
-        if batch == loop.position.left_at:
-            return True
-        if loop.kind is Kind.EPOCH or loop.has_trained:
-            return any(other.finished for other in loop.around)  # So `zip` ended it.
-        # It ran within one step of another loader, or is `next(iter(loader))` and no peek.
-        return any(not other.left for other in loop.around) or (self.past_restore and batch == 1)
+        after = position.next_epoch() if loop.kind is Kind.EPOCH else self._restart(position)
+        return after._replace(left_at=position.batch)
 
     def _after(self, loop: Loop) -> Position:
         """Return where one bare loop begins after another that did not finish."""
-        position, goes_on = loop.position, self._goes_on(loop)
+        position, goes_on = loop.position, loop.script_goes_on
         if position is loop.start and not goes_on:
             return position
-        is_peek = loop.is_short and not (goes_on or position.left_at)
-        start = loop.start if is_peek else self._restart(position)
-        return start._replace(left_at=position.batch)
+        after = self._restart(position)
+        # A stream has no epochs to be left at the same batch, so any earlier cut counts there.
+        is_peek = loop.is_short and not (goes_on or (after is position and position.left_at))
+        return (loop.start if is_peek else after)._replace(left_at=position.batch)

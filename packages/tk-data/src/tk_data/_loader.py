@@ -121,13 +121,13 @@ class Loader:
             Workers(num_workers, self._device, timeout, self._messages) if num_workers else None
         )
         is_stream = isinstance(dataset, Stream)
-        random_order = bool(shuffle) or weights is not None or batches is not None or is_stream
+        by_index = bool(shuffle) or weights is not None or batches is not None
         if pad is None:
-            pad = random_order or micro_batch_size is not None
+            pad = by_index or is_stream or micro_batch_size is not None
         layout = Layout(size, micro_batch_size, pad, drop_last, rank, world_size)
         self._source: IndexedSource | StreamSource
         if is_stream:
-            if shuffle or weights is not None or batches is not None:
+            if by_index:
                 raise ValueError(
                     "shuffle, weights and batches choose samples by index, which a Stream lacks. "
                     "Leave them out, and shuffle inside `make`, by its epoch."
@@ -147,7 +147,9 @@ class Loader:
                     f"{ranks} ranks must agree on the order, so pass the same seed= to each."
                 )
             seed = torch.initial_seed()
-        self._cursor = Cursor(Position(integer("seed", 0 if seed is None else seed)), self._source.restart)
+        self._cursor = Cursor(
+            Position(integer("seed", 0 if seed is None else seed)), self._source.restart
+        )
         self._restores = 0  # Counts those that moved the position.
         self._skips = Skips()
         # Reading without workers sets the thread count, which also stops MKL from choosing its
@@ -202,7 +204,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """Return the rest of the current epoch."""
         wait_for_caller()
-        loop = self._cursor.open(Kind.EPOCH if self._cursor.in_epochs else Kind.BARE)
+        loop = self._cursor.open(Kind.BARE if self._cursor.yielded_epoch is None else Kind.EPOCH)
         batches = self._iterate(loop, None)
         next(batches)  # Starts the workers.
         return batches
@@ -220,14 +222,13 @@ class Loader:
         wait_for_caller()
         self._cursor.undo_peeks()
         try:
-            self._cursor.in_epochs = True
             while (epoch := self.epoch) < n:
-                restores = self._restores
+                restores, self._cursor.yielded_epoch = self._restores, epoch
                 yield epoch
                 if self.epoch == epoch and self._restores == restores:
                     self._cursor.end_epoch()
         finally:
-            self._cursor.in_epochs = False
+            self._cursor.yielded_epoch = None
 
     def steps(self, n: int | None = None) -> Iterator[Any]:
         """Yield batches, across epochs, until `step` is `n`, or for ever if `n` is `None`.
@@ -311,9 +312,10 @@ class Loader:
         """A Checkpointer calls this and the next three methods."""
         if event in ("start", "resume", "fork"):
             self._cursor.undo_peeks()
-            self._cursor.past_restore = True
         elif self._cursor.loop.is_open:
-            self._cursor.loop.has_trained = True
+            self._cursor.loop.step_inside = True
+        else:
+            self._cursor.loop.step_after = True
 
     def _bookmark(self) -> _Bookmark:
         loop = self._cursor.loop

@@ -129,6 +129,12 @@ def test_a_stream_goes_on_where_it_was_left():
     assert [z.item() for _ in range(3) for _, z in zip(a, b, strict=False)] == list(range(6))
 
 
+def test_a_stream_that_is_peeked_at_in_each_step_moves_on():
+    stream = Loader(Stream(lambda *_: range(99)), 1)
+    next(iter(stream))
+    assert [next(iter(stream)).item() for _ in range(5)] == list(range(5))
+
+
 LOOKS = {
     "peek": lambda loader: next(iter(loader)),
     "kept iterator": lambda loader: (next(batches := iter(loader)), batches),

@@ -1,6 +1,7 @@
 """The manual's definition of the order and the streams, in plain Python. Saved runs need it."""
 
 import bisect
+import collections
 import hashlib
 import itertools
 import math
@@ -84,13 +85,16 @@ def test_a_large_shuffle_is_the_feistel_network(length):
 
 
 def test_many_weighted_draws_equal_a_plain_search_and_count():
-    cumulative = np.cumsum(np.random.default_rng(0).random(50_000) ** 40)
-    cumulative[7:] += cumulative[-1]  # One sample with so many draws that they span chunks.
-    bits = hashing.mix(hashing.text_key("weights", 1, 2), np.arange(50_000)) >> np.uint64(11)
-    wanted = np.searchsorted(cumulative, bits * 2.0**-53 * cumulative[-1], side="right")
-    indices, repeats = hashing.weighted(cumulative, 1, 2)
-    assert np.array_equal(indices, wanted)
-    assert np.array_equal(repeats, hashing.count_repeats(wanted))
+    weights = np.random.default_rng(0).random(140_000) ** 40
+    weights[7] = weights.sum()
+    sums = np.cumsum(weights / weights.max())
+    bits = hashing.mix(key("weights", 1, 2), np.arange(len(sums))) >> np.uint64(11)
+    wanted = np.searchsorted(sums, bits * 2.0**-53 * sums[-1], side="right").tolist()
+    assert hashing.weighted(sums, 1, 2).tolist() == wanted
+    for indices in wanted, [2**40, 3, 2**40, 2**41, 3]:
+        counters = collections.defaultdict(itertools.count)
+        repeats = [next(counters[index]) for index in indices]
+        assert hashing.count_repeats(np.array(indices)).tolist() == repeats
 
 
 def test_weighted_draws_search_the_running_sum():

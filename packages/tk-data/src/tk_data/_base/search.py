@@ -58,14 +58,14 @@ class Search:
 
     Attributes:
         found: Each object whose type is `wanted`, once, under its shortest path.
-        integers: The attributes that are integers, by path.
+        integers: The attributes that are integers, and the items of containers named like `fds`.
     """
 
     def __init__(
         self, root: Any, name: str, wanted: Callable[[type], bool], scanned: Scanned | None = None
     ) -> None:
         self.found: list[Found] = []
-        self.integers: dict[str, int] = {}
+        self.integers: set[int] = set()
         self._wanted = functools.cache(wanted)
         self._objects: deque[tuple[Any, str]] = deque()
         self._nested: deque[tuple[Any, str]] = deque()
@@ -81,8 +81,6 @@ class Search:
 
     def refresh(self) -> bool:
         """Search what has been set or filled since, and tell whether more was found."""
-        if not (self._variables or self._sizes):
-            return False
         count = len(self.found)
         if changed := [v for v in self._variables if id(v[0].get(v[1])) != v[2]]:
             self._variables = [v for v in self._variables if id(v[0].get(v[1])) == v[2]]
@@ -203,7 +201,7 @@ class Search:
             value: Any = variables.get(name)
             kind: type = type(value)
             if kind is int:
-                self.integers[f"{path}.{name}"] = value
+                self.integers.add(value)
             elif value is None or not _is_closed(kind):
                 if str(name).endswith("_hooks") and issubclass(kind, dict) and not value:
                     continue  # Every module has a dozen of these.
@@ -226,7 +224,7 @@ class Search:
             groups.setdefault(type(item[1]), []).append(item)
         for kind, group in groups.items():
             if kind is int and "fd" in path.rpartition(".")[2]:
-                self.integers.update((f"{path}[{key}]", item) for key, item in group)
+                self.integers.update(item for _, item in group)
             if _is_closed(kind):
                 continue
             if not is_whole or (len(group) > _MANY and not issubclass(kind, Dataset)):

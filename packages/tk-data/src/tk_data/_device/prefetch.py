@@ -10,7 +10,6 @@ import torch
 
 from tk_data._base.ahead import Abandoned, Channel, wait_for_caller
 from tk_data._base.arguments import integer
-from tk_data._base.messages import logger
 from tk_data._base.search import Search
 from tk_data._device.transfer import Transfer, resolve_device
 from tk_data._reading.global_generators import fingerprint
@@ -123,23 +122,14 @@ def _check_reading_ahead(iterable: Any, source: Iterator[Any]) -> Iterator[tuple
     The caller is waiting while the first item is made, so any draw in that time is the source's. A
     `DataLoader` draws for its first item only, so the second one decides.
     """
-    before, obstacle = fingerprint(), None
+    before, may_read_ahead, is_decided = fingerprint(), False, False
     for number, item in enumerate(source):
-        drew = fingerprint() != before
-        if drew and number:
-            obstacle = "it draws from the global random generators"
-        elif stateful := Search((iterable, source), "source", _is_stateful_iterable).found:
-            obstacle = f"the state of its {type(stateful[0].value).__name__} would run ahead too"
-        yield item, not (drew or obstacle)
-        if obstacle or not drew:
-            break
-        before = fingerprint()
-    else:
-        return
-    if obstacle:
-        logger.info("prefetch does not read its source ahead, since %s.", obstacle)
-    for item in source:
-        yield item, not obstacle
+        if not is_decided:
+            drew = fingerprint() != before
+            is_stateful = Search((iterable, source), "source", _is_stateful_iterable).found
+            may_read_ahead, is_decided = not (drew or is_stateful), bool(number) or not drew
+        yield item, may_read_ahead
+        before = before if is_decided else fingerprint()
 
 
 def _is_stateful_iterable(kind: type) -> bool:

@@ -5,6 +5,7 @@ It uses integer arithmetic only, since NumPy and torch may change their sampling
 
 import hashlib
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,6 @@ Draws = NDArray[np.uint32]
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _SORTED_UP_TO = 4096
 _ROUNDS = 8
-_CHUNK = 2**14  # Fits the processor's cache.
 
 
 def text_key(*parts: str | int) -> int:
@@ -56,44 +56,31 @@ def shuffled(positions: Indices, length: int, seed: int, epoch: int) -> Indices:
     return indices.astype(np.int64)
 
 
-def weighted(cumulative: NDArray[np.float64], seed: int, epoch: int) -> tuple[Draws, Draws]:
-    """Return one draw with replacement for each weight, and how often each came earlier.
-
-    `cumulative` is the weights' running sum. Searching it in the order of the draws would miss the
-    processor's cache each time, so they are sorted first. Each word carries its place in its low
-    bits, since sorting words is many times faster than `argsort`.
-    """
-    length, key = len(cumulative), text_key("weights", seed, epoch)
-    width = np.uint64(length.bit_length())
-    low = (np.uint64(1) << width) - np.uint64(1)
-    chunks = [(start, min(start + _CHUNK, length)) for start in range(0, length, _CHUNK)]
-    words = np.empty(length, np.uint64)
-    for start, stop in chunks:
-        places = np.arange(start, stop, dtype=np.uint64)
-        words[start:stop] = mix(key, places) & ~low | places
-    words.sort()
-    for start, stop in chunks:
-        places = words[start:stop] & low
-        points = (mix(key, places) >> np.uint64(11)) * 2.0**-53 * cumulative[-1]
-        first, last = np.searchsorted(cumulative, [points.min(), points.max()], side="right")
-        found = first + np.searchsorted(cumulative[first:last], points, side="right")
-        words[start:stop] = found.astype(np.uint64) << width | places
-    words.sort()  # By index, and the draws of one index by place.
-    draws = np.empty((length, 2), np.uint32)
-    for start, stop in chunks:
-        indices, ranks = words[start:stop] >> width, np.arange(start, stop)
-        firsts = np.where(np.diff(indices, prepend=indices[:1]) > 0, ranks, 0)
-        firsts[0] = np.searchsorted(words, indices[0] << width)
-        pairs = np.stack([indices.astype(np.int64), ranks - np.maximum.accumulate(firsts)], 1)
-        # Written as one word, for one miss of the cache and not two.
-        draws.view(np.uint64)[words[start:stop] & low] = pairs.astype(np.uint32).view(np.uint64)
-    return draws[:, 0], draws[:, 1]
+def weighted(cumulative: NDArray[np.float64], seed: int, epoch: int) -> Draws:
+    """Return one draw with replacement for each weight. `cumulative` is their running sum."""
+    length = len(cumulative)
+    words = mix(text_key("weights", seed, epoch), np.arange(length))
+    # A search in the order of the draws would miss the processor's cache each time.
+    order, draws = _argsort(words >> np.uint64(32)), np.empty(length, np.uint32)
+    for part in np.array_split(order, length // 2**16 + 1):
+        points = (words[part] >> np.uint64(11)) * 2.0**-53 * cumulative[-1]
+        draws[part] = np.searchsorted(cumulative, points, side="right")
+    return draws
 
 
-def count_repeats(indices: Indices) -> Indices:
+def count_repeats(indices: Indices | Draws) -> Draws:
     """Return, for each entry, how often its value came earlier."""
-    order = np.argsort(indices, kind="stable")
+    order, repeats = _argsort(indices), np.empty(len(indices), np.uint32)
     ranked = indices[order]
-    repeats = np.empty_like(indices)
     repeats[order] = np.arange(len(indices)) - np.searchsorted(ranked, ranked)
     return repeats
+
+
+def _argsort(values: Indices | Words | Draws) -> NDArray[np.integer[Any]]:
+    """Sort stably. With each place in a word's low bits, that is many times faster."""
+    if values.max(initial=0) >= 2**32:
+        return np.argsort(values, kind="stable")
+    words = values.astype(np.uint64) << np.uint64(32)
+    words |= np.arange(len(values), dtype=np.uint32)
+    words.sort()
+    return words.astype(np.uint32)

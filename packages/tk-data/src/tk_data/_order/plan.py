@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tk_data._order.hashing import Draws, Indices, mix, shuffled, text_key
+from tk_data._order.hashing import Draws, Indices, count_repeats, mix, shuffled, text_key
 from tk_data._order.layout import Layout
 
 # A shuffle is computed this many places at a time, to spread NumPy's cost per call.
@@ -26,13 +26,16 @@ class Shuffled:
         start, span = self._span
         if first < start or last > start + len(span):
             places = np.arange(first, min(max(last, first + _SPAN), self._length))
-            self._span = start, span = first, shuffled(places, self._length, self._seed, self._epoch)
+            self._span = start, span = (
+                first,
+                shuffled(places, self._length, self._seed, self._epoch),
+            )
         return span[first - start : last - start], np.zeros(last - first, np.int64)
 
 
-class Listed(NamedTuple):
-    indices: Indices | Draws
-    repeats: Indices | Draws
+class Listed:
+    def __init__(self, indices: Indices | Draws) -> None:
+        self.indices, self.repeats = indices, count_repeats(indices)
 
     def at(self, first: int, last: int) -> tuple[Indices, Indices]:
         return self.indices[first:last].astype(np.int64), self.repeats[first:last].astype(np.int64)

@@ -38,7 +38,9 @@ class Reader:
         self._plan, self._workers = plan, workers
         self._collate = None if collate_fn is default_collate else collate_fn
         if collate_fn is None and None not in (types := _column_types(dataset)):
-            self._collate = functools.partial(collate.collate_rows, types=collate.merge_types(types))
+            self._collate = functools.partial(
+                collate.collate_rows, types=collate.merge_types(types)
+            )
         fetches = isinstance(dataset, StoredDataset) and (dataset._horizon or dataset._prefetches)
         self._lookahead = Lookahead(dataset, plan, max(1, workers)) if fetches else None
         self._subsets: list[Any] = []
@@ -88,7 +90,7 @@ class Reader:
             self._lookahead.reading(batch)
         for _ in range(_MOST_READINGS):
             pieces = [self._read_piece(piece, allocate) for piece in self._plan.share(batch)]
-            if not self._of_dataset.refresh() | self._of_collate_fn.refresh():
+            if self._columns or not self._of_dataset.refresh() | self._of_collate_fn.refresh():
                 break
             self._preserved.clear()
             self._of_member = self._of_member and {}
@@ -175,9 +177,9 @@ class Reader:
             picked = chosen[indices].tolist() if is_array else [chosen[n] for n in indices.tolist()]
             indices = np.array(picked, np.int64)
         length = len(columns[0])
-        if len(bad := indices[(indices < -length) | (indices >= length)]):
+        if self._subsets and len(bad := indices[(indices < -length) | (indices >= length)]):
             raise IndexError(f"A Subset asks for sample {bad[0]} of a dataset of {length}.")
-        rows = torch.from_numpy(indices % length)
+        rows = torch.from_numpy(indices % length if self._subsets else indices)
         return [
             torch.index_select(c, 0, rows, out=allocate((len(indices), *c.shape[1:]), c.dtype))
             for c in columns

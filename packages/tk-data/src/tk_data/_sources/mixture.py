@@ -8,7 +8,7 @@ from tk_data._base.messages import NEW_RUN, Messages
 from tk_data._base.search import Search
 from tk_data._order.layout import Layout
 from tk_data._order.mixing import Mixed, MixSource, Turns
-from tk_data._reading.stored import MixedDataset
+from tk_data._reading.stored import FileDataset, MixedDataset
 
 
 class _Phase(NamedTuple):
@@ -106,7 +106,9 @@ class Mixture:
         if dataset is self._searched:
             return
         self._searched = dataset
-        for mix, path in Search(dataset, "dataset", lambda k: issubclass(k, MixedDataset)).found:
+        # The search ends at files too, which hold no mix and may be many.
+        search = Search(dataset, "dataset", lambda k: issubclass(k, MixedDataset | FileDataset))
+        for mix, path in (one for one in search.found if isinstance(one.value, MixedDataset)):
             counts = Turns([source.weight for source in mix._sources]).counts(len(mix))
             for source, count in zip(mix._sources, counts, strict=True):
                 if source.weight and count < source.length:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tk_data._base.arguments import integer
 from tk_data._base.search import Scanned
 from tk_data._order.blocks import Blocks, Laned
-from tk_data._order.hashing import Indices, count_repeats, text_key, weighted
+from tk_data._order.hashing import Indices, text_key, weighted
 from tk_data._order.layout import Layout
 from tk_data._order.plan import Listed, Plan, Shuffled
 from tk_data._reading.global_generators import borrowed_globals, seed_globals
@@ -62,16 +62,16 @@ class Planner:
             return Plan(self.layout, seed, epoch, length)
         if (key := (seed, epoch, length)) not in self._listed:
             indices, edges = self._call(self.batches, *key)
-            order = Listed(indices, count_repeats(indices))
-            self._listed = {key: Plan(self.layout, *key, order, edges, _checksum(indices, edges))}
+            checksum = _checksum(indices, edges)
+            self._listed = {key: Plan(self.layout, *key, Listed(indices), edges, checksum)}
         return self._listed[key]
 
     def with_order(self, plan: Plan, dataset: Any) -> Plan:
         key = seed, epoch, length = plan.seed, plan.epoch, plan.length
         if self._cumulative is not None:
             if key not in self._listed:
-                order = Listed(*weighted(self._cumulative, seed, epoch))
-                self._listed = {key: replace(plan, order=order)}
+                draws = weighted(self._cumulative, seed, epoch)
+                self._listed = {key: replace(plan, order=Listed(draws))}
             return replace(plan, order=self._listed[key].order)
         if (blocks := self.blocks(dataset)) and blocks.lanes and blocks.counts.sum() == length:
             return replace(plan, order=Laned(blocks, self._period(seed, epoch), seed, epoch))

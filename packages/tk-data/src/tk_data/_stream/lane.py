@@ -23,6 +23,10 @@ _STATE_BYTES_A_SAMPLE = 4096
 _MOST_EMPTY_EPOCHS = 20
 # Lanes, or a lane's epochs, that begin with this many equal samples are copies of each other.
 OPENING = 16
+SAME_EPOCHS = (
+    "An epoch of the Stream repeats the one before: the same samples, in the same order. To train "
+    "on a new order, let `make(lane, lanes, epoch)` seed its shuffle with `epoch`."
+)
 
 
 class Snapshot(NamedTuple):
@@ -49,7 +53,7 @@ class Lane:
     def __init__(self, maker: Maker, number: int, mark: Mark) -> None:
         self._maker, self._number, self.mark = maker, number, mark
         self._iterator: Iterator[Any] | None = None
-        self._openings: dict[int, bytes] = {}  # Of the first two epochs that it read from the start.
+        self._openings: dict[int, bytes] = {}  # Of the first two epochs read from their start.
 
     def take(self, first: int, last: int) -> list[Any]:
         """Return the samples `first:last`, counted over all epochs, and move `mark` after them."""
@@ -73,19 +77,27 @@ class Lane:
     def _resume(self) -> None:
         mark = self.mark
         snapshot = next((s for s in mark.snapshots if s.samples + _TRIAL <= mark.samples), None)
-        if not (snapshot and self._reaches(mark, snapshot)):
-            if not self._reaches(mark, None):
-                if (self._samples, self._sums[0]) != (mark.samples, mark.sums[0]):
-                    raise ValueError(
-                        f"Lane {self._number} of the Stream gives other samples in epoch "
-                        f"{mark.epoch} than before the loader's state was saved. Its data has "
-                        "changed, or `make` depends on more than its arguments: the rank, the "
-                        "time, the order of a folder's listing, an unseeded generator, or a path "
-                        f"that it puts in the samples. {NEW_RUN}"
-                    )
-                self._maker.notices.add("floats")
-            elif snapshot:
-                self._maker.notices.add("inexact")
+        is_loaded = snapshot and self._reaches(mark, snapshot)
+        if is_loaded or self._reaches(mark, None):
+            if snapshot and not is_loaded:
+                self._maker.notices.add(
+                    "The Stream's iterable gave other samples after load_state_dict, so its "
+                    "state_dict leaves something out, such as a shuffle buffer. The loader has "
+                    "replayed the epoch instead, which is slow, but gives the right batches."
+                )
+        elif (self._samples, self._sums[0]) == (mark.samples, mark.sums[0]):
+            self._maker.notices.add(
+                "The Stream gives other floating-point values than before the loader's state was "
+                "saved, so this run differs from one that was never stopped. Its data or its "
+                "processor has changed, or `make` has a generator that it does not seed."
+            )
+        else:
+            raise ValueError(
+                f"Lane {self._number} of the Stream gives other samples in epoch {mark.epoch} than "
+                "before the loader's state was saved. Its data has changed, or `make` depends on "
+                "more than its arguments: the rank, the time, the order of a folder's listing, an "
+                f"unseeded generator, or a path that it puts in the samples. {NEW_RUN}"
+            )
         self._taken, self._sums, self._snapshots = mark.taken, mark.sums, mark.snapshots
 
     def _reaches(self, mark: Mark, snapshot: Snapshot | None) -> bool:
@@ -171,7 +183,7 @@ class Lane:
             if not self._epoch:
                 self._maker.openings[self._number] = self._openings[0]
             if len(set(self._openings.values())) < len(self._openings):
-                self._maker.notices.add("same epochs")
+                self._maker.notices.add(SAME_EPOCHS)
 
     def __str__(self) -> str:
         return f"lane {self._number} in its epoch {self._epoch}"

@@ -12,30 +12,13 @@ from tk_data._base.arguments import integer
 from tk_data._base.messages import NEW_RUN, Messages
 from tk_data._order.layout import Layout
 from tk_data._sources.position import NO_BATCH, Items, Position, report_changes
-from tk_data._stream.lane import Mark, Snapshot
+from tk_data._stream.lane import SAME_EPOCHS, Mark, Snapshot
 from tk_data._stream.reader import OpenLanes, Parts
 from tk_data._workers.pool import Workers
 
 ENDLESS = (
     "A Loader over a Stream never ends, so it has no length and no epochs; use loader.steps(n)."
 )
-_NOTICES = {
-    "same epochs": (
-        "An epoch of the Stream repeats the one before: the same samples, in the same order. To "
-        "train on a new order, let `make(lane, lanes, epoch)` seed its shuffle with `epoch`."
-    ),
-    "inexact": (
-        "The Stream's iterable gave other samples after load_state_dict than it had before, so its "
-        "state_dict leaves something out, such as a shuffle buffer. The loader has read the epoch "
-        "again from its start instead, so the batches are right. Save the whole state to resume "
-        "quickly."
-    ),
-    "floats": (
-        "The Stream gives other floating-point values than before the loader's state was saved, so "
-        "this run differs from one that was never stopped. Its data or its processor has changed, "
-        "or `make` has a generator that is not seeded from its arguments."
-    ),
-}
 
 
 class StreamSource:
@@ -72,7 +55,9 @@ class StreamSource:
         if lanes and not lanes.continues(self.dataset._make, parts, start.batch):
             lanes.close()
             lanes = None
-        lanes = lanes or OpenLanes(self.dataset._make, self._collate_fn, self._workers, parts, marks)
+        lanes = lanes or OpenLanes(
+            self.dataset._make, self._collate_fn, self._workers, parts, marks
+        )
         is_intact = False  # A read that is cut short leaves the lanes at unknown places.
 
         def items(position: Position) -> Items:
@@ -82,7 +67,7 @@ class StreamSource:
                 held = [lanes.get(batch, stop)]
                 is_intact, detail = True, (parts, lanes.marks)
                 for notice in lanes.notices:
-                    self._messages.log(_NOTICES[notice], on_any_rank=notice != "same epochs")
+                    self._messages.log(notice, on_any_rank=notice != SAME_EPOCHS)
                 position = position._replace(batch=batch + 1, step=position.step + 1, detail=detail)
                 yield held.pop(), (position, None)
             yield NO_BATCH, (position, None)
@@ -94,7 +79,7 @@ class StreamSource:
         finally:
             # Kept open, or each `steps` loop would read the lanes' epochs again.
             is_stateful = all(mark.stateful for mark in lanes.marks.values())
-            would_replay = lanes.notices - {"same epochs"} or not is_stateful
+            would_replay = lanes.notices - {SAME_EPOCHS} or not is_stateful
             if is_intact and would_replay and self._kept is None:
                 self._kept = lanes
             else:

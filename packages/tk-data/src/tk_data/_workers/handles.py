@@ -13,26 +13,19 @@ from typing import Any, NamedTuple
 
 from tk_data._base.messages import Messages, logger
 from tk_data._base.references import package
-from tk_data._base.search import THIS_PROCESS, Found, Search
+from tk_data._base.search import THIS_PROCESS, Search
 
 _DESCRIPTORS = Path("/proc/self/fd")
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 # Handles that no worker can take over, by package and class, each with a test that it is open.
 _UNSAFE: dict[tuple[str, str], Any] = {
     ("h5py", "HLObject"): bool,
-    ("tables", "File"): lambda file: file.isopen,
-    ("netCDF4", "Dataset"): lambda file: file.isopen(),
     ("lmdb", "Environment"): lambda environment: environment.path(),
     ("lmdb", "Transaction"): lambda transaction: transaction.id() is not None,
-    ("lmdb", "Cursor"): lambda cursor: cursor.key() is not None,
     ("sqlite3", "Connection"): lambda connection: connection.total_changes >= 0,
     ("sqlite3", "Cursor"): lambda cursor: cursor.connection.total_changes >= 0,
-    ("psycopg", "Connection"): lambda connection: not connection.closed,
-    ("psycopg2", "connection"): lambda connection: not connection.closed,
     ("cv2", "VideoCapture"): lambda video: video.isOpened(),
-    ("decord", "VideoReader"): lambda video: True,
     ("socket", "socket"): lambda socket: socket.fileno() >= 0,
-    ("subprocess", "Popen"): lambda child: child.stdout and not child.stdout.closed,
 }
 
 
@@ -49,19 +42,20 @@ def prepare_fork(reader: Any, messages: Messages) -> list[OpenFile]:
     held: set[int] = set()
     for root, name in ((reader.dataset, "dataset"), (reader.collate_fn, "collate_fn")):
         search = Search(root, name, lambda kind: kind in _FILES or _open_test(kind) is not None)
-        held.update(search.integers.values())  # Any of them may be a descriptor.
-        for found in search.found:
-            if type(found.value) in _FILES:
-                with contextlib.suppress(OSError, ValueError):  # It is closed, or in memory.
-                    held.add(found.value.fileno())
-            elif _is_open(found.value) and not _checks_pid(found, search):
-                kind = type(found.value)
-                messages.log(
-                    f"`{found.path}` is an open {kind.__name__}. "
-                    "Forked loader workers would all use that one handle, and can get wrong data, "
-                    "crash or hang. Keep it closed in the training process and open it on first "
-                    "use in __getitem__, or pass num_workers=0.",
-                )
+        held |= search.integers  # Any of them may be a descriptor.
+        # A dataset that keeps this process's id opens its handles again after a fork.
+        knows_pid = os.getpid() in search.integers
+        for value, path in search.found:
+            # Each library has its own error for a handle that is closed, or in memory.
+            with contextlib.suppress(Exception):
+                if type(value) in _FILES:
+                    held.add(value.fileno())
+                elif _open_test(type(value))(value) and not (knows_pid or THIS_PROCESS in path):
+                    messages.log(
+                        f"`{path}` is an open {type(value).__name__}. Forked loader workers would "
+                        "all use that one handle, and can get wrong data, crash or hang. Keep it "
+                        "closed in the training process and open it on first use in __getitem__."
+                    )
     return _open_files(held)
 
 
@@ -122,16 +116,3 @@ def _open_test(kind: type) -> Any:
         if test := _UNSAFE.get(("lmdb" if name == "builtins" else name, base.__name__)):
             return test
     return None
-
-
-def _is_open(handle: Any) -> bool:
-    try:
-        return bool(_open_test(type(handle))(handle))
-    except Exception:  # Each library has its own error for a closed handle.
-        return False
-
-
-def _checks_pid(found: Found, search: Search) -> bool:
-    """Tell whether an owner of the handle keeps this process's id, to reopen it after a fork."""
-    owners = (path.rpartition(".")[0] for path, n in search.integers.items() if n == os.getpid())
-    return THIS_PROCESS in found.path or any(found.path.startswith(f"{o}.") for o in owners)
