@@ -122,6 +122,13 @@ def test_a_model_from_the_meta_device_gets_the_buffers_that_no_file_has(build, t
     assert "as needed after to_empty()" in warnings_in(caplog)
 
 
+def test_a_head_that_to_empty_has_untied_is_named(caplog):
+    with torch.device("meta"):
+        model = llama()
+    tk.load_weights(model.to_empty(device="cpu"), llama().state_dict(), strict=True)
+    assert "lm_head.weight. Call model.tie_weights()" in warnings_in(caplog)
+
+
 def test_rotary_frequencies_that_a_script_has_changed_stay(caplog):
     for changed, ignore in [(1, ()), (2, "model.rotary_emb.inv_freq")]:
         rotary = (model := llama()).model.rotary_emb

@@ -64,7 +64,7 @@ def load_weights(
 
     Returns:
         The report, which is also logged: as a warning if it has gaps outside `ignore`, if a
-        prefix ends inside a name, or if it names tensors that had no values.
+        prefix ends inside a name, or if it names tensors that to_empty has spoilt.
 
     Raises:
         FileNotFoundError: The path or one of its shards is missing.
@@ -113,8 +113,9 @@ def load_weights(
                 head = f"Cannot load {weights.label}, and the model is unchanged. {problem}"
                 raise ValueError("\n  ".join([head, *lines]))
         plan.commit()
-        settled = {*plan.loaded, *map(".".join, ignored)}
+        settled = {*plan.loaded, *(excused := [*map(".".join, ignored)])}
         unset = pretrained.compute_buffers(target, settled) + target.describe_unset(settled)
+        unset += pretrained.describe_untied(target, excused)
         lines = describe_gaps(plan.missing, plan.unexpected, plan.mismatched) + notes + unset
         lists = list(plan.loaded), plan.missing, plan.unexpected, list(plan.mismatched)
         report = LoadReport(*lists, weights.label, lines)

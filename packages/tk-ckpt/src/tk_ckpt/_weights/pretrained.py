@@ -17,7 +17,7 @@ from tk_ckpt import _torch
 from tk_ckpt._base.tensors import Box, is_real
 from tk_ckpt._base.text import some
 from tk_ckpt._common.wrappers import children, original_class, own_slots
-from tk_ckpt._weights.copying import Unread, from_numpy, read
+from tk_ckpt._weights.copying import Unread, from_numpy, read, tie
 from tk_ckpt._weights.model import ModelIndex
 
 
@@ -66,6 +66,18 @@ def compute_buffers(model: ModelIndex, settled: Collection[str]) -> list[str]:
             setattr(module, key, value if own[key].is_meta else value.to(own[key].device))
     notice = f"Set to what their class computes, as needed after to_empty(): {some(replaced)}."
     return [f"{notice} List them in `ignore` to keep your own values."] if replaced else []
+
+
+def describe_untied(model: ModelIndex, ignored: Collection[str]) -> list[str]:
+    """Name the weights that the model's config ties, and that are separate."""
+    untied = {
+        prefix + name
+        for prefix, one in _transformers(model).items()
+        for name, other in getattr(one, "all_tied_weights_keys", {}).items()
+        if tie(model.tensor(prefix + name)) != tie(model.tensor(prefix + other))
+    }.difference(ignored)
+    notice = f"Not tied as the config says, as after to_empty(): {some(sorted(untied))}."
+    return [f"{notice} Call model.tie_weights()."] if untied else []
 
 
 def _initialized(owner: Any, module: nn.Module, own: dict[str, Any], fill: int) -> dict[str, Any]:
