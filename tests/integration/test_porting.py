@@ -68,6 +68,18 @@ def test_wrapper_that_reads_ahead_fails_and_is_named(drill):
     assert "next step first:\n  `Ahead.__iter__` (an iterator): self/waiting" in output, output
 
 
+def test_one_verdict_names_a_batch_in_a_variable_and_a_loop_that_ends_at_its_bottom(drill):
+    loop = "for step in range(checkpoints.restore() + 1, 11):"
+    output = drill(
+        "ahead",
+        (loop, "step = checkpoints.restore()\n    x = get_batch()\n    while step := step + 1:"),
+        ('state["batch"]', "x"),
+        ("maybe_save(step)", "maybe_save(step)\n        if step >= 10:\n            break"),
+    )
+    assert "next step first:\n  `x` differs. At the save it held" in output, output
+    assert "It ends at step 11, and the unbroken run at step 10." in output
+
+
 def run_twice(script, out):
     sys.argv = [str(script), str(out)]
     for _ in range(2):

@@ -1,12 +1,14 @@
 """Each recipe of docs/recipes.md, cut from the page: it does what it says, and passes the drill."""
 
 import contextlib
+import itertools
 import re
 import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +62,31 @@ def base(tmp_path_factory):
     return folder / "runs/base"
 
 
+class Crash(BaseException):
+    pass
+
+
+def run_with_crashes(script, out):
+    """Each attempt saves its third step and ends after its fifth, so the next redoes two."""
+    maybe_save = tk.Checkpointer.maybe_save
+
+    def crashing(checkpoints, step):
+        maybe_save(checkpoints, step)
+        if (count := next(calls)) == 3:
+            checkpoints.save(step)
+        if count == 5:
+            checkpoints.wait()
+            raise Crash
+
+    with mock.patch.object(tk.Checkpointer, "maybe_save", crashing):
+        for _ in range(100):
+            calls = itertools.count(1)
+            with warnings_are_errors(), contextlib.suppress(Crash), contextlib.chdir(script.parent):
+                sys.argv = [str(script), str(out)]
+                runpy.run_path(str(script), run_name="__main__")
+                return
+
+
 def drill_and_run(script):
     """Drill the script, and then run it in this process, where warnings are errors."""
     if "peft" in script.read_text():
@@ -68,6 +95,7 @@ def drill_and_run(script):
     command = [sys.executable, "-m", "tk_ckpt", "drill", "--", sys.executable, script, "{dir}"]
     result = subprocess.run(command, cwd=script.parent, capture_output=True, text=True, timeout=250)
     run_twice(script, script.parent / "out")
+    run_with_crashes(script, script.parent / "crashed")
     return result
 
 
@@ -80,6 +108,9 @@ def drilled(tmp_path, base, monkeypatch):
     def run(word):
         result = run_alone(drill_and_run, write_script(title_with(word), tmp_path), timeout=280)
         assert result.returncode == 0, result.stdout + result.stderr
+        # The restart check has run, and has raised no false alarm.
+        assert "same bits" in (tmp_path / "crashed/train.log").read_text()
+        assert same_checkpoint(tmp_path / "out", tmp_path / "crashed")
         return tmp_path / "out"
 
     return run

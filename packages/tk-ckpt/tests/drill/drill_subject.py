@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import time
@@ -110,6 +111,8 @@ def main(folder, fault):
     state.pop(fault, None)
     if fault == "elsewhere":
         folder = os.environ["ELSEWHERE"]
+    if fault == "wipes-its-folder":
+        shutil.rmtree(folder)
 
     with Checkpointer(Path(folder) / "deep" / "down", state, every_seconds=600) as checkpoints:
         step = resumed = 0 if fault == "no-restore" else checkpoints.restore()

@@ -177,6 +177,7 @@ def test_script_without_a_seed_is_told_from_one_that_forgot_state(drill, fault, 
         ("no-checkpoint", "maybe_save(step)"),
         ("only-at-the-end", "before the last step"),
         ("no-restore", "checkpoints.restore()"),
+        ("wipes-its-folder", "the same folder in every attempt"),
         ("elsewhere", "a folder below {dir}"),
     ],
 )

@@ -19,6 +19,8 @@ def rollback(directory: Location, step: int) -> tuple[list[int], Address | None]
     store.lock(wait=False)
     try:
         _require_step(store, step)
+        if store.read_fingerprints():  # The steps from here are meant to change: check none.
+            store.write_fingerprints(b"{}")
         later = [other for other in store.steps() if other > step]
         return later, store.supersede(later) if later else None
     finally:

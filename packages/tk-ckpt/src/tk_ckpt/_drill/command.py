@@ -104,17 +104,16 @@ class _Drill:
 
     def _killed(self, reference: Reference, kills: list[Kill]) -> Run:
         attempts: list[list[Record]] = []
+        last = None
         while True:
             kill, course = kills.pop(0) if kills else None, "to the end"
             if kill:
                 where = f"step {kill.step} ({kill.place.partition(',')[0]})"
                 course = f"to a checkpoint at {where}, and killing it {kill.moment}"
-            verb = "Restarting" if attempts else "Running again"
+            verb = "Restarting" if last else "Running again"
             trace, killed, failure = self._start(f"{verb} {course}.", kill)
-            if failure and not saves(trace):
-                raise DrillError(failure)
-            # This comes first, since a script that starts afresh also fails at its first save.
-            if not (any(r.call == "restore" for r in trace) if attempts else killed or failure):
+            # A script that starts afresh may also fail, when it saves below its newest step.
+            if (saves(trace) and not _resumes(trace, last)) if last else not (killed or failure):
                 raise DrillError(
                     "Nothing was resumed. Call `step = checkpoints.restore()` before the loop, "
                     "and give the Checkpointer the same folder in every attempt."
@@ -124,5 +123,13 @@ class _Drill:
             attempts.append(trace)
             if not killed:
                 return self._result(attempts)
+            last = kill
             if not all(difference.may_vary for difference in reference.compare(Run([trace]))):
                 kills = []  # It has failed already, and more kills would only blur the evidence.
+
+
+def _resumes(trace: list[Record], kill: Kill) -> bool:
+    """A second Checkpointer may only write, so the kill's own folder need not be restored."""
+    return any(
+        r.call == "restore" and (r.step or not kill.step or r.folder != kill.folder) for r in trace
+    )

@@ -38,11 +38,8 @@ def choose_kills(trace: list[Record], root: Path, count: int) -> list[Kill]:
     while options:
         # A restart from one call may skip another of the same step.
         steps = {kill.step for kill in chosen.values()}
-        gains = {
-            option: sum(trait[0] for trait in traits)
-            - _PLACE / 2 * (calls[option[0]].step in steps)
-            for option, traits in options.items()
-        }
+        gains = {option: sum(trait[0] for trait in traits) for option, traits in options.items()}
+        gains = {o: gain - _PLACE / 2 * (calls[o[0]].step in steps) for o, gain in gains.items()}
         most = max(gains.values())
         enough = count + (min(count, _EXTRA_KILLS) if most else 0)
         if most < 0 or (most < _PLACE / 2 and len(chosen) >= enough):
@@ -73,18 +70,16 @@ def _options(calls: list[Record], root: Path) -> Iterator[tuple[tuple[int, Momen
         if following is end and call.call == "save" and not written:
             continue  # To kill it here and restart it is to run the finished job once more.
         traits: set[Trait] = {(_PLACE, call.place)}
-        traits |= {
-            (5, name, now == call.entries.get(name)) for name, now in following.entries.items()
-        }
+        for name, now in following.entries.items():
+            traits.add((5, name, now == call.entries.get(name)))
         if index in settled and following is not end:
             traits.add((3, "settled", index))
 
         # Dying early shows whether a restart skips work, and dying late whether it doubles any.
         path = call.place, following.place
         early: set[Trait] = {(50, "early"), (30, *path)}
-        early |= {
-            (40, *path, what) for name in written for what in _late(root, name, call, following)
-        }
+        for name in written:
+            early |= {(40, *path, what) for what in _written(root, name, call, following)}
         # tk-log makes up for rows that are logged right after a save, though not for evaluations.
         only_rows = written and all(name.endswith((".tsv", "metrics.jsonl")) for name in written)
         yield (index, "at the next forward pass" if only_rows else "at once"), traits | early
@@ -93,7 +88,7 @@ def _options(calls: list[Record], root: Path) -> Iterator[tuple[tuple[int, Momen
             yield (index, "at the next save"), traits | late
 
 
-def _late(root: Path, name: str, call: Record, following: Record) -> list[tuple[str, ...]]:
+def _written(root: Path, name: str, call: Record, following: Record) -> list[tuple[str, ...]]:
     """Return the kinds of output that came after the call, and may belong to its step."""
     path = root / name
     if path.suffix != ".jsonl" or not path.exists():

@@ -29,8 +29,8 @@ def read_outputs(root: Path, trace: list[Record]) -> Outputs:
         for path in files(root)
     }
     # A restart may save a step again, and the last save counts.
-    given = {(key, r.step, 1): digest for r in saves(trace) for key, digest in r.arguments.items()}
-    return outputs | ({"the metrics given to save()": dict(given)} if given else {})
+    given: Cells = {(key, r.step, 1): d for r in saves(trace) for key, d in r.arguments.items()}
+    return outputs | ({"the metrics given to save()": given} if given else {})
 
 
 def _read(path: Path) -> Cells:

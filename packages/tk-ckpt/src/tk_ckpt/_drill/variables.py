@@ -11,7 +11,7 @@ _ROLES = (
     "It does not come back as it was saved.",
     "At the save it held what the next step reads.",
     "The next step changes it.",
-    "It came back, but other code runs after the restore than after the save.",
+    "It came back, but differs by the next forward pass.",
     "It is set anew after the restore.",
     "",
 )
@@ -63,14 +63,15 @@ def not_brought_back(restart: Restart, reference: Reference, noise: set[Part]) -
     for name, at_save in (should | saved).items():
         reset, lasting = strays(name, restored, saved), strays(name, then, should)
         moves = set(reset) & set(strays(name, before, after))
-        if not lasting and (not moves or at_save == {"": f"{NUMBER}{step}"}):
+        is_entry = name.endswith(" in state")
+        if not lasting and (is_entry or not moves or at_save == {"": f"{NUMBER}{step}"}):
             continue  # The script has set it right, as it does the step that restore() returns.
         if not reset and name in restored and right.step > step:
             continue  # After a whole step, what was right at first is an effect.
         paths = reset or lasting
         read = [path for path in paths if data_in({path: saved.get(name, {}).get(path, "")}) & fed]
-        if name.endswith(" in state"):
-            role = _RESTS if not lasting else _NOT_LOADED if reset else _IS_MOVED
+        if is_entry:
+            role = _NOT_LOADED if reset else _IS_MOVED
         elif read and (reset or name not in restored):
             role, paths = _IS_READ, read
         else:
