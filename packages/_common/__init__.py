@@ -14,5 +14,6 @@ logger = logging.getLogger(PACKAGE.replace("-", "."))
 def announce(text: str, *, always: bool) -> None:
     """Log at INFO. With `always`, a script that has set up no logging gets the line on stderr."""
     logger.info("%s", text)
-    if always and not logger.hasHandlers():
+    has_level = logger.level or logging.getLogger("tk").level
+    if always and not has_level and not logger.hasHandlers():
         print(text, file=sys.stderr, flush=True)

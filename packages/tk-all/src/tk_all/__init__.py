@@ -1,118 +1,16 @@
 """The public names of the six tk packages: `import tk_all as tk`."""
 
-from tk_ckpt import (
-    Checkpoint,
-    Checkpointer,
-    LoadReport,
-    PerRank,
-    list_checkpoints,
-    load_weights,
-    read_checkpoint,
-)
-from tk_data import DistributedSampler, Files, Loader, Mix, Stream, Tokens, prefetch, to_device
-from tk_dist import (
-    World,
-    accumulate,
-    all_gather,
-    all_reduce,
-    average_gradients,
-    barrier,
-    broadcast,
-    get_rank,
-    get_world_size,
-    gpu_architecture,
-    init,
-    main_first,
-    parallelize,
-    spawn,
-    unwrap,
-)
-from tk_log import (
-    AverageMeter,
-    Histogram,
-    Image,
-    Meters,
-    Run,
-    Table,
-    bool_flag,
-    create_logger,
-    get_logger,
-    parameter_table,
-    progress,
-    read_metrics,
-)
-from tk_optim import (
-    EMA,
-    build_lr_scheduler,
-    build_optimizer,
-    clip_grads,
-    freeze_batchnorm,
-    schedule,
-    unfreeze_batchnorm,
-)
-from tk_seed import (
-    RandomState,
-    derive_seed,
-    seed_everything,
-    seed_worker,
-    seeded,
-    set_deterministic,
-)
+# ruff: noqa: F403
 
-__all__ = [
-    "EMA",
-    "AverageMeter",
-    "Checkpoint",
-    "Checkpointer",
-    "DistributedSampler",
-    "Files",
-    "Histogram",
-    "Image",
-    "LoadReport",
-    "Loader",
-    "Meters",
-    "Mix",
-    "PerRank",
-    "RandomState",
-    "Run",
-    "Stream",
-    "Table",
-    "Tokens",
-    "World",
-    "accumulate",
-    "all_gather",
-    "all_reduce",
-    "average_gradients",
-    "barrier",
-    "bool_flag",
-    "broadcast",
-    "build_lr_scheduler",
-    "build_optimizer",
-    "clip_grads",
-    "create_logger",
-    "derive_seed",
-    "freeze_batchnorm",
-    "get_logger",
-    "get_rank",
-    "get_world_size",
-    "gpu_architecture",
-    "init",
-    "list_checkpoints",
-    "load_weights",
-    "main_first",
-    "parallelize",
-    "parameter_table",
-    "prefetch",
-    "progress",
-    "read_checkpoint",
-    "read_metrics",
-    "schedule",
-    "seed_everything",
-    "seed_worker",
-    "seeded",
-    "set_deterministic",
-    "spawn",
-    "to_device",
-    "unfreeze_batchnorm",
-    "unwrap",
-]
+import typing as _typing
+
+from tk_ckpt import *
+from tk_data import *
+from tk_dist import *
+from tk_log import *
+from tk_optim import *
+from tk_seed import *
+
+# Type checkers follow the stars by themselves, and would take a computed list for an empty one.
+if not _typing.TYPE_CHECKING:
+    __all__ = sorted(name for name in globals() if not name.startswith("_"))
