@@ -88,7 +88,10 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch, caplog, suffix, f
     paths, folder = write_shards(tmp_path, suffix, [90, 60], size=900), tmp_path / "cache"
     expected = list(epoch(paths, tmp_path / "sound"))
     assert not caplog.text
-    write = os.pwrite
+    write = os.write
+
+    def write_only_at_the_start(file, data):
+        return fail(errno.ENOSPC) if os.lseek(file, 0, os.SEEK_CUR) else write(file, data)
 
     def fail(number):
         raise OSError(number, os.strerror(number))
@@ -97,9 +100,7 @@ def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch, caplog, suffix, f
         folder.touch()
     elif fault == "disk full":  # In the middle of a block.
         monkeypatch.setattr("tk_data._datasets.files.records.CHUNK", 5000)
-        monkeypatch.setattr(
-            os, "pwrite", lambda f, data, at: fail(errno.ENOSPC) if at else write(f, data, at)
-        )
+        monkeypatch.setattr(os, "write", write_only_at_the_start)
     else:
         monkeypatch.setattr(fcntl, "flock", lambda *_: fail(errno.ENOSYS))
     assert list(epoch(paths, folder)) == expected
@@ -245,12 +246,11 @@ def test_a_kill_loses_one_files_indexing_and_progress_is_shown(tmp_path, monkeyp
     monkeypatch.setattr(sharing, "_FIRST_PROGRESS_SECONDS", 0)
     with recording() as indexed:
         assert ids(Files(paths)) == list(range(8))
-        first, last = capsys.readouterr().err.splitlines()
+        [first] = capsys.readouterr().err.splitlines()
         Files(paths)
     assert indexed == ["02.tar", "03.tar"]
     assert first.startswith("Indexed 2 of 4 files in")
     assert first.endswith(f"at 100% of {paths[2]}")
-    assert last.startswith("Indexed 4 of 4 files in")
     assert not capsys.readouterr().err
 
 

@@ -15,7 +15,8 @@ import pytest
 from shards import FORMATS, compressed, flip, ids, shard_bytes, tar_bytes, write_shards
 
 from tk_data import Files
-from tk_data._datasets.files import compression, limits
+from tk_data._datasets.files import columnar, compression, lines, tar
+from tk_data._datasets.files import format as limits
 from tk_data._storage import local
 
 
@@ -126,6 +127,7 @@ def test_members_that_are_left_out_or_repeated_are_reported(tmp_path, caplog):
     [
         (["a.jpg", "b.jpg", "a.cls", "b.cls"], "'a' that are not next to each other.*--sort=name"),
         ([f"{pet}.{n}.jpg" for pet in ("cat", "dog") for n in range(50)], "such as 'cat.0.jpg'"),
+        ([f"img.a{n}.jpg" for n in range(30)], "such as 'img.a0.jpg'"),
         (["1.2.840.7.dcm", "1.2.840.8.dcm"], "several dots"),
         (["a.mp3", "Track 2.0 (live).mp3"], "several dots"),
         (["a_jpg.rf.c0ffee.jpg", "a_jpg.rf.c0ffee.txt", "b_jpg.rf.face.jpg"], "several dots"),
@@ -155,8 +157,11 @@ def test_a_link_is_refused_if_a_sample_would_lack_it(tmp_path):
     assert samples(path, columns=["cls"]) == [{"__key__": "a", "cls": b"a.cls"}]
 
 
+CLUTTER = "README.md", "./d/LICENSE.txt", "readme.txt", ".git/a.pack", "d/.ipynb_checkpoints/a.jpg"
+
+
 def test_what_describes_an_archive_is_no_sample(tmp_path, caplog):
-    path = tar_of(tmp_path / "a.tar", "README.md", "./d/LICENSE.txt", "a.jpg", "d/e/Thumbs.db")
+    path = tar_of(tmp_path / "a.tar", *CLUTTER, "a.jpg", "d/e/Thumbs.db")
     assert samples(path) == samples(path, columns=["jpg"]) == [{"__key__": "a", "jpg": b"a.jpg"}]
     assert not caplog.text
     path = tar_of(tmp_path / "b.tar", "labels.csv", "a.jpg", "info.json", "b.jpg", "z.txt")
@@ -182,7 +187,7 @@ def test_a_sparse_member_is_refused_with_the_fix_for_either_tar(tmp_path):
     ("name", "data", "message"),
     [
         ("a.jsonl", b"", "a.jsonl has 0 bytes"),
-        ("a.json", b'{"id":{"0":1,"1":2}}', "a.json is one JSON object"),  # pandas' default.
+        ("a.json", b'{"id":{"0":1,"1":2}}', "a.json holds one JSON object"),  # pandas' default.
         ("a.json", b'{"id":1}\n{"id":2}', ""),
         ("a.jsonl", b'{"id":1}', ""),
     ],
@@ -347,16 +352,20 @@ def test_a_corrupt_file_is_named_with_the_place(tmp_path, suffix, at, message):
         ("a.jsonl", b'{}\n\r\n{"a": }\n', "Line 3 of .*a.jsonl is not JSON: .* at column 7"),
         ("a.jsonl.gz", gzip.compress(b"{}\n[1]\n"), "Line 2 of .*gz is not a JSON object"),
         ("a.jsonl", b"{} {}", "Line 1 .* goes on after column 2"),
-        ("a.jsonl", b'{"a": "\xe9"}', "Line 1 .* is not UTF-8 at its byte 8"),
-        ("a.jsonl", '{"a": 1}'.encode("utf-16"), "seems to be UTF-16"),
-        ("a.jsonl", b"{}\r{}\r", "CR alone"),
+        (
+            "a.jsonl",
+            b'{"a": "\xe9"}',
+            "Line 1 .* 'utf-8' codec can't decode byte 0xe9 in position 7",
+        ),
+        ("a.jsonl", '{"a": 1}'.encode("utf-16"), "JSON Lines is UTF-8"),
+        ("a.jsonl", b"{}\r{}\r", "LF or CRLF"),
         ("a.json", b'{\n  "a": 1\n}', "one whole object on each line"),
         ("a.json", b'[\n  {"a": 1},\n]', "a.json is neither one JSON array.* line [23]"),
         ("a.jsonl", b'[{"a": 1}]\n[{"a": 2}]', "nor a line for each object.* line 2"),
         ("a.json", b'[{"a": 1}, 2]', "Item 1 of the array in .*a.json is not a JSON object"),
         ("a.json", b"[" * 10**6, "a.json is neither one JSON array"),
         ("a.arrow", b"ARROW1\0\0" + b"x" * 99, "a.arrow is corrupt"),
-        ("a.jsonl", b'{"a":' + b"[" * 10**6, "Line 1 .* nested too deeply"),
+        ("a.jsonl", b'{"a":' + b"[" * 10**6, "Line 1 .* cannot be read: .*(recursion|overflow)"),
         ("a.tar", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.tar", b"<!DOCTYPE html><title>Log in</title>", "a.tar is an HTML or XML page"),
@@ -390,13 +399,16 @@ def test_bombs_are_refused_at_the_real_limits(tmp_path):
 def test_the_limits_hold_for_each_format(tmp_path, monkeypatch, suffix):
     write_shards(tmp_path, suffix, [40], size=5000)
     with monkeypatch.context() as patch:
-        patch.setattr(limits, "SAMPLE_BYTES", 4000)
+        for module in limits, columnar:
+            patch.setattr(module, "MOST_SAMPLE_BYTES", 4000)
+        for module in lines, tar:
+            patch.setattr(module, "CHUNK", 4000)
         with pytest.raises(
             ValueError, match=f"00.{suffix} is larger than the limit for one sample"
         ):
             Files(tmp_path)
     if suffix not in ("tar", "jsonl"):  # These have small blocks.
-        for name, value in ("BLOCK_BYTES", 10**5), ("BLOCK_SAMPLES", 39):
+        for name, value in ("MOST_BLOCK_BYTES", 10**5), ("MOST_BLOCK_SAMPLES", 39):
             with monkeypatch.context() as patch:
                 patch.setattr(limits, name, value)
                 with pytest.raises(ValueError, match=f"00.{suffix} has to be read as one block"):
@@ -407,6 +419,6 @@ def test_a_row_group_that_inflates_from_a_dictionary_is_refused(tmp_path, monkey
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(arrow.table({"a": ["x" * 1000] * 1000}), buffer := io.BytesIO())
     (tmp_path / "a.parquet").write_bytes(buffer.getvalue())
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 10**5)
+    monkeypatch.setattr(limits, "MOST_BLOCK_BYTES", 10**5)
     with pytest.raises(ValueError, match="Row group 0 of .*a.parquet .* smaller row_group_size"):
         samples(tmp_path)

@@ -89,9 +89,7 @@ def test_a_prefix_that_fails_costs_only_time_and_is_told_once(job, caplog, fault
     job.proxy.fault = lambda request: fault if "/indexes/" in request.path else None
     dataset, read = job.start()
     assert (read, ids(dataset)) == (3, list(range(18)))
-    assert ["Cannot keep indexes" in message for message in caplog.messages] == [True] * (
-        fault != "flip reply"
-    )
+    assert caplog.text.count("Cannot keep indexes") == (fault != "flip reply")
 
 
 def test_the_right_to_read_is_enough_for_the_indexes_that_are_there(job, caplog):

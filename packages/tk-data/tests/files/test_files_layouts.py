@@ -35,7 +35,7 @@ INFO = json.dumps({"description": "x", "splits": [{"n": 1}, {"n": 2}]}, indent=1
 LAYOUTS = {
     "partly compressed": {"part-0.json.gz": A, "part-1.json": B, "dataset_info.json": INFO},
     "names like clutter": {"a.md/0.jsonl": A, "b.sh/_SUCCESS": b"", "b.sh/LICENSE.jsonl": B},
-    "other names": {"books.jsonl": A, "web.json": B, "counts.json": b'{"books": 3}\n'},
+    "other names": {"books.jsonl": A, "web.json": B, "stats.json": b'{"books": 3}\n'},
     "an array too": {"books.jsonl": A, "web.json": array(B)},
     "arrays": {"a.json": array(A), "b.json": array(B), "dataset_infos.json": INFO},
     "statistics": {"0.jsonl": A, "0.json": INFO, "1.jsonl": B, "1_stats.json": INFO},
@@ -59,6 +59,7 @@ LAYOUTS = {
         **{"data/a.parquet": A, "data/b.parquet": B, "README.md": b"#", "LICENSE": b"Free"},
         **{".gitattributes": b"*", "load.py": b"pass", ".cache/huggingface/a.parquet.lock": b""},
     },
+    "OpenCLIP": {"0.tar": A, "1.tar": B, "sizes.json": INFO, "_info.json": INFO, "__len__": b"5"},
     "indexed tars": {"a.tar": A, "a.tar.idx": b"1", "b.tar": B, "SHA256SUMS": b"0", "x.yaml": b"a"},
 }
 
@@ -80,6 +81,7 @@ def test_the_data_and_nothing_else(tmp_path, caplog, layout):
         ("b.parquet.tmp", (B, "parquet")),
         ("b.txt", (B, "jsonl")),
         ("labels.json", array(B)),
+        ("counts.json", b'{"a": 3}'),
     ],
 )
 def test_what_may_be_data_and_is_not_read_is_reported(tmp_path, caplog, name, data):

@@ -165,6 +165,7 @@ def test_an_http_server_that_ignores_ranges_and_sometimes_fails(tmp_path, monkey
         (["c4-train.00001-of-01024.json.gz", "c4-validation.00000-of-00008.json.gz"], True),
         (["train-00000-of-00001-9a1f3c.jsonl", "test-00000-of-00001-b7e0aa.jsonl"], True),
         (["train2017/a.jsonl", "val2017/b.jsonl"], True),
+        (["train-0.jsonl", "validation_matched-0.jsonl"], True),
         (["constraints.jsonl", "web-dev.jsonl"], False),
         (["train-tickets.jsonl", "web-dev.jsonl"], False),
         (["test/a.jsonl", "test/b.jsonl"], False),

@@ -21,6 +21,8 @@ from object_store import certificate, client, tls_proxy  # noqa: F401
 from ranks import run_alone, run_ranks
 from tk_data import Files, Loader, Tokens
 from tk_data._common import s3_retries
+from tk_data._datasets.files import dataset as files_dataset
+from tk_data._order import blocks
 from tk_data._storage import s3
 
 # ruff: noqa: F811
@@ -69,6 +71,8 @@ def test_a_run_moves_from_a_bucket_to_a_disk(tmp_path, bucket, proxy, suffix):
 
 
 def epoch_with_an_empty_cache(url, root):
+    # Data within the budget is permuted in full, so each node would fetch all of it.
+    files_dataset.BUDGET, blocks._LONGEST_WINDOW = 2**25, 1
     batches = loader(url, cache := root / f"cache-{dist.get_rank()}", 96, num_workers=2)
     shutil.rmtree(cache / "blocks", ignore_errors=True)
     return [number for batch in batches for number in batch]

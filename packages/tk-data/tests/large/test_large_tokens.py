@@ -171,6 +171,7 @@ def test_what_is_not_a_token_file_is_named(tmp_path):
     for data, message in [
         (gzip.compress(bytes(100)), "gzip"),
         (b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
+        (np.uint32([2, 16, 20, 24, 7, 9]).tobytes(), "a chunk of LitData"),
         (bytes(101), "ends inside a token, at byte 101"),
         (b"\x93NUMPY\x01\x00\x10\x00{'descr': (((   \n", "header .* is corrupt"),
     ]:
@@ -183,7 +184,7 @@ def test_what_is_not_a_token_file_is_named(tmp_path):
     refused(npy(path, IDS, object), "object", None)
     refused(npy(path, IDS.reshape(10, 100)), r"shape \(10, 100\)")
     refused(megatron(path, code=7), "type code 7")
-    refused(path.with_suffix(".idx"), "give the .bin")
+    refused(path.with_suffix(".idx"), "give Tokens the .bin")
     for size in (60, 20, 0):
         os.truncate(path.with_suffix(".idx"), size)
         refused(path, f"ends early, at byte {size}")

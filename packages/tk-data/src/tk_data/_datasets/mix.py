@@ -79,7 +79,7 @@ class _Joined(ConcatDataset[Any], StoredDataset):
         super().__init__(datasets)
         self._sources = sources
         stored = list(self._stored())
-        self._prefetches = any(member._prefetches for member, _ in stored)
+        self._reads_ahead = any(member._reads_ahead for member, _ in stored)
         # The sources share one budget, which each fills at the rate of its weight.
         rate = math.fsum(source.weight / m._horizon for m, source in stored if m._horizon)
         self._horizon = math.ceil(1 / rate) if rate else 0
@@ -97,15 +97,11 @@ class _Joined(ConcatDataset[Any], StoredDataset):
                     "but the sources of a Mix must stay as they are."
                 )
 
-    def _read_ahead(self, indices: Indices, soon: bool) -> None:
-        for member, own in self._split(indices):
-            if member._horizon:
-                member._read_ahead(own, soon)
-
-    def _prefetch(self, indices: Indices) -> None:
-        for member, own in self._split(indices):
-            if member._prefetches:
-                member._prefetch(own)
+    def _read_ahead(self, indices: Indices) -> None:
+        for number, places in group_by(np.searchsorted(self.cumulative_sizes, indices, "right")):
+            if isinstance(member := self.datasets[number], StoredDataset):
+                start = self.cumulative_sizes[number] - self._sources[number].length
+                member._read_ahead(indices[places] - start)
 
     def _stop_reading_ahead(self) -> None:
         for member, _ in self._stored():
@@ -115,12 +111,6 @@ class _Joined(ConcatDataset[Any], StoredDataset):
         for member, source in zip(self.datasets, self._sources, strict=True):
             if isinstance(member, StoredDataset):
                 yield member, source
-
-    def _split(self, indices: Indices) -> Iterator[tuple[StoredDataset, Indices]]:
-        for number, places in group_by(np.searchsorted(self.cumulative_sizes, indices, "right")):
-            if isinstance(member := self.datasets[number], StoredDataset):
-                start = self.cumulative_sizes[number] - self._sources[number].length
-                yield member, indices[places] - start
 
 
 def _leaves(sources: Any) -> Iterator[tuple[str, Any, float]]:

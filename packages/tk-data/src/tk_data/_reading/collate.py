@@ -126,7 +126,7 @@ class Collator:
 
 def _stack_arrays(batch: Sequence[Any], **options: Any) -> Any:
     """torch refuses arrays in the other byte order, such as those of FITS and of MNIST's files."""
-    if not batch[0].dtype.isnative:
+    if not all(array.dtype.isnative for array in batch if isinstance(array, np.ndarray)):
         batch = [array.astype(array.dtype.newbyteorder("=")) for array in batch]
     return default_collate_fn_map[np.ndarray](batch, **options)
 

@@ -41,7 +41,7 @@ class Reader:
             self._collate = functools.partial(
                 collate.collate_rows, types=collate.merge_types(types)
             )
-        fetches = isinstance(dataset, StoredDataset) and (dataset._horizon or dataset._prefetches)
+        fetches = isinstance(dataset, StoredDataset) and dataset._reads_ahead
         self._lookahead = Lookahead(dataset, plan, max(1, workers)) if fetches else None
         self._subsets: list[Any] = []
         while is_subset(dataset):

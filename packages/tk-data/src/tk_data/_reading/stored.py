@@ -11,22 +11,17 @@ from tk_data._order.hashing import Indices
 from tk_data._order.mixing import MixSource
 from tk_data._order.plan import Plan
 
-# Every batch is looked at this long before it is due, or up to `_AT_ONCE` batches earlier.
-_NEAR_BATCHES, _AT_ONCE = 12, 5
-# A process prefetches at most this many of its own batches, and stops at about this many samples.
-_OWN_BATCHES, _OWN_SAMPLES = 8, 256
+# A process reads ahead by this many of its own batches, or fewer if they have so many samples.
+_NEAR_BATCHES, _NEAR_SAMPLES = 16, 1024
 
 
 class StoredDataset(Dataset[Any]):
     """The base of tk's own datasets. Each default means that there is nothing to know."""
 
     _blocks: Blocks | None = None  # With these, `shuffle=True` shuffles by blocks.
-    _horizon = 0  # How many samples of the order, over all ranks, it is worth looking ahead.
-    _prefetches = False  # Has a use for `_prefetch`.
+    _reads_ahead = False
+    _horizon = 0  # How far it is worth looking for blocks, in samples of the order over all ranks.
     _column_types: Mapping[str, str] | None = None  # Only if its samples are untouched rows.
-
-    def _prefetch(self, indices: Indices) -> None:
-        """Start to fetch samples that this very process is about to read."""
 
     def _identify(self, index: int) -> Any:
         """Return what `Loader.indices` shows for a sample."""
@@ -35,8 +30,8 @@ class StoredDataset(Dataset[Any]):
     def _check(self) -> None:
         """Raise if an iteration cannot start."""
 
-    def _read_ahead(self, indices: Indices, soon: bool) -> None:
-        """Start to fetch these samples in the background. Those needed `soon` go first."""
+    def _read_ahead(self, indices: Indices) -> None:
+        """Start to fetch samples that this very process is going to read."""
 
     def _stop_reading_ahead(self) -> None:
         pass
@@ -73,41 +68,30 @@ class MixedDataset(StoredDataset):
 
 
 class Lookahead:
-    """Tells a dataset which samples this rank is going to read."""
+    """Tells a dataset which samples this process is going to read: every `stride`-th batch."""
 
     def __init__(self, dataset: StoredDataset, plan: Plan, stride: int) -> None:
-        """Each process reads every `stride`-th batch."""
         self._dataset, self._plan, self._stride = dataset, plan, stride
+        self.stop = dataset._stop_reading_ahead
         share = max(1, plan.layout.batch_size // plan.layout.world_size)
-        self._own_batches, self._own = min(_OWN_BATCHES, max(1, _OWN_SAMPLES // share)), 0
-        self._far_batches = dataset._horizon // plan.layout.batch_size
-        self._near = self._far = 0  # The first batches that have not been looked at.
+        self._near = min(_NEAR_BATCHES, max(2, _NEAR_SAMPLES // share)) * stride
+        self._far = dataset._horizon // plan.layout.batch_size // stride * stride
+        self._next_near = self._next_far = 0  # The first batches that have not been looked at.
 
     def reading(self, batch: int) -> None:
-        if self._dataset._prefetches:
-            first, self._own = max(batch, self._own), batch + (self._own_batches + 1) * self._stride
-            if len(indices := self._shares(range(first, self._own, self._stride))):
-                self._dataset._prefetch(indices)
-        if not self._dataset._horizon:
-            return
-        if batch >= self._near:  # The batch that is due goes first.
-            self._announce([batch], soon=True)
+        if batch >= self._next_near:  # The batch that is due goes first.
+            self._announce([batch])
         # Several at once, since a call costs as much for each source of a mix.
-        if batch + _NEAR_BATCHES > self._near:
-            first, self._near = max(batch + 1, self._near), batch + _NEAR_BATCHES + _AT_ONCE
-            self._announce(range(first, self._near), soon=True)
+        if batch + self._near * 3 // 4 >= self._next_near:
+            first = max(batch + self._stride, self._next_near)
+            self._next_near = batch + self._near + self._stride
+            self._announce(range(first, self._next_near, self._stride))
         # A large block takes long to fetch, but is in use for as long, so a few looks find it.
-        if self._far_batches > _NEAR_BATCHES and batch + self._far_batches >= self._far:
-            self._announce([batch + self._far_batches], soon=False)
-            self._far = batch + self._far_batches + (self._far_batches // 32 | 1)
+        if self._far > self._near and batch >= self._next_far:
+            self._announce([batch + self._far])
+            self._next_far = batch + (self._far // 32 | 1)
 
-    def stop(self) -> None:
-        self._dataset._stop_reading_ahead()
-
-    def _announce(self, batches: Iterable[int], soon: bool) -> None:
-        if len(indices := self._shares(batches)):
-            self._dataset._read_ahead(indices, soon)
-
-    def _shares(self, batches: Iterable[int]) -> Indices:
+    def _announce(self, batches: Iterable[int]) -> None:
         shares = (self._plan.share(batch) for batch in batches if batch < self._plan.count)
-        return np.concatenate([np.arange(0), *(p.indices for share in shares for p in share)])
+        if pieces := [piece.indices for share in shares for piece in share]:
+            self._dataset._read_ahead(np.concatenate(pieces))

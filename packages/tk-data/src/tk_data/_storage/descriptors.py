@@ -10,7 +10,7 @@ from tk_data._storage.store import File
 
 
 class Descriptor(io.FileIO):
-    """Read it with `os.pread`, from any thread or forked process. It closes when it is dropped."""
+    """Closes when it is dropped. Any thread or forked process may read it."""
 
     # A C function, in which no Ctrl-C can be lost. It also spares the warning of an unclosed file.
     __del__ = io.FileIO.close
@@ -19,24 +19,21 @@ class Descriptor(io.FileIO):
         """All datasets together leave half of the process's descriptors to the rest of it."""
         return not 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 <= self.fileno()
 
+    def read_at(self, size: int, start: int) -> bytes:
+        return os.pread(self.fileno(), size, start)
+
     def will_need(self, start: int, size: int) -> None:
         """Ask the kernel to read a range in the background."""
         with contextlib.suppress(OSError, AttributeError):  # macOS has no such call.
             os.posix_fadvise(self.fileno(), start, size, os.POSIX_FADV_WILLNEED)
 
 
-_shared: weakref.WeakValueDictionary[File, Descriptor] = weakref.WeakValueDictionary()
+# The process's one descriptor of each file that is in use.
+shared: weakref.WeakValueDictionary[File, Descriptor] = weakref.WeakValueDictionary()
 
 
 def open_shared(file: File) -> Descriptor:
-    """Return the process's one descriptor of a file."""
-    if (descriptor := _shared.get(file)) is None:
-        descriptor = _shared[file] = Descriptor(file.url)
-    return descriptor
-
-
-def forget_shared(file: File) -> None:
-    _shared.pop(file, None)
+    return shared.get(file) or shared.setdefault(file, Descriptor(file.url))
 
 
 def read_and_close(path: str, size: int, start: int) -> bytes:

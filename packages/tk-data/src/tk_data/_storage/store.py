@@ -41,8 +41,7 @@ def is_hidden(relative_path: str) -> bool:
     return any(part.startswith(".") for part in relative_path.split("/"))
 
 
-def changed(file: File) -> DataError:
+def changed(file: File, since: str = "since this run first read it") -> DataError:
     return DataError(
-        f"{file.url} has changed since this run first read it. Put the old file back and run "
-        "the same command again."
+        f"{file.url} has changed {since}. Put the old file back and run the same command again."
     )

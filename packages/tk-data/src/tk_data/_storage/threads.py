@@ -1,4 +1,7 @@
-"""The one pool of threads with which a process reads ahead, for all of its datasets."""
+"""The one pool of threads with which a process reads ahead, for all of its datasets.
+
+A `ThreadPoolExecutor` would work off its queue before Python exits, however slow the store is.
+"""
 
 import atexit
 import contextlib
@@ -21,55 +24,31 @@ _thread = threading.local()
 
 class _Task:
     def __init__(self, function: Callable[[], None]) -> None:
-        self.soon = self.cancelled = False
-        self._unclaimed = [function]  # `pop` is atomic, and Ctrl-C could leave a lock held.
-        self._done = threading.Lock()
-        self._done.acquire()
-
-    def claim(self) -> Callable[[], None] | None:
-        with contextlib.suppress(IndexError):
-            return self._unclaimed.pop()
-        return None
-
-    def run(self) -> None:
-        if function := self.claim():
-            # The reader repeats what has failed, and so meets a lasting error itself.
-            with contextlib.suppress(Exception):
-                function()
-            self._done.release()
+        self.function, self.cancelled = function, False
+        # Whoever takes `claim` first runs the task, or drops it.
+        self.claim, self.done = threading.Lock(), threading.Lock()
+        self.done.acquire()
 
     def finish(self, seconds: float) -> bool:
         """Drop the task if it has not begun, or else wait for it. Tell whether it is over."""
-        return bool(self.claim()) or self._done.acquire(timeout=max(seconds, 0))
-
-
-class _Queue:
-    """A thread ends when there is nothing to do, so that a later fork copies none of its locks."""
-
-    def __init__(self, most_threads: int) -> None:
-        self._most_threads = most_threads
-        self._soon: deque[_Task] = deque()
-        self._later: deque[_Task] = deque()
-        self._threads: list[threading.Thread] = []
-
-    def add(self, task: _Task) -> None:
-        (self._soon if task.soon else self._later).append(task)
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        if len(self._threads) < self._most_threads:
-            thread = threading.Thread(target=self._work, name="tk-files-fetch", daemon=True)
-            self._threads.append(thread)
-            thread.start()
-
-    def _work(self) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                _thread.task = (self._soon or self._later).popleft()
-                _thread.task.run()
+        return self.claim.acquire(blocking=False) or self.done.acquire(timeout=max(seconds, 0))
 
 
 @functools.cache
-def _queue(pid: int, kind: int) -> _Queue:
-    return _Queue(kind)
+def _queue(pid: int, kind: int) -> tuple[deque[_Task], list[threading.Thread]]:
+    return deque(), []
+
+
+def _work(queue: deque[_Task]) -> None:
+    """End when there is nothing to do, so that a later fork copies none of this thread's locks."""
+    with contextlib.suppress(IndexError):
+        while task := queue.popleft():
+            if task.claim.acquire(blocking=False):
+                _thread.task = task
+                # The reader repeats what has failed, and so meets a lasting error itself.
+                with contextlib.suppress(Exception):
+                    task.function()
+                task.done.release()
 
 
 class Fetches:
@@ -81,31 +60,34 @@ class Fetches:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fetches, ()
 
-    def request(self, key: Hashable, function: Callable[[], None], kind: int, soon: bool) -> None:
-        """Have a thread call `function`, unless the key is taken. Those needed `soon` go first."""
+    def request(self, key: Hashable, function: Callable[[], None], kind: int) -> None:
+        """Have a thread call `function`, unless the key is taken."""
         if (pid := os.getpid()) not in self._by_process:
             # A thread that is inside pyarrow when Python exits would abort the process.
             atexit.register(self.stop)
-        tasks = self._by_process.setdefault(pid, {})
-        if (task := tasks.get(key)) is None or soon > task.soon:
-            task = tasks[key] = task or _Task(function)
-            task.soon = soon
-            _queue(pid, kind).add(task)
+        if key not in (tasks := self._by_process.setdefault(pid, {})):
+            queue, threads = _queue(pid, kind)
+            queue.append(tasks.setdefault(key, _Task(function)))
+            threads[:] = filter(threading.Thread.is_alive, threads)
+            if len(threads) < kind:
+                threads.append(
+                    threading.Thread(None, _work, "tk-files-fetch", [queue], daemon=True)
+                )
+                threads[-1].start()
 
     def forget(self, key: Hashable) -> _Task | None:
         return self._by_process.get(os.getpid(), {}).pop(key, None)
 
     def wait(self, key: Hashable) -> None:
         """Return once no thread works on the key. Its function may not have run, or have failed."""
-        if task := self.forget(key):
-            while not task.finish(POLL):
-                pass
+        task = self.forget(key)
+        while task and not task.finish(POLL):
+            pass
 
     def stop(self) -> None:
         atexit.unregister(self.stop)
         tasks = list(self._by_process.pop(os.getpid(), {}).values())
-        begun = [task for task in tasks if not task.claim()]
-        for task in begun:
+        for task in (begun := [task for task in tasks if not task.finish(0)]):
             task.cancelled = True
         deadline = time.monotonic() + _STOP_SECONDS
         for task in begun:

@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from tk_data._datasets.files import limits
+from tk_data._datasets.choosing import refuse_other_kinds
 from tk_data._datasets.files.columnar import FIX, Columnar, arrow, column_types, leaves, naming
 from tk_data._datasets.files.compression import peek
-from tk_data._datasets.files.format import BLOCK_BYTES, Block, Index, Keep, refuse_other_kinds
+from tk_data._datasets.files.format import BLOCK_BYTES, Block, Index, Keep, check_block
 from tk_data._datasets.files.records import Packer
 from tk_data._storage.reading import Stream, chunks, read
 from tk_data._storage.sharing import Tick
@@ -25,8 +25,7 @@ class Arrow(Columnar):
         head, pieces = peek(chunks(file, 0, file.size))
         refuse_other_kinds(file, head)
         source = _Checksummed(pieces)
-        if (has_footer := head.startswith(_FILE_MAGIC)) and file.size > limits.BLOCK_BYTES:
-            raise limits.block_too_large(file.url, FIX)
+        check_block(file.size * (has_footer := head.startswith(_FILE_MAGIC)), 0, file.url, FIX)
         with naming(file.url):
             schema, batches = _open(source.read(file.size) if has_footer else source)
             index = Index(types=column_types(file, schema))
@@ -38,8 +37,7 @@ class Arrow(Columnar):
                 if batch is not None:
                     batch.validate(full=True)  # pyarrow trusts the offsets in a file.
                     rows, size = rows + len(batch), size + batch.nbytes
-                if size > limits.BLOCK_BYTES or rows > limits.BLOCK_SAMPLES:
-                    raise limits.block_too_large(file.url, FIX)
+                check_block(size, rows, file.url, FIX)
                 if rows and (batch is None or (size >= BLOCK_BYTES and not is_whole)):
                     stop = source.position
                     index.blocks.append(Block(rows, source.checksum, size, start, stop, 0, header))

@@ -1,11 +1,10 @@
 """The files of a dataset, their formats, and the blocks that indexing has found in them."""
 
-import contextlib
 import functools
 import json
 import marshal
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +12,13 @@ import numpy as np
 from tk_data._datasets.choosing import notice, report_copies, report_empty
 from tk_data._datasets.files import layouts
 from tk_data._datasets.files.arrow import Arrow
-from tk_data._datasets.files.format import Block, Format, Index
-from tk_data._datasets.files.limits import LimitError
+from tk_data._datasets.files.format import Block, Format, Index, LimitError
 from tk_data._datasets.files.lines import Lines
 from tk_data._datasets.files.parquet import Parquet
-from tk_data._datasets.files.records import Packer
 from tk_data._datasets.files.tables import partitions
 from tk_data._datasets.files.tar import Tar
 from tk_data._reading.collate import merge_types
-from tk_data._storage.cache import BusyError, Caches, Writer, entry_name
+from tk_data._storage.cache import Cache, Writer, entry_name
 from tk_data._storage.kept import KeptIndexes
 from tk_data._storage.paths import Paths, expand
 from tk_data._storage.sharing import Tick, index_once
@@ -30,7 +27,8 @@ from tk_data._storage.store import DataError, File
 Decode = Callable[[Any], dict[str, Any]]
 
 # Part of every entry's name. Raise it when indexes or records change their form.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
+_FORMATS = {"tar": Tar, "JSON Lines": Lines, "Parquet": Parquet, "Arrow": Arrow}
 
 
 class Place(NamedTuple):
@@ -45,12 +43,13 @@ class Catalog:
     """Indexes the files. Blocks are numbered through all of them."""
 
     def __init__(
-        self, paths: Paths, columns: list[str] | None, caches: Caches, kept: KeptIndexes
+        self, paths: Paths, columns: list[str] | None, caches: tuple[Cache, ...], kept: KeptIndexes
     ) -> None:
-        self._columns, self.caches, self._kept = columns, caches, kept
+        self._columns, (self._indexes, self.cache), self._kept = columns, caches, kept
+        self._formats = {kind: make(columns, self.cache) for kind, make in _FORMATS.items()}
         self.files, given = expand(paths, layouts.choose)
         names = [self._index_name(file) for file in self.files]
-        texts = index_once(self.files, names, caches.indexes, self._fetch_or_index)
+        texts = index_once(self.files, names, self._indexes, self._fetch_or_index)
         self._kinds, blocks, notices, types = zip(*map(json.loads, texts), strict=True)
 
         tables = [np.array(rows, "<i8").reshape(-1, len(Block._fields)) for rows in blocks]
@@ -60,11 +59,8 @@ class Catalog:
         self.checksums = "".join(f"{zlib.crc32(t[:, :2].tobytes(), chosen):08x}" for t in tables)
 
         urls = [f.url * (kind != "tar") for f, kind in zip(self.files, self._kinds, strict=True)]
-        self._partitions = {
-            name: values
-            for name, values in partitions(urls, frozenset() if columns else given).items()
-            if columns is None or name in columns
-        }
+        found = partitions(urls, frozenset() if columns else given)
+        self._partitions = {name: found[name] for name in columns or found if name in found}
         seen = {name for table in (*types, self._partitions) for name in table}
         if len(self._table) + len(seen) and (unseen := sorted(set(columns or ()) - seen)):
             raise ValueError(
@@ -78,13 +74,14 @@ class Catalog:
             notice(message)
         report_empty(self.files)
         filled = [(f.url, table) for f, table in zip(self.files, tables, strict=True) if len(table)]
-        # An unpacked file has other blocks than its archive, so only the names tell.
+        # An unpacked file has other blocks than its archive, so only the names tell. Equal files in
+        # different partitions hold different rows.
         if not report_copies((url, layouts.without_compression(url)) for url, _ in filled):
-            report_copies((url, (t[:, :3].tobytes(), _folders(url))) for url, t in filled)
+            report_copies((u, (t[:, :3].tobytes(), str(partitions([u])))) for u, t in filled)
 
     def locate(self, number: int) -> Place:
         owner = int(self._first_blocks.searchsorted(number, "right")) - 1
-        file, form = self.files[owner], self._format(self._kinds[owner])
+        file, form = self.files[owner], self._formats[self._kinds[owner]]
         name = self._name(file, number - int(self._first_blocks[owner]))
         decode: Decode = form.decode
         if values := {key: column[owner] for key, column in self._partitions.items()}:
@@ -92,13 +89,8 @@ class Catalog:
         return Place(file, form, Block(*self._table[number].tolist()), name, decode)
 
     def forget_index(self, file: File) -> None:
-        self.caches.indexes.remove(self._index_name(file))
+        self._indexes.remove(self._index_name(file))
         self._kept.remove(self._name(file, "index"))
-
-    def _format(self, kind: str) -> Format:
-        if kind == "Parquet":
-            return Parquet(self._columns, self.caches.blocks)
-        return (Tar if kind == "tar" else Arrow if kind == "Arrow" else Lines)(self._columns)
 
     def _index_name(self, file: File) -> str:
         # An index that was cached before `indexes=` was given would never reach the bucket.
@@ -115,31 +107,25 @@ class Catalog:
         return text
 
     def _index(self, file: File, tick: Tick) -> bytes:
-        @contextlib.contextmanager
-        def keep(number: int, is_plain: bool) -> Iterator[Packer]:
-            with contextlib.ExitStack() as stack:
-                writer = None
-                with contextlib.suppress(BusyError):
-                    entry = Writer(self.caches.blocks, self._name(file, number), optional=True)
-                    writer = stack.enter_context(entry)
-                yield Packer(writer, in_place=is_plain and not file.is_remote)
+        def keep(number: int) -> Writer:
+            return Writer(self.cache, self._name(file, number), optional=True)
 
         index, kind = Index(), layouts.format_by_name(file.url)
         if file.size:
             if not (kind := kind or layouts.format_by_contents(file)):
                 raise ValueError(f"{file.url} shows no known format: {layouts.KNOWN}.")
             try:
-                index = self._format(kind).index(file, keep, tick)
+                index = self._formats[kind].index(file, keep, tick)
             except DataError as error:
                 if not file.is_remote or isinstance(error, LimitError):
                     raise
                 # The bytes may have been damaged on their way.
-                index = self._format(kind).index(file, keep, tick)
+                index = self._formats[kind].index(file, keep, tick)
         is_json = layouts.without_compression(file.url).lower().endswith(".json")
         if is_json and sum(block.samples for block in index.blocks) == 1:
             index.notices["one object"] = (
-                f"{file.url} is one JSON object, and so one sample. If it holds many, write them "
-                'as a list, as pandas does with to_json(orient="records").'
+                f"{file.url} holds one JSON object, and so one sample. If that stands for many, "
+                'write them as a list, as pandas does with to_json(orient="records").'
             )
         return json.dumps([kind, index.blocks, index.notices, index.types]).encode()
 
@@ -147,8 +133,3 @@ class Catalog:
 def _decode_with_partition(decode: Decode, values: dict[str, Any], record: Any) -> dict[str, Any]:
     row = decode(record)
     return row | {name: value for name, value in values.items() if row.get(name) is None}
-
-
-def _folders(url: str) -> tuple[str, ...]:
-    """Equal files in different partitions hold different rows."""
-    return tuple(name for name in url.split("/")[:-1] if "=" in name)

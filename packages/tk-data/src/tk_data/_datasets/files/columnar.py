@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tk_data._common.extras import require
-from tk_data._datasets.files import limits
-from tk_data._datasets.files.format import Format
+from tk_data._datasets.files.format import MOST_SAMPLE_BYTES, Format, check_block, check_sample
 from tk_data._datasets.files.records import Packer, Record
 from tk_data._storage.store import DataError, File
 
@@ -45,7 +44,10 @@ class Columnar(Format):
         schema = None
         with naming(place):
             for whole in filter(len, batches):
-                _check_size(batch := whole.select(self._names(whole.schema)), packer, place)
+                batch = whole.select(self._names(whole.schema))
+                check_block(packer.size + batch.nbytes, 0, place, FIX)
+                for row in range(len(batch) * (batch.nbytes > MOST_SAMPLE_BYTES)):
+                    check_sample(batch.slice(row, 1).nbytes, f"A row in {place}")
                 if schema is None:
                     # pyarrow cannot decode a dictionary of views in one step.
                     between = arrow().schema(_self_contained(f, False) for f in batch.schema)
@@ -53,8 +55,8 @@ class Columnar(Format):
                     kinds = {str(leaf) for field in schema for leaf in leaves(field.type, True)}
                     header = schema.serialize().to_pybytes()
                 if rows <= _MOST_CONVERTED_ROWS and kinds <= _BUILT_IN:
-                    for row in batch.to_pylist():
-                        packer.add(0, marshal.dumps(row))
+                    for record in map(marshal.dumps, batch.to_pylist()):
+                        packer.add(0, record)
                     continue
                 for target in (between, schema) if batch.schema != schema else ():
                     batch = arrow().RecordBatch.from_arrays(batch.columns, schema=target)  # Casts.
@@ -86,7 +88,8 @@ def column_types(file: File, schema: Any) -> dict[str, str]:
     """Return NumPy's name for the numbers in each column, at any depth of lists, or else ""."""
     if len(set(schema.names)) < len(schema.names):
         raise DataError(f"{file.url} has two columns of one name: {schema.names}.")
-    return {field.name: _NUMPY.get(str(next(leaves(field.type))), "") for field in schema}
+    kinds = {field.name: next(leaves(field.type)) for field in schema}
+    return {name: _NUMPY.get(str(getattr(k, "value_type", k)), "") for name, k in kinds.items()}
 
 
 def leaves(kind: Any, extensions: bool = False) -> Iterator[Any]:
@@ -116,12 +119,3 @@ def _self_contained(field: Any, decode: bool) -> Any:
     elif inner and inner[0] != kind.field(0):
         kind = pa.large_list(inner[0])
     return field.with_type(kind)
-
-
-def _check_size(batch: Any, packer: Packer, place: str) -> None:
-    if batch.nbytes > limits.SAMPLE_BYTES:  # Before Python's objects multiply it.
-        for row in range(len(batch)):
-            if batch.slice(row, 1).nbytes > limits.SAMPLE_BYTES:
-                raise limits.sample_too_large(f"Row {packer.samples + row} in {place}")
-    if packer.size + batch.nbytes > limits.BLOCK_BYTES:
-        raise limits.block_too_large(place, FIX)

@@ -7,39 +7,49 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tk_data._common.extras import require
-from tk_data._datasets.files import limits
-from tk_data._datasets.files.format import refuse_other_kinds
+from tk_data._datasets.choosing import refuse_other_kinds
+from tk_data._datasets.files.format import check_block
 from tk_data._storage.reading import Stream, chunks
 from tk_data._storage.store import CHUNK, DataError, File
 
 FIX = "Decompress it, or split it into smaller files."
-# Once a file has inflated this far, its ratio tells whether it is worth measuring before going on.
-_PROBE_BYTES = 2**24
-_SUSPECT_RATIO = 100
+# A file that has inflated this far at this ratio is measured first, which is faster than parsing.
+_SUSPECT_BYTES, _SUSPECT_RATIO = 2**24, 100
 _END = b"the end " * 64
 
 
 def contents(file: File, raw: Iterable[bytes], measure: bool) -> tuple[Iterable[bytes], bool]:
-    """Return a file's inflated bytes, and whether they are its own.
-
-    With `measure`, find out early if they are past the limit.
-    """
+    """Return a file's inflated bytes, and whether they are its own."""
     head, raw = peek(raw)
-    refuse_other_kinds(file, head)
     # Not by the name, since downloads get decompressed and keep theirs.
     if head.startswith(b"\x1f\x8b"):
         reader: Any = gzip.GzipFile(fileobj=(source := Stream(raw)), mode="rb")
-        pieces, errors = iter(lambda: reader.read(CHUNK), b""), (gzip.BadGzipFile, zlib.error)
+        pieces, errors = iter(lambda: reader.read(CHUNK), b""), [gzip.BadGzipFile, zlib.error]
     # The second is a skippable frame, with which pzstd starts.
     elif head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
         zstandard = require("zstandard", "zstd", f"Reading {file.url}")
         source = Stream(itertools.chain(raw, [zstandard.compress(_END)]))
         decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)  # As with `--long=31`.
         reader = decompressor.stream_reader(source, read_across_frames=True, closefd=False)
-        pieces, errors = _up_to_end(reader), zstandard.ZstdError
+        pieces, errors = _up_to_end(reader), [zstandard.ZstdError]
     else:
+        refuse_other_kinds(file, head)
         return raw, True
-    return _checked(file, pieces, source, errors, measure), False
+
+    def checked(measure: bool, total: int = 0) -> Iterator[bytes]:
+        try:
+            for piece in pieces:
+                check_block(total := total + len(piece), 0, file.url, FIX)
+                if measure and total > max(_SUSPECT_BYTES, _SUSPECT_RATIO * source.position):
+                    measure = False
+                    sum(map(len, contents(file, chunks(file, 0, file.size), measure)[0]))
+                yield piece
+        except (EOFError, *errors) as error:
+            place = min(source.position, file.size)
+            fault = f"{file.url} is corrupt at or before byte {place}, or truncated: {error}."
+            raise DataError(fault) from error
+
+    return checked(measure), False
 
 
 def peek(pieces: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
@@ -58,29 +68,4 @@ def _up_to_end(reader: Any) -> Iterator[bytes]:
         yield held[: -len(_END)]
         held = held[-len(_END) :]
     if held != _END:
-        raise EOFError
-
-
-def _checked(
-    file: File, pieces: Iterator[bytes], source: Stream, errors: Any, measure: bool
-) -> Iterator[bytes]:
-    total = 0
-    try:
-        for piece in pieces:
-            if (total := total + len(piece)) > limits.BLOCK_BYTES:
-                raise limits.block_too_large(file.url, FIX)
-            most = min(_SUSPECT_RATIO, limits.BLOCK_BYTES / file.size) * source.position
-            if measure and total > max(_PROBE_BYTES, most):
-                measure = False  # Inflating alone is much faster than parsing.
-                for _ in contents(file, chunks(file, 0, file.size), measure=False)[0]:
-                    pass
-            yield piece
-    except EOFError:
-        raise DataError(
-            f"{file.url} is truncated: its compressed data breaks off at byte {file.size}."
-        ) from None
-    except errors as error:
-        place = min(source.position, file.size)
-        raise DataError(
-            f"{file.url} is corrupt at or before byte {place}, or truncated: {error}."
-        ) from error
+        raise EOFError("it ends inside a frame")

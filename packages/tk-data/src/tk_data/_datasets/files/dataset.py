@@ -49,6 +49,8 @@ class Files(FileDataset):
         (2, {'x': 2})
     """
 
+    _reads_ahead = True
+
     def __init__(
         self,
         paths: Paths,
@@ -66,8 +68,7 @@ class Files(FileDataset):
         self._urls, self._checksums = tuple(file.url for file in catalog.files), catalog.checksums
         self._blocks = blocks = Blocks(catalog.counts, catalog.sizes).within(BUDGET)
         # The samples that fill the budget, of which a quarter are read ahead.
-        in_use = BUDGET * int(blocks.counts.sum()) // max(int(blocks.charges().sum()), 1)
-        in_use = min(in_use, int(blocks.counts.sum()))
+        in_use = BUDGET * int(blocks.counts.sum()) // max(int(blocks.charges().sum()), BUDGET)
         self._horizon, self._rows = in_use // 4 + 1, Rows(catalog, in_use)
 
     def __len__(self) -> int:
@@ -85,8 +86,8 @@ class Files(FileDataset):
     def _read_unseeded(self, indices: Indices) -> list[Any] | None:
         return None if self._column_types is None else self._rows.get_many(indices)
 
-    def _read_ahead(self, indices: Indices, soon: bool) -> None:
-        self._rows.read_ahead(indices, soon)
+    def _read_ahead(self, indices: Indices) -> None:
+        self._rows.read_ahead(indices)
 
     def _stop_reading_ahead(self) -> None:
         self._rows.fetches.stop()

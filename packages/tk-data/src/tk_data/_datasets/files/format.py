@@ -1,41 +1,31 @@
-"""What `Files` needs from a file format.
+"""What `Files` needs from a file format, and the limits that keep a small file from filling memory.
 
 A file is a row of blocks, the unit of fetching and shuffling. A block unpacks to records, each of
 which is the bytes of one sample, or of a few.
 """
 
 import abc
-import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tk_data._datasets.files.records import Packer
+from tk_data._storage.cache import Cache, Writer
 from tk_data._storage.sharing import Tick
 from tk_data._storage.store import DataError, File
 
-# Where blocks end decides the order of saved runs, so this never changes.
-BLOCK_BYTES = 2**23
+BLOCK_BYTES = 2**23  # Where blocks end decides the order of saved runs, so this never changes.
+MOST_SAMPLE_BYTES, MOST_BLOCK_BYTES, MOST_BLOCK_SAMPLES = 2**28, 2**32, 2**24
 
-_DECOMPRESS = "Decompress it, or use gzip or Zstandard"
-_OTHER_KINDS = {
-    rb"version https://git-lfs\.": "a Git LFS pointer; get the data with `git lfs pull`",
-    rb"(?i)\s*<(!doctype|html|\?xml)": "an HTML or XML page; download the file by its direct link",
-    rb"FEA1": "in version 1 of Feather; write it as Parquet",
-    rb"BZh\d1AY": f"compressed with bzip2. {_DECOMPRESS}",
-    rb"\xfd7zXZ\0": f"compressed with xz. {_DECOMPRESS}",
-    rb"\x04\x22\x4d\x18": f"compressed with LZ4. {_DECOMPRESS}",
-    rb"PK\x03\x04": f"compressed with zip. {_DECOMPRESS}",
-}
+# Takes a block's number in its file. The cache keeps what is written if it has room.
+Keep = Callable[[int], Writer]
 
 
 class Block(NamedTuple):
     samples: int
     checksum: int
     inflated: int  # Its size in bytes.
-    # Where it is, in the format's own terms.
-    start: int
+    start: int  # This and `stop` are in the format's own terms.
     stop: int
     is_plain: int  # Its records lie in the file as they are.
     header: int = 0  # The size of the file's header or footer, without which it cannot be read.
@@ -51,13 +41,9 @@ class Index:
     types: dict[str, str] = field(default_factory=dict)
 
 
-# Takes a block's number in its file and `is_plain`. The cache keeps the block if it has room.
-Keep = Callable[[int, bool], AbstractContextManager[Packer]]
-
-
 class Format(abc.ABC):
-    def __init__(self, columns: list[str] | None) -> None:
-        self._columns = columns
+    def __init__(self, columns: list[str] | None, cache: Cache) -> None:
+        self._columns, self._cache = columns, cache
 
     @abc.abstractmethod
     def index(self, file: File, keep: Keep, tick: Tick) -> Index:
@@ -65,10 +51,7 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def unpack(self, file: File, block: Block, packer: Packer, afresh: bool) -> bool:
-        """Add a block's records to `packer`, and tell whether they are those that were indexed.
-
-        With `afresh`, use nothing that was cached.
-        """
+        """Pack a block, and tell whether it is as it was indexed. `afresh` bypasses caches."""
 
     @abc.abstractmethod
     def decode(self, record: Any) -> dict[str, Any]: ...
@@ -78,8 +61,21 @@ class Format(abc.ABC):
         return f"bytes {block.start} to {block.stop}"
 
 
-def refuse_other_kinds(file: File, head: bytes) -> None:
-    """Say what a file is, if its first bytes show that no format can read it."""
-    for magic, kind in _OTHER_KINDS.items():
-        if re.match(magic, head):
-            raise DataError(f"{file.url} is {kind}.")
+class LimitError(DataError):
+    pass
+
+
+def check_sample(size: float, place: str) -> None:
+    if size > MOST_SAMPLE_BYTES:
+        raise LimitError(
+            f"{place} is larger than the limit for one sample, {MOST_SAMPLE_BYTES / 2**20:g} MiB. "
+            "Split it or leave it out."
+        )
+
+
+def check_block(size: int, samples: int, place: str, fix: str) -> None:
+    if size > MOST_BLOCK_BYTES or samples > MOST_BLOCK_SAMPLES:
+        raise LimitError(
+            f"{place} has to be read as one block, and is past the limit for that: "
+            f"{MOST_BLOCK_BYTES / 2**30:g} GiB inflated, or {MOST_BLOCK_SAMPLES:,} samples. {fix}"
+        )

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections import defaultdict
 
 from tk_data._datasets.choosing import candidates, refuse_splits, report_unread, shape
 from tk_data._datasets.files.compression import contents
@@ -20,10 +19,9 @@ _COMPRESSION = r"(\.(?:gz|gzip|zstd?|snappy|bz2|xz|lz4|zip))?(?:-\d+-of-\d+)?$"
 _SUFFIX = re.compile(rf"\.({'|'.join(_NAMES.values())}){_COMPRESSION}", re.I)
 _MAGICS = {"Parquet": rb"PAR1", "Arrow": rb"ARROW1|\xff{4}...\0", "tar": rb".{257}ustar"}
 _MAGICS["JSON Lines"] = rb'(\xef\xbb\xbf)?[\s[]*\{\s*"'
-_HAS_ROWS = re.compile(rb"(\xef\xbb\xbf)?\s*(\[\s*\{|\{.*\}\s*\n\s*\{)")
-_HEAD_BYTES = 2**22
+_ROWS, _HEAD_BYTES = re.compile(rb"(\xef\xbb\xbf)?\s*(\[\s*\{|\{.*\}\s*\n\s*\{)"), 2**22
 _METADATA = re.compile(
-    r".*/(dataset_(infos?|dict)|state|meta(data)?|config|index|manifest|schema|stats)\.json"
+    r".*/(dataset_(infos?|dict)|state|meta(data)?|config|index|manifest|schema|sizes|stats)\.json"
 )
 
 
@@ -43,37 +41,47 @@ def without_compression(url: str) -> str:
 
 def choose(listing: Listing) -> list[File]:
     files, unread = candidates(listing)
-    # img2dataset describes each tar in a Parquet file of its name.
-    described = {f"{file.url[:-4]}.parquet" for file in files if file.url.endswith(".tar")}
+    # img2dataset describes each tar in two files of its name.
+    tars = [file.url[:-4] for file in files if file.url.endswith(".tar")]
+    described = {tar + suffix for tar in tars for suffix in (".parquet", "_stats.json")}
     files = [file for file in current_files(listing, files) if file.url not in described]
     plain = [file for file in files if file.url.lower().endswith(".json")]
     formats = {file: format_by_name(file.url) for file in sorted({*files} - {*plain})}
     if listing.is_folder:
-        _recognize(formats)
+        formats |= _recognize([file for file, kind in formats.items() if file.size and not kind])
         unread += [file for file, kind in formats.items() if not kind]
         formats = {file: kind for file, kind in formats.items() if kind}
-    rows, doubtful = _json_data(plain, formats, listing.is_folder)
-    formats |= dict.fromkeys(rows, "JSON Lines")
+    # A plain .json file is as often metadata as rows. Beside other data it has to show its rows,
+    # unless it goes on with their series, as `part-1.json` does after `part-0.jsonl`.
+    stems = {_SUFFIX.sub("", file.url) for file, kind in formats.items() if kind == "JSON Lines"}
+    series, is_alone = set(map(shape, stems)), not formats
+    rows = [file for file in plain if not _METADATA.fullmatch(file.url) or _has_rows(file)]
+    for file in rows or plain * is_alone:
+        is_companion = file.url[:-5].removesuffix("_stats") in stems
+        may_be_data = (stems or not listing.is_folder) and not _METADATA.fullmatch(file.url)
+        is_shard = shape(file.url) in series and not is_companion
+        if is_alone or is_shard or (may_be_data and _has_rows(file)):
+            formats[file] = "JSON Lines"
+        elif not is_companion:
+            unread.append(file)
     if listing.is_folder:
         if not formats:
             count = len(listing.files)
-            raise FileNotFoundError(
-                f"None of the {count} files in {listing.name} is data: {KNOWN}."
-            )
+            raise FileNotFoundError(f"None of the {count} files in {listing.name} is data: {KNOWN}")
         if len(examples := {kind: file.url for file, kind in formats.items()}) > 1:
             raise ValueError(
                 f"{listing.name} holds files of several formats, such as "
                 f"{' and '.join(examples.values())}. Choose with a glob."
             )
         refuse_splits(listing.name, list(formats))
-    report_unread(listing, unread + doubtful)
+    report_unread(listing, unread)
     return list(formats)
 
 
-def _recognize(formats: dict[File, str]) -> None:
-    """Fill in the formats that names do not show, from one file of each series."""
-    seen: dict[str, str] = {}
-    for file in [file for file, kind in formats.items() if file.size and not kind]:
+def _recognize(files: list[File]) -> dict[File, str]:
+    """Return the formats that names do not show, from the contents of one file of each series."""
+    formats, seen = dict[File, str](), dict[str, str]()
+    for file in files:
         name = re.sub(_COMPRESSION, "", file.url.rpartition("/")[2])
         stem, dot, suffix = name.rpartition(".")
         if format_by_name(stem):  # A backup, or a download that is under way.
@@ -84,33 +92,8 @@ def _recognize(formats: dict[File, str]) -> None:
                 seen[series] = format_by_contents(file)
         if not (dot and seen[series] == "JSON Lines"):  # Logs and notebooks are JSON too.
             formats[file] = seen[series]
-
-
-def _json_data(
-    plain: list[File], others: dict[File, str], is_folder: bool
-) -> tuple[list[File], list[File]]:
-    """Tell .json files of rows from metadata. Return those that are data, and those in doubt."""
-    if not others:
-        rows = [file for file in plain if not _METADATA.fullmatch(file.url) or _has_rows(file)]
-        return rows or plain, []
-    shards = {_stem(file) for file, kind in others.items() if kind == "JSON Lines"}
-    shapes, series = set(map(shape, shards)), defaultdict[str, list[File]](list)
-    for file in plain:
-        series[shape(file.url)].append(file)
-    rows, doubtful = [], list[File]()
-    for name, files in series.items():
-        # `part-1.json` beside `part-0.jsonl` is a shard, even with a single row.
-        if name in shapes and _stem(files[0]) not in shards:
-            rows += files
-        elif _has_rows(max(files, key=lambda file: file.size)):
-            is_data = (shards or not is_folder) and not _METADATA.fullmatch(files[0].url)
-            (rows if is_data else doubtful).extend(files)
-    return rows, doubtful
-
-
-def _stem(file: File) -> str:
-    return _SUFFIX.sub("", file.url)
+    return formats
 
 
 def _has_rows(file: File) -> bool:
-    return bool(_HAS_ROWS.match(read(file, 0, min(file.size, _HEAD_BYTES))))
+    return bool(_ROWS.match(read(file, 0, min(file.size, _HEAD_BYTES))))

@@ -1,16 +1,17 @@
 """Parquet. A block is a row group, whose number is its `start`."""
 
 import bisect
+import functools
 import io
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from tk_data._datasets.files import limits
+from tk_data._datasets.choosing import refuse_other_kinds
 from tk_data._datasets.files.columnar import FIX, Columnar, arrow, column_types, leaves, naming
-from tk_data._datasets.files.format import Block, Index, Keep, refuse_other_kinds
+from tk_data._datasets.files.format import Block, Index, Keep, check_block, check_sample
 from tk_data._datasets.files.records import Packer
-from tk_data._storage.cache import Cache, entry_name
+from tk_data._storage.cache import entry_name
 from tk_data._storage.reading import Stream, chunks, read
 from tk_data._storage.sharing import Tick
 from tk_data._storage.store import DataError, File
@@ -21,15 +22,11 @@ _MAGIC, _TAIL = b"PAR1", 8
 # Ranges with less than this between them are fetched in one request.
 _GAP = 2**12
 # A footer grows with its row groups, so parsing it for each of them would take quadratic time.
-_MOST_FOOTERS, _MOST_FOOTER_BYTES = 256, 2**24
+_FOOTERS_BYTES, _LEAST_FOOTER_BYTES = 2**24, 2**16
 _footers: dict[File, "_Footer"] = {}
 
 
 class Parquet(Columnar):
-    def __init__(self, columns: list[str] | None, cache: Cache) -> None:
-        super().__init__(columns)
-        self._cache = cache
-
     def index(self, file: File, keep: Keep, tick: Tick) -> Index:
         footer = self._footer(file, _footer_size(file), afresh=True)
         index, names = Index(types=column_types(file, footer.schema)), self._names(footer.schema)
@@ -45,8 +42,9 @@ class Parquet(Columnar):
         for number, group in enumerate(groups):
             checksum = group.checksum(parts := [next(pieces) for _ in group.spans])
             if file.is_remote:  # That saves a second download, and only costs time otherwise.
-                with keep(number, False) as packer:
-                    if packer.is_kept:
+                with keep(number) as writer:
+                    if writer.file:
+                        packer = Packer(writer, in_place=False)
                         self._pack(group.batches(parts), group.rows, packer, group.name)
                         packer.commit(checksum)
             size = len(footer.data)
@@ -78,18 +76,16 @@ class Parquet(Columnar):
             data = read(file, file.size - size, file.size)
             if file.is_remote:
                 self._cache.put(name, data)
-        kept = list(_footers.items())
-        total = sum(len(other.data) for _, other in kept)
-        for number, (oldest, other) in enumerate(kept):
-            if total > _MOST_FOOTER_BYTES or len(kept) - number >= _MOST_FOOTERS:
-                total -= len(_footers.pop(oldest, other).data)
+        sizes = [max(len(other.data), _LEAST_FOOTER_BYTES) for other in list(_footers.values())]
+        if sum(sizes) > _FOOTERS_BYTES:
+            _footers.clear()
         footer = _footers[file] = _Footer(file, data)
         return footer
 
 
 class _Footer:
     def __init__(self, file: File, data: bytes) -> None:
-        self.file, self.data, self.checksum = file, data, zlib.crc32(data)
+        self.file, self.data, self.crc = file, data, zlib.crc32(data)
         with naming(f"The footer of {file.url}, from byte {file.size - len(data)},"):
             parsed = arrow("pyarrow.parquet").ParquetFile(arrow().BufferReader(_MAGIC + data))
             self.metadata, self.schema = parsed.metadata, parsed.schema_arrow
@@ -118,16 +114,11 @@ class _Group:
             # A run of equal values takes next to no bytes in the file.
             self.size += max(chunk.total_uncompressed_size, chunk.num_values)
         self.spans.sort()
-        if self.size > limits.BLOCK_BYTES or self.rows > limits.BLOCK_SAMPLES:
-            raise limits.block_too_large(self.name, FIX)
-        if self.rows and self.size > limits.SAMPLE_BYTES * self.rows:
-            raise limits.sample_too_large(f"A row in row group {number} of {footer.file.url}")
+        check_block(self.size, self.rows, self.name, FIX)
+        check_sample(self.rows and self.size / self.rows, f"A row in {self.name}")
 
     def checksum(self, parts: list[bytes]) -> int:
-        checksum = self._footer.checksum
-        for part in parts:
-            checksum = zlib.crc32(part, checksum)
-        return checksum
+        return functools.reduce(lambda crc, part: zlib.crc32(part, crc), parts, self._footer.crc)
 
     def batches(self, parts: list[bytes]) -> Iterator[Any]:
         source = arrow("pyarrow.parquet").ParquetFile(

@@ -12,7 +12,7 @@ from tk_data._storage.reading import read, retried, store_of
 from tk_data._storage.store import DataError, File
 
 _MOST_COMMITS = 1000
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+_NULL, _INTEGER = "__HIVE_DEFAULT_PARTITION__", re.compile(r"-?[0-9]+")
 
 
 def current_files(listing: Listing, files: list[File]) -> list[File]:
@@ -77,7 +77,7 @@ def _unreadable(name: str, kind: str) -> ValueError:
     )
 
 
-def partitions(urls: list[str], given: frozenset[str]) -> dict[str, list[Any]]:
+def partitions(urls: list[str], given: frozenset[str] = frozenset()) -> dict[str, list[Any]]:
     """Return, for each `key=value` folder that is not `given`, its value for each file.
 
     The values are those of pyarrow's Hive partitioning, which JSON Lines must do without.
@@ -90,10 +90,7 @@ def partitions(urls: list[str], given: frozenset[str]) -> dict[str, list[Any]]:
                 column = columns.get(key) or columns.setdefault(key, [None] * len(urls))
                 column[number] = None if value == _NULL else value
     for column in columns.values():
-        if all(_is_int32(value) for value in column if value is not None):
+        numbers = [int(v) if _INTEGER.fullmatch(v) else 2**31 for v in column if v is not None]
+        if all(-(2**31) <= number < 2**31 for number in numbers):
             column[:] = [value and int(value) for value in column]
     return columns
-
-
-def _is_int32(text: str) -> bool:
-    return bool(re.fullmatch(r"-?[0-9]+", text)) and -(2**31) <= int(text) < 2**31

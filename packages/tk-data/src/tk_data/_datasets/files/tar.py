@@ -4,6 +4,7 @@ A record is those members with their headers. `tarfile` takes longer for one hea
 sample may take here, so they are parsed by hand. A member's name is never used as a path.
 """
 
+import itertools
 import re
 import struct
 import zlib
@@ -11,10 +12,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tk_data._datasets.files import limits
-from tk_data._datasets.files.format import Index
+from tk_data._datasets.files.format import Index, check_sample
 from tk_data._datasets.files.sequential import Sequential
-from tk_data._storage.store import DataError
+from tk_data._storage.cache import Cache
+from tk_data._storage.store import CHUNK, DataError
 
 _UNIT = 512
 # The name, the size, the type, and the first byte of the folder.
@@ -25,17 +26,17 @@ _LONG_NAME, _SPARSE, _PAX = ord("L"), ord("S"), frozenset(b"xX")
 # Headers that describe the next member.
 _PREFIXES = frozenset(b"LKxXg")
 # WebDataset reserves names such as `__meta__`, and the others describe an archive or its folder.
-_METADATA = re.compile(
-    r"__[^/]*__($|/)|(\./)?([^/]*/)?(README|LICEN[CS]E)(\.[^/]*)?$|(.*/)?(Thumbs\.db|desktop\.ini)$"
-)
-_METADATA_STEMS = frozenset(["README", "LICENSE", "LICENCE", "Thumbs", "desktop"])
+_is_metadata = re.compile(
+    r"__[^/]*__($|/)|(\./)?([^/]*/)?(README|[rR]eadme|LICEN[CS]E)(\.[^/]*)?$"
+    r"|(.*/)?(Thumbs\.db$|desktop\.ini$|\.git/|\.ipynb_checkpoints/)"
+).match
+_STEMS = frozenset(["README", "Readme", "readme", "LICENSE", "LICENCE", "Thumbs", "desktop"])
 _NUMBERED = re.compile(r"\d+(?![a-z\d])")
 _PAX_OF_INTEREST = re.compile(rb" path=|size=").search
 _PAX_FIELD = re.compile(rb"(\d{1,10}) ([^=]+)=")
 _MOST_NAMES = 2**17  # That the checks of a file remember.
-_IS_SPARSE = (
-    "is sparse; create the archive without GNU tar's --sparse, or with bsdtar's --no-read-sparse"
-)
+_MOST_FIELDS = 8  # With dots, in a file's only sample.
+_IS_SPARSE = "is sparse; create it without GNU tar's --sparse, or with bsdtar's --no-read-sparse"
 
 
 class _NeedsMoreError(Exception):
@@ -43,8 +44,8 @@ class _NeedsMoreError(Exception):
 
 
 class Tar(Sequential):
-    def __init__(self, columns: list[str] | None) -> None:
-        super().__init__(columns)
+    def __init__(self, columns: list[str] | None, cache: Cache) -> None:
+        super().__init__(columns, cache)
         # Each extension that is wanted, as the user spells it.
         self._wanted = {name.lower(): name for name in columns or () if name != "__key__"}
 
@@ -69,9 +70,8 @@ class Tar(Sequential):
                 # A block is checked against its index instead.
                 name, kind, _, _, end = _member(buffer, at, verify=index is not None)
             except _NeedsMoreError as short:
-                if (needed := short.args[0] - first) > limits.SAMPLE_BYTES:
-                    place = f"The sample at byte {offset + first} of {url}"
-                    raise limits.sample_too_large(place) from None
+                needed = short.args[0] - first
+                check_sample(needed, f"The sample at byte {offset + first} of {url}")
                 buffer = _extended(buffer[first:], chunks, needed)
                 offset, at, start, stop = offset + first, at - first, start - first, stop - first
                 if len(buffer) >= needed:
@@ -97,8 +97,8 @@ class Tar(Sequential):
                 if parts[1] in fields or parts[1] == "__key__":
                     raise DataError(f"{url} has {name!r} twice in a row, at byte {offset + at}.")
                 fields[parts[1]] = None
-                if (stop := end) - start > limits.SAMPLE_BYTES:
-                    raise limits.sample_too_large(f"The sample {key!r} of {url}")
+                if (stop := end) - start > CHUNK:
+                    check_sample(stop - start, f"The sample {key!r} of {url}")
             elif names and (kind in _REGULAR or kind in _LINKS):
                 names.check_other(name, kind in _LINKS)
             at = end
@@ -126,24 +126,19 @@ class _Names:
 
     def __init__(self, url: str, index: Index, wanted: dict[str, str], has_columns: bool) -> None:
         self._url, self._index, self._wanted, self._has_columns = url, index, wanted, has_columns
-        self._first_fields: dict[str, str] = {}  # By key.
-        self._counts = Counter[str]()  # Of fields with a dot.
-        self._dotted: list[tuple[str, list[str]]] = []  # The samples that have no other fields.
+        self._samples: dict[str, dict[str, None]] = {}  # The fields of each key.
         index.types["__key__"] = ""
 
     def check_sample(self, key: str, fields: dict[str, None], is_wanted: bool) -> None:
-        types, first = self._index.types, next(iter(fields))
-        if not fields.keys() <= types.keys():
+        if not fields.keys() <= (types := self._index.types).keys():
             names = (self._wanted.get(field, field) for field in fields)
             types.update((n, "") for n in names if len(types) < 256 or n.lower() in self._wanted)
         if not is_wanted:
-            return self._leave_out(f"{key}.{first}")
-        if not self._has_columns and len(self._first_fields) < _MOST_NAMES:
-            self._note_dots(key, [field for field in fields if "." in field], len(fields))
-        if (earlier := self._first_fields.get(key)) is None:
-            if len(self._first_fields) < _MOST_NAMES:
-                self._first_fields[key] = first
-        elif earlier not in fields:
+            self._leave_out(f"{key}.{next(iter(fields))}")
+        elif (earlier := self._samples.get(key)) is None:
+            if len(self._samples) < _MOST_NAMES:
+                self._samples[key] = fields
+        elif earlier.keys().isdisjoint(fields):
             raise DataError(
                 f"{self._url} has members of {key!r} that are not next to each other, so they "
                 "would make separate samples. Create the archive with `tar --sort=name`."
@@ -153,41 +148,31 @@ class _Names:
             self._index.notices.setdefault("repeated", text)
 
     def check_other(self, name: str, is_link: bool) -> None:
-        parts = _key_and_field(name)
+        parts, base = _key_and_field(name), name.rpartition("/")[2]
         if is_link and parts and (parts[1] in self._wanted or not self._wanted):
             raise DataError(
                 f"{self._url} has links, such as {name!r}, which hold no data. Create the archive "
                 "with GNU `tar --dereference --hard-dereference`."
             )
-        if (
-            "." not in (base := name.rpartition("/")[2])
-            and not base.startswith("_")
-            and not _METADATA.match(name)
-        ):
+        if not ("." in base or base.startswith("_") or _is_metadata(name)):
             self._leave_out(name)
 
     def finish(self) -> None:
-        if len(self._first_fields) > 1:
-            for key, fields in self._dotted:
-                if all(self._counts[field] == 1 for field in fields):
-                    raise self._ambiguous(key, fields[0])
-
-    def _note_dots(self, key: str, dotted: list[str], count: int) -> None:
         """`a.left.jpg` and `a.right.jpg` are one sample. `cat.0.jpg` and `cat.1.jpg` may not be."""
-        if dotted:
-            self._counts.update(dotted)
-        if len(dotted) == count:
-            if all(map(_NUMBERED.match, dotted)):
-                raise self._ambiguous(key, dotted[0])
-            self._dotted.append((key, dotted))
-
-    def _ambiguous(self, key: str, field: str) -> DataError:
-        return DataError(
-            f"{self._url} has names with several dots, such as '{key}.{field}'. WebDataset splits "
-            f"at the first, so all that start with '{key}.' would be one sample, with the field "
-            f"{field!r}. If that is meant, list the fields in columns=. If not, create the archive "
-            "with only the extensions' dots in its names."
-        )
+        counts = Counter(itertools.chain.from_iterable(self._samples.values()))
+        if self._has_columns or not any("." in field for field in counts):
+            return
+        can_compare = len(self._samples) > 1 or len(counts) > _MOST_FIELDS
+        for key, fields in self._samples.items():
+            # Fields are the same in many samples, and what is part of a name is not.
+            is_unique = can_compare and all(counts[field] == 1 for field in fields)
+            if all("." in f for f in fields) and (is_unique or all(map(_NUMBERED.match, fields))):
+                raise DataError(
+                    f"{self._url} has names with several dots, such as '{key}.{min(fields)}'. "
+                    f"WebDataset splits at the first, so all that start with '{key}.' would be one "
+                    "sample. If that is meant, list the fields in columns=. If not, create the "
+                    "archive with only the extensions' dots in its names."
+                )
 
     def _leave_out(self, name: str) -> None:
         self._index.notices.setdefault(
@@ -202,7 +187,8 @@ def _key_and_field(name: str) -> tuple[str, str] | None:
     base = name.rfind("/") + 1
     dot = name.find(".", base)
     if dot <= base or (
-        (name[0] == "_" or name[base:dot] in _METADATA_STEMS) and _METADATA.match(name)
+        (name[0] == "_" or ".git/" in name or ".ipynb_" in name or name[base:dot] in _STEMS)
+        and _is_metadata(name)
     ):
         return None
     return name[:dot], name[dot + 1 :].lower()
@@ -220,7 +206,8 @@ def _member(data: bytes, at: int, verify: bool) -> tuple[str, int, int, int, int
         try:
             size = int(digits.rstrip(b"\0"), 8)
         except ValueError:
-            size = _unusual_size(digits)
+            is_base_256 = digits[0] & 0x80  # GNU tar's form for large numbers.
+            size = int.from_bytes(digits[1:]) if is_base_256 else -len(digits.strip(b"\0 "))
         if kind != _FILE or pax_size is not None or size < 0:
             size = _body_size(kind, size, pax_size)
         if (end := start + (size + _UNIT - 1 & -_UNIT)) > len(data):
@@ -239,17 +226,9 @@ def _member(data: bytes, at: int, verify: bool) -> tuple[str, int, int, int, int
     return name.decode("utf-8", "surrogateescape"), kind, start, start + size, end
 
 
-def _unusual_size(digits: bytes) -> int:
-    if digits[0] & 0x80:  # GNU tar's form for large numbers.
-        return int.from_bytes(digits[1:], "big")
-    return -1 if digits.strip(b"\0 ") else 0
-
-
 def _body_size(kind: int, size: int, pax_size: int | None) -> int:
-    if size < 0:
-        raise ValueError("has no valid size")
-    if kind == _SPARSE:
-        raise ValueError(_IS_SPARSE)
+    if kind == _SPARSE or min(size, pax_size or 0) < 0:
+        raise ValueError(_IS_SPARSE if kind == _SPARSE else "has no valid size")
     if kind in _WITHOUT_BODY:
         return 0
     return size if pax_size is None or kind in _PREFIXES else pax_size
@@ -280,9 +259,7 @@ def _pax(body: bytes, name: bytes | None, size: int | None) -> tuple[bytes | Non
         if field[2] == b"path":
             name = value
         elif field[2] == b"size":
-            if not value.isdigit():
-                raise ValueError("has no valid size")
-            size = int(value)
+            size = int(value) if value.isdigit() else -1
         elif field[2].startswith(b"GNU.sparse."):
             raise ValueError(_IS_SPARSE)
     return name, size

@@ -11,13 +11,7 @@ from numpy.typing import DTypeLike
 
 from tk_data._base.arguments import integer, place_of
 from tk_data._common.s3_credentials import Handover
-from tk_data._datasets.choosing import (
-    candidates,
-    refuse_splits,
-    report_copies,
-    report_empty,
-    report_unread,
-)
+from tk_data._datasets import choosing
 from tk_data._datasets.tokens.headers import Header, is_other_file, read_header
 from tk_data._datasets.tokens.ranges import Range, Ranges
 from tk_data._order.hashing import Indices
@@ -28,7 +22,7 @@ from tk_data._storage.sharing import Tick, index_once
 from tk_data._storage.store import File
 
 # Part of each cached header's name. Raise it when `Header` or its checks change.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _METADATA = (".json", ".dsc")
 
 
@@ -57,7 +51,7 @@ class Tokens(FileDataset):
         [tensor([0, 1, 2, 3]), tensor([3, 4, 5, 6])]
     """
 
-    _prefetches = True
+    _reads_ahead = True
 
     def __init__(self, paths: Paths, length: int, *, dtype: DTypeLike | torch.dtype | None = None):
         self._length, given = integer("length", length, 1), _type_name(dtype)
@@ -76,9 +70,9 @@ class Tokens(FileDataset):
                 f"A sample takes length + 1 = {self._length + 1} tokens, but the longest file, "
                 f"{url}, has {tokens}."
             )
-        report_empty(files)
+        choosing.report_empty(files)
         pairs = zip(self._urls, headers, strict=True)
-        report_copies((url, (h.tokens, h.checksum)) for url, h in pairs if h.tokens)
+        choosing.report_copies((url, (h.tokens, h.checksum)) for url, h in pairs if h.tokens)
         self._ranges = Ranges(files, headers)
         self._credentials = Handover()  # For spawned workers.
 
@@ -90,7 +84,7 @@ class Tokens(FileDataset):
         tokens = np.frombuffer(self._ranges.read(wanted), self._types[wanted[0]])
         return torch.from_numpy(tokens.astype(np.int64))
 
-    def _prefetch(self, indices: Indices) -> None:
+    def _read_ahead(self, indices: Indices) -> None:
         if type(self).__getitem__ is Tokens.__getitem__:  # A subclass may read other samples.
             self._ranges.expect(map(self._locate, indices.tolist()))
 
@@ -110,25 +104,23 @@ def _type_name(dtype: DTypeLike | torch.dtype | None) -> str | None:
     if dtype is None:
         return None
     name = str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
-    try:
+    with contextlib.suppress(TypeError):
         if (parsed := np.dtype(name)).kind in "iu":
             return parsed.str
-    except TypeError:
-        pass
     raise TypeError(f'dtype must be an integer type, such as "uint16", not {dtype!r}.')
 
 
 def _choose(listing: Listing) -> list[File]:
-    files, unread = candidates(listing)
+    files, unread = choosing.candidates(listing)
     files = [file for file in files if not file.url.endswith(_METADATA)] or files
     if not listing.is_folder:
         return files
     if not (chosen := [file for file in files if file.url.lower().endswith((".bin", ".npy"))]):
         count = len(listing.files)
         raise FileNotFoundError(f"None of the {count} files in {listing.name} is a .bin or a .npy.")
-    refuse_splits(listing.name, chosen)
+    choosing.refuse_splits(listing.name, chosen)
     unread += [file for file in sorted({*files} - {*chosen}) if not is_other_file(file.url)]
-    report_unread(listing, unread)
+    choosing.report_unread(listing, unread)
     return chosen
 
 
@@ -140,7 +132,7 @@ def _headers(files: list[File], dtype: str | None) -> list[Header]:
         return json.dumps(read_header(file, indexes.get(file), dtype)).encode()
 
     names = [entry_name("tokens", _CACHE_VERSION, file, indexes.get(file), dtype) for file in files]
-    found = index_once(files, names, open_caches(None).indexes, describe)
+    found = index_once(files, names, open_caches(None)[0], describe)
     return [Header(*json.loads(text)) for text in found]
 
 

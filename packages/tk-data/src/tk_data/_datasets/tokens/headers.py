@@ -1,6 +1,5 @@
 """Where a file's tokens start, and their type: from the header of the tool that wrote it."""
 
-import codecs
 import io
 import math
 import re
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tk_data._datasets.choosing import refuse_other_kinds
 from tk_data._storage.reading import read
 from tk_data._storage.store import DataError, File
 
@@ -23,20 +23,11 @@ _MEGATRON_MAGIC, _MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9xQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 # lit-gpt's packed files: the magic, a version, Megatron's type code, and the count of tokens.
 _LITGPT_MAGIC, _LITGPT_HEADER = b"LITPKDS", struct.Struct("<7xQBQ")
-_FOREIGN = {
-    b"\x1f\x8b\x08": "compressed with gzip; decompress it",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard; decompress it",
-    b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write; use numpy.save",
-    b"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
-    b"\xfd7zXZ\0": "compressed with xz; decompress it",
-    b"\x89HDF\r\n": "an HDF5 file; write its tokens with numpy.save",
-    _MEGATRON_MAGIC: "a Megatron index; give the .bin file beside it",
-}
 # A glob such as `data/*` also matches what lies beside the tokens, and any bytes pass for ids.
 is_other_file = re.compile(
     r"\.(pkl|pickle|pth?|safetensors|parquet|arrow|h5|hdf5|model|tar|bz2|xz|lz4|idx)$", re.I
 ).search
-_TEXT = re.compile(r"[^\0-\x08\x0e-\x1f]{16,}")
+_TEXT = re.compile(r"[^\0-\x08\x0e-\x1f\ufffd]{16,}")
 # A larger file's checksum covers only pieces, so that a run on terabytes starts at once.
 WHOLE_UP_TO, _PIECES, _PIECE_BYTES = 2**25, 32, 2**15
 
@@ -51,12 +42,9 @@ class Header(NamedTuple):
 def read_header(file: File, index: File | None, dtype: str | None) -> Header:
     """Describe and check a file. `index` is the .idx beside it, and `dtype` is the user's."""
     head = read(file, 0, min(file.size, _HEAD_BYTES))
-    for magic, kind in _FOREIGN.items():
-        if head.startswith(magic):
-            raise DataError(f"{file.url} is {kind}.")
-    stated = (
-        _numpy(file, head) or _llmc(file, head) or _litgpt(file, head) or _megatron(file, index)
-    )
+    refuse_other_kinds(file, head)
+    stated = _numpy(file, head) or _llmc(file, head) or _litgpt(file, head)
+    stated = stated or (index and _megatron(index))
     start, tokens, found = stated or _bare(file, head, dtype)
     item = np.dtype(found)
     if dtype and np.dtype(dtype).name != item.name:
@@ -108,9 +96,7 @@ def _numpy(file: File, head: bytes) -> tuple[int, int, str] | None:
 
 
 def _llmc(file: File, head: bytes) -> tuple[int, int, str] | None:
-    if len(head) < 12:
-        return None
-    magic, version, tokens = struct.unpack_from("<3I", head)
+    magic, version, tokens = struct.unpack_from("<3I", head + bytes(12))
     if dtype := _LLMC_TYPES.get((magic, version)):
         return _LLMC_BYTES, tokens, dtype
     if 20240000 < magic < 20300000 and head[32:_LLMC_BYTES] == bytes(_LLMC_BYTES - 32):
@@ -124,7 +110,7 @@ def _llmc(file: File, head: bytes) -> tuple[int, int, str] | None:
 def _litgpt(file: File, head: bytes) -> tuple[int, int, str] | None:
     if not head.startswith(_LITGPT_MAGIC):
         return None
-    version, code, tokens = _LITGPT_HEADER.unpack_from(head.ljust(_LITGPT_HEADER.size, b"\0"))
+    version, code, tokens = _LITGPT_HEADER.unpack_from(head + bytes(24))
     return _LITGPT_HEADER.size, tokens, _coded_type(file, version, code)
 
 
@@ -137,15 +123,11 @@ def _coded_type(file: File, version: int, code: int) -> str:
     return _MEGATRON_TYPES[code]
 
 
-def _megatron(file: File, index: File | None) -> tuple[int, int, str] | None:
-    if index is None:
-        return None
+def _megatron(index: File) -> tuple[int, int, str] | None:
     head = read(index, 0, min(index.size, _MEGATRON_HEADER.size))
     if not head.startswith(_MEGATRON_MAGIC[: len(head)]):
         return None  # Another tool's index.
-    version, code, sequences, documents = _MEGATRON_HEADER.unpack(
-        head.ljust(_MEGATRON_HEADER.size, b"\0")
-    )
+    version, code, sequences, documents = _MEGATRON_HEADER.unpack_from(head + bytes(34))
     # Then come an int32 length for each sequence, an int64 offset for each, and the documents.
     offsets = _MEGATRON_HEADER.size + 4 * sequences
     if index.size < offsets + 8 * (sequences + documents):
@@ -154,16 +136,20 @@ def _megatron(file: File, index: File | None) -> tuple[int, int, str] | None:
     if not sequences:
         return 0, 0, dtype
     end = offsets + 8 * sequences
-    last_length = int.from_bytes(read(index, offsets - 4, offsets), "little")
-    last_offset = int.from_bytes(read(index, end - 8, end), "little")
+    last_length, last_offset = _integer(index, offsets - 4, offsets), _integer(index, end - 8, end)
     return 0, last_offset // np.dtype(dtype).itemsize + last_length, dtype
 
 
 def _bare(file: File, head: bytes, dtype: str | None) -> tuple[int, int, str]:
     if other := is_other_file(file.url):
         raise DataError(f"{file.url} is a {other[0]} file, and no flat array of token ids.")
+    # Such a chunk starts with a count of items and their offsets, of which the last is its size.
+    count, first = struct.unpack_from("<2I", head + bytes(8))
+    if count and (end := 4 * count + 8) <= first < file.size == _integer(file, end - 4, end):
+        raise DataError(f"{file.url} is a chunk of LitData or MDS; write its ids with numpy.save.")
     # With one byte a token, text is what a model of bytes trains on.
-    if not (dtype and np.dtype(dtype).itemsize == 1) and _is_text(head):
+    is_text = _TEXT.fullmatch(head.decode(errors="replace").removesuffix("\ufffd"))
+    if is_text and not (dtype and np.dtype(dtype).itemsize == 1):
         raise DataError(
             f"{file.url} is text, and no flat array of token ids. Leave it out, or tokenize it and "
             "write the ids with numpy.save."
@@ -182,41 +168,30 @@ def _bare(file: File, head: bytes, dtype: str | None) -> tuple[int, int, str]:
     return 0, tokens, dtype
 
 
-def _is_text(head: bytes) -> bool:
-    try:
-        # Incremental, since the head may end inside a character.
-        return bool(_TEXT.fullmatch(codecs.getincrementaldecoder("utf-8")().decode(head)))
-    except UnicodeDecodeError:
-        return False
+def _integer(file: File, start: int, stop: int) -> int:
+    return int.from_bytes(read(file, start, stop), "little")
 
 
 def _check_width(file: File, data: bytes, dtype: np.dtype[Any]) -> None:
     """Nothing in a bare file states its type, but the wrong one leaves a pattern."""
-    width = dtype.itemsize
+    width, order = dtype.itemsize, dtype.str[0]
     if len(data := data[: len(data) - len(data) % (2 * width)]) < 64 * width:
         return
-    low, high = _halves(data, dtype.str[0], width)
+
+    def halves(size: int) -> Any:
+        """Return the low and the high halves of integers of twice that size."""
+        return np.frombuffer(data, f"{order}u{size}").reshape(-1, 2).T[:: -1 if order == ">" else 1]
+
+    low, high = halves(width)
     # Ids beyond the type's range also fill that range. A small action after each state does not.
-    is_spillover = np.mean(high > 0) < 0.1 or low.max() > 0.8 * 256**width
-    if high.max() < 16 and is_spillover and _varies(low):
-        raise _wrong_type(file, dtype, "every second token is almost 0, so its tokens are wider")
-    low, high = _halves(data, dtype.str[0], max(width // 2, 1))
-    if width >= 4 and np.mean(high > 0) > 0.5 and high.max() > low.max() // 2 and _varies(high):
+    is_wrong = high.max() < 16 and (np.mean(high > 0) < 0.1 or low.max() > 0.8 * 256**width)
+    ids, fault = low, "every second token is almost 0, so its tokens are wider"
+    if width >= 4 and not is_wrong:
+        low, ids = halves(width // 2)
+        is_wrong = np.mean(ids > 0) > 0.5 and ids.max() > low.max() // 2
         fault = "most tokens are huge, so its tokens are narrower or in the other byte order"
-        raise _wrong_type(file, dtype, fault)
-
-
-def _halves(data: bytes, order: str, width: int) -> Any:
-    """Return the low and the high halves of integers of twice that width."""
-    return np.frombuffer(data, f"{order}u{width}").reshape(-1, 2).T[:: -1 if order == ">" else 1]
-
-
-def _varies(values: np.ndarray[Any, Any]) -> bool:
-    return len(np.unique(values[: 2**16])) > 16
-
-
-def _wrong_type(file: File, dtype: np.dtype[Any], fault: str) -> ValueError:
-    return ValueError(
-        f"{file.url} does not hold {dtype.name}: read in that way, {fault}. Pass the dtype that it "
-        "was written with. If these really are its ids, write them with numpy.save."
-    )
+    if is_wrong and len(np.unique(ids[: 2**16])) > 16:
+        raise ValueError(
+            f"{file.url} does not hold {dtype.name}: read in that way, {fault}. Pass the dtype "
+            "that it was written with. If these really are its ids, write them with numpy.save."
+        )

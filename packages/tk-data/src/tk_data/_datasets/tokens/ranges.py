@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tk_data._datasets.tokens.headers import WHOLE_UP_TO, Header, checksum, sample
-from tk_data._storage.descriptors import Descriptor, forget_shared, open_shared
+from tk_data._storage.descriptors import Descriptor, open_shared, shared
 from tk_data._storage.local import version_of
 from tk_data._storage.paths import look_up
 from tk_data._storage.reading import read
@@ -33,16 +33,15 @@ class Ranges:
         if (file := self._files[number]).is_remote:
             self._fetches.wait(wanted)
             return self._fetched.pop(wanted, None) or read(file, start, start + size)
-        if (descriptor := self._open.get(number)) is None:
-            descriptor = open_shared(file)
-            if descriptor.may_stay_open():
-                self._open[number] = descriptor
-        data = os.pread(descriptor.fileno(), size, start)
+        descriptor = self._open.get(number)
+        if descriptor is None and (descriptor := open_shared(file)).may_stay_open():
+            self._open[number] = descriptor
+        data = descriptor.read_at(size, start)
         # After the read, since a write changes a file's time before its bytes.
         if len(data) == size and version_of(os.fstat(descriptor.fileno())) == file.version:
             return data
         self._open.pop(number, None)
-        forget_shared(file)
+        shared.pop(file, None)
         self._adopt(number, look_up([file.url])[file.url])
         return self.read(wanted)
 
@@ -50,7 +49,7 @@ class Ranges:
         for wanted in ranges:
             number, start, size = wanted
             if self._files[number].is_remote:
-                self._fetches.request(wanted, functools.partial(self._fetch, wanted), SMALL, True)
+                self._fetches.request(wanted, functools.partial(self._fetch, wanted), SMALL)
             elif descriptor := self._open.get(number):
                 descriptor.will_need(start, size)
 
