@@ -169,20 +169,23 @@ class Site(Server):
 class _SiteHandler(Handler):
     def serve(self, request, body, fault):
         commit = re.search("[01]{40}|$", request.path)[0] or self.server.commit
-        files = {path.name: path for path in (self.server.folder / commit[0]).iterdir()}
+        root = self.server.folder / commit[0]
+        name = re.sub("^.*?/([01]{40}|main)", "", request.path).strip("/")
         if "/tree/" in request.path:
+            deep = request.query.get("recursive", [""])[0].lower() == "true"
             listed = [
-                {"type": "file", "path": name, "size": path.stat().st_size, "oid": commit}
-                for name, path in files.items()
+                {"type": "file" if path.is_file() else "directory", "oid": commit}
+                | {"path": str(path.relative_to(root)), "size": path.stat().st_size}
+                for path in (root / name).glob("**/*" if deep else "*")
             ]
             return self.reply(200, json.dumps(listed).encode())
         if request.path.startswith("/api/"):
             return self.reply(200, json.dumps({"id": "a/b", "sha": commit}).encode())
-        if (name := request.path.rpartition("/")[2]) not in files:
+        if not (root / name).is_file():
             return self.reply(404, b"")
         if "/resolve/" in request.path:
             return self.reply(302, b"", [("Location", f"{self.server.endpoint}/{commit}/{name}")])
-        data, status = files[name].read_bytes(), 200
+        data, status = (root / name).read_bytes(), 200
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             data, status = data[int(wanted[1]) : int(wanted[2]) + 1], 206
         request.received = len(data) * (request.method == "GET")

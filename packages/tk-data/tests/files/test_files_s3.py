@@ -331,13 +331,15 @@ def two_epochs(url, *place):
     return found
 
 
-@pytest.mark.parametrize("name", ["", "@main/{00..11}.parquet"])
+@pytest.mark.parametrize("name", ["", "@main/{00..11}.parquet", "/data/*/*.jsonl"])
 def test_many_files_on_the_hub_take_few_look_ups(tmp_path, certificate, name):
     pytest.importorskip("huggingface_hub")
-    paths = write_shards(tmp_path / "0", "parquet" if name else "jsonl", [20] * 12, size=4000)
+    paths = write_shards(tmp_path / "0", name.rpartition(".")[2] or "jsonl", [20] * 12, size=4000)
+    size = sum(path.stat().st_size for path in paths)
+    for path in paths if "*" in name else ():
+        os.renames(path, tmp_path / "0/data" / path.stem / path.name)
     with clouds.Site(tmp_path, certificate) as site:
         place = site.endpoint, tmp_path, certificate
         assert run_alone(two_epochs, f"hf://datasets/a/b{name}", *place) == [list(range(240))] * 2
-    size = sum(path.stat().st_size for path in paths)
     assert sum(r.received for r in site.requests) <= 2 * 3 * size  # To index, and for each epoch.
     assert sum(request.path.startswith("/api/") for request in site.requests) <= 5

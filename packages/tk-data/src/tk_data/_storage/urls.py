@@ -32,8 +32,10 @@ class Urls:
 
     def glob(self, pattern: str) -> list[File]:
         system, path, _ = place = _open(pattern)
-        found = system.glob(path, detail=True)
-        fixed = re.split(r"[*?[]", path)[0].rfind("/")  # As in a shell, no wildcard matches a dot.
+        fixed = re.split(r"[*?[]", path)[0].rfind("/")
+        if pattern.startswith("hf://") and "/" in path[fixed + 1 :]:
+            system.find(path[:fixed])  # Or an older client makes an API request for each folder.
+        found = system.glob(path, detail=True)  # As in a shell, no wildcard may match a dot.
         return _files(place, {n: i for n, i in found.items() if "/." not in n[fixed:]})
 
     def walk(self, folder: str) -> list[File]:
@@ -73,7 +75,7 @@ def _open(url: str) -> _Place:
     if url.startswith("hf://"):
         return _open_on_hub(url.removeprefix("hf://").rstrip("/"))
     fsspec = require("fsspec", "fsspec", f"Reading {url}")
-    asyn = sys.modules.get("fsspec.asyn")
+    asyn: Any = sys.modules.get("fsspec.asyn")
     if asyn and asyn.iothread[0] and not asyn.iothread[0].is_alive():
         # After a fork, fsspec before 2025.3.2, which `datasets` may pin, waits for a lost thread.
         asyn.loop[0] = asyn.iothread[0] = asyn._lock = None
