@@ -93,6 +93,17 @@ def test_a_restart_that_saves_its_first_step_again_is_still_checked(tmp_path):
     assert SAME in logged
 
 
+def test_a_script_that_was_mended_after_a_nan_is_not_told_that_it_differs(tmp_path):
+    _attempt(tmp_path, last=10)
+    state = training()
+    with pytest.raises(FloatingPointError), Checkpointer(tmp_path, state) as checkpoints:  # noqa: PT012
+        for step in range(checkpoints.restore() + 1, 16):
+            state["model"][3].bias.data.mul_(torch.nan if step == 13 else 1)
+            train(state, [step])
+            checkpoints.maybe_save(step)
+    assert _attempt(tmp_path) == [SAME.replace(", 14", "")]
+
+
 def test_the_record_of_another_run_is_not_used(tmp_path):
     _attempt(tmp_path / "a")
     _attempt(tmp_path / "b", seed=1)

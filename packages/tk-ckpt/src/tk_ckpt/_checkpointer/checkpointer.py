@@ -420,7 +420,7 @@ class Checkpointer:
         self, session: Session, step: int, metrics: Any, flag: bool = False, event: str = "save"
     ) -> Vote:
         """Start a save. Return any rank's signal, and whether any rank has set `flag`."""
-        save, weights = Save(step, self, self._forked_from, self._allow_nan), []
+        save = Save(step, self, self._forked_from, self._allow_nan)
 
         def read_state() -> Capture:  # Inside a meeting, so that all ranks raise what one does.
             best = self._retention.best if session.ranks.rank == 0 else None
@@ -428,9 +428,11 @@ class Checkpointer:
             self._observers = observers(self._state, self._directory)
             for observer in self._observers:
                 observer(event, step)
-            captured = capture(self._state)
-            weights.append(Weights(self._state))
-            save.roles = self._guard.roles(captured.tensors, weights[0], session.optimizers.stepped)
+            captured, weights = capture(self._state), Weights(self._state)
+            save.roles = self._guard.roles(captured.tensors, weights, session.optimizers.stepped)
+            session.restart_check.begin(step, weights, resumed=False)
+            if session.last is not None:
+                session.last = LastStep(weights)
             return captured
 
         session.interrupt.exempt = isinstance(sys.exception(), KeyboardInterrupt)
@@ -439,9 +441,6 @@ class Checkpointer:
         vote = self._begin(session, "save", step, flag)
         session.writer.start(save, read_state)
         self._saved_step, self._deadline = step, time.monotonic() + self._interval
-        session.restart_check.begin(step, weights[0], resumed=False)
-        if session.last is not None:
-            session.last = LastStep(weights[0])
         return vote
 
     def _begin(self, session: Session, call: str, step: int, flag: bool = False) -> Vote:

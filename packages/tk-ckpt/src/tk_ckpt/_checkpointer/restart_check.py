@@ -90,7 +90,8 @@ class RestartCheck:
 
         def finish() -> Fingerprints:
             wait_for_gpus()
-            return fingerprints(sample)
+            # A script is edited to get past a NaN, and must not be told that it then differs.
+            return {} if any(values.isnan().any() for _, values in sample) else fingerprints(sample)
 
         return finish, devices
 
@@ -110,9 +111,9 @@ class RestartCheck:
         if span.record is None:
             span.record = {"step": span.step, "start": span.start(), "setting": setting}
             span.record["steps"] = self._earlier_steps(span.record) if span.resumed else {}
-        if span.differs:
-            return
         steps = span.record["steps"]
+        if span.differs or not (now or str(step) in steps):
+            return
         if (earlier := steps.get(str(step))) == now:
             span.redone.append(step)
             if step == max(map(int, steps)):
@@ -129,7 +130,7 @@ class RestartCheck:
                 "or an operation is not deterministic. The job goes on. To find the cause, run: "
                 "tk-ckpt drill -- python train.py --out {dir}",
                 step,
-                listing(repr(name) for name in now if now[name] != earlier.get(name)),
+                listing(repr(name) for name in earlier if earlier[name] != now.get(name)),
             )
         record = {"version": _VERSION, "checkpoints": [s.record for s in spans if s.record]}
         self._store.write_fingerprints(json.dumps(record).encode())
