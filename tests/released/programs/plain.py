@@ -23,10 +23,10 @@ DATA = Path(__file__).parents[1] / "samples/data"
 
 class Replay:
     def __init__(self):
-        self.items, self.generator = collections.deque(maxlen=200), np.random.default_rng(1)
+        self.items, self.generator = collections.deque(maxlen=300), np.random.default_rng(1)
 
     def add(self, step):
-        self.items += [(np.full(2, step + n, "int16"), n / 4, n % 2 == 0) for n in range(40)]
+        self.items += [(np.full(2, step + n, "int16"), n / 4, n % 2 == 0) for n in range(80)]
 
     def draw(self):
         state, reward, done = self.items[self.generator.bit_generator.random_raw() % 40]

@@ -128,6 +128,7 @@ def test_a_deep_copy_of_model_and_ema_goes_its_own_way():
     assert (floats(ema), floats(other_ema)) == ({0}, {2})
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_model_is_averaged():
     model = torch.jit.script(network())
