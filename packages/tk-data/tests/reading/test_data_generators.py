@@ -128,6 +128,13 @@ class OnFirstUse(Transformed):
         return self.transform()
 
 
+class InAListedHelper(Transformed):
+    def __getitem__(self, index):
+        helper = self.transform[1]
+        helper.rng = helper.rng or random.Random()
+        return helper.rng.random()
+
+
 class NewAttribute(Transformed):
     def __getitem__(self, index):
         return vars(self).setdefault(f"rng{index % 3}", random.Random()).random()
@@ -158,6 +165,7 @@ def members(count, make):
 
 DATASETS = {
     "made on first use": lambda: OnFirstUse(None),
+    "in a listed helper": lambda: InAListedHelper([SimpleNamespace(rng=None) for _ in range(3)]),
     "new attribute": lambda: NewAttribute(None),
     "for each process": lambda: ForEachProcess({}),
     "replaced after a fork": lambda: ReplacedAfterFork(random.Random().random),

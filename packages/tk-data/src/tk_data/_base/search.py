@@ -181,7 +181,8 @@ class Search:
         if (variables := attributes(value)) is not None:
             # Watching keeps an object's attributes alive, so leave out what may be a cached sample.
             watch = "[" not in path or issubclass(kind, Dataset)
-            watch |= callable(value) and len(self._watched) < 10 * _MOST_OBJECTS
+            if not watch and len(self._watched) < 10 * _MOST_OBJECTS:
+                watch = callable(value) or any(part is None for part in list(variables.values()))
             if issubclass(kind, ConcatDataset):
                 for number, member in enumerate(variables.get("datasets", ())):
                     self._add(member, f"{path}.datasets[{number}]")
