@@ -126,6 +126,10 @@ def test_so_is_one_under_ddp_and_fsdp2_with_and_without_gradient_sync(tmp_path):
         sum(f.stat().st_size for f in data_files(folder(tmp_path / "2/whole", n))) for n in (5, 6)
     ]
     assert sizes[1] < sizes[0]  # Zeroed gradients take no bytes.
+    from_ddp, from_fsdp = _state(), _state()  # Neither had summed its gradients over the ranks.
+    restore(tmp_path / "0/whole", from_ddp, 4)
+    restore(tmp_path / "1/whole", from_fsdp, 4)
+    torch.testing.assert_close(*(one["model"][4].bias.grad for one in (from_ddp, from_fsdp)))
 
 
 def test_a_fork_and_an_evaluation_keep_their_generators_and_modes(tmp_path):

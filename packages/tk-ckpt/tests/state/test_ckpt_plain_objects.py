@@ -113,6 +113,24 @@ def test_cycles_and_shared_parts_are_as_they_were(tmp_path, saved, live):
     assert (log, graph.by) == ([saved], {graph.nodes[0]: 1})
 
 
+@pytest.mark.parametrize("live", [0, 80])
+def test_a_linked_list_of_any_length_comes_back(tmp_path, live):
+    def chain(length):
+        head = None
+        for index in range(length):
+            head = Row({"index": index, "rest": head}) if index % 2 else Thing(value=[index, head])
+        return {"chain": Thing(head=head)}
+
+    save(tmp_path, chain(2000))
+    restore(tmp_path, state := chain(live))
+    for holder in state["chain"], read_checkpoint(tmp_path)["chain"]:
+        seen, node = [], holder.head
+        while node:
+            index, node = node.value.values() if type(node.value) is dict else node.value
+            seen.append(index)
+        assert (seen, list(vars(holder))) == (list(range(2000))[::-1], ["head"])
+
+
 def test_an_object_that_the_run_has_moved_is_restored_where_it_began(tmp_path):
     def run(directory, last):
         tasks = [

@@ -10,6 +10,8 @@ from typing import Any
 from tk_ckpt._base.records import build, declared_fields
 
 KINDS = ("namedtuple", "dataclass", "namespace", "object", "columns")
+# An object's field for those that it holds more than `DEEP` levels down, as in a linked list.
+DEEP_FIELD, DEEP = "_tk_deep", 50
 _MOST_FIELDS = 10_000
 _named_tuple: Any = collections.namedtuple  # mypy takes only literal fields.
 

@@ -14,7 +14,7 @@ from tk_ckpt._base.tensors import is_dtensor, local
 from tk_ckpt._base.tree import ATOMS, DICTS, SEQUENCES, Place, check_depth, label, replaced
 from tk_ckpt._common.generators import is_generator
 from tk_ckpt._format import columns
-from tk_ckpt._format.stand_ins import DELETED, SKIPPED, Mark, stand_in
+from tk_ckpt._format.stand_ins import DEEP, DEEP_FIELD, DELETED, SKIPPED, Mark, stand_in
 from tk_ckpt._format.values import Encoder, refusal
 from tk_ckpt._state import baseline
 from tk_ckpt._state.objects import is_from_torch_or_tk, is_object, is_stateful, nature_of
@@ -49,6 +49,7 @@ class Exporter:
         self._known, self._state_of, self._lenient = homes or {}, state_of, lenient
         self._homes: dict[int, Place] = {}
         self._alive: list[Any] = []  # So that no id in `_homes` is used again.
+        self._deep: tuple[Place, list[Any]] | None = None  # The outermost object's `DEEP_FIELD`.
         self.in_place: list[Place] = []
         self.nbytes, self.in_graph, self.per_rank = 0, False, False
 
@@ -62,6 +63,10 @@ class Exporter:
         if isinstance(value, PerRank):
             self.per_rank = True
             return self.export(value.obj, place, inside)
+        is_deep = len(place) > DEEP and is_object(value) and not isinstance(value, tuple)
+        if is_deep and self._deep and not self._mark(value):
+            self._home(value, (*self._deep[0], len(self._deep[1])))
+            self._deep[1].append(value)
         home = self._home(value, place) if _has_identity(value) else place
         if inside and home != place and label(home) != label(place):
             return Mark("same", label(home))
@@ -100,14 +105,25 @@ class Exporter:
             raise refusal(place, f"of type {type(value).__module__}.{type(value).__qualname__}")
         check_depth(place)
         record, values = records.kind_of(value), records.fields(value)
-        inside = inside or record != "namedtuple"
-        fields = {name: self.export(item, (*place, name), inside) for name, item in values.items()}
+        fields = self._fields(values, place, inside, is_tuple=record == "namedtuple")
         if (start := baseline.start_of(value)) and not record:
             fields |= dict.fromkeys(sorted(start.attributes.keys() - values.keys()), DELETED)
         try:
             return stand_in(record or "object", type(value).__name__, fields)
         except ValueError as error:
             raise refusal(place, f"an object that cannot be read back ({error})") from None
+
+    def _fields(self, values: Any, place: Place, inside: bool, is_tuple: bool) -> dict[str, Any]:
+        if self._deep or is_tuple:
+            inside = inside or not is_tuple
+            return {name: self.export(item, (*place, name), inside) for name, item in values.items()}
+        at, deep = self._deep = (*place, DEEP_FIELD), []
+        try:
+            fields = self._fields(values, place, True, False)
+            items = [self.export(item, (*at, index), True) for index, item in enumerate(deep)]
+        finally:
+            self._deep = None
+        return fields | {DEEP_FIELD: items} if items else fields
 
     def _leaf(self, value: Any, place: Place, inside: bool) -> Any:
         if inside and isinstance(value, np.memmap) and not value.flags.writeable:

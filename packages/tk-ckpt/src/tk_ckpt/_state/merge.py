@@ -16,7 +16,7 @@ from tk_ckpt._base.tree import ATOMS, DICTS, SEQUENCES, Place, children, label, 
 from tk_ckpt._common import generators
 from tk_ckpt._format import columns
 from tk_ckpt._format.manifest import ABSENT
-from tk_ckpt._format.stand_ins import DELETED, SKIPPED, Mark, Member
+from tk_ckpt._format.stand_ins import DEEP_FIELD, DELETED, SKIPPED, Mark, Member
 from tk_ckpt._state import baseline
 from tk_ckpt._state.classes import Classes
 from tk_ckpt._state.objects import contents
@@ -212,6 +212,7 @@ class Merger:
     def _record(self, live: Any, saved: Any, place: Place) -> Any:
         cls = self._classes.of(saved, live, place) if self._classes else type(saved)
         values = self._items(live, (fields := records.fields(saved)).items(), place)
+        values.pop(DEEP_FIELD, None)  # References lead to its items.
         if self._classes and records.kind_of(saved) != "object":
             values = self._classes.fitted(cls, values, live, place)
         elif type(live) is cls:

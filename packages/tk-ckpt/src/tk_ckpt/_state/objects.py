@@ -16,6 +16,7 @@ from tk_ckpt._base import records
 from tk_ckpt._base.tree import ATOMS, DICTS, SEQUENCES, Place, children, label
 from tk_ckpt._common.wrappers import strip_wrappers
 from tk_ckpt._format.columns import MANY
+from tk_ckpt._format.stand_ins import DEEP
 from tk_ckpt._format.values import LEAVES
 from tk_ckpt._state.baseline import start_of
 from tk_ckpt._state.per_rank import PerRank
@@ -114,7 +115,7 @@ def walk(state: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
     entered: dict[int, Any] = {}  # Holding them keeps their ids from being used again.
     while queue := listed or held or moved:
         place, value = queue.popleft()
-        if type(value) in ATOMS:
+        if type(value) in ATOMS or (queue is not listed and len(place) > DEEP):
             continue
         if queue is held and (start := start_of(value)) and start.place not in (None, place):
             moved.append((place, value))

@@ -90,8 +90,11 @@ class Implicit:
     def gradients(self, objects: list[Any], moved: bool) -> Iterator[tuple[DataTarget, Any]]:
         tables = [self._saved.value((IMPLICIT, "gradients"), rank) for rank in self._ranks(moved)]
         tables = [table for table in tables if type(table) is dict]
-        for name, holder in gradients.holders(objects, self._inventory.names) if tables else ():
+        holders = dict(gradients.holders(objects, self._inventory.names)) if tables else {}
+        for name, holder in holders.items():
             values = [table[name] for table in tables if name in table]
+            if not values and (unsharded := name + gradients.UNSHARDED) not in holders:
+                values = [table[unsharded] for table in tables if unsharded in table]
             live = holder.parameter.grad if holder.record is None else None
             if not values and self._resumes and holder.unused() is not None:
                 values = [gradients.ZERO if live is not None else None]

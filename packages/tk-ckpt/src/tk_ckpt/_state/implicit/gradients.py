@@ -11,6 +11,7 @@ from tk_ckpt._base.tensors import copy_into, is_dtensor, local
 from tk_ckpt._common.wrappers import is_fsdp
 from tk_ckpt._state.kinds import optimizers
 
+UNSHARDED = " (unsharded)"  # Ends the name of what FSDP2 has summed with its gradient sync off.
 ZERO = 0  # Saved for a gradient of zeros. An optimizer treats that and None differently.
 
 
@@ -82,7 +83,7 @@ def holders(objects: Iterable[Any], names: Mapping[int, str]) -> Iterator[tuple[
         for module in filter(is_fsdp, (part for model in models for part in model.modules())):
             for record in _torch.fsdp_parameters(module):
                 if (key := id(record.sharded_param)) in trained and key in names:
-                    yield f"{names[key]} (unsharded)", Holder(trained[key], record)
+                    yield names[key] + UNSHARDED, Holder(trained[key], record)
 
 
 def unused(objects: Iterable[Any], names: Mapping[int, str]) -> dict[str, Any]:
