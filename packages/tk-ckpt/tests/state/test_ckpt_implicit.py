@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ class Drifting(nn.Module):
     def __init__(self, gain=1.0):
         super().__init__()
         self.gain, self.calls, self.hidden, self.recent, self.warm = gain, 0, None, [], True
-        self.anneal, self.built = Annealer(), False
+        self.anneal, self.built, self.helper = Annealer(), False, None
         self.start = self.level = torch.ones(6)
         self.counts, self.quiet = np.zeros(2), torch.zeros(6)
         self.register_buffer("mean", torch.zeros(6), persistent=False)
@@ -50,10 +51,11 @@ class Drifting(nn.Module):
         self.lazy = getattr(self, "lazy", 0) + random.random() + np.random.rand()
         if not self.built:
             self.squash, self.built = lambda x: x.tanh(), True
+        self.helper = self.helper or SimpleNamespace(scale=lambda x: x / 2)
         if self.calls == 2:
             del self.warm
         x = x + (0 if self.hidden is None else self.hidden.detach())
-        self.hidden = self.squash(x) * self.anneal()
+        self.hidden = self.helper.scale(self.squash(x)) * self.anneal()
         shift = sum(self.recent) / 9 + self.lazy / 9 + self.counts[0] / 9 + hasattr(self, "warm")
         return (x - self.mean + self.quiet + self.start * self.level + shift) * self.gain
 
@@ -126,10 +128,10 @@ def test_so_is_one_under_ddp_and_fsdp2_with_and_without_gradient_sync(tmp_path):
         sum(f.stat().st_size for f in data_files(folder(tmp_path / "2/whole", n))) for n in (5, 6)
     ]
     assert sizes[1] < sizes[0]  # Zeroed gradients take no bytes.
-    from_ddp, from_fsdp = _state(), _state()  # Neither had summed its gradients over the ranks.
-    restore(tmp_path / "0/whole", from_ddp, 4)
-    restore(tmp_path / "1/whole", from_fsdp, 4)
-    torch.testing.assert_close(*(one["model"][4].bias.grad for one in (from_ddp, from_fsdp)))
+    unsynced, synced = _state(), _state()  # In one process, each has the mean over the ranks.
+    restore(tmp_path / "1/whole", unsynced, 4)
+    restore(tmp_path / "2/whole", synced, 4)
+    torch.testing.assert_close(*(one["model"][4].bias.grad for one in (unsynced, synced)))
 
 
 def test_a_fork_and_an_evaluation_keep_their_generators_and_modes(tmp_path):

@@ -150,6 +150,21 @@ def test_an_object_that_the_run_has_moved_is_restored_where_it_began(tmp_path):
     assert run(tmp_path / "stopped", 5) == run(tmp_path / "whole", 5)
 
 
+@pytest.mark.parametrize("width", [2, 200])
+def test_many_views_of_a_models_weights_stay_views(tmp_path, width):
+    def state():
+        model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(150)))
+        model.append(torch.nn.Linear(width, width))
+        return {"model": model, "average": Thing(weights=[*model.state_dict().values()])}
+
+    with Checkpointer(tmp_path, old := state()) as checkpoints:
+        checkpoints.save(checkpoints.restore())
+    restore(tmp_path, new := state())
+    for one in old, new:
+        one["model"][9].bias.data += 1
+    assert bits(new["average"].weights) == bits(old["average"].weights)
+
+
 def test_classes_that_an_object_refers_to_are_found(tmp_path, caplog):
     class Local:
         pass

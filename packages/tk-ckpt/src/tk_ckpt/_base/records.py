@@ -7,17 +7,23 @@ import argparse
 import dataclasses
 import functools
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MemberDescriptorType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 ITEMS = "[items]"  # The field for the contents of an object that is also a container.
 CONTAINERS = (OrderedDict, dict, deque, list, set, np.ndarray)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@functools.lru_cache(maxsize=1024)
+def per_class(function: _Function) -> _Function:
+    """Cache a function of a class. mypy takes no class for a key of `lru_cache` itself."""
+    return cast(_Function, functools.lru_cache(maxsize=1024)(function))
+
+
+@per_class
 def record_kind(cls: type) -> str | None:
     """Return "namedtuple", "dataclass", "namespace", a stand-in's own kind, or None."""
     stateful = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
@@ -34,10 +40,10 @@ def record_kind(cls: type) -> str | None:
 
 
 def kind_of(value: object) -> str | None:
-    return record_kind(type(value))  # type: ignore[arg-type]
+    return record_kind(type(value))
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def declared_fields(cls: Any) -> tuple[str, ...]:
     """Return the fields that a named tuple's or a dataclass's class declares."""
     if dataclasses.is_dataclass(cls):
@@ -45,7 +51,7 @@ def declared_fields(cls: Any) -> tuple[str, ...]:
     return tuple(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else ()
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _layout(cls: type) -> tuple[dict[str, Any], Any]:
     """Return a class's slots by name, and the kind of container that it extends, if any."""
     slots = {
@@ -62,26 +68,18 @@ def fields(obj: Any) -> dict[str, Any]:
     cls = type(obj)
     if isinstance(obj, tuple):
         return dict(zip(declared_fields(cls), obj, strict=True))
-    slots, base = _layout(cls)  # type: ignore[arg-type]
+    slots, base = _layout(cls)
     values = {name: getattr(obj, name) for name in slots if hasattr(obj, name)}
     values |= {k: v for k, v in _attributes(obj).items() if type(k) is str and k[:2] != "__"}
-    if record_kind(cls):  # type: ignore[arg-type]
-        return {k: v for k, v in values.items() if not is_cache(cls, k)}
+    if record_kind(cls):
+        cached = functools.cached_property
+        return {k: v for k, v in values.items() if not isinstance(getattr(cls, k, None), cached)}
     if base is np.ndarray:
         return {"shape": obj.shape, ITEMS: list(obj.flat)}
     if base is not None:
         items = base.items(obj) if issubclass(base, dict) else base.__iter__(obj)
         values[ITEMS] = deque(items, obj.maxlen) if base is deque else base(items)
     return values
-
-
-def is_frozen(obj: Any) -> bool:
-    options = getattr(type(obj), "__dataclass_params__", None)
-    return isinstance(obj, tuple) or (options is not None and options.frozen)
-
-
-def is_cache(cls: type, name: str) -> bool:
-    return isinstance(getattr(cls, name, None), functools.cached_property)
 
 
 def blank(cls: Any, values: Mapping[str, Any]) -> Any:
@@ -101,7 +99,7 @@ def build(cls: Any, values: Mapping[str, Any]) -> Any:
 
 def assign(obj: Any, values: Mapping[str, Any]) -> None:
     """Give an object these values and no others."""
-    (slots, base), attributes = _layout(type(obj)), _attributes(obj)  # type: ignore[arg-type]
+    (slots, base), attributes = _layout(type(obj)), _attributes(obj)
     for name in [name for name in attributes if str(name)[:2] != "__"]:
         del attributes[name]
     for name, slot in slots.items():

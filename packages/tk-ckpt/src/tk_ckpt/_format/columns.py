@@ -22,6 +22,7 @@ _MOST_COLUMNS, _DEEPEST = 64, 8
 _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
 IMMUTABLE = (*ATOMS, bytes, tuple, np.number, np.bool_, enum.Enum, Mark)
 
+Column = tuple[Any, ...]  # Its kind, and then what that kind has.
 # Is given items of one type, and whether they are parts of the container's items. It returns them,
 # some perhaps as a `Mark`, or raises `UnlikeError`.
 Screen = Callable[[Sequence[Any], bool], Sequence[Any]]
@@ -41,8 +42,8 @@ def pack(container: Any, items: list[Any], screen: Screen) -> Any:
     return stand_in("columns", kind.__name__, values)
 
 
-def _column(items: Sequence[Any], screen: Screen, depth: int) -> tuple[Any, ...]:
-    def inner(parts: Sequence[Any]) -> tuple[Any, ...]:
+def _column(items: Sequence[Any], screen: Screen, depth: int) -> Column:
+    def inner(parts: Sequence[Any]) -> Column:
         return _column(parts, screen, depth + 1)
 
     if depth > _DEEPEST:
@@ -56,7 +57,7 @@ def _column(items: Sequence[Any], screen: Screen, depth: int) -> tuple[Any, ...]
     return _grouped(items, keys, lambda group: _like_column(group, inner))
 
 
-def _grouped(items: Sequence[Any], keys: list[Any], column: Callable[[Any], Any]) -> Any:
+def _grouped(items: Sequence[Any], keys: list[Any], column: Callable[[Any], Column]) -> Column:
     if (count := len(set(keys))) < 2:
         return column(items)
     if count > _MOST_COLUMNS:
@@ -73,12 +74,14 @@ def _likeness(kind: type) -> Callable[[Any], Any] | None:
         return lambda array: (array.dtype, array.ndim, array.shape[1:])
     if kind is torch.Tensor:
         return lambda tensor: (tensor.dtype, tensor.ndim, tensor.shape[1:], tensor.device)
-    if kind in (tuple, list, dict):
-        return {tuple: len, list: type, dict: lambda item: (*item, *map(type, item))}[kind]
-    return None if issubclass(kind, IMMUTABLE) else lambda obj: tuple(records.fields(obj))
+    if kind is dict:
+        return lambda item: (*item, *map(type, item))
+    if kind is tuple:
+        return len
+    return None if issubclass(kind, (list, *IMMUTABLE)) else lambda obj: tuple(records.fields(obj))
 
 
-def _like_column(items: Sequence[Any], column: Callable[[Any], Any]) -> tuple[Any, ...]:
+def _like_column(items: Sequence[Any], column: Callable[[Any], Any]) -> Column:
     first, kind = items[0], type(items[0])
     if kind in _NUMBERS:
         try:
@@ -103,6 +106,7 @@ def _like_column(items: Sequence[Any], column: Callable[[Any], Any]) -> tuple[An
         choices = {None: first} if kind is dict else {item: item for item in items}
         keys = [None] * len(items) if kind is dict else items
         return "choices", _indices(keys, choices), list(choices.values())
+    names: Sequence[Any]
     if kind is tuple or records.kind_of(first) == "namedtuple":
         names, rows = records.declared_fields(kind) or range(len(first)), items
     elif isinstance(first, IMMUTABLE):  # A subclass of int, say.
@@ -112,13 +116,15 @@ def _like_column(items: Sequence[Any], column: Callable[[Any], Any]) -> tuple[An
         names, rows = list(by_name[0]), [list(item.values()) for item in by_name]
     if not 0 < len(names) <= _MOST_COLUMNS or not {*map(type, names)} <= {str, int}:
         raise UnlikeError
-    parts = {name: column(list(map(operator.itemgetter(i), rows))) for i, name in enumerate(names)}
+    parts: Any = {
+        name: column(list(map(operator.itemgetter(i), rows))) for i, name in enumerate(names)
+    }
     if kind in (tuple, dict):
         return f"{kind.__name__}s", parts
-    return "records", stand_in(records.record_kind(kind) or "object", kind.__name__, parts)  # type: ignore[arg-type]
+    return "records", stand_in(records.record_kind(kind) or "object", kind.__name__, parts)
 
 
-def _arrays(items: Sequence[Any]) -> tuple[Any, ...]:
+def _arrays(items: Sequence[Any]) -> Column:
     first = items[0]
     if is_tensor := type(first) is torch.Tensor:
         if any(t.requires_grad or t.layout != torch.strided or dim_order(t) for t in items):

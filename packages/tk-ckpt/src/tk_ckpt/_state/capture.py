@@ -61,6 +61,8 @@ class Inventory:
                 has_plain = True
                 if start := baseline.add(value, late, place):
                     start.attributes = dict.fromkeys(records.fields(value))
+            if restoring and (start := baseline.start_of(value)):
+                start.restored = True
         if has_plain:  # A parameter that a plain object refers to is saved with its module.
             self.homes.update({key: (name,) for key, name in self.names.items()})
         for obj in [*self.objects, *optimizers.among(self.objects)]:

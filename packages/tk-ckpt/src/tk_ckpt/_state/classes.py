@@ -73,7 +73,7 @@ class Classes:
 
     def fitted(self, cls: type, values: dict[str, Any], live: Any, place: Place) -> dict[str, Any]:
         """Return values for a record's class as it is now, which may have gained or lost fields."""
-        declared = records.declared_fields(cls)  # type: ignore[arg-type]
+        declared = records.declared_fields(cls)
         present = records.fields(live) if type(live) is cls else {}
         new = {k: v for k, v in (_defaults(cls) | present).items() if k not in values}
         if missing := [name for name in _required(cls) if name not in values | new]:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tk_ckpt._base import records
-from tk_ckpt._base.tensors import is_dtensor, local
+from tk_ckpt._base.tensors import local
 from tk_ckpt._base.tree import ATOMS, DICTS, SEQUENCES, Place, check_depth, label, replaced
 from tk_ckpt._common.generators import is_generator
 from tk_ckpt._format import columns
@@ -37,6 +37,7 @@ class Exporter:
         in_place: The places of the tensors, arrays, sets and deques that the script began with.
         nbytes: The size of the tensors and arrays that were met.
         in_graph: Whether one of them is the result of a forward pass.
+        incomplete: Whether an object has an attribute that was skipped.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Exporter:
         self._alive: list[Any] = []  # So that no id in `_homes` is used again.
         self._deep: tuple[Place, list[Any]] | None = None  # The outermost object's `DEEP_FIELD`.
         self.in_place: list[Place] = []
-        self.nbytes, self.in_graph, self.per_rank = 0, False, False
+        self.nbytes, self.in_graph, self.incomplete, self.per_rank = 0, False, False, False
 
     def export(self, value: Any, place: Place, inside: bool = False) -> Any:
         """Return the tree for `value`, which is `inside` an object or else is listed in `state`."""
@@ -106,6 +107,7 @@ class Exporter:
         check_depth(place)
         record, values = records.kind_of(value), records.fields(value)
         fields = self._fields(values, place, inside, is_tuple=record == "namedtuple")
+        self.incomplete |= any(item is SKIPPED for item in fields.values())
         if (start := baseline.start_of(value)) and not record:
             fields |= dict.fromkeys(sorted(start.attributes.keys() - values.keys()), DELETED)
         try:
@@ -116,7 +118,9 @@ class Exporter:
     def _fields(self, values: Any, place: Place, inside: bool, is_tuple: bool) -> dict[str, Any]:
         if self._deep or is_tuple:
             inside = inside or not is_tuple
-            return {name: self.export(item, (*place, name), inside) for name, item in values.items()}
+            return {
+                name: self.export(item, (*place, name), inside) for name, item in values.items()
+            }
         at, deep = self._deep = (*place, DEEP_FIELD), []
         try:
             fields = self._fields(values, place, True, False)
@@ -185,6 +189,8 @@ class Exporter:
         kinds = set(map(type, items))
         if is_dict and torch.Tensor in kinds and str in set(map(type, container)):
             raise columns.UnlikeError  # It may be a state dict, whose tensors are wanted by name.
+        if torch.Tensor in kinds and (start := baseline.start_of(items[0])) and start.restored:
+            raise columns.UnlikeError  # The script began with them, perhaps as views of weights.
         if mutable := {kind for kind in kinds if not issubclass(kind, _VALUES)}:
             for index, key in enumerate(container if is_dict else range(len(items))):
                 at = (*place, key)
@@ -219,7 +225,7 @@ def _has_identity(value: Any) -> bool:
 def _is_machinery(value: Any) -> bool:
     """Tell whether a module's or an optimizer's attribute is part of how it works."""
     if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
-        if is_dtensor(value) and any(placement.is_partial() for placement in value.placements):
+        if any(placement.is_partial() for placement in getattr(value, "placements", ())):
             return True
         held = local(value)  # FSDP frees the memory of the weights that it has gathered.
         is_dense = type(held) is torch.Tensor and held.layout == torch.strided

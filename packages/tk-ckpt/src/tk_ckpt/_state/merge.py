@@ -196,7 +196,7 @@ class Merger:
             if self._classes is None:
                 return type(columns_of)
             cls = self._classes.of(columns_of, present[0] if present else None, place)
-            if records.declared_fields(cls) not in ((), tuple(records.fields(columns_of))):  # type: ignore[arg-type]
+            if records.declared_fields(cls) not in ((), tuple(records.fields(columns_of))):
                 raise columns.UnlikeError
             return cls
 
@@ -219,16 +219,12 @@ class Merger:
             values |= _left_to_the_script(live, values)
         if issubclass(cls, tuple):
             return _immutable(functools.partial(tuple.__new__, cls), [*values.values()])
-        fits = type(live) is cls and not records.is_frozen(live)
-        fits = fits and (
-            cls is not np.ndarray or (live.dtype, live.shape) == (object, values["shape"])
-        )
+        is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+        fits = type(live) is cls and not is_frozen
+        if fits and cls is np.ndarray:
+            fits = (live.dtype, live.shape) == (object, values["shape"])
         target = live if fits and self._take(live, place) else records.blank(cls, values)
-        lost = [
-            k
-            for k, v in fields.items()
-            if type(v) is Mark and v == SKIPPED and values.get(k) is ABSENT
-        ]
+        lost = [k for k, v in values.items() if v is ABSENT and fields.get(k) == SKIPPED]
         if lost and target is not live and self._classes:
             self._classes.warnings.setdefault(
                 cls.__name__,

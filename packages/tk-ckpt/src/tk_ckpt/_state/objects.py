@@ -1,6 +1,5 @@
 """What `state` consists of, and one walk over it."""
 
-import functools
 import io
 import operator
 import re
@@ -31,10 +30,10 @@ _STATELESS = (
 # The modules whose classes are locks, loggers, files and other tools of a script.
 _TOOLS = re.compile(
     r"(_thread|threading|concurrent|multiprocessing\.synchronize|_?weakref\w*|functools|tempfile"
-    r"|_?csv|logging|loguru|tqdm|rich|wandb|tensorboardX?|tk_\w+|torch\._C\._distributed_c10d"
-    r"|torch\.(distributed|cuda|_ops|utils\.hooks|utils\.tensorboard))(\.|$)"
+    r"|_?csv|logging|loguru|tqdm|rich|wandb|tensorboardX?|triton|tk_\w+"
+    r"|torch\.(_C\._distributed_c10d|distributed|cuda|_ops|utils\.hooks|utils\.tensorboard))(\.|$)"
 )
-_SOUGHT = (PerRank, torch.nn.Parameter)
+_MOST_WEIGHTS = 4096  # A container of more tensors is data, and no list of a model's weights.
 _OTHER_PROCESSES = ("multiprocessing.", "subprocess.")
 
 
@@ -52,7 +51,7 @@ def is_from_torch_or_tk(obj: object) -> bool:
     return type(obj).__module__.startswith(("torch.", "tk_"))
 
 
-@functools.lru_cache(maxsize=1024)
+@records.per_class
 def nature(cls: type) -> str:
     """Return how the values of a class that is no plain container are saved.
 
@@ -74,7 +73,7 @@ def nature(cls: type) -> str:
 
 def nature_of(value: Any) -> str:
     """Like `nature`. An iterator that has nothing left holds no state, so it counts as a tool."""
-    kind = nature(type(value))  # type: ignore[arg-type]
+    kind = nature(type(value))
     is_iterator = kind == "opaque" and hasattr(type(value), "__next__")
     return "tool" if is_iterator and not operator.length_hint(value, 1) else kind
 
@@ -91,7 +90,7 @@ def is_object(value: Any) -> bool:
     kind = type(value)
     if kind is np.ndarray:
         return value.dtype == object  # type: ignore[no-any-return]
-    return kind not in _BUILT_IN and nature(kind) == "object"  # type: ignore[arg-type]
+    return kind not in _BUILT_IN and nature(kind) == "object"
 
 
 def contents(value: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -107,7 +106,7 @@ def walk(state: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
     What is listed comes before what objects hold. Last comes what has moved in mid-run, as by
     `self.task = self.tasks[i]`, because a rerun has another object there. Each value is entered
     once. The walk enters no object that has a state dict, and of a long container it yields only
-    such objects and parameters.
+    such objects and weights.
     """
     listed: deque[tuple[Place, Any]] = deque(((name,), state[name]) for name in sorted(state))
     held: deque[tuple[Place, Any]] = deque()
@@ -131,7 +130,8 @@ def walk(state: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
         if is_container and len(value) > MANY:
             entered.update((id(item), item) for _, item in bulk_objects(value))
             kinds = set(map(type, value.values() if type(value) in DICTS else value))
-            kinds = {kind for kind in kinds if hasattr(kind, "state_dict") or kind in _SOUGHT}
+            sought = {PerRank, torch.nn.Parameter, len(value) <= _MOST_WEIGHTS and torch.Tensor}
+            kinds = {kind for kind in kinds if hasattr(kind, "state_dict") or kind in sought}
             items = [pair for pair in items if type(pair[1]) in kinds] if kinds else ()
         (queue if is_container else held).extend(((*place, key), item) for key, item in items)
 

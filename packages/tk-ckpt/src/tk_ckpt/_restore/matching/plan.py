@@ -152,14 +152,19 @@ class Plan:
         for name, own in notes.items():
             lost = {at: n for at, n in own.items() if "class" in n and at not in self._paired}
             is_missing = name not in self._state and source.has(name, rank)
-            if is_missing and not lost and isinstance(self._state, MutableMapping):
-                if self._resized and (name in source.marked or self._saved.varies(name)):
-                    if not self._trains:  # The script may only be reading other entries.
-                        continue
-                    raise resize.refusal((name,), "differs by rank", *self._sizes)
+            # Earlier releases brought nothing back, and no function can reshard what is missing.
+            can_return = source.version > 2 and isinstance(self._state, MutableMapping)
+            if self._resized and (name in source.marked or self._saved.varies(name)):
+                can_return = False
+            if is_missing and not lost and can_return:
                 wrap = PerRank if name in source.marked else lambda value: value
                 rebind = functools.partial(_rebind_entry, self._state, name, wrap=wrap)
                 self._add(DataTarget((name,), ABSENT, rebind), self._saved.value((name,), rank))
+            elif is_missing and not lost and self._trains:
+                self._warnings.append(
+                    f"The checkpoint has {name!r}, which state lacks, so the run goes on without "
+                    "it. Put it in state before restore(), as None if need be, or name it in skip=."
+                )
             # With no live object at all, the script is reading state dicts on purpose.
             elif lost and self._paired and self._ranks.rank == rank:
                 self._tell_of_lost(*next(iter(lost.items())), is_missing)

@@ -176,6 +176,7 @@ class _Exported:
             tree = self._json = None
         self.is_skipped = tree is SKIPPED or (tree is None and value is not None)
         self.nbytes, self.in_graph = exporter.nbytes, exporter.in_graph
+        self.incomplete = exporter.incomplete
 
     @functools.cached_property
     def fingerprint(self) -> _Fingerprint:
@@ -236,7 +237,7 @@ class Tracker:
             settings = optimizers.argument_names(type(owner)) | {"rank", "world_size"}
             unknown = (name for name in now if name.strip("_") not in settings)
             always.update(name for name in unknown if whole or _is_small(now[name]))
-        has_new_function = False
+        builds_lazily = False  # It has made a function, or a helper that cannot be saved whole.
         for name, value in now.items():
             old = before.get(name, DELETED)
             if old is value and name not in always:
@@ -244,15 +245,17 @@ class Tracker:
             if is_simple(value := by_index(value, parameters)):
                 if name in always or _differ(old, value):
                     found.append(Change(owner, name, value))
-            elif (new := self._export(value)).is_skipped:
-                has_new_function |= callable(value) and (old is None or old is DELETED)
+                continue
+            new, is_new = self._export(value), old is None or old is DELETED
+            if new.is_skipped or (is_new and new.incomplete):
+                builds_lazily |= is_new and (callable(value) or new.incomplete)
             elif new.in_graph or new.nbytes > (old.nbytes if type(old) is _Fingerprint else 0):
                 size, was_tensor = 0 if whole else new.nbytes, getattr(old, "is_tensor", False)
                 found.append(Change(owner, name, value, size, new.in_graph, was_tensor))
             elif name in always or _are_generators(value) or old != new.fingerprint:
                 found.append(Change(owner, name, value))
-        if has_new_function and isinstance(owner, nn.Module):
-            # The rerun must build that function again, so it must not find `self.built` set.
+        if builds_lazily and isinstance(owner, nn.Module):
+            # The rerun must build that again, so it must not find `self.built` set.
             found = [one for one in found if one.value is not True or one.name in MODES]
         return found + [Change(owner, name, DELETED) for name in before if name not in now]
 

@@ -1,6 +1,5 @@
 """Loading an optimizer, with what `Optimizer.load_state_dict` would convert or replace kept."""
 
-import functools
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from tk_ckpt import _torch
+from tk_ckpt._base.records import per_class
 from tk_ckpt._base.tensors import dim_order
 from tk_ckpt._base.tree import children
 from tk_ckpt._format.columns import MANY
@@ -74,7 +74,7 @@ def hidden_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     return {path[:-1]: other for path, other in inner if other.state is not optimizer.state}
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def argument_names(cls: type) -> set[str]:
     """Return the names that the constructors of a class and its bases take."""
     constructors = (vars(base).get("__init__") for base in cls.__mro__)
