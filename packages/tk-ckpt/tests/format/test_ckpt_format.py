@@ -192,7 +192,7 @@ def test_the_committed_checkpoint_opens_on_three_ranks():
     assert run_ranks(_open_committed, 3) == [[one] * 2 for one in expected]
 
 
-def read_by_the_specification(checkpoint, entry, rank, notes=False):
+def read_by_the_specification(checkpoint, entry, rank, notes=None):
     """Another reader, from docs/checkpoint-format.md. NumPy only holds the bytes."""
     raw = (checkpoint / "manifest.json").read_bytes()
     manifest = json.loads(raw)
@@ -304,7 +304,7 @@ def read_by_the_specification(checkpoint, entry, rank, notes=False):
         return body
 
     saved = of_rank(manifest["entries"][entry]["values"])
-    return value(saved["notes"][entry] if notes else saved["data"])
+    return value(saved["notes"][notes] if notes else saved["data"])
 
 
 @pytest.mark.parametrize("age", [1, 2, "fresh"])
@@ -335,8 +335,10 @@ def test_the_specification_is_enough_to_read_a_checkpoint(fresh, age):
         assert python == ("Random", random.Random(7).getstate())
         assert numpy[1]["state"] == np.random.default_rng(7).bit_generator.state["state"]
         assert [array.tolist() for array in read("sparse")] == [[[0, 1], [0, 1]], [7, 7]]
-        assert read("counter", notes=True) == {"class": "Counter", "attributes": {"count": 7}}
-        assert read("optimizer", notes=True)["names"] == ["model/weight", "model/bias"]
+        assert read("counter", notes="counter")["class"] == "Counter"
+        holder = "counter" if age == 2 else "__implicit__"
+        assert read(holder, notes="counter")["attributes"] == {"count": 7}
+        assert read("optimizer", notes="optimizer")["names"] == ["model/weight", "model/bias"]
         assert [one["momentum_buffer"][0] for one in read("zero")["state"].values()] == [1, 2, 3]
 
 

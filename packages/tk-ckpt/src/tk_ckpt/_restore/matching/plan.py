@@ -160,7 +160,7 @@ class Plan:
                 wrap = PerRank if name in source.marked else lambda value: value
                 rebind = functools.partial(_rebind_entry, self._state, name, wrap=wrap)
                 self._add(DataTarget((name,), ABSENT, rebind), self._saved.value((name,), rank))
-            elif is_missing and not lost and self._trains:
+            elif is_missing and not lost:
                 self._warnings.append(
                     f"The checkpoint has {name!r}, which state lacks, so the run goes on without "
                     "it. Put it in state before restore(), as None if need be, or name it in skip=."
