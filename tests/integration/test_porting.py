@@ -68,6 +68,17 @@ def test_wrapper_that_reads_ahead_fails_and_is_named(drill):
     assert "next step first:\n  `Ahead.__iter__` (an iterator): self/waiting" in output, output
 
 
+def test_progress_bar_is_not_blamed_for_the_batch_that_it_last_gave(drill):
+    output = drill(
+        "sampler",
+        ("loader = tk", "from tqdm import tqdm\nreplay = []\nloader = tk"),
+        ("in loader.steps(10):", "in tqdm(loader.steps(10)):\n        replay.append(x)"),
+        ("update(x)", "update(replay[-2:][0])"),
+    )
+    assert "next step first:\n  `replay` (list)" in output, output
+    assert "tqdm" not in output
+
+
 def test_one_verdict_names_a_batch_in_a_variable_and_a_loop_that_ends_at_its_bottom(drill):
     loop = "for step in range(checkpoints.restore() + 1, 11):"
     output = drill(

@@ -78,11 +78,15 @@ def run_with_crashes(script, out):
             checkpoints.wait()
             raise Crash
 
-    with mock.patch.object(tk.Checkpointer, "maybe_save", crashing):
+    sys.argv = [str(script), str(out)]
+    with (
+        mock.patch.object(tk.Checkpointer, "maybe_save", crashing),
+        warnings_are_errors(expected=["Stopped by an exception"]),
+        contextlib.chdir(script.parent),
+    ):
         for _ in range(100):
             calls = itertools.count(1)
-            with warnings_are_errors(), contextlib.suppress(Crash), contextlib.chdir(script.parent):
-                sys.argv = [str(script), str(out)]
+            with contextlib.suppress(Crash):
                 runpy.run_path(str(script), run_name="__main__")
                 return
 

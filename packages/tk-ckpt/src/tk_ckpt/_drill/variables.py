@@ -53,7 +53,11 @@ def not_brought_back(restart: Restart, reference: Reference, noise: set[Part]) -
     step, stream, twin = restart.saved.step, restart.saved.stream, reference.twin(restart.saved)
     following = (r for r in saves(reference.run.trace) if r.stream == stream and r.step > step)
     wrong, right = _next_view(restart, reference)
-    # No variable names the iterators. What they held at the save shows at their next call.
+    # No variable names the iterators. What they held at the save shows at their next call, and
+    # counts unless the loop had had it, as with a progress bar's last batch.
+    had = set().union(*map(data_in, twin.variables.values()))
+    for name, parts in right.iterators.items():
+        noise = noise | {(name, path) for path, digest in parts.items() if digest[1:] in had}
     saved, restored = _all(restart.saved) | right.iterators, _all(restart.restored)
     then, should = _all(wrong) | wrong.iterators, _all(right) | right.iterators
     before, after = _all(twin), _all(next(following, twin))
