@@ -67,14 +67,14 @@ class Crash(BaseException):
 
 
 def run_with_crashes(script, out):
-    """Each attempt saves its third step and ends after its fifth, so the next redoes two."""
+    """Each attempt saves its second step and ends after its fourth, so the next redoes two."""
     maybe_save = tk.Checkpointer.maybe_save
 
     def crashing(checkpoints, step):
         maybe_save(checkpoints, step)
-        if (count := next(calls)) == 3:
+        if (count := next(calls)) == 2:
             checkpoints.save(step)
-        if count == 5:
+        if count == 4:
             checkpoints.wait()
             raise Crash
 
@@ -114,7 +114,7 @@ def drilled(tmp_path, base, monkeypatch):
         assert result.returncode == 0, result.stdout + result.stderr
         # The restart check has run, and has raised no false alarm.
         assert "same bits" in (tmp_path / "crashed/train.log").read_text()
-        assert same_checkpoint(tmp_path / "out", tmp_path / "crashed")
+        assert same_checkpoint(tmp_path / "out", tmp_path / "crashed", "model", "optimizer")
         return tmp_path / "out"
 
     return run
