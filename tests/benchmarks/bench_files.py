@@ -34,6 +34,7 @@ import object_store
 from ranks import run_alone, run_ranks
 from tk_data import Files, Loader, Mix, Tokens
 from tk_data._datasets.files import dataset as files_module
+from tk_data._order import blocks as blocks_module
 from tk_data._order.blocks import BUDGET, Blocks, Laned
 from tk_data._storage.local import Local
 
@@ -155,12 +156,12 @@ def resume(root):
         loader = ours(paths, cache)
         for _ in loader.steps(round(part * len(loader))):
             pass
-        state, expected = loader.state_dict(), next(iter(loader))
+        state, expected = loader.state_dict(), next(loader.steps())
 
         def first_batch(_):
             resumed = ours(paths, cache)
             resumed.load_state_dict(state)
-            assert next(iter(resumed)) == expected
+            assert next(resumed.steps()) == expected
 
         return lambda: None, first_batch
 
@@ -197,7 +198,8 @@ def in_minio(paths):
 
 
 def epoch_on_a_rank(url, root, shared):
-    files_module.BUDGET = 2**29  # 512 of these small blocks, so that they are shuffled by lanes.
+    # So that these few small blocks get the 32 lanes that terabytes of plain files do.
+    files_module.BUDGET, blocks_module._LONGEST_WINDOW = 2**27, 4
     cache = root / ("node" if shared else f"node-{dist.get_rank()}")
     return sum(map(len, ours(url, cache, num_workers=2)))
 
@@ -302,7 +304,7 @@ def shuffle(root):
                 if layout.lanes:
                     order = Laned(layout, 256, 0, 0).at(0, min(length, total))[0]
                 else:
-                    order = np.array(next(iter(Loader(range(length), length, shuffle=True))))
+                    order = next(iter(Loader(range(length), length, shuffle=True, seed=0))).numpy()
                 orders[f"{label}, {name}"] = order // (1000 * blocks) * each
         for name, order in orders.items():
             table.setdefault(name, []).append(classes_in_micro_batches(np.asarray(order) // each))

@@ -211,7 +211,7 @@ def test_unpacking_leaves_nothing_for_the_garbage_collector(tmp_path, suffix):
 def test_reading_blocks_for_single_samples_is_reported_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TK_DATA_CACHE_GB", "0")
     monkeypatch.setattr(rows, "_ROUND_READS", 1)
-    monkeypatch.setattr("tk_data._datasets.files.dataset.BUDGET", 2**21)
+    monkeypatch.setattr(rows, "BUDGET", 2**21)
     dataset = Files(write_shards(tmp_path, "jsonl.gz", [50] * 10))
     assert ids(dataset) == list(range(500))
     assert "for a few samples each" not in caplog.text

@@ -61,6 +61,21 @@ def test_a_run_of_release_0_2_keeps_its_order_through_later_saves(tmp_path, capl
     assert all("Each source continues" in message for message in caplog.messages)
 
 
+def test_a_run_that_release_0_2_read_wrongly_is_told_how_to_go_on(tmp_path):
+    saved = json.loads((Path(__file__).parent / "runs_of_0.2.0.json").read_text())["gzip"]
+    write_shards(tmp_path, "jsonl.gz", [2] * 100)
+    (tmp_path / "more.json").write_bytes(shard_bytes("jsonl", [200, 201]))  # It passed this over.
+
+    def resumed(paths):
+        batches = Loader(Files(paths, transform=checked_id), 12, shuffle=True, seed=3)
+        batches.load_state_dict(saved["state"])
+        return next(iter(batches)).tolist()
+
+    with pytest.raises(ValueError, match="more.json.* 0.2.0 read .* list only the files that it"):
+        resumed(tmp_path)
+    assert resumed(tmp_path / "*.gz") == saved["batches"][0]
+
+
 def classes_in(labels, size):
     return np.mean(
         [len(set(part)) for part in labels[: len(labels) // size * size].reshape(-1, size)]

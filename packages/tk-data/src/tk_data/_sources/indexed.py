@@ -21,8 +21,8 @@ from tk_data._workers.pool import Workers
 
 _NO_MATCH = -1  # Equals no plan's checksum.
 _READ_WRONGLY = (
-    " If the files are as they were: release 0.2.0 read some layouts wrongly, as its successor's "
-    "changelog lists, so its position means other samples now. Finish the run with 0.2.0, or fork."
+    " If the files are as they were: release 0.2.0 read some layouts wrongly, as the changelog "
+    "lists. To go on exactly, list only the files that it read, or finish the run with 0.2.0."
 )
 
 

@@ -115,10 +115,10 @@ class Cache:
 def open_caches(folder: str | os.PathLike[str] | None) -> tuple[Cache, Cache]:
     """Return the cache of indexes and that of blocks."""
     if folder is None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tk", "data")
+        folder = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/tk/data"
     if not isinstance(folder, str | os.PathLike) or "://" in os.fspath(folder):
         raise TypeError(f"cache must be the path of a local folder, not {folder!r}.")
-    root = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 - there may be no home.
+    root = os.path.abspath(os.path.expanduser(folder))  # noqa: PTH100, PTH111 - there may be no home.
     setting = os.environ.get(_SETTING) or _DEFAULT_GB
     if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?\s*", setting):
         raise ValueError(f"{_SETTING} must be a number of gigabytes, such as 50, not {setting!r}.")
@@ -126,10 +126,10 @@ def open_caches(folder: str | os.PathLike[str] | None) -> tuple[Cache, Cache]:
 
 
 @functools.cache
-def _shared_caches(root: Path, size: float) -> tuple[Cache, Cache]:
+def _shared_caches(root: str, size: float) -> tuple[Cache, Cache]:
     """All datasets of a process keep one account of a folder."""
-    complaint = Once()
-    return Cache(root / "indexes", size, complaint), Cache(root / "blocks", size, complaint)
+    once = Once()
+    return Cache(Path(root, "indexes"), size, once), Cache(Path(root, "blocks"), size, once)
 
 
 class Writer:

@@ -1,6 +1,6 @@
 """Indexes in a bucket, so that a machine with an empty disk need not read every file again."""
 
-import contextlib
+from typing import Any
 
 from tk_data._base.messages import Once
 from tk_data._storage.cache import sealed, unsealed
@@ -19,36 +19,29 @@ class KeptIndexes:
                 "outlasts the machine, pass that folder as cache=."
             )
         self.prefix = prefix and prefix.rstrip("/")
-        self._reads = self._writes = prefix is not None
+        self._failed: set[str] = set()  # The actions that are not tried again.
         self._complaint = Once()
 
     def get(self, name: str) -> bytes | None:
-        if self._reads:
-            try:
-                found = S3().get(f"{self.prefix}/{name}", _MAX_BYTES)
-                return None if found is None else unsealed(name, found[0])
-            except PermissionError:
-                pass  # Without the right to list, S3 answers 403 for a missing key.
-            except OSError as error:
-                self._reads = False
-                self._give_up(error)
-        return None
+        found = self._try("get", name, _MAX_BYTES)
+        return unsealed(name, found[0]) if found else None
 
     def put(self, name: str, value: bytes) -> None:
-        if self._writes:
-            try:
-                S3().put(f"{self.prefix}/{name}", sealed(name, value))
-            except OSError as error:
-                self._give_up(error)
+        self._try("put", name, sealed(name, value))
 
     def remove(self, name: str) -> None:
-        if self._writes:
-            with contextlib.suppress(OSError):
-                S3().delete(f"{self.prefix}/{name}")
+        self._try("delete", name)
 
-    def _give_up(self, error: OSError) -> None:
-        self._writes = False
-        self._complaint.log(
-            f"Cannot keep indexes in {self.prefix}, so a machine with an empty cache will read the "
-            f"files in full again. Check that the bucket exists and may be written. {error}"
-        )
+    def _try(self, action: str, name: str, *arguments: Any) -> Any:
+        try:
+            if self.prefix and not self._failed & {action, "get"}:
+                return getattr(S3(), action)(f"{self.prefix}/{name}", *arguments)
+        except OSError as error:
+            # Without the right to list, S3 answers 403 for a missing key.
+            if not (action == "get" and isinstance(error, PermissionError)):
+                self._failed.add(action)
+                self._complaint.log(
+                    f"Cannot keep indexes in {self.prefix}, so a machine with an empty cache will "
+                    f"read all files again. Check that the bucket may be written. {error}"
+                )
+        return None

@@ -11,7 +11,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from tk_data._common.waiting import POLL
 
@@ -52,13 +51,10 @@ def _work(queue: deque[_Task]) -> None:
 
 
 class Fetches:
-    """What one dataset has asked the pool for, each under a key. A copy or a fork has none."""
+    """What one dataset has asked the pool for, each under a key. A fork has none."""
 
     def __init__(self) -> None:
         self._by_process: dict[int, dict[Hashable, _Task]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fetches, ()
 
     def request(self, key: Hashable, function: Callable[[], None], kind: int) -> None:
         """Have a thread call `function`, unless the key is taken."""

@@ -1,10 +1,12 @@
 """The files of a dataset, their formats, and the blocks that indexing has found in them."""
 
+import bisect
 import functools
 import json
 import marshal
 import zlib
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from tk_data._datasets.files.lines import Lines
 from tk_data._datasets.files.parquet import Parquet
 from tk_data._datasets.files.tables import partitions
 from tk_data._datasets.files.tar import Tar
+from tk_data._order.blocks import Blocks
 from tk_data._reading.collate import merge_types
 from tk_data._storage.cache import Cache, Writer, entry_name
 from tk_data._storage.kept import KeptIndexes
@@ -28,7 +31,7 @@ Decode = Callable[[Any], dict[str, Any]]
 
 # Part of every entry's name. Raise it when indexes or records change their form.
 _CACHE_VERSION = 4
-_FORMATS = {"tar": Tar, "JSON Lines": Lines, "Parquet": Parquet, "Arrow": Arrow}
+_FORMATS: dict[str, Any] = {"tar": Tar, "JSON Lines": Lines, "Parquet": Parquet, "Arrow": Arrow}
 
 
 class Place(NamedTuple):
@@ -53,8 +56,8 @@ class Catalog:
         self._kinds, blocks, notices, types = zip(*map(json.loads, texts), strict=True)
 
         tables = [np.array(rows, "<i8").reshape(-1, len(Block._fields)) for rows in blocks]
-        self._table, self._first_blocks = np.concatenate(tables), np.cumsum([0, *map(len, tables)])
-        self.counts, self.sizes = self._table[:, 0].copy(), self._table[:, 2].copy()
+        self._table, self._first_blocks = np.concatenate(tables), [0, *accumulate(map(len, tables))]
+        self.blocks = Blocks(self._table[:, 0].copy(), self._table[:, 2].copy())
         chosen = zlib.crc32(json.dumps(columns and sorted(columns)).encode())
         self.checksums = "".join(f"{zlib.crc32(t[:, :2].tobytes(), chosen):08x}" for t in tables)
 
@@ -80,9 +83,9 @@ class Catalog:
             report_copies((u, (t[:, :3].tobytes(), str(partitions([u])))) for u, t in filled)
 
     def locate(self, number: int) -> Place:
-        owner = int(self._first_blocks.searchsorted(number, "right")) - 1
+        owner = bisect.bisect_right(self._first_blocks, number) - 1
         file, form = self.files[owner], self._formats[self._kinds[owner]]
-        name = self._name(file, number - int(self._first_blocks[owner]))
+        name = self._name(file, number - self._first_blocks[owner])
         decode: Decode = form.decode
         if values := {key: column[owner] for key, column in self._partitions.items()}:
             decode = functools.partial(_decode_with_partition, decode, values)

@@ -7,7 +7,7 @@ from typing import Any
 from tk_data._common.s3_credentials import Handover
 from tk_data._datasets.files.catalog import Catalog
 from tk_data._datasets.files.rows import Rows
-from tk_data._order.blocks import BUDGET, Blocks
+from tk_data._order.blocks import BUDGET
 from tk_data._order.hashing import Indices
 from tk_data._reading.stored import FileDataset
 from tk_data._reading.wrappers import inherits
@@ -66,10 +66,9 @@ class Files(FileDataset):
         self._credentials = Handover()  # For spawned workers.
         catalog = Catalog(paths, _column_names(columns), open_caches(cache), KeptIndexes(indexes))
         self._urls, self._checksums = tuple(file.url for file in catalog.files), catalog.checksums
-        self._blocks = blocks = Blocks(catalog.counts, catalog.sizes).within(BUDGET)
-        # The samples that fill the budget, of which a quarter are read ahead.
-        in_use = BUDGET * int(blocks.counts.sum()) // max(int(blocks.charges().sum()), BUDGET)
-        self._horizon, self._rows = in_use // 4 + 1, Rows(catalog, in_use)
+        self._blocks = catalog.blocks.within(BUDGET)
+        self._rows = Rows(catalog)
+        self._horizon = self._rows.in_use // 4 + 1
 
     def __len__(self) -> int:
         return self._rows.length

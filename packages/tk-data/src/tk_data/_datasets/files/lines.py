@@ -12,6 +12,7 @@ from tk_data._datasets.files.sequential import Sequential
 from tk_data._storage.store import CHUNK, DataError, File
 
 _parse = json.JSONDecoder().raw_decode
+_scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]  # The same, less the errors.
 # A BOM may start any line, as it does after `cat a.jsonl b.jsonl`.
 _strip_start = re.compile(rb"\A(?:\s|\xef\xbb\xbf)+").sub
 _ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
@@ -43,7 +44,7 @@ class Lines(Sequential):
             check_sample(len(rest), f"Line {number + 1} of {url}")
 
     def decode(self, record: bytes) -> dict[str, Any]:
-        row: dict[str, Any] = _parse(record.decode())[0]
+        row: dict[str, Any] = _scan(record.decode(), 0)[0]
         return row if self._columns is None else {name: row.get(name) for name in self._columns}
 
     def _check(self, line: bytes, url: str, number: int, index: Index) -> None:

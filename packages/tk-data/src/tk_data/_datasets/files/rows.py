@@ -56,23 +56,25 @@ _round = _Round()
 class Rows:
     """Threads open blocks while one reads. At worst, they repeat each other's work."""
 
-    def __init__(self, catalog: Catalog, samples_in_use: int) -> None:
-        self._catalog, self._cache, self._in_use = catalog, catalog.cache, samples_in_use
-        self._edges = np.concatenate([[0], np.cumsum(catalog.counts)])
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._cache, blocks = catalog, catalog.cache, catalog.blocks
+        self._edges = np.concatenate([[0], blocks.counts.cumsum()])
         self._edges_view: Any = self._edges.data  # Indexing it gives Python's integers.
         self.length, self.types = int(self._edges[-1]), catalog.types
+        # The samples that fill the budget.
+        self.in_use = BUDGET * self.length // max(int(blocks.charges().sum()), BUDGET)
         self.current: dict[int, _Open] = {}
         self.previous: dict[int, _Open] = {}
         self.fetches, self._waste = threads.Fetches(), Once()
-        self._reads, self._fetched = 0, -4 * samples_in_use  # Less what a start needs.
+        self._reads, self._fetched = 0, -4 * self.in_use  # Less what a start needs.
         self._kind = threads.LOCAL
         if any(file.is_remote for file in catalog.files):
-            is_large = typical_size(catalog.sizes) > _LARGE_BLOCK_BYTES
+            is_large = typical_size(blocks.sizes) > _LARGE_BLOCK_BYTES
             self._kind = threads.LARGE if is_large else threads.SMALL
         _round.members.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows, (self._catalog, self._in_use)
+        return Rows, (self._catalog,)
 
     def get(self, index: int) -> dict[str, Any]:
         place = place_of(index, self.length)
@@ -127,7 +129,7 @@ class Rows:
 
     def _hold(self, number: int, block: _Open) -> _Open:
         if self.current.get(number) is not block:
-            self.current[number], size = block, int(self._catalog.sizes[number])
+            self.current[number], size = block, int(self._catalog.blocks.sizes[number])
             _round.use(size=max(size, LEAST_BLOCK_BYTES), memory=block.records.memory)
         return block
 

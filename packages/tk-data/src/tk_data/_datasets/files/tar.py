@@ -27,7 +27,7 @@ _LONG_NAME, _SPARSE, _PAX = ord("L"), ord("S"), frozenset(b"xX")
 _PREFIXES = frozenset(b"LKxXg")
 # WebDataset reserves names such as `__meta__`, and the others describe an archive or its folder.
 _is_metadata = re.compile(
-    r"__[^/]*__($|/)|(\./)?([^/]*/)?(README|[rR]eadme|LICEN[CS]E)(\.[^/]*)?$"
+    r"__[^/]*__($|/)|(\./)?([^/]*/)?(README|[rR]eadme|LICEN[CS]E)(\.(md|txt|rst|html|pdf))?$"
     r"|(.*/)?(Thumbs\.db$|desktop\.ini$|\.git/|\.ipynb_checkpoints/)"
 ).match
 _STEMS = frozenset(["README", "Readme", "readme", "LICENSE", "LICENCE", "Thumbs", "desktop"])
