@@ -193,7 +193,7 @@ def test_the_committed_checkpoint_opens_on_three_ranks():
 
 
 def read_by_the_specification(checkpoint, entry, rank, notes=None):
-    """Another reader, from docs/checkpoint-format.md. NumPy only holds the bytes."""
+    """Another reader, from docs/formats.md. NumPy only holds the bytes."""
     raw = (checkpoint / "manifest.json").read_bytes()
     manifest = json.loads(raw)
     assert manifest["checksum"] == xxhash.xxh3_64_hexdigest(raw.split(b"\n", 1)[1])
@@ -337,7 +337,7 @@ def test_the_specification_is_enough_to_read_a_checkpoint(fresh, age):
         assert [array.tolist() for array in read("sparse")] == [[[0, 1], [0, 1]], [7, 7]]
         assert read("counter", notes="counter")["class"] == "Counter"
         holder = "counter" if age == 2 else "__implicit__"
-        assert read(holder, notes="counter")["attributes"] == {"count": 7}
+        assert read(holder, notes="counter")["attributes"]["count"] == 7
         assert read("optimizer", notes="optimizer")["names"] == ["model/weight", "model/bias"]
         assert [one["momentum_buffer"][0] for one in read("zero")["state"].values()] == [1, 2, 3]
 

@@ -23,8 +23,8 @@ _NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
 IMMUTABLE = (*ATOMS, bytes, tuple, np.number, np.bool_, enum.Enum, Mark)
 
 Column = tuple[Any, ...]  # Its kind, and then what that kind has.
-# Is given items of one type, and whether they are parts of the container's items. It returns them,
-# some perhaps as a `Mark`, or raises `UnlikeError`.
+# A check of items of one type, and of whether they are nested in the container's items. It returns
+# them, with a `Mark` for each that is saved elsewhere, or raises `UnlikeError`.
 Screen = Callable[[Sequence[Any], bool], Sequence[Any]]
 
 

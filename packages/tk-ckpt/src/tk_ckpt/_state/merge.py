@@ -144,7 +144,7 @@ class Merger:
             self._copies.append((live, saved))
 
     def _take(self, live: Any, place: Place) -> bool:
-        """A value in two places, as in `[[]] * 2`, holds only the first. Two entries may be one."""
+        """Claim a live value. One that is in two places, as in `[[]] * 2`, is filled only once."""
         if not self._in_place or (id(live) in self._taken and len(place) > 1):
             return False
         self._taken[id(live)] = live

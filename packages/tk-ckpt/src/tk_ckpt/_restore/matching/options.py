@@ -16,7 +16,7 @@ from tk_ckpt._state.kinds.options import flat
 Notes = Callable[[Place], dict[str, Any]]
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")  # What schedulers keep in a group.
-_MOMENTA = ("momentum", "betas", "base_momentum", "max_momentum")  # And cyclic ones.
+_MOMENTA = ("momentum", "betas", "base_momentum", "max_momentum")  # Cyclic ones set these.
 # Set by torch's optimizers and schedulers, or by convention, whatever a constructor takes.
 _OPTIONS = frozenset(
     {

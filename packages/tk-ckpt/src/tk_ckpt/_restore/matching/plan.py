@@ -133,7 +133,7 @@ class Plan:
 
     def _note(self, place: Place) -> dict[str, Any]:
         note = self._saved.note(place, self._rank)
-        return note | {"options": []} if place in self._moved else note  # The groups are others.
+        return note | {"options": []} if place in self._moved else note  # Its groups differ.
 
     def _add_entry(self, name: str, live: Any) -> None:
         saved = self._saved.value((name,), self._rank)
@@ -319,7 +319,7 @@ class Plan:
         values = [self._saved.value(place, rank) for rank in range(self._source.world_size)]
         if not isinstance(target, DataTarget):
             values = self._stages.comparable(place, values)
-        if self._ranks.rank == 0:  # It keeps what only it had, such as a table that it writes.
+        if self._ranks.rank == 0:  # It may have an entry that the others lack, such as a table.
             values = [value for value in values if value is not ABSENT]
         resize.check_replicated(target, values, *self._sizes)
 

@@ -59,7 +59,7 @@ def join(targets: list[Target]) -> None:
     for target in forked:
         if isinstance(target, _Replay):
             target.together = []
-        if id(target.obj) not in parts:  # Or its SequentialLR steps it.
+        if id(target.obj) not in parts:  # A part is stepped by its SequentialLR.
             by_optimizer.setdefault(id(target.obj.optimizer), {}).setdefault(id(target.obj), target)
     for group in by_optimizer.values():
         first, *others = sharing = list(group.values())

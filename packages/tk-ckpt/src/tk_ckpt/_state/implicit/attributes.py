@@ -28,7 +28,7 @@ from tk_ckpt._state.export import OVERWRITTEN, Exporter
 from tk_ckpt._state.kinds import metrics, optimizers, zero
 from tk_ckpt._state.objects import is_from_torch_or_tk, nature_of, walk
 
-# These come back only when training goes on. By the second, DDP decides whether to copy buffers.
+# Restored only when training goes on: the train mode, and DDP's flag to broadcast its buffers.
 MODES = ("training", "require_forward_param_sync")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 # How a dict that has an item for each parameter is saved: {(TAG, index): item}.
@@ -233,9 +233,9 @@ class Tracker:
         if metrics.is_metric(owner):
             whole, always = True, {*metrics.state_names(owner), *metrics.CACHES}
         if (whole or began_unseen) and not (start and start.restored):
-            # The baseline may be from mid-run, so all counts but what the constructor was given.
-            settings = optimizers.argument_names(type(owner)) | {"rank", "world_size"}
-            unknown = (name for name in now if name.strip("_") not in settings)
+            # The baseline may be from mid-run, so all counts but the constructor's settings.
+            given = optimizers.argument_names(type(owner)) | {"rank", "world_size"}
+            unknown = (k for k in now if not (k.strip("_") in given and is_simple(now[k])))
             always.update(name for name in unknown if whole or _is_small(now[name]))
         builds_lazily = False  # It has made a function, or a helper that cannot be saved whole.
         for name, value in now.items():

@@ -1,6 +1,6 @@
 """The global generators of a training run that lists none.
 
-No `group=` says which ranks share a stream, so that is read off the generators themselves.
+Without a `group=` to say which ranks share a stream, the generators themselves are compared.
 """
 
 import random

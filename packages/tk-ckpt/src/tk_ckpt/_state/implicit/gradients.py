@@ -73,7 +73,7 @@ def _writes(grad: torch.Tensor) -> int:
 
 
 def holders(objects: Iterable[Any], names: Mapping[int, str]) -> Iterator[tuple[str, Holder]]:
-    """Yield those of the optimizers' parameters by name. A parameter with none goes by position."""
+    """Yield the holders of each trained parameter, by its name or else by its position."""
     objects = list(objects)
     trained = {id(p): p for one in optimizers.among(objects) for p in optimizers.parameters(one)}
     for index, (key, parameter) in enumerate(trained.items()):
@@ -95,7 +95,7 @@ def _is_zeroed(grad: Any) -> bool:
     """Tell whether `zero_grad(set_to_none=False)` is all that has touched it since a step."""
     if not hasattr(grad, "_tk_used") or grad.layout != torch.strided:
         return False
-    # All ranks must agree, and one shard of a sum may well be zero. A sum takes a second write.
+    # One shard of a real gradient may be zero, and all ranks must agree. Zeroing is one write.
     is_sum = is_dtensor(grad) and _writes(grad) > grad._tk_used + 1
     return not (is_sum or local(grad).count_nonzero())
 

@@ -153,14 +153,14 @@ def load_state_dict(optimizer: Optimizer, saved: Any, then: list[Record] | None)
 
 
 def _with_live_kernels(optimizer: Optimizer, saved: Any) -> Any:
-    """A multi-tensor kernel cannot span meshes, so one chosen on another mesh must not return."""
+    """Keep the live `fused` and `foreach`: the saved kernels may not work across these meshes."""
     groups, states = list(saved["param_groups"]), dict(saved["state"])
     for index, (then, now) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
         groups[index] = then | {key: now[key] for key in ("fused", "foreach") if key in now}
         if then.get("fused") and not now.get("fused") and not then.get("capturable"):
             for key in then["params"]:
                 if is_tensor(step := states.get(key, {}).get("step")):
-                    states[key] = states[key] | {"step": step.cpu()}  # Reading it would wait.
+                    states[key] = states[key] | {"step": step.cpu()}  # Avoids a GPU sync.
     return saved | {"param_groups": groups, "state": states}
 
 
