@@ -99,10 +99,11 @@ class Tree:
                 torch.maximum(values, other, out=values)
             if self.up:
                 mine = values.clone()
-                # Listening first spares the parent a wait for this rank.
+                # The answer is awaited first: gloo may never end a send to a rank that hangs up.
                 answer = self.up.start_receive(self.parent, values)
-                self.up.start_send(self.parent, mine).wait()
+                sent = self.up.start_send(self.parent, mine)
                 answer.wait()
+                sent.wait()
             for work in [self.down.start_send(child, values) for child, _ in theirs]:
                 work.wait()
         except RuntimeError:

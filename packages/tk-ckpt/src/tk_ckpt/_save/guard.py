@@ -147,7 +147,7 @@ def check_replicas(step: int, reports: list[Any], tensors: dict[str, list[Any]])
         for ranks, names in groups:
             if unequal := [name for name in names if odd(name, ranks)]:
                 raise RuntimeError(
-                    f"Step {step} was not saved, since DDP's replicas differ in {listing(unequal)}: "
+                    f"Step {step} was not saved, as DDP's replicas differ in {listing(unequal)}: "
                     f"the first has other bits on {name_ranks(odd(unequal[0], ranks))}. Either a "
                     "device is faulty, or the script has changed weights on only some ranks. "
                     "Nothing was deleted, so a restart goes on from the last checkpoint. If they "
