@@ -32,7 +32,7 @@ class Case:
     folder: Path  # All of the job's local files.
     site: Site
     log: Path
-    url: str | None = None  # For checkpoints in a bucket.
+    url: str | None = None  # For checkpoints outside the run's folder, as in a bucket.
     environment: dict = field(default_factory=dict)
     patience: Patience = field(default_factory=Patience)
     attempts: list = field(default_factory=list)

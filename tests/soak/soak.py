@@ -76,23 +76,25 @@ class Soak:
             for path in filter(Path.is_file, folder.rglob("*")):
                 client().upload_file(path, BUCKET, str(path.relative_to(self.scratch)))
 
-    def reference(self, name, ranks):
+    def reference(self, name, ranks, storage):
         """Return the unbroken run on local folders, and the seconds between its log lines."""
-        if (name, ranks) not in self.unbroken:
-            label, start = f"unbroken-{name}-{ranks}", time.monotonic()
+        if (name, ranks, storage) not in self.unbroken:
+            label, start = f"unbroken-{name}-{ranks}-for-{storage}", time.monotonic()
             folder, log = self.scratch / label, self.out / f"{label}.log"
             case = Case(SCRIPTS[name], ranks, str(self.scratch / name), folder, self.site, log)
+            if storage == "bucket":  # Checkpoints outside the run's folder carry its rows.
+                case.url = str(folder / "checkpoints")
             if verdict := case.run():
                 sys.exit(f"The unbroken run {verdict}. See {log}.")
             pace = (time.monotonic() - start) / case.attempts[0].lines
-            self.unbroken[name, ranks] = case, pace
-        return self.unbroken[name, ranks]
+            self.unbroken[name, ranks, storage] = case, pace
+        return self.unbroken[name, ranks, storage]
 
     def run_case(self, number):
         turn, place = divmod(number, len(SETTINGS))  # A turn takes each setting in the list.
         order = random.Random(f"{self.seed} turn {turn}").sample(SETTINGS, len(SETTINGS))
         name, ranks, storage = order[place]
-        unbroken, pace = self.reference(name, ranks)
+        unbroken, pace = self.reference(name, ranks, storage)
         rng, in_bucket = random.Random(f"{self.seed} case {number}"), storage == "bucket"
         faults = [draw(rng, ranks, in_bucket, pace) for _ in range(FAULTS_PER_CASE)]
         label = f"case-{number}"
