@@ -1,5 +1,6 @@
 """The shared memory in which workers hand over batches."""
 
+import ctypes
 import gc
 import os
 from pathlib import Path
@@ -77,7 +78,7 @@ def test_no_batch_touches_dev_shm():
 
 
 def _without_memfd():
-    vars(os).pop("memfd_create", None)
+    ctypes.CDLL.memfd_create = None  # As on macOS.
     return [row[0] for row in order(Loader(Large(9), 2, num_workers=2))]
 
 

@@ -26,8 +26,8 @@ GLOBAL_GENERATORS = _PYTHON.__self__, _NUMPY.rand.__self__, torch.default_genera
 
 # NumPy's words and then its position, through its ctypes interface. The `state` setter is slow.
 _TWISTER = np.random.MT19937(0)
-_NUMPY_STATE = np.frombuffer(
-    (ctypes.c_uint32 * (_WORDS + 1)).from_address(_TWISTER.ctypes.state_address), np.uint32
+_NUMPY_STATE = np.ctypeslib.as_array(
+    (ctypes.c_uint32 * (_WORDS + 1)).from_address(_TWISTER.ctypes.state_address)
 )
 # torch's state is the seed, two counters, and then each word in 8 bytes.
 _TORCH_STATE = torch.Generator().manual_seed(0).get_state().numpy().view(np.uint64)
@@ -48,9 +48,10 @@ def seed_torch(generator: torch.Generator, key: int, words: NDArray[Any] | None 
     generator.set_state(torch.from_numpy(state.view(np.uint8)))
 
 
-def _words(key: int) -> NDArray[np.uint32]:
-    words: NDArray[np.uint32] = (_SALTS ^ np.uint32(key % 2**32)) * np.uint32(key >> 32 | 1)
-    return words ^ words >> 16
+def _words(key: int) -> NDArray[Any]:
+    words: NDArray[Any] = (_SALTS ^ np.uint32(key % 2**32)) * np.uint32(key >> 32 | 1)
+    words ^= words >> 16
+    return words
 
 
 def fingerprint() -> object:

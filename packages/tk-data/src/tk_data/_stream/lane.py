@@ -53,6 +53,8 @@ class Lane:
     def __init__(self, maker: Maker, number: int, mark: Mark) -> None:
         self._maker, self._number, self.mark = maker, number, mark
         self._iterator: Iterator[Any] | None = None
+        self._taken, self._epoch, self._samples, self._sums = mark[:4]
+        self._snapshots = mark.snapshots
         self._openings: dict[int, bytes] = {}  # Of the first two epochs read from their start.
 
     def take(self, first: int, last: int) -> list[Any]:
@@ -109,10 +111,8 @@ class Lane:
         return self._sums == mark.sums
 
     def _open(self, epoch: int, snapshot: Snapshot | None) -> None:
-        self._epoch = epoch
-        self._samples: int = snapshot.samples if snapshot else 0
-        self._sums: Sums = snapshot.sums if snapshot else (0, 0)
-        self._snapshots: tuple[Snapshot, ...] = ()
+        self._epoch, self._snapshots = epoch, ()
+        self._samples, self._sums = snapshot[:2] if snapshot else (0, (0, 0))
         self._digests: list[bytes] = []  # Of the epoch's first samples.
         self._holders: dict[str, Any] = {}
         self._iterator = None  # Closed first, as its threads may use what the next one does.

@@ -1,6 +1,7 @@
 """Reused shared memory, in which workers hand over their batches."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
@@ -25,7 +26,7 @@ Span = tuple[int, int]
 LARGE = 32 * 1024
 # torch's own alignment. The bits of a matrix product can depend on it.
 _ALIGNMENT = 64
-_MADV_POPULATE_READ = 22
+_MADV_POPULATE_READ, _MFD_CLOEXEC = 22, 1
 
 
 class Slot:
@@ -117,8 +118,10 @@ class Writer:
 
 
 def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):  # Does not count against the size of /dev/shm.
-        return os.memfd_create("tk-data")
+    # A memfd does not count against the size of /dev/shm. conda's Python lacks os.memfd_create.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create and (descriptor := create(b"tk-data", _MFD_CLOEXEC)) >= 0:
+        return int(descriptor)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
