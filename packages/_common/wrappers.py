@@ -35,7 +35,7 @@ class Slot(NamedTuple):
 
 def wrapped_name(module: object) -> str | None:
     """Return the name of the child that `module` wraps, or None if it is no wrapper."""
-    return _child_name(type(module))
+    return _child_name(type(module))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
