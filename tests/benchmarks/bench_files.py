@@ -335,10 +335,19 @@ def many_sources(paths, cache, whole=True):
     return first_batch_and_epoch(make, whole)
 
 
-def read_table(path):
-    start = time.process_time()
-    pyarrow.parquet.read_table(path, use_threads=False)
-    return time.process_time() - start
+def beside_read_table(path, cache):
+    """Return the CPU time to the first batch, over that of `read_table`, with all imports done."""
+
+    def first_batch(_):
+        next(iter(Loader(Files(path, cache=cache), BATCH, shuffle=True, seed=0)))
+
+    seconds = cpu_seconds(
+        {
+            "tk": (lambda: shutil.rmtree(cache, ignore_errors=True), first_batch),
+            "pyarrow": (lambda: path, pyarrow.parquet.read_table),
+        }
+    )
+    return seconds["tk"] / seconds["pyarrow"]
 
 
 def scale(root):
@@ -367,9 +376,8 @@ def scale(root):
     for rows in 10**5, 10**6:
         table = pyarrow.table({"id": range(rows), "txt": [f"{n:0100}" for n in range(rows)]})
         pyarrow.parquet.write_table(table, path := root / f"{rows}.parquet")
-        read_table(path)  # For its imports.
-        first = show(f"one row group of {rows:,} rows", one_source, path, whole=False)
-        print(f"    {first / run_alone(read_table, path):.1f} times read_table; the target is 5")
+        show(f"one row group of {rows:,} rows", one_source, path, whole=False)
+        print(f"    {beside_read_table(path, root / 'cache'):.1f} times read_table; the target is 5")
     for last in 99_998, 999_998:
         start = time.process_time()
         with contextlib.suppress(FileNotFoundError):
@@ -379,6 +387,7 @@ def scale(root):
 
 
 def past_the_cache(paths, cache):
+    logging.getLogger("tk.data").setLevel(logging.ERROR)
     size, fetched, chunks = sum(Path(path).stat().st_size for path in paths), [], Local.chunks
     os.environ["TK_DATA_CACHE_GB"] = str(len(paths) * 100 * 2000 / 4 / 1e9)
     starts = range(0, len(paths), 4)
@@ -395,7 +404,6 @@ def threads_of_tokens(url, count):
 
 def budget(root):
     print("\nOne budget for a process")
-    logging.getLogger("tk.data").setLevel(logging.ERROR)
     for count in 16, 160:
         paths = write(root / str(count), "jsonl.gz", 4 * count, 100)
         ratio, grown = run_alone(past_the_cache, paths, root / f"cache-{count}")

@@ -80,6 +80,7 @@ class _Joined(ConcatDataset[Any], StoredDataset):
         self._sources = sources
         stored = list(self._stored())
         self._reads_ahead = any(member._reads_ahead for member, _ in stored)
+        self._has_only_rows = sum(m._column_types is not None for m, _ in stored) == len(datasets)
         # The sources share one budget, which each fills at the rate of its weight.
         rate = math.fsum(source.weight / m._horizon for m, source in stored if m._horizon)
         self._horizon = math.ceil(1 / rate) if rate else 0
@@ -102,6 +103,9 @@ class _Joined(ConcatDataset[Any], StoredDataset):
             if isinstance(member := self.datasets[number], StoredDataset):
                 start = self.cumulative_sizes[number] - self._sources[number].length
                 member._read_ahead(indices[places] - start)
+
+    def _read_unseeded(self, indices: Indices) -> list[Any] | None:
+        return list(map(self.__getitem__, indices.tolist())) if self._has_only_rows else None
 
     def _stop_reading_ahead(self) -> None:
         for member, _ in self._stored():

@@ -35,7 +35,8 @@ class Blocks(NamedTuple):
 
     def charges(self) -> Indices:
         """Return what each block takes of the budget."""
-        return np.maximum(self.sizes, self.counts * _LEAST_SAMPLE_BYTES).clip(LEAST_BLOCK_BYTES)
+        least = np.maximum(self.counts * _LEAST_SAMPLE_BYTES, LEAST_BLOCK_BYTES)
+        return np.maximum(self.sizes, least)
 
     def within(self, budget: float, share: float = 1) -> "Blocks":
         """Choose the shuffle, for a dataset that fills at most `share` of each batch."""
