@@ -206,8 +206,8 @@ def epoch_on_a_rank(url, root, shared):
 
 def fetches(root):
     print("\nBytes fetched from MinIO for each byte of data: 3 ranks with 2 workers each")
-    for suffix, shards in ("tar", 200), ("parquet", 800):
-        paths = write(root / suffix, suffix, shards, SHARDS * EACH // shards)
+    for suffix in "tar", "parquet":
+        paths = write(root / suffix, suffix, 200, SHARDS * EACH // 200)
         size = sum(Path(path).stat().st_size for path in paths)
         with in_minio(paths) as (url, proxy):
             for name, shared, part in [
@@ -256,6 +256,7 @@ def latency(root):
 def growth_in_an_epoch(paths, cache):
     import psutil
 
+    logging.getLogger("tk.data").setLevel(logging.ERROR)  # The files are copies.
     process = psutil.Process()
     before, peak = process.memory_info().rss, 0
     for step, _ in enumerate(ours(paths, cache)):
@@ -377,7 +378,9 @@ def scale(root):
         table = pyarrow.table({"id": range(rows), "txt": [f"{n:0100}" for n in range(rows)]})
         pyarrow.parquet.write_table(table, path := root / f"{rows}.parquet")
         show(f"one row group of {rows:,} rows", one_source, path, whole=False)
-        print(f"    {beside_read_table(path, root / 'cache'):.1f} times read_table; the target is 5")
+        print(
+            f"    {beside_read_table(path, root / 'cache'):.1f} times read_table; the target is 5"
+        )
     for last in 99_998, 999_998:
         start = time.process_time()
         with contextlib.suppress(FileNotFoundError):

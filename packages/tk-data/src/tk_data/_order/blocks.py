@@ -14,14 +14,13 @@ import numpy as np
 
 from tk_data._base.arguments import integer
 from tk_data._order.hashing import Indices, Words, mix, shuffled, text_key
+from tk_data._order.plan import Spans
 
 BUDGET = 2**33  # The bytes of the blocks that a loader has in use at once, over all ranks.
 # A block also costs an entry of the cache, and memory for each sample, however small it is.
 LEAST_BLOCK_BYTES, _LEAST_SAMPLE_BYTES = 2**20, 128
 _MOST_LANES, _LONGEST_WINDOW = 64, 32
 _ROUNDS = 6
-# An order is computed this many places at a time, to spread NumPy's cost per call.
-_SPAN = 4096
 
 
 class Blocks(NamedTuple):
@@ -133,21 +132,15 @@ class Laned:
 
     def __init__(self, blocks: Blocks, period: int, seed: int, epoch: int) -> None:
         self._line = Line(blocks, seed, epoch)
-        self._length, self._period = int(blocks.counts.sum()), period
-        self._steps, rest = divmod(self._length, period)
+        self._spans, self._period = Spans(length := int(blocks.counts.sum())), period
+        self._steps, rest = divmod(length, period)
         lanes = min(blocks.lanes, period)
         # Where each lane's part starts in a whole batch, and in the short one at the end.
         self._parts = np.arange(lanes + 1) * period // lanes
         self._last_parts = np.arange(lanes + 1) * rest // lanes
-        self._spans: list[tuple[int, Indices]] = []  # The reader's, and those of reading ahead.
 
     def at(self, first: int, last: int) -> tuple[Indices, Indices]:
-        held = (s for s in self._spans if s[0] <= first and last <= s[0] + len(s[1]))
-        if (span := next(held, None)) is None:
-            places = np.arange(first, min(max(last, first + _SPAN), self._length))
-            span = first, self._compute(places)
-        self._spans = [span, *(other for other in self._spans[:3] if other is not span)]
-        return span[1][first - span[0] : last - span[0]], np.zeros(last - first, np.int64)
+        return self._spans.at(first, last, self._compute), np.zeros(last - first, np.int64)
 
     def _compute(self, places: Indices) -> Indices:
         steps, places = np.divmod(places, self._period)

@@ -13,9 +13,7 @@ import numpy as np
 
 from tk_data._order.blocks import Blocks, Line, permuted
 from tk_data._order.hashing import Indices, mix, text_key
-
-# An order is computed this many places at a time, to spread NumPy's cost per call.
-_SPAN = 4096
+from tk_data._order.plan import Spans
 
 
 class MixSource(NamedTuple):
@@ -78,7 +76,6 @@ class Mixed:
         length: int,
         seed: int | None,
     ) -> None:
-        self._length = length
         self._drawn, self._first_turn, self._shuffle = np.array(drawn), first_turn, seed is not None
         self._turns = Turns([source.weight for source in sources])
         self._lengths = np.array([source.length for source in sources])
@@ -90,18 +87,11 @@ class Mixed:
             for number, source in enumerate(sources)
             if source.blocks and source.blocks.lanes and self._shuffle
         }
-        self._spans: list[tuple[int, Indices]] = []  # The reader's, and those of reading ahead.
+        self._spans = Spans(length)
 
     def at(self, first: int, last: int) -> tuple[Indices, Indices]:
         """Return a whole global batch, since the places within one are sorted by lane."""
-        held = (s for s in self._spans if s[0] <= first and last <= s[0] + s[1].shape[1])
-        if (span := next(held, None)) is None:
-            span = (
-                first,
-                self._compute(np.arange(first, max(last, min(first + _SPAN, self._length)))),
-            )
-        self._spans = [span, *(other for other in self._spans[:3] if other is not span)]
-        indices, passes, lanes, widths = span[1][:, first - span[0] : last - span[0]]
+        indices, passes, lanes, widths = self._spans.at(first, last, self._compute)
         if not self._laned:
             return indices, passes
         order = _by_lane(np.searchsorted(self._starts, indices, "right"), lanes, widths)

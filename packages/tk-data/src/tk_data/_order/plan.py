@@ -1,5 +1,6 @@
 """Which samples make up each global batch of an epoch, and which of them a rank reads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -8,8 +9,8 @@ import numpy as np
 from tk_data._order.hashing import Draws, Indices, count_repeats, mix, shuffled, text_key
 from tk_data._order.layout import Layout
 
-# A shuffle is computed this many places at a time, to spread NumPy's cost per call.
-_SPAN = 8192
+# An order is computed this many places at a time, to spread NumPy's cost per call.
+_SPAN = 4096
 
 
 class Order(Protocol):
@@ -17,20 +18,28 @@ class Order(Protocol):
         """Return the indices at places `first:last` of an epoch, and how often each came before."""
 
 
+class Spans:
+    """Keeps the spans of an order that are in use: the reader's, and those of reading ahead."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._held = length, list[tuple[int, Indices]]()
+
+    def at(self, first: int, last: int, compute: Callable[[Indices], Indices]) -> Indices:
+        """Return `compute(arange(first, last))`, whose last axis is that of the places."""
+        held = (s for s in self._held if s[0] <= first and last <= s[0] + s[1].shape[-1])
+        stop = max(last, min(first + _SPAN, self._length))
+        span = next(held, None) or (first, compute(np.arange(first, stop)))
+        self._held = [span, *(other for other in self._held[:3] if other is not span)]
+        return span[1][..., first - span[0] : last - span[0]]
+
+
 class Shuffled:
     def __init__(self, length: int, seed: int, epoch: int) -> None:
-        self._length, self._seed, self._epoch = length, seed, epoch
-        self._span = (0, np.arange(0))
+        self._arguments, self._spans = (length, seed, epoch), Spans(length)
 
     def at(self, first: int, last: int) -> tuple[Indices, Indices]:
-        start, span = self._span
-        if first < start or last > start + len(span):
-            places = np.arange(first, min(max(last, first + _SPAN), self._length))
-            self._span = start, span = (
-                first,
-                shuffled(places, self._length, self._seed, self._epoch),
-            )
-        return span[first - start : last - start], np.zeros(last - first, np.int64)
+        indices = self._spans.at(first, last, lambda places: shuffled(places, *self._arguments))
+        return indices, np.zeros(last - first, np.int64)
 
 
 class Listed:
