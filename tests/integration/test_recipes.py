@@ -67,14 +67,14 @@ class Crash(BaseException):
 
 
 def run_with_crashes(script, out):
-    """Each attempt saves its second step and ends after its fourth, so the next redoes two."""
+    """Each attempt saves its fifth step and ends after its seventh, so the next redoes two."""
     maybe_save = tk.Checkpointer.maybe_save
 
     def crashing(checkpoints, step):
         maybe_save(checkpoints, step)
-        if (count := next(calls)) == 2:
+        if (count := next(calls)) == 5:
             checkpoints.save(step)
-        if count == 4:
+        if count == 7:
             checkpoints.wait()
             raise Crash
 
