@@ -1,16 +1,18 @@
 """File-system calls that are durable, and that outlast the hiccups of a network file system."""
 
 import contextlib
+import ctypes
 import errno
 import math
 import os
 import stat
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from . import logger
+from . import PACKAGE, logger
 
 T = TypeVar("T")
 
@@ -21,6 +23,7 @@ TRANSIENT_ERRORS = {
     *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH),
 }
 PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 7, 15)  # Seconds before each further try.
+_MFD_CLOEXEC = 1
 
 _last_notice = -math.inf
 
@@ -134,3 +137,13 @@ def replace_file(path: Path, data: bytes, writer: int = 0) -> None:
             partial.unlink()
         raise
     sync_folder(path.parent)
+
+
+def nameless_file() -> int:
+    """Return the descriptor of a file for child processes to share, in memory where possible."""
+    # A memfd does not count against the size of /dev/shm. conda's Python lacks os.memfd_create.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create and (descriptor := create(PACKAGE.encode(), _MFD_CLOEXEC)) >= 0:
+        return int(descriptor)
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

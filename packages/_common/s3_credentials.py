@@ -14,13 +14,13 @@ import math
 import os
 import random
 import sys
-import tempfile
 import threading
 import time
 from multiprocessing import context, reduction
 from typing import Any, NamedTuple
 
 from .extras import require
+from .files import nameless_file
 
 _SEARCHES = 8  # Look-ups that must find nothing before the machine is taken to have no role.
 _RECHECK_SECONDS = 60  # Between look-ups, while the only credentials on offer are past their time.
@@ -75,7 +75,7 @@ def current(key: str, rejected: Credentials | None) -> Credentials:
         return known
     with process_lock(), contextlib.ExitStack() as stack:
         if not _shared:
-            _shared.append(_new_file())
+            _shared.append(nameless_file())
         fcntl.lockf(file := _shared[0], fcntl.LOCK_EX)  # A worker that is killed releases it.
         stack.callback(fcntl.lockf, file, fcntl.LOCK_UN)
         if shared := json.loads(os.pread(file, 1 << 20, 0).partition(b"\n")[0] or "{}").get(key):
@@ -128,13 +128,6 @@ def _own_random() -> Any:
 def _api_descriptions() -> Any:
     """Parsing S3's API takes most of the time to make a client, so workers inherit the result."""
     return module("botocore.loaders").create_loader()
-
-
-def _new_file() -> int:
-    if sys.platform == "linux":
-        return os.memfd_create("tk-credentials")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 def _look_up(old: Credentials | None) -> Credentials:

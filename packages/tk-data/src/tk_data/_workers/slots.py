@@ -1,12 +1,10 @@
 """Reused shared memory, in which workers hand over their batches."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 import os
 import sys
-import tempfile
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import DupFd
@@ -17,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tk_data._common.files import nameless_file
 from tk_data._common.pinning import pin, unpin
 
 Bytes = NDArray[np.uint8]
@@ -26,14 +25,14 @@ Span = tuple[int, int]
 LARGE = 32 * 1024
 # torch's own alignment. The bits of a matrix product can depend on it.
 _ALIGNMENT = 64
-_MADV_POPULATE_READ, _MFD_CLOEXEC = 22, 1
+_MADV_POPULATE_READ = 22
 
 
 class Slot:
     """A growing file in memory. It has no name, so no kill can leave it behind."""
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self.descriptor = _nameless_file() if descriptor is None else descriptor
+        self.descriptor = nameless_file() if descriptor is None else descriptor
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._mapping: mmap.mmap | None = None
         self._lease: weakref.ref[Bytes] | None = None
@@ -115,15 +114,6 @@ class Writer:
                     mapping.madvise(_MADV_POPULATE_READ, 0, self._end)
             self._memory = np.frombuffer(mapping, np.uint8)
         return (start, self._end), self._memory[start : self._end]
-
-
-def _nameless_file() -> int:
-    # A memfd does not count against the size of /dev/shm. conda's Python lacks os.memfd_create.
-    create = getattr(ctypes.CDLL(None), "memfd_create", None)
-    if create and (descriptor := create(b"tk-data", _MFD_CLOEXEC)) >= 0:
-        return int(descriptor)
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 def _inherit(duplicate: Any) -> Slot:
