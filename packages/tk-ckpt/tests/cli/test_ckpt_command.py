@@ -153,7 +153,7 @@ def test_misuse_exits_2_with_a_message(tmp_path):
         (["diff", good, good, "--only", "m"], "Neither checkpoint has the entry 'm'"),
         (["export", good, "m", out], "It has: n, z"),
         (["export", good, "n", out], "holds no tensor"),
-        (["export", good, "z", out], "'z': safetensors has no torch.complex128"),
+        (["export", good, "z", out], "torch.complex128 tensor named 'z'"),
         (["export", good, "z", data_files(folder(good, 1))[0]], "a checkpoint's own file"),
     ]:
         status, text = run(*arguments)

@@ -44,11 +44,11 @@ def test_a_tied_weight_is_adapted_once_for_all_its_names():
 @pytest.mark.parametrize(
     ("adapt", "error", "message"),
     [
-        (torch.neg, TypeError, "mapping from names to functions"),
-        ({"b.w": 3}, TypeError, "mapping from names to functions"),
+        (torch.neg, TypeError, "`adapt` takes a mapping"),
+        ({"b.w": 3}, TypeError, "not callable"),
         ({"c": torch.neg}, ValueError, "'c', which matches no key.*a.w, b.w"),
         ({"b": lambda _: None}, TypeError, "'b.w' returned None"),
-        ({"b": lambda tensor: tensor.view(7)}, RuntimeError, r"adapting 'b.w', of shape \(2,\)"),
+        ({"b": lambda tensor: tensor.view(7)}, RuntimeError, "invalid for input of size 2"),
         ({"b": lambda tensor: tensor[:1]}, ValueError, r"b.w: \(1,\) in the source"),
     ],
 )

@@ -40,14 +40,14 @@ def assert_refused(source, message, error=ValueError):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "empty"),
+        (b"", "starts with b''"),
         (LFS, "Git LFS pointer"),
         (b"\xef\xbb\xbf" + LFS.replace(b"\n", b"\r\n"), "Git LFS pointer"),
         (b"\n\n<!DOCTYPE html><html>", "HTML"),
         (b"\xef\xbb\xbf<html lang='en'>", "HTML"),
         (b"Entry not found", "starts with b'Entry not found'"),
         (b'{"error": "Repository not found"}', "JSON, but not an index"),
-        (b'{"a":' * 100_000, "nested too deeply"),
+        (b'{"a":' * 100_000, "not valid JSON"),
         (gzip.compress(b"weights"), "compressed"),
         (pickle.dumps({"model": {}}, 2), "plain pickle"),
         (b"GGUF\x03\0\0\0", "GGUF"),
@@ -129,7 +129,7 @@ def test_a_bad_last_shard_is_found_before_the_first_is_loaded(tmp_path):
     save_file({"other": torch.ones(1)}, last)
     assert_refused(tmp_path, f"{last.name}, which lacks it")
     last.unlink()
-    assert_refused(tmp_path, f"missing.*{last.name}", FileNotFoundError)
+    assert_refused(tmp_path, f"{last.name} does not exist", FileNotFoundError)
     index.write_text(index.read_text()[:-9])
     assert_refused(tmp_path, "index.json is cut short or is not valid JSON")
     index.unlink()

@@ -133,7 +133,7 @@ def test_meta_tensors_become_real_and_the_rest_are_named(source):
         load_weights(model, weights, drop="new", strict=True)
     assert all(tensor.is_meta for tensor in model.state_dict().values())
     report = load_weights(model, weights, drop="new")
-    assert "Still on the meta device: new.weight, new.bias" in str(report)
+    assert "after to_empty(): new.weight, new.bias" in str(report)
     assert_holds(model.net, trained.net.state_dict())
     assert torch.equal(model.rnn(torch.ones(3, 2))[0], trained.rnn(torch.ones(3, 2))[0])
 

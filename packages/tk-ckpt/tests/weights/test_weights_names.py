@@ -62,7 +62,7 @@ def test_a_real_module_attribute_that_the_model_lacks_keeps_its_name():
 
 
 def test_a_real_module_attribute_is_not_filled_by_bare_keys():
-    with pytest.raises(ValueError, match=r"rename=\{'': 'module.'\}"):
+    with pytest.raises(ValueError, match="1 missing: module.fc.w"):
         load_weights(tree("module.fc.w"), {"fc.w": torch.ones(2)})
     assert_lands(["module.fc.w"], {"fc.w": "module.fc.w"}, rename={"": "module"})
 
@@ -199,7 +199,6 @@ def test_strict_refuses_any_other_gap(change):
         ({"drop": [1]}, TypeError, "drop.*strings"),
         ({"ignore": "*.bias"}, ValueError, "ignore.*not patterns"),
         ({"rename": "a"}, TypeError, "rename.*mapping"),
-        ({"rename": {"a": "b", "a.": "c"}}, ValueError, "two new names"),
         ({"key": ["model"]}, TypeError, "key"),
     ],
 )

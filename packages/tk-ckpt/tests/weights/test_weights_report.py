@@ -1,8 +1,6 @@
 """The report makes a wrong load obvious."""
 
-import ast
 import logging
-import re
 
 import pytest
 import torch
@@ -13,16 +11,11 @@ from tk_ckpt import load_weights
 DEEP = [f"blocks.{i}.{part}.{leaf}" for i in range(100) for part in "abcde" for leaf in "wb"]
 
 
-def suggestion(text):
-    return ast.literal_eval(re.search(r"rename=(\{.*\})", str(text))[1])
-
-
 def test_a_new_head_is_reported_with_both_shapes():
     report = load_weights(small_net(10), values_for(small_net(1000)))
     assert report.mismatched == ["fc.weight", "fc.bias"]
     assert report.missing == report.unexpected == []
     assert "fc.weight: (1000, 2) in the source, (10, 2) in the model" in str(report)
-    assert "rename" not in str(report)
 
 
 def test_a_thousand_keys_make_a_few_short_lines():
@@ -39,25 +32,24 @@ def test_a_thousand_keys_make_a_few_short_lines():
 
 
 @pytest.mark.parametrize(
-    ("saved", "wanted"),
-    [("backbone.", ""), ("", "net."), ("module.a.b.", "c."), ("_orig_mod.encoder.", "a.b.")],
+    ("saved", "wanted"), [("backbone.", ""), ("", "net."), ("module.a.", "c.")]
 )
-def test_a_load_that_matches_nothing_fails_with_the_rename_that_works(saved, wanted):
+def test_a_load_that_matches_nothing_fails_with_the_prefixes_of_both_sides(saved, wanted):
     model = tree(*(wanted + name for name in DEEP))
     source = prefixed(saved, {name: torch.ones(2) for name in DEEP})
-    with assert_unchanged(model), pytest.raises(ValueError, match="Nothing") as raised:
+    old = saved.removeprefix("module.")
+    message = f"(?s)Nothing.*`rename`.*missing: {wanted}blocks.*unexpected: {old}blocks"
+    with assert_unchanged(model), pytest.raises(ValueError, match=message):
         load_weights(model, source)
-    assert len(load_weights(model, source, rename=suggestion(raised.value)).loaded) == 1000
+    assert len(load_weights(model, source, rename={old: wanted}).loaded) == 1000
 
 
-def test_a_load_that_matches_little_fails_with_the_rename_that_works():
+def test_a_load_that_matches_little_fails_with_the_prefixes_of_both_sides():
     model = tree("head.w", *(f"trunk.{name}" for name in DEEP))
     source = {"head.w": torch.ones(2)} | {f"encoder.{name}": torch.ones(2) for name in DEEP}
-    with assert_unchanged(model), pytest.raises(ValueError, match="Only 1 entries") as raised:
+    with assert_unchanged(model), pytest.raises(ValueError, match="(?s)Only 1 .*trunk.*encoder"):
         load_weights(model, source)
-    rename = suggestion(raised.value)
-    assert rename == {"encoder.": "trunk."}
-    load_weights(model, source, rename=rename, strict=True)
+    load_weights(model, source, rename={"encoder.": "trunk."}, strict=True)
 
 
 @pytest.mark.parametrize("size", [2, 3], ids=["other names", "other shapes"])
@@ -82,43 +74,31 @@ def test_a_load_where_only_the_names_match_is_an_error():
         load_weights(tree("w"), {"w": torch.ones(3)})
 
 
-def test_a_prefix_that_matches_no_key_is_pointed_out(caplog):
-    report = load_weights(small_net(), values_for(small_net()), drop="g", rename={"cnv": "x"})
-    assert "No key starts with 'g'.\n  No key starts with 'cnv'." in str(report)
-    assert not caplog.records
-
-
-def fix(text):
-    return re.search("does not match (.*): give whole names", str(text))[1].split(", ")
-
-
 @pytest.mark.parametrize(
-    ("saved", "drop"), [("", "fc"), ("module.", "fc"), ("_orig_mod.n.", "n.fc")]
+    ("saved", "drop"), [("", "fc"), ("module.", "fc"), ("_orig_mod.n.", "n.fc"), ("", "other")]
 )
-def test_a_drop_that_ends_inside_names_is_a_warning_with_the_fix(saved, drop, caplog):
+def test_a_drop_that_matches_no_whole_name_is_a_warning(saved, drop, caplog):
     model = tree("conv.w", "fc6.w", "fc7.w")
     source, rename = prefixed(saved, values_for(model)), {"n": ""} if "n." in saved else None
     report = load_weights(model, source, drop=drop, rename=rename)
     assert [record.levelname for record in caplog.records] == ["WARNING"]
-    assert "No key starts" not in str(report)
-    assert fix(report) == [f"{drop}6", f"{drop}7"]
-    assert load_weights(model, source, drop=fix(report), rename=rename).loaded == ["conv.w"]
+    assert f"No key starts with the whole name {drop!r}." in str(report)
+    assert len(report.loaded) == 3
 
 
 @pytest.mark.parametrize(("old", "new"), [("layer", "stage"), ("backbone_", "")])
-def test_a_rename_that_ends_inside_names_gets_the_fix(old, new):
+def test_a_rename_that_ends_inside_names_is_pointed_out(old, new):
     model = tree(f"{new}a.w", f"{new}b.w")
     source = {f"module.{old}{name}.w": torch.ones(2) for name in "ab"}
-    with pytest.raises(ValueError, match="whole names") as raised:
+    with pytest.raises(ValueError, match=f"(?s){old}a.w, {old}b.w.*whole name '{old}'"):
         load_weights(model, source, rename={old: new})
-    assert fix(raised.value) == [f"{old}a", f"{old}b"]
 
 
-def test_an_ignore_that_ends_inside_names_gets_the_fix():
+def test_an_ignore_that_ends_inside_names_excuses_none():
     model, source = tree("w", "fc6.w", "fc7.w"), {"w": torch.ones(2)}
-    with pytest.raises(ValueError, match="whole names") as raised:
+    with pytest.raises(ValueError, match="2 missing: fc6.w, fc7.w"):
         load_weights(model, source, strict=True, ignore="fc")
-    load_weights(model, source, strict=True, ignore=fix(raised.value))
+    load_weights(model, source, strict=True, ignore=["fc6", "fc7"])
 
 
 def test_a_drop_by_the_name_after_rename_is_refused_with_the_fix():

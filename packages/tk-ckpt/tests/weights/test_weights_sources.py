@@ -114,14 +114,14 @@ def test_a_whole_pickled_module_gives_its_weights(save, tmp_path):
 
 @pytest.mark.parametrize("names", [("teacher", "student"), ("a", "b"), ("ema", "mine")])
 def test_several_candidates_ask_for_key(names):
-    with pytest.raises(ValueError, match=f"{names[0]}.*{names[1]}.*key="):
+    with pytest.raises(ValueError, match=f"{names[0]}.*{names[1]}.*`key`"):
         load_weights(small_net(), dict.fromkeys(names, WEIGHTS))
 
 
 def test_a_wrong_key_lists_the_right_ones():
     with pytest.raises(ValueError, match="key='teachr'.*'teacher'"):
         load_weights(small_net(), {"teacher": WEIGHTS, "epoch": 1}, key="teachr")
-    with pytest.raises(ValueError, match="Leave `key` out"):
+    with pytest.raises(ValueError, match="key='model'.*'conv.weight'"):
         load_weights(small_net(), WEIGHTS, key="model")
 
 
@@ -165,7 +165,7 @@ def test_arrays_of_any_byte_order_type_and_layout_keep_their_values(code, tmp_pa
             for source in {"weight": laid_out}, tmp_path / "file", archive:
                 load_weights(model := nn.Linear(3, 2, bias=False), source, strict=True)
                 assert model.weight.tolist() == values
-    with pytest.raises(ValueError, match="npz; pass numpy.load"):
+    with pytest.raises(ValueError, match="numpy.load of an .npz"):
         load_weights(model, tmp_path / "file.npz")
 
 

@@ -77,7 +77,7 @@ def test_a_buffer_of_nan_is_named_though_the_weights_were_initialized(warned):
 
 
 def test_a_buffer_that_stays_on_the_meta_device_is_named(warned):
-    assert "Still on the meta device: rotary.inv_freq." in warned(on_meta())
+    assert "meta device, or NaN as after to_empty(): rotary.inv_freq." in warned(on_meta())
 
 
 def test_each_fix_ends_the_warning(warned):

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from tk_ckpt._base.tree import ATOMS, Place, children, label, leaves, listing
-from tk_ckpt._cli import export
 from tk_ckpt._cli.diff import diff
+from tk_ckpt._cli.export import command as export
 from tk_ckpt._cli.health import examine
 from tk_ckpt._cli.rollback import rollback
 from tk_ckpt._common.text import printable

@@ -5,17 +5,19 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from tk_ckpt._base.tree import listing
 from tk_ckpt._base.url import Address
 from tk_ckpt._common import logger
 from tk_ckpt._format.manifest import DamagedError, Head, Manifest, checksum, read_head
-from tk_ckpt._read.reader import Reader, deleted_error, joined_entry, with_newest
+from tk_ckpt._format.stages import JoinedEntry
+from tk_ckpt._read.reader import Reader, deleted_error, with_newest
 from tk_ckpt._state.merge import build
 from tk_ckpt._storage import Folder, Location, exists, find_checkpoints, is_file
 
 Result = TypeVar("Result")
 
 _MAX_OPEN_FILES = 256  # Over all checkpoints. A process may have only 1,024 by default.
-_HEAD_BYTES = 8192
+_HEAD_BYTES = 8192  # Of a manifest. They usually hold the step and the metrics.
 _NEWEST = 32
 _open_readers: "weakref.WeakSet[Reader]" = weakref.WeakSet()
 
@@ -67,10 +69,9 @@ class Checkpoint(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         def read(reader: Reader) -> Any:
-            try:
-                joined = joined_entry(reader.manifest, name)
-            except ValueError as error:
-                raise error if name in self else KeyError(str(error)) from None
+            if name not in reader.manifest.entries:
+                raise KeyError(f"{self.path} has no entry {name!r}. It has: {listing(self, 20)}.")
+            joined = JoinedEntry(reader.manifest, name)
             if joined.complaint:
                 logger.warning("%s", joined.complaint)
             return build(reader.load(joined.value), None, (name,), None)
@@ -94,8 +95,7 @@ class Checkpoint(Mapping[str, Any]):
         return hash(self.path.name)
 
     def __repr__(self) -> str:
-        entries = "" if self._names is None else f" with {self._names}"
-        return f"<Checkpoint {self.path}{entries}>"
+        return f"<Checkpoint {self.path}>"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reader": None}  # Open files belong to this object and process.

@@ -85,7 +85,7 @@ class Reader:
         tensor = torch.empty(box.shape, dtype=stored.dtype, device="cpu") if into is None else into
         self.note_request(stored)
         for piece in pieces_near(stored.record, box):
-            if piece.box == box and piece.nbytes <= _JOB:  # The commonest case, made short.
+            if piece.box == box and piece.nbytes <= _JOB:  # The commonest case, and any scalar.
                 self._queue(self._read_rows, piece, 0, piece.nbytes, tensor, 0)
                 continue
             part = box.overlap(piece.box)
@@ -275,8 +275,6 @@ def _scratch(nbytes: int) -> memoryview:
 
 def _span(part: Box, outer: Box, itemsize: int) -> tuple[int, int]:
     """Return where the rows of `part` begin and end among the bytes of `outer`."""
-    if not part.shape:
-        return 0, itemsize
     row = math.prod(outer.shape[1:]) * itemsize
     begin = (part.start[0] - outer.start[0]) * row
     return begin, begin + part.shape[0] * row

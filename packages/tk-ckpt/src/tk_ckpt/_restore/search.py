@@ -13,7 +13,7 @@ from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
 from tk_ckpt._read.reader import Reader
 from tk_ckpt._restore import origin
 from tk_ckpt._storage import Folder, Store, exists, find_checkpoints, is_file
-from tk_ckpt._weights.formats.file_kind import refuse_dcp
+from tk_ckpt._weights.formats.files import refuse_dcp
 
 logger = logging.getLogger("tk.ckpt")
 

@@ -27,23 +27,17 @@ def find_weights(
     found = _candidates(entry, key or "", model_names) if isinstance(entry, Mapping) else {}
     if key in found:
         return entry, key
-    if not found and key:
-        places = [repr(place) for place in _candidates(contents, "", model_names) if place]
-        advice = f"Weights are under {some(places, 10)}" if places else "Leave `key` out"
-        raise ValueError(f"{label} has no weights under key={key!r}. {advice}.")
     if not found:
-        names = [repr(name) for name in contents]
-        raise ValueError(f"{label} holds no weights; its entries are: {some(names) or 'none'}.")
+        names = some([repr(name) for name in contents if isinstance(name, str)], 10)
+        under = f" under key={key!r}" if key else ""
+        raise ValueError(f"{label} has no weights{under}. Its entries are: {names or 'none'}.")
     depth = min(place.count(".") for place in found)
     for name in "state_dict", "model":
         if len(named := [p for p in found if p.split(".")[depth:] == [name]]) == 1:
             return found[named[0]], named[0]
     place, *others = found
     if others:
-        raise ValueError(
-            f"{label} has weights under {some([*map(repr, found)], 10)}; "
-            f"choose with `key`, as in key={place!r:.80}."
-        )
+        raise ValueError(f"{label} has weights under {some([*map(repr, found)], 10)}; pass `key`.")
     return found[place], place
 
 

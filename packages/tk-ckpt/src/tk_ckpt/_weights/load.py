@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from tk_ckpt._common.groups import distributed
 from tk_ckpt._weights import copying, names, peft_adapter, pretrained
 from tk_ckpt._weights.model import ModelIndex
 from tk_ckpt._weights.plan import Plan
-from tk_ckpt._weights.report import LoadReport, describe_gaps, suggest_rename
+from tk_ckpt._weights.report import LoadReport, describe_gaps
 from tk_ckpt._weights.sources import Weights, with_weights
 from tk_ckpt._weights.undo import Undo
 
@@ -64,7 +65,7 @@ def load_weights(
 
     Returns:
         The report, which is also logged: as a warning if it has gaps outside `ignore`, if a
-        prefix ends inside a name, or if it names tensors that to_empty has spoilt.
+        prefix matches no key, or if it names tensors that to_empty has spoilt.
 
     Raises:
         FileNotFoundError: The path or one of its shards is missing.
@@ -77,7 +78,7 @@ def load_weights(
         >>> published = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1000)).state_dict()
         >>> load_weights(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 10)), published)
         Loaded 2 of the model's 4 entries from the mapping.
-          2 mismatched:
+          2 mismatched: 1.weight, 1.bias
             1.weight: (1000, 8) in the source, (10, 8) in the model
             1.bias: (1000,) in the source, (10,) in the model
     """
@@ -85,42 +86,34 @@ def load_weights(
         raise TypeError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
     if not isinstance(key, str | None):
         raise TypeError(f"`key` must be the name of one entry, not {key!r}.")
-    if adapt and not (isinstance(adapt, Mapping) and all(map(callable, adapt.values()))):
-        raise TypeError(f"`adapt` takes a mapping from names to functions, not {adapt!r:.200}.")
-    functions = {names.parse_prefix(name, "adapt"): f for name, f in (adapt or {}).items()}
     dropped, ignored = names.parse_prefixes(drop, "drop"), names.parse_prefixes(ignore, "ignore")
-    renames, target = names.parse_renames(rename), ModelIndex(model)
+    renames, functions = names.parse_mapping(rename, "rename"), names.parse_mapping(adapt, "adapt")
+    target = ModelIndex(model)
 
     def load(weights: Weights) -> LoadReport:
         values = {str(name): value for name, value in weights.values.items()}
-        keys, notes = names.translate(values, target.names, dropped, renames)
+        keys, unmatched = names.translate(values, target.names, dropped, renames)
+        notes = [f"No key starts with the whole name {prefix!r}." for prefix in unmatched]
         state = {name: values[old] for name, old in keys.items()}
         adapter = peft_adapter.convert(state, target, weights.path)
         state, optional = adapter or pretrained.convert(state, target)
         state |= _adapted(state, functions, target)
         with Undo() as undo:
             plan = Plan(target, _versions(weights.values, keys), weights.mapped, undo)
-            plan.prepare(dict(state), optional)
-            gaps = {*plan.missing, *plan.unexpected, *plan.mismatched}
-            gaps -= names.under(ignored, gaps, target.names)
+            found = plan.prepare(state, optional)
+            excused = names.under(ignored, chain(*found.values()), target.names)
+            gaps = {kind: [name for name in found[kind] if name not in excused] for kind in found}
             if problem := _problem(plan, gaps, strict):
-                missing = [name for name in plan.missing if name in gaps]
-                unused = [name for name in plan.unexpected if name in gaps]
-                reasons = {name: why for name, why in plan.mismatched.items() if name in gaps}
-                notes += filter(None, (names.near_miss(prefix, gaps) for prefix in ignored))
-                notes += [] if renames else suggest_rename(unused, missing)
-                lines = describe_gaps(missing, unused, reasons) + notes
                 head = f"Cannot load {weights.label}, and the model is unchanged. {problem}"
-                raise ValueError("\n  ".join([head, *lines]))
+                raise ValueError("\n  ".join([head, *describe_gaps(gaps, plan.mismatched), *notes]))
         plan.commit()
-        settled = {*plan.loaded, *(excused := [*map(".".join, ignored)])}
-        unset = pretrained.compute_buffers(target, settled) + target.describe_unset(settled)
-        unset += pretrained.describe_untied(target, excused)
-        lines = describe_gaps(plan.missing, plan.unexpected, plan.mismatched) + notes + unset
-        lists = list(plan.loaded), plan.missing, plan.unexpected, list(plan.mismatched)
-        report = LoadReport(*lists, weights.label, lines)
-        is_notice = gaps or unset or any("whole names" in note for note in notes)
-        level = logging.WARNING if is_notice else logging.INFO
+        named = {".".join(prefix) for prefix in ignored}
+        notes += pretrained.compute_buffers(target, named | plan.loaded.keys())
+        notes += target.describe_unset(named | plan.loaded.keys())
+        notes += pretrained.describe_untied(target, named)
+        lines = describe_gaps(found, plan.mismatched) + notes
+        report = LoadReport(list(plan.loaded), **found, _source=weights.label, _details=lines)
+        level = logging.WARNING if notes or any(gaps.values()) else logging.INFO
         is_first_rank = not (dist := distributed()) or dist.get_rank() == 0
         logger.log(level if is_first_rank else logging.DEBUG, "%s", report)
         return report
@@ -129,56 +122,47 @@ def load_weights(
         return with_weights(source, key, target.names, load)
 
 
-def _problem(plan: Plan, gaps: set[str], strict: bool) -> str | None:
+def _problem(plan: Plan, gaps: dict[str, list[str]], strict: bool) -> str | None:
     """Return why the load must not go ahead, given its gaps outside `ignore`."""
-    fix = "List expected gaps in `ignore`, or leave them out with `drop`."
+    fix = "Fit the names with `rename`, list expected gaps in `ignore`, or `drop` keys."
     if plan.errors:
         return f"The model refuses it: {' '.join(plan.errors):.1000}"
     if not plan.loaded:
-        return "Nothing in it matches the model."
-    if tied := [name for name in plan.conflicts if name in gaps]:
+        return "Nothing in it matches the model. Fit the names with `key` or `rename`."
+    if tied := [name for name in gaps["mismatched"] if name in plan.conflicts]:
         return f"It has two values for the tied {some(tied)}. Untie the model's, or `drop` one."
-    for name in gaps.intersection(plan.unexpected):
+    for name in gaps["unexpected"]:
         if (weight := f"{name.rpartition('.')[0]}.weight".lstrip(".")) in plan.widened:
             return f"{weight} is quantized, and the model has no {name}. Dequantize it first."
-    missing, unused, misfits = (
-        len(gaps.intersection(listed))
-        for listed in (plan.missing, plan.unexpected, plan.mismatched)
-    )
+    missing, unexpected, mismatched = map(len, gaps.values())
     # A backbone leaves most of a larger model unfilled, but is used up itself; and the reverse.
-    if min(missing, unused) + misfits > len(plan.loaded):
+    if min(missing, unexpected) + mismatched > len(plan.loaded):
         return f"Only {len(plan.loaded)} entries fit the model. {fix}"
-    return f"With strict=True, all must fit. {fix}" if strict and gaps else None
+    return f"With strict=True, all must fit. {fix}" if strict and any(gaps.values()) else None
 
 
 def _adapted(
     state: dict[str, Any], functions: dict[names.Parts, Adapt], model: ModelIndex
 ) -> dict[str, torch.Tensor]:
     """Return the values that `adapt` replaces. All names of a tied weight get one result."""
-
-    def tie(name: str) -> Hashable:
-        return copying.tie(model.tensor(name)) if name in model.slots else name
-
-    chosen: dict[Hashable, tuple[str, Adapt]] = {}
-    for prefix in sorted(functions, key=len):  # So the longest prefix wins.
+    if not functions:
+        return {}
+    ties = {k: copying.tie(model.tensor(k)) if k in model.slots else k for k in state}
+    chosen, results = {}, {}
+    for prefix, function in functions.items():
         if not (matches := names.under([prefix], state, model.names)):
             raise ValueError(
                 f"`adapt` names {'.'.join(prefix)!r}, which matches no key of the source after "
                 f"`drop` and `rename`. The keys are: {some(list(state), 10)}."
             )
-        chosen |= {tie(name): (name, functions[prefix]) for name in state if name in matches}
-    results = {}
-    for key, (name, function) in chosen.items():
+        chosen |= {ties[name]: (name, function) for name in state if name in matches}
+    for tie, (name, function) in chosen.items():
         if not isinstance(value := copying.whole(state[name]), torch.Tensor):
             raise ValueError(f"`adapt` matches {name!r}, which is not a tensor in the source.")
-        try:
-            results[key] = result = function(value.to("cpu", copy=True))  # It may write to it.
-        except Exception as error:
-            error.add_note(f"Raised while adapting {name!r}, of shape {tuple(value.shape)}.")
-            raise
-        if not isinstance(result, torch.Tensor):
-            raise TypeError(f"`adapt` for {name!r} returned {result!r:.80}, not a tensor.")
-    return {name: results[tie(name)] for name in state if results and tie(name) in results}
+        results[tie] = function(value.to("cpu", copy=True))  # A copy, as it may write to it.
+        if not isinstance(results[tie], torch.Tensor):
+            raise TypeError(f"`adapt` for {name!r} returned {results[tie]!r:.80}, not a tensor.")
+    return {name: results[tie] for name, tie in ties.items() if tie in results}
 
 
 def _versions(weights: Mapping[Any, Any], keys: dict[str, str]) -> dict[str, Any]:

@@ -7,7 +7,15 @@ from torch import nn
 
 from tk_ckpt._base.tensors import is_real, local
 from tk_ckpt._base.text import some
-from tk_ckpt._common.wrappers import FSDP1_CHILD, own_slots, reshard, walk, wrapped_name
+from tk_ckpt._common.wrappers import (
+    FSDP1_CHILD,
+    Slot,
+    own_slots,
+    reshard,
+    slots,
+    walk,
+    wrapped_name,
+)
 from tk_ckpt._weights.formats.mapped import is_plain
 
 
@@ -16,19 +24,13 @@ class ModelIndex:
         self.root = root
         # By the prefix of their keys, such as "layer1.0.". Parents come first.
         self.modules = dict(walk(root))
-        modules = list(root.modules())
-        if any(wrapped_name(module) == FSDP1_CHILD for module in modules):
+        if any(wrapped_name(module) == FSDP1_CHILD for module in root.modules()):
             raise TypeError(
                 "FullyShardedDataParallel flattens the parameters; load the weights before "
                 "wrapping the model, or shard it with fully_shard."
             )
-        reshard(modules)
-        self.all_slots = {
-            prefix + slot.key: slot
-            for prefix, module in self.modules.items()
-            for slot in own_slots(module)
-            if slot.tensor is not None
-        }
+        reshard(root.modules())
+        self.all_slots = {k: slot for k, slot in slots(root).items() if slot.tensor is not None}
         self.slots = {name: slot for name, slot in self.all_slots.items() if slot.is_saved}
         self.names = {prefix[:-1] for prefix in self.modules} | self.slots.keys()
 
@@ -39,18 +41,16 @@ class ModelIndex:
 
     def describe_unset(self, settled: Collection[str]) -> list[str]:
         """Name the other tensors that show that they have no values. Garbage does not show."""
-        meta, nan = [], []
-        for name in [name for name in self.all_slots if name not in settled]:
-            tensor = getattr(self.all_slots[name].owner, self.all_slots[name].key, None)
-            if tensor is not None and tensor.is_meta:
-                meta.append(name)
-            elif is_real(tensor) and is_plain(data := local(tensor)) and data.numel() > 1:
-                nan += [name] if data.itemsize > 1 and data.isnan().all() else []
-        notes = {
-            f"Still on the meta device: {some(meta)}. Create them on a real device.": meta,
-            f"Not loaded, and NaN as after to_empty(): {some(nan)}. Initialize them.": nan,
-        }
-        return [note for note, names in notes.items() if names]
+        unset = [k for k, slot in self.all_slots.items() if k not in settled and _is_unset(slot)]
+        notice = f"On the meta device, or NaN as after to_empty(): {some(unset)}. Initialize them."
+        return [notice] if unset else []
+
+
+def _is_unset(slot: Slot) -> bool:
+    if not is_real(tensor := getattr(slot.owner, slot.key, None)):
+        return False
+    can_be_nan = is_plain(data := local(tensor)) and data.numel() > 1 and data.itemsize > 1
+    return data.is_meta or (can_be_nan and bool(data.isnan().all()))
 
 
 def own_tensors(module: nn.Module) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from tk_ckpt._base.text import some
 from tk_ckpt._common.wrappers import WRAPPER_NAMES, strip_wrappers
 
 Parts = tuple[str, ...]  # A key split at its dots.
@@ -28,21 +27,18 @@ def parse_prefixes(prefixes: str | Iterable[str] | None, option: str) -> list[Pa
     return [parse_prefix(prefix, option) for prefix in listed]
 
 
-def parse_renames(rename: Mapping[str, str] | None) -> dict[Parts, Parts]:
-    if not isinstance(rename, Mapping | None):
-        raise TypeError(f"`rename` takes a mapping like {{'old.': 'new.'}}, not {rename!r}.")
-    renames: dict[Parts, Parts] = {}
-    for old, new in (rename or {}).items():
-        target = parse_prefix(new, "rename")
-        if renames.setdefault(parse_prefix(old, "rename"), target) != target:
-            raise ValueError(f"`rename` gives the prefix {old!r} two new names.")
-    return renames
+def parse_mapping(mapping: Mapping[str, Any] | None, option: str) -> dict[Parts, Any]:
+    """Return the values by prefix. Longer prefixes come later, so that they win."""
+    if not isinstance(mapping, Mapping | None):
+        raise TypeError(f"`{option}` takes a mapping from prefixes, not {mapping!r:.200}.")
+    pairs = [(parse_prefix(prefix, option), value) for prefix, value in (mapping or {}).items()]
+    return dict(sorted(pairs, key=lambda pair: len(pair[0])))
 
 
 def translate(
-    keys: Collection[str], model: Collection[str], drop: list[Parts], rename: dict[Parts, Parts]
+    keys: Collection[str], model: Collection[str], drop: list[Parts], rename: dict[Parts, str]
 ) -> tuple[dict[str, str], list[str]]:
-    """Return the source's keys by their new names, and a note for each prefix that matched none.
+    """Return the source's keys by their new names, and the prefixes that matched none.
 
     `model` has the paths of the model's modules and tensors.
     """
@@ -51,9 +47,8 @@ def translate(
         raise ValueError(f"The source has a key nested more than {_MAX_KEY_PARTS} levels deep.")
     bare = _unwrap(raw, model)
     found = {prefix: _matches(prefix, raw, bare, model) for prefix in (*drop, *rename)}
-    renamed: dict[str, Parts] = {}
-    for old in sorted(rename, key=len):  # So the longest prefix wins.
-        renamed |= {key: rename[old] + rest for key, rest in found[old].items()}
+    starts = {old: parse_prefix(new, "rename") for old, new in rename.items()}
+    renamed = {key: new + rest for old, new in starts.items() for key, rest in found[old].items()}
     # Under its new name, the model may know more about a key's inner `module` parts.
     final = bare | _unwrap(renamed, model)
     result: dict[str, str] = {}
@@ -70,17 +65,7 @@ def translate(
                 f"drop={'.'.join(late[0])!r} would not keep {name!r} from being loaded, since it "
                 f"applies before `rename`. Give the start of the source's key, {key!r:.200}."
             )
-    names = [*map(".".join, bare.values())]
-    unused = [prefix for prefix, rests in found.items() if not rests]
-    return result, [near_miss(p, names) or f"No key starts with {'.'.join(p)!r}." for p in unused]
-
-
-def near_miss(prefix: Parts, names: Iterable[str]) -> str | None:
-    """Explain a prefix that ends inside some of the names."""
-    typed = ".".join(prefix)
-    starts = {".".join(name.split(".")[: len(prefix)]) for name in names if name.startswith(typed)}
-    listed = some(sorted(starts), 12)
-    return f"The prefix {typed!r} does not match {listed}: give whole names." if starts else None
+    return result, [".".join(prefix) for prefix, rests in found.items() if not rests]
 
 
 def under(prefixes: Iterable[Parts], names: Iterable[str], model: Collection[str]) -> set[str]:

@@ -38,7 +38,7 @@ class Plan:
         self.unexpected: list[str] = []
         self.mismatched: dict[str, str] = {}  # With the reason.
         self.errors: list[str] = []
-        self.conflicts: list[str] = []  # Tied names whose value a later name has replaced.
+        self.conflicts: set[str] = set()  # Tied names whose value a later name has replaced.
         self.widened: set[str] = set()  # Names whose values had one byte each, as if quantized.
         # By the identity of a model's tensor: the names that filled it, and with what.
         self._given: dict[Hashable, tuple[list[str], Any]] = {}
@@ -50,18 +50,19 @@ class Plan:
                 self._meta[id(slot.tensor)].append(slot)
         self._last_hooks: list[tuple[Callable[..., Any], nn.Module]] = []
 
-    def prepare(self, state: State, optional: Collection[str]) -> None:
-        """Plan the load. The `optional` names do not count as missing."""
+    def prepare(self, state: State, optional: Collection[str]) -> dict[str, list[str]]:
+        """Plan the load, and return its gaps. The `optional` names do not count as missing."""
         self._visit(self.model.root, state, "", at_once=False)
-        missing, self.missing = self.missing, []
-        for name in dict.fromkeys(missing):
+        missing = []
+        for name in dict.fromkeys(self.missing):
             tensor = self.model.tensor(name)
             if tensor is not None and copying.tie(tensor) in self._given:
                 self.loaded[name] = None  # Tied to one that the source has.
             # Old files lack BatchNorm's counter.
             is_there = name.replace("num_batches_tracked", "running_mean") in self.loaded
             if not (is_there or name in optional):
-                self.missing.append(name)
+                missing.append(name)
+        return {"missing": missing, "unexpected": self.unexpected, "mismatched": [*self.mismatched]}
 
     def commit(self) -> None:
         for value, target in self._copies.values():
@@ -85,26 +86,17 @@ class Plan:
             self._visit(getattr(module, name), state, prefix, at_once=at_once)
         else:
             self._load_own(module, state, prefix, at_once=at_once or is_custom, is_custom=is_custom)
-            self._visit_children(module, state, prefix, at_once=at_once)
+            shares = _shares(module, state, prefix)
+            for name, child in _torch.submodules(module).items():
+                if child is None:
+                    self.unexpected += shares[name]
+                else:
+                    self._visit(child, shares[name], f"{prefix}{name}.", at_once=at_once)
         for hook in post_hooks:
             if _is_torchs(hook):
                 self._last_hooks.append((hook, module))
             else:
                 hook(module, _torch.IncompatibleKeys(self.missing, self.unexpected))
-
-    def _visit_children(self, module: nn.Module, state: State, prefix: str, at_once: bool) -> None:
-        if not _torch.submodules(module):
-            return
-        shares: dict[str, State] = defaultdict(dict)
-        for key, value in state.items():
-            name, dot, _ = key[len(prefix) :].partition(".")
-            if dot and key.startswith(prefix):
-                shares[name][key] = value
-        for name, child in _torch.submodules(module).items():
-            if child is None:
-                self.unexpected += shares[name]
-            else:
-                self._visit(child, shares[name], f"{prefix}{name}.", at_once=at_once)
 
     def _arguments(self, state: State, prefix: str) -> tuple[Any, ...]:
         metadata = dict(self.metadata.get(prefix[:-1], {}))
@@ -118,7 +110,7 @@ class Plan:
             own = self._claim(module, state, prefix, at_once=at_once)
             if own.keys() != state.keys():
                 self.missing += [key for key in own if key not in state]
-                self.unexpected += [k for k in _own_keys(module, state, prefix) if k not in own]
+                self.unexpected += [k for k in _shares(module, state, prefix)[None] if k not in own]
             return
 
         def intercept(state: State, prefix: str, *_: Any) -> None:
@@ -130,7 +122,7 @@ class Plan:
             self.undo.keep_values(tensor)
         if (extra := f"{prefix}_extra_state") in state:
             state[extra] = copy.deepcopy(read(state[extra]))  # It outlives the mapped file.
-        offered, known = _own_keys(module, state, prefix), len(self.unexpected)
+        offered, known = _shares(module, state, prefix)[None], len(self.unexpected)
         hooks[intercept] = intercept
         try:
             _torch.load_own_state(module, *self._arguments(state, prefix))
@@ -138,7 +130,7 @@ class Plan:
             del hooks[intercept]
         if is_custom:
             refused = {*self.unexpected[known:], *self.mismatched}
-            taken = _own_keys(module, state, prefix)
+            taken = list(_shares(module, state, prefix)[None])
             if removed := [key for key in offered if key not in state]:  # Used up, or renamed.
                 taken += filter(_torch.own_state(module, prefix).__contains__, removed)
             self.loaded |= {key: None for key in taken if key not in refused}
@@ -170,13 +162,14 @@ class Plan:
             for name in names:  # As in torch, the last one wins.
                 del self.loaded[name]
                 self.mismatched[name] = f"tied to {key} in the model, but differs in the source"
-            self.conflicts, names = self.conflicts + names, []
+            self.conflicts.update(names)
+            names = []
         if value.dtype.itemsize == 1 < target.itemsize:
             self.widened.add(key)
         self._given[tie] = [*names, key], value
         self.loaded[key] = None
         value, part = copying.local_parts(key, value, target)
-        if not self.mapped and (origin := copying.tie(value)) != tie and origin in self._given:
+        if (origin := copying.tie(value)) != tie and origin in self._given:
             value = value.clone()  # It is one of the model's tensors, and will be overwritten.
         if at_once or not copying.cannot_fail(value, part):
             if not at_once:
@@ -208,11 +201,15 @@ class Plan:
         return real
 
 
-def _own_keys(module: nn.Module, state: State, prefix: str) -> list[str]:
-    """Return the keys under `prefix` that belong to none of the module's children."""
+def _shares(module: nn.Module, state: State, prefix: str) -> dict[str | None, State]:
+    """Split the state under `prefix` among the module's children. The rest is under `None`."""
     children = _torch.submodules(module)
-    splits = {key: key[len(prefix) :].partition(".") for key in state if key.startswith(prefix)}
-    return [key for key, (head, dot, _) in splits.items() if not (dot and head in children)]
+    shares: dict[str | None, State] = defaultdict(dict)
+    for key, value in state.items():
+        if key.startswith(prefix):
+            name, dot, _ = key[len(prefix) :].partition(".")
+            shares[name if dot and name in children else None][key] = value
+    return shares
 
 
 def _is_torchs(hook: Callable[..., Any]) -> bool:

@@ -1,7 +1,6 @@
-"""What a load did, in a few lines, and the `rename` that would have loaded more."""
+"""What a load did, in a few lines."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tk_ckpt._base.text import some
@@ -37,16 +36,11 @@ class LoadReport:
         return "\n  ".join([head, *self._details])
 
 
-def describe_gaps(missing: list[str], unexpected: list[str], reasons: dict[str, str]) -> list[str]:
-    """Return a few lines for any number of gaps. `reasons` has those of the mismatched names."""
-    lists = {"missing": missing, "unexpected": unexpected}
-    lines = [f"{len(names)} {title}: {_grouped(names)}" for title, names in lists.items() if names]
-    if names := list(reasons):
-        count = _SHOWN - (len(names) > _SHOWN)
-        lines.append(f"{len(names)} mismatched:")
-        lines += [f"  {shortened(name)}: {shortened(reasons[name])}" for name in names[:count]]
-        lines += [f"  and {_grouped(names[count:])}"] if names[count:] else []
-    return lines
+def describe_gaps(gaps: dict[str, list[str]], reasons: dict[str, str]) -> list[str]:
+    """Return a few lines for any number of gaps, by kind. `reasons` are those of the mismatched."""
+    lines = [f"{len(names)} {kind}: {_grouped(names)}" for kind, names in gaps.items() if names]
+    shown = gaps["mismatched"][:_SHOWN]
+    return lines + [f"  {shortened(name)}: {shortened(reasons[name])}" for name in shown]
 
 
 def _grouped(names: list[str]) -> str:
@@ -57,21 +51,3 @@ def _grouped(names: list[str]) -> str:
         if len(groups) <= _SHOWN:
             break
     return some([f"{name} ({n})" if name.endswith("*") else name for name, n in groups.items()])
-
-
-def suggest_rename(unexpected: list[str], missing: list[str]) -> list[str]:
-    """Return a line with the `rename` that turns most unexpected keys into missing ones, if any."""
-    prefixes = {ending: prefix for name in missing for prefix, ending in _splits(name)}
-    splits = (split for name in unexpected for split in _splits(name))
-    votes = Counter((old, prefixes[ending]) for old, ending in splits if ending in prefixes)
-    return [
-        f"Try rename={{{old!r:.100}: {new!r}}}, which matches {count} more."
-        for (old, new), count in votes.most_common(1)  # Of equals the first, which is the shortest.
-        if 2 * count > min(len(unexpected), len(missing))
-    ]
-
-
-def _splits(name: str) -> Iterator[tuple[str, str]]:
-    """Yield each way to split a name into a prefix and an ending."""
-    for at in [0, *(index + 1 for index, letter in enumerate(name) if letter == ".")]:
-        yield name[:at], name[at:]

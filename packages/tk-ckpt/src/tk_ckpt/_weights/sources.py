@@ -18,7 +18,7 @@ from tk_ckpt._storage import find_checkpoints, is_checkpoint, locate
 from tk_ckpt._weights.copying import Unread
 from tk_ckpt._weights.download import local_copy
 from tk_ckpt._weights.find_entry import find_weights
-from tk_ckpt._weights.formats.mapped import MappedFiles
+from tk_ckpt._weights.formats.mapped import MappedFiles, tensor_at
 from tk_ckpt._weights.formats.paths import read_path, weight_file
 
 Result = TypeVar("Result")
@@ -70,10 +70,8 @@ def _is_run(place: Address) -> bool:
     except FileNotFoundError:
         return False
     with contextlib.suppress(FileNotFoundError), local_copy(place) as path:
-        raise ValueError(
-            f"{place} holds both {weight_file(path).name} and checkpoints. Pass that file, or "
-            f"{folder}."
-        )
+        name = weight_file(path).name
+        raise ValueError(f"{place} holds both {name} and checkpoints. Pass that file, or {folder}.")
     return True
 
 
@@ -90,8 +88,8 @@ def _opened(reader: Reader, weights: Mapping[Any, Any], mapped: MappedFiles) -> 
     def open_tensor(name: str) -> Any:
         stored = tensors[name]
         match stored.record.pieces:
-            case [piece] if fetch := map_file(piece.file):
-                return fetch(piece.offset, piece.nbytes, stored.dtype).view(stored.shape)
+            case [piece] if data := map_file(piece.file):
+                return tensor_at(data, piece.offset, piece.nbytes, stored.dtype).view(stored.shape)
         return Unread(stored.shape, stored.dtype, functools.partial(reader.fetch, stored))
 
     if not reader.folder.connections:

@@ -13,8 +13,11 @@ import pytest
 import torch
 from weights_support import edit_records, save_instructions, save_legacy
 
+from tk_ckpt._weights.formats.files import read_file
 from tk_ckpt._weights.formats.rebuild import Placeholder
-from tk_ckpt._weights.formats.torch_file import read_torch_file
+
+STORAGE_DTYPES = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+STORAGE_DTYPES += [torch.float16, torch.float64, torch.complex64, torch.complex128]
 
 
 class Settings(dict):
@@ -39,7 +42,7 @@ def round_trip(request, tmp_path):
 
     def run(contents):
         save(contents, tmp_path / "file", pickle_protocol=protocol)
-        return read_torch_file(tmp_path / "file")
+        return read_file(tmp_path / "file")
 
     return run
 
@@ -94,6 +97,7 @@ def test_tensors_of_every_kind_come_back(round_trip):
     tagged.note = "kept apart"
     tensors = [
         *(torch.arange(3).to(dtype) for dtype in (torch.bool, torch.bfloat16, torch.uint16)),
+        *(torch.ones(2, dtype=dtype) for dtype in STORAGE_DTYPES),
         *(torch.tensor(1.0), torch.zeros(0, 2), torch.ones(1).expand(4, 3), tagged),
         *(torch.tensor([1j]).conj(), torch.tensor([1j]).conj().imag),
         *(torch.eye(2).to_sparse(), torch.eye(2).to_sparse_csr()),
@@ -139,7 +143,7 @@ def test_data_that_contains_itself_comes_back(round_trip):
 def test_a_file_that_was_zipped_again_with_compression_is_read(tmp_path):
     torch.save(torch.arange(100), tmp_path / "file")
     edit_records(tmp_path / "file", lambda records: None, zipfile.ZIP_DEFLATED)
-    assert read_torch_file(tmp_path / "file").tolist() == list(range(100))
+    assert read_file(tmp_path / "file").tolist() == list(range(100))
 
 
 def test_what_python_2_and_numpy_1_wrote_is_read(tmp_path):
@@ -149,4 +153,4 @@ def test_what_python_2_and_numpy_1_wrote_is_read(tmp_path):
     save_instructions(
         b"ccollections\nOrderedDict\n" + pairs + b"\x85" + pickle.REDUCE, tmp_path / "f"
     )
-    assert read_torch_file(tmp_path / "f") == {"a": 254}
+    assert read_file(tmp_path / "f") == {"a": 254}

@@ -26,8 +26,9 @@ from weights_support import (
 )
 
 from tk_ckpt import load_weights
+from tk_ckpt._weights.formats import unpickle
+from tk_ckpt._weights.formats.files import read_file
 from tk_ckpt._weights.formats.rebuild import Placeholder
-from tk_ckpt._weights.formats.torch_file import read_torch_file
 
 WEIGHTS = values_for(small_net())
 STORAGE = b"(\x8c\x07storagectorch\nFloatStorage\n\x8c\x010\x8c\x03cpuK\x04tQ"
@@ -73,7 +74,7 @@ def test_no_module_is_imported(tmp_path, monkeypatch):
     (tmp_path / "armed.py").write_text(f"open({str(tmp_path / 'marker')!r}, 'w').close()")
     monkeypatch.syspath_prepend(tmp_path)
     save_instructions(b"carmed\nConfig\n)\x81", tmp_path / "file")
-    assert read_torch_file(tmp_path / "file").name == "armed.Config"
+    assert read_file(tmp_path / "file").name == "armed.Config"
     assert not (tmp_path / "marker").exists()
 
 
@@ -82,7 +83,7 @@ def test_a_registered_extension_code_does_not_run(tmp_path):
     try:
         torch.save(Reduces(os.mknod, (str(tmp_path / "marker"),)), tmp_path / "file")
         with pytest.raises(ValueError, match="EXT1"):
-            read_torch_file(tmp_path / "file")
+            read_file(tmp_path / "file")
     finally:
         copyreg.remove_extension("posix", "mknod", 240)
     assert not (tmp_path / "marker").exists()
@@ -91,14 +92,14 @@ def test_a_registered_extension_code_does_not_run(tmp_path):
 def test_attributes_cannot_hide_methods(tmp_path):
     contents = [Reduces(OrderedDict, (), {"items": 1}), Reduces(print, (), {"name": "x"})]
     torch.save(contents, tmp_path / "file")
-    mapping, unknown = read_torch_file(tmp_path / "file")
+    mapping, unknown = read_file(tmp_path / "file")
     assert list(mapping.items()) == []
     assert (type(unknown), unknown.name) == (Placeholder, "builtins.print")
 
 
 def test_the_handmade_tensor_is_sound_as_it_stands(tmp_path):
     save_instructions(tensor(), tmp_path / "file")
-    assert read_torch_file(tmp_path / "file").tolist() == [0] * 4
+    assert read_file(tmp_path / "file").tolist() == [0] * 4
 
 
 DOUBLING = b")" + b"q\x00h\x00\x86" * 15
@@ -131,13 +132,20 @@ def test_forged_and_absurd_contents_are_refused(case, tmp_path):
     instructions, message = REFUSED[case]
     save_instructions(instructions, tmp_path / "file")
     with pytest.raises(ValueError, match=f"Cannot read .*file: .*{message}"):
-        read_torch_file(tmp_path / "file")
+        read_file(tmp_path / "file")
+
+
+def test_a_long_list_of_arguments_cannot_be_passed_without_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(unpickle, "MAX_EXTRA_ITEMS", 1000)
+    save_instructions(b"ca\nb\nq\0(" + b"N" * 500 + b"tq\1" + b"h\0h\1R" * 500, tmp_path / "file")
+    with pytest.raises(ValueError, match="repeats itself"):
+        read_file(tmp_path / "file")
 
 
 def test_a_number_in_the_file_allocates_nothing(tmp_path):
     size = pushed(2**50)
     save_instructions(b"cbuiltins\nbytearray\n" + size + b"\x85Rr\xff\xff\xff\xff", tmp_path / "f")
-    assert type(read_torch_file(tmp_path / "f")) is Placeholder
+    assert type(read_file(tmp_path / "f")) is Placeholder
 
 
 def test_bytes_never_become_numpy_object_pointers(tmp_path):
@@ -145,21 +153,21 @@ def test_bytes_never_become_numpy_object_pointers(tmp_path):
     torch.save(
         Reduces(rebuild, arguments, (1, (1,), np.dtype("O"), False, b"A" * 8)), tmp_path / "f"
     )
-    assert type(read_torch_file(tmp_path / "f")) is Placeholder
+    assert type(read_file(tmp_path / "f")) is Placeholder
 
 
 def test_sparse_indices_out_of_range_are_refused(tmp_path):
     forged = torch.sparse_coo_tensor([[99]], [1.0], (2,), check_invariants=False)
     torch.save(forged, tmp_path / "file")
-    with pytest.raises(ValueError, match="damaged"):
-        read_torch_file(tmp_path / "file")
+    with pytest.raises(ValueError, match="Cannot read.*index 99"):
+        read_file(tmp_path / "file")
 
 
 def test_a_zip_bomb_is_not_unpacked(tmp_path):
     torch.save(torch.zeros(2**23), tmp_path / "file")
     edit_records(tmp_path / "file", lambda records: None, zipfile.ZIP_DEFLATED)
     with pytest.raises(ValueError, match="claim to unpack"):
-        read_torch_file(tmp_path / "file")
+        read_file(tmp_path / "file")
 
 
 def test_a_pickled_module_that_contains_itself_is_refused(tmp_path):

@@ -12,7 +12,6 @@ import torch
 
 from tk_ckpt._base import records
 from tk_ckpt._base.tensors import Box, dtype_name
-from tk_ckpt._base.text import some
 from tk_ckpt._base.tree import children, label, leaves
 from tk_ckpt._cli.export.layout import check_folder, staged, write_layout, write_safetensors
 from tk_ckpt._common.text import printable
@@ -25,12 +24,8 @@ from tk_ckpt._read.reader import Reader, joined_entry, with_newest
 from tk_ckpt._storage import Folder, find_checkpoints, local_path
 from tk_ckpt._weights.copying import Unread, from_numpy
 
-_DTYPES = {
-    **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
-    **dict.fromkeys(["float16", "fp16"], torch.float16),
-    **dict.fromkeys(["float32", "fp32"], torch.float32),
-    **dict.fromkeys(["float64", "fp64"], torch.float64),
-}
+_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
+_ABBREVIATIONS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _DEFAULT_SHARD_BYTES = 5 * 10**9
 
 
@@ -41,10 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dtype",
-        type=lambda text: text.lower().removeprefix("torch."),
+        type=lambda text: _ABBREVIATIONS.get(text.lower(), text.lower().removeprefix("torch.")),
         choices=_DTYPES,
-        metavar="DTYPE",
-        help="convert floating-point weights to bfloat16, float16, float32 or float64",
+        help="convert floating-point weights",
     )
     parser.add_argument(
         "--max-shard-size", type=_parse_size, metavar="SIZE", help="for a folder; default: 5GB"
@@ -96,8 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
             else:  # Tied names get a copy each, so that the file fits `load_state_dict`.
                 write_safetensors(staging / out.name, tensors, {})
             reader.verify_rest()
-        count = len(set(tensors.values()) if as_folder else tensors)
-        text = f"Wrote {count} tensor{'s' * (count > 1)} of step {reader.manifest.step} to {out}."
+        text = f"Wrote {entry!r} of step {reader.manifest.step} to {out}."
         if joined.has_stages:
             text += " Its pipeline stages are joined."
         elif reader.manifest.varies(entry):
@@ -114,10 +107,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _best(path: str, metric: str, mode: str) -> Folder:
     """Choose as `Checkpointer(best=...)` does: NaN never wins, and the earliest wins a tie."""
     scored: list[tuple[float, Folder]] = []
-    seen: dict[str, None] = {}
     for folder in find_checkpoints(path):
         try:
-            metrics = Checkpoint(folder).metrics
+            value = Checkpoint(folder).metrics.get(metric)
         except FileNotFoundError:
             if folder.exists():
                 raise
@@ -125,15 +117,10 @@ def _best(path: str, metric: str, mode: str) -> Folder:
         except DamagedError as error:
             print(printable(f"tk-ckpt: {error} It is passed over."), file=sys.stderr)
             continue
-        seen |= dict.fromkeys(metrics)
-        value = metrics.get(metric)
         if isinstance(value, int) or (isinstance(value, float) and not math.isnan(value)):
             scored.append((-value if mode == "max" else value, folder))
     if not scored:
-        raise ValueError(
-            f"No checkpoint in {path} has a number for the metric {metric!r}. Their metrics are: "
-            f"{some(list(seen), 20) or 'none; pass them to save(step, metrics)'}."
-        )
+        raise ValueError(f"No checkpoint in {path} has a number for {metric!r}; see `tk-ckpt ls`.")
     return min(scored, key=lambda pair: pair[0])[1]
 
 

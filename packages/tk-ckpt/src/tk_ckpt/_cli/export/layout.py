@@ -1,7 +1,6 @@
 """Writes safetensors files and the Hugging Face layout, so that a kill leaves no mixture."""
 
 import contextlib
-import itertools
 import json
 import re
 import secrets
@@ -35,20 +34,13 @@ def check_folder(out: Path) -> None:
     """Refuse a folder that holds anything but an earlier export and its config and tokenizer."""
     if out.is_file():
         raise NotADirectoryError(f"{out} is a file, and not a folder.")
-    if others := sorted(
-        path.name
-        for path in out.glob("*")
-        if not (_COMPANIONS.fullmatch(path.name) or _STAGING.fullmatch(path.name) or _is_ours(path))
-    ):
-        raise FileExistsError(
-            f"{out} holds other files ({some(others)}), so nothing was written. Give a new or "
-            "empty folder."
-        )
+    if others := sorted(path.name for path in out.glob("*") if not _may_be_there(path)):
+        raise FileExistsError(f"{out} holds other files ({some(others)}). Give a new folder.")
 
 
-def _is_ours(path: Path) -> bool:
+def _may_be_there(path: Path) -> bool:
     if not (_WEIGHTS.fullmatch(path.name) and path.is_file()):
-        return False
+        return bool(_COMPANIONS.fullmatch(path.name) or _STAGING.fullmatch(path.name))
     try:
         if path.name == _INDEX:
             return _MARK in read_json(path)["metadata"].items()
@@ -60,46 +52,36 @@ def _is_ours(path: Path) -> bool:
 
 @contextlib.contextmanager
 def staged(out: Path, as_folder: bool) -> Iterator[Path]:
-    """Yield a hidden folder, whose files then move into place. After an error, all is as it was."""
+    """Yield a hidden folder, whose files then move into place. An error changes no file."""
     parent, name = (out, "model") if as_folder else (out.parent, out.name[:50])
-    made = list(itertools.takewhile(lambda path: not path.exists(), (parent, *parent.parents)))
     staging = parent / f".{name}.exporting-{secrets.token_hex(8)}"
+    make_folder(parent)
+    for path in parent.iterdir():
+        if (found := _STAGING.fullmatch(path.name)) and found[1] == name:  # A killed export's.
+            shutil.rmtree(path, ignore_errors=True)
     try:
-        make_folder(parent)
-        for path in parent.iterdir():
-            if (found := _STAGING.fullmatch(path.name)) and found[1] == name:  # A killed export's.
-                shutil.rmtree(path, ignore_errors=True)
         staging.mkdir()
         yield staging
         _publish(staging, as_folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-        with contextlib.suppress(OSError):  # Only an empty folder goes.
-            for path in made:
-                path.rmdir()
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Unread], metadata: dict[str, str]) -> None:
     """Write the tensors a few rows at a time."""
     for key, tensor in tensors.items():
         if tensor.dtype not in CODES or key == "__metadata__":
-            what = "such name" if tensor.dtype in CODES else tensor.dtype
-            raise ValueError(f"Cannot export {key!r}: safetensors has no {what}.")
+            raise ValueError(f"safetensors cannot hold a {tensor.dtype} tensor named {key!r}.")
     # Wider types go first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     described = [(key, tensor.dtype, tuple(tensor.shape)) for key, tensor in ordered]
-    try:
-        with path.open("wb") as file:
-            file.write(header(described, metadata | {"format": "pt"}))
-            for _, tensor in ordered:
-                for chunk in map(tensor.fetch, _chunks(tensor)):
-                    file.write(memory(chunk))
-            file.flush()
-            fsync(file.fileno())
-    except OSError as error:
-        if error.filename or not error.errno:  # An error of the reader names its own file.
-            raise
-        raise OSError(error.errno, f"Cannot write {path}: {error.strerror}") from error
+    with path.open("wb") as file:
+        file.write(header(described, metadata | {"format": "pt"}))
+        for _, tensor in ordered:
+            for chunk in map(tensor.fetch, _chunks(tensor)):
+                file.write(memory(chunk))
+        file.flush()
+        fsync(file.fileno())
 
 
 def _chunks(tensor: Unread) -> list[Box]:

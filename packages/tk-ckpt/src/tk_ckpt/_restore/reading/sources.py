@@ -1,7 +1,6 @@
 """What a restore reads from: one of our checkpoints, or a `torch.save` file."""
 
 import functools
-import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -16,8 +15,8 @@ from tk_ckpt._format.values import as_saved
 from tk_ckpt._restore import fixes
 from tk_ckpt._restore.reading.neighbours import SharedReading
 from tk_ckpt._weights.download import local_copy
-from tk_ckpt._weights.formats.rebuild import Placeholder
-from tk_ckpt._weights.formats.torch_file import read_torch_file
+from tk_ckpt._weights.formats.files import read_file
+from tk_ckpt._weights.formats.rebuild import Placeholder, describe
 
 
 class CheckpointSource:
@@ -38,20 +37,18 @@ class TorchFileSource:
     def __init__(self, path: Address) -> None:
         self.path = path
         with local_copy(path) as file:
-            self._entries = read_torch_file(file)
+            self._entries = read_file(file)
         if not isinstance(self._entries, dict):
-            raise ValueError(
-                f"{path} holds a {type(self._entries).__name__}, not a dict of entries by name."
-            )
+            raise ValueError(f"{path} holds {describe(self._entries)}, not a dict of entries.")
         self.names = list(self._entries)
         self._tensors: dict[str, torch.Tensor] = {}
         self._ties: dict[Hashable, str] = {}
         step = self._entries.get("step", 0)
         try:
-            self.step = operator.index(int(step) if step == int(step) else step)
+            self.step = int(step)
         except (TypeError, ValueError, OverflowError, RuntimeError):
             self.step = -1
-        if self.step < 0:
+        if self.step < 0 or self.step != step:
             raise ValueError(f"The entry 'step' of {path} is {step!r}, not a count of steps.")
 
     def value(self, entry: str, rank: int) -> Any:
@@ -72,7 +69,7 @@ class TorchFileSource:
     def request(self, stored: Stored, box: Box | None = None) -> torch.Tensor:
         whole = Box.whole(stored.shape)
         part = self._tensors[stored.name][(box or whole).within(whole)]
-        return part.clone(memory_format=torch.contiguous_format)  # The file may be mapped.
+        return part.clone(memory_format=torch.contiguous_format)  # A view keeps the whole file.
 
     def _stored(self, place: Place, leaf: Any) -> Any:
         if isinstance(leaf, Placeholder):

@@ -7,7 +7,7 @@ and would add up to a second model.
 
 import mmap
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,6 +30,15 @@ def is_plain(value: Any) -> bool:
     )
 
 
+def tensor_at(data: Any, start: int, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    """Return `size` bytes of a buffer as a flat tensor."""
+    if not 0 <= start <= start + size <= len(data):
+        raise ValueError("it ends within a tensor")
+    if size == 0:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(data, dtype=dtype, count=size // dtype.itemsize, offset=start)
+
+
 class MappedFiles:
     """The files that one load has mapped. They are unmapped when no tensor refers to them."""
 
@@ -38,22 +47,11 @@ class MappedFiles:
         self._unreleased = 0
         self.may_be_edited = False  # By a load hook. Releasing a page would discard the edit.
 
-    def __bool__(self) -> bool:
-        return bool(self._maps)
-
-    def map(self, descriptor: int) -> Callable[..., torch.Tensor]:
-        """Map an open file, and return a function from a range of its bytes to a flat tensor."""
+    def map(self, descriptor: int) -> mmap.mmap:
         # Private, so that a hook that edits a tensor in place does not edit the file.
         mapping = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE | _NO_RESERVE)
-
-        def fetch(start: int, size: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-            if size == 0:
-                return torch.empty(0, dtype=dtype, device="cpu")
-            count = size // dtype.itemsize
-            return torch.frombuffer(mapping, dtype=dtype, count=count, offset=start)
-
-        self._maps.append((fetch(0, 1).data_ptr(), mapping))
-        return fetch
+        self._maps.append((tensor_at(mapping, 0, 1).data_ptr(), mapping))
+        return mapping
 
     def holds(self, value: Any) -> bool:
         address = value.data_ptr() if is_plain(value) else 0
@@ -62,15 +60,13 @@ class MappedFiles:
     def pieces(self, source: torch.Tensor, other: torch.Tensor) -> Iterator[tuple[Any, Any]]:
         """Yield matching pieces of two tensors of one shape, and release each after its use."""
         pairs = [(source, other)]
-        if not (self._maps and is_plain(source) and is_plain(other)):
-            yield from pairs
-            return
-        if source.nbytes > _PIECE_BYTES:
-            rows = max(1, len(source) * _PIECE_BYTES // source.nbytes)
+        nbytes = source.nbytes if self._maps and is_plain(source) and is_plain(other) else 0
+        if nbytes > _PIECE_BYTES:
+            rows = max(1, len(source) * _PIECE_BYTES // nbytes)
             pairs = list(zip(source.split(rows), other.split(rows), strict=True))
         for pair in pairs:
             yield pair
-            self._unreleased += pair[0].nbytes
+            self._unreleased += nbytes // len(pairs)
             if self._unreleased > _PIECE_BYTES // 2 and not self.may_be_edited:
                 self._unreleased = 0
                 for _, mapping in self._maps:  # Whole files: a page is mapped with its neighbours.

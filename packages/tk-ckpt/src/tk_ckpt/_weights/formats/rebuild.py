@@ -33,52 +33,42 @@ def describe(value: Any) -> str:
     return f"an unreadable {value.name}" if kind is Placeholder else f"a {kind.__name__}"
 
 
-_DTYPES = {f"torch.{k}": v for k, v in vars(torch).items() if isinstance(v, torch.dtype)}
-# Protocol 2 uses Python 2's names, and NumPy 2 has moved its functions.
-_MODULES = {
-    "__builtin__": "builtins",
-    "numpy.core.multiarray": "numpy",
-    "numpy._core.multiarray": "numpy",
-    "numpy.core.numeric": "numpy",
-    "numpy._core.numeric": "numpy",
-    "pathlib._local": "pathlib",
+_CONSTANTS = {
+    f"torch.{k}": v for k, v in vars(torch).items() if isinstance(v, torch.dtype | torch.layout)
 }
-_FACTORIES = {
-    **{f"builtins.{kind.__name__}": kind for kind in (dict, list, set, int, float)},
-    "builtins.long": int,
+# Protocol 2 uses Python 2's names, and NumPy and pathlib have moved things into submodules.
+_MODULES = {"__builtin__": "builtins", "numpy": "numpy", "pathlib": "pathlib"}
+_FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (dict, list, set, int, float)}
+_FACTORIES["builtins.long"] = int
+# What may be called, by its name and the exact types of its arguments.
+_CONSTRUCTORS: dict[tuple[Any, ...], Callable[..., Any]] = {
+    ("argparse.Namespace",): Namespace,
+    ("builtins.bytearray",): bytearray,
+    ("builtins.bytearray", bytes): bytearray,
+    ("builtins.bytes",): bytes,
+    ("builtins.complex", float, float): complex,
+    ("builtins.range", int, int, int): range,
+    ("builtins.xrange", int, int, int): range,
+    ("collections.Counter", dict): Counter,
+    ("collections.OrderedDict",): OrderedDict,
+    ("collections.deque",): deque,
+    ("collections.deque", list, int): deque,
+    ("collections.deque", tuple, int): deque,
+    ("easydict.EasyDict",): dict,  # Other dict subclasses are known by getting items.
+    ("torch.serialization._get_layout", str): _CONSTANTS.get,
+    ("torch.torch_version.TorchVersion", str): str,
+    ("types.SimpleNamespace",): SimpleNamespace,
 }
-_MAX_NAME = 1000
-# `expand` can describe a tensor of any size with one stored element.
-MAX_EXPANDED = 2**28
-_MAX_DIMENSIONS = 64
-
-STORAGE_DTYPES = {
-    "UntypedStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-    "ByteStorage": torch.uint8,
-    "CharStorage": torch.int8,
-    "ShortStorage": torch.int16,
-    "IntStorage": torch.int32,
-    "LongStorage": torch.int64,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "FloatStorage": torch.float32,
-    "DoubleStorage": torch.float64,
-    "ComplexFloatStorage": torch.complex64,
-    "ComplexDoubleStorage": torch.complex128,
-}
-_COMPRESSED_LAYOUTS = {
-    str(layout): layout
-    for layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
-}
+_MAX_NAME, _MAX_DIMENSIONS = 1000, 64
+_MAX_EXPANDED = 2**28  # `expand` can describe a tensor of any size with one stored element.
 
 
 def look_up(module: str, name: str) -> Any:
     """Return what a pickle's reference to a global stands for."""
     if type(module) is not str or type(name) is not str or len(module) + len(name) > _MAX_NAME:
         raise ValueError("its pickle has a malformed class name")
-    name = f"{_MODULES.get(module, module)}.{name}"
-    return _DTYPES.get(name) or Placeholder(name)
+    name = f"{_MODULES.get(module.partition('.')[0], module)}.{name}"
+    return _CONSTANTS.get(name) or Placeholder(name)
 
 
 def call(name: str, arguments: tuple[Any, ...], check_keys: Callable[[Any], Any]) -> Any:
@@ -92,62 +82,30 @@ def call(name: str, arguments: tuple[Any, ...], check_keys: Callable[[Any], Any]
         data = arguments[1] if name.endswith("sparse_tensor") else arguments
         if type(data[0]) is not Placeholder:
             return _TENSOR_BUILDERS[name](*arguments)
-    elif (result := _plain_data(name, arguments, check_keys)) is not None:
-        return result
-    return Placeholder(name, arguments)
-
-
-def _plain_data(name: str, arguments: tuple[Any, ...], check_keys: Callable[[Any], Any]) -> Any:
-    match name, *arguments[:5]:
-        case ("collections.OrderedDict",):
-            return OrderedDict()
+    if make := _CONSTRUCTORS.get((name, *map(type, arguments))):
+        return make(*arguments)
+    match name, *arguments:
         case "collections.OrderedDict", list(pairs):  # As Python 2 wrote it.
             if all(type(pair) in (list, tuple) for pair in pairs):
                 check_keys([key for key, _ in pairs])
                 return OrderedDict(pairs)
-        case "collections.Counter", dict(counts):
-            return Counter(counts)
         case "collections.defaultdict", *factory:
             return defaultdict(_FACTORIES.get(getattr(factory and factory[0], "name", "")))
-        case ("collections.deque",):
-            return deque()
-        case "collections.deque", tuple(items) | list(items), int(limit):
-            return deque(items, limit)
-        case ("easydict.EasyDict",):  # Other dict subclasses are known by getting items.
-            return {}
-        case ("argparse.Namespace",):
-            return Namespace()
-        case ("types.SimpleNamespace",):
-            return SimpleNamespace()
-        case "builtins.set", list(items):
-            return set(check_keys(items))
-        case "builtins.frozenset", list(items):
-            return frozenset(check_keys(items))
-        case "builtins.complex", float(real), float(imaginary):
-            return complex(real, imaginary)
-        case "builtins.range" | "builtins.xrange", int(start), int(stop), int(step):
-            return range(start, stop, step)
+        case "builtins.set" | "builtins.frozenset", list(items):
+            return (set if name == "builtins.set" else frozenset)(check_keys(items))
         case "_codecs.encode", str(text), "latin1":
             return text.encode("latin-1")
-        case ("builtins.bytes",):
-            return b""
-        case ("builtins.bytearray",):
-            return bytearray()
-        case "builtins.bytearray", bytes(data):
-            return bytearray(data)
         case "pathlib.PosixPath", *_:
             return Path(*arguments)
         case "torch.Size", tuple(sizes) if all(type(size) is int for size in sizes):
             return torch.Size(sizes)
         case "torch.device", "cpu" | "cuda" | "mps" | "xpu" | "meta", *_:
             return torch.device(*arguments)
-        case "torch.torch_version.TorchVersion" | "torch.serialization._get_layout", str(text):
-            return text
         case "numpy.scalar", np.dtype() as dtype, data:
             return _array(data, dtype, (), "C")[()]
         case "numpy._frombuffer", data, np.dtype() as dtype, tuple(shape), "C" | "F" as order:
             return _array(data, dtype, shape, order)
-    return None
+    return Placeholder(name, arguments)
 
 
 def set_state(target: Placeholder, state: Any) -> Any:
@@ -195,24 +153,11 @@ def _strided(
     if count == 0:
         return torch.empty(tuple(size), dtype=dtype, device="cpu")
     last = offset + sum([(n - 1) * step for n, step in zip(size, stride, strict=True)])
-    if last >= available or count > max(available, MAX_EXPANDED):
+    if last >= available or count > max(available, _MAX_EXPANDED):
         raise ValueError(f"a tensor of shape {tuple(size)} has only {available} stored elements")
     tensor: torch.Tensor = storage.data.view(dtype).as_strided(size, stride, offset)
-    if flags and flags.get("conj"):
-        tensor = tensor.conj()
-    if flags and flags.get("neg"):
-        tensor = _torch.negated_view(tensor)
-    return tensor
-
-
-# The fifth and sixth arguments are requires_grad and the backward hooks.
-def _tensor_v2(*arguments: Any) -> torch.Tensor:
-    storage, offset, size, stride, _, _, *flags = arguments
-    return _strided(storage, offset, size, stride, None, *flags)
-
-
-def _tensor_v3(*arguments: Any) -> torch.Tensor:
-    return _strided(*arguments[:4], *arguments[6:])
+    tensor = tensor.conj() if flags and flags.get("conj") else tensor
+    return _torch.negated_view(tensor) if flags and flags.get("neg") else tensor
 
 
 def _wrapped(data: Any, *_: Any) -> torch.Tensor:
@@ -222,23 +167,21 @@ def _wrapped(data: Any, *_: Any) -> torch.Tensor:
 
 
 def _sparse(layout: Any, parts: Any) -> torch.Tensor:
-    coordinates = layout == "torch.sparse_coo"
-    *tensors, size = parts[: 3 if coordinates else 4]
+    *tensors, size = parts[: 3 if layout is torch.sparse_coo else 4]
     if not all(type(tensor) is torch.Tensor for tensor in tensors):
         raise ValueError("its pickle has a malformed sparse tensor")
     # Copied, so that the indices stay as they were when torch checked them.
-    arguments: Any = [*(tensor.clone() for tensor in tensors), size]
-    if coordinates:
-        return torch.sparse_coo_tensor(*arguments, device="cpu", check_invariants=True)
-    return torch.sparse_compressed_tensor(
-        *arguments, layout=_COMPRESSED_LAYOUTS[layout], device="cpu", check_invariants=True
-    )
+    data: Any = [*(tensor.clone() for tensor in tensors), size]
+    if layout is torch.sparse_coo:
+        return torch.sparse_coo_tensor(*data, device="cpu", check_invariants=True)
+    return torch.sparse_compressed_tensor(*data, layout=layout, device="cpu", check_invariants=True)
 
 
 _TENSOR_BUILDERS: dict[str, Callable[..., torch.Tensor]] = {
     "torch._utils._rebuild_tensor": _strided,
-    "torch._utils._rebuild_tensor_v2": _tensor_v2,
-    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    # The fifth and sixth arguments are requires_grad and the backward hooks.
+    "torch._utils._rebuild_tensor_v2": lambda *given: _strided(*given[:4], None, *given[6:]),
+    "torch._utils._rebuild_tensor_v3": lambda *given: _strided(*given[:4], *given[6:]),
     "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_parameter": _wrapped,
     "torch._utils._rebuild_parameter_with_state": _wrapped,

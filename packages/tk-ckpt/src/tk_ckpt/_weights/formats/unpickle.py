@@ -29,15 +29,11 @@ _EMPTY = {"EMPTY_TUPLE": tuple, "EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_S
 _SIZED = (str, bytes, bytearray, tuple, list, dict)
 
 
-def unpickle(stream: Any, persistent_load: Callable[[Any], Any]) -> Any:
-    """Read one pickle from `stream`, whose `read(n)` must not allocate more than it returns."""
-    return _Machine(stream, persistent_load).run()
+class Unpickler:
+    """Reads one pickle from `stream`, whose `read(n)` must not allocate more than it returns."""
 
-
-class _Machine:
     def __init__(self, stream: Any, persistent_load: Callable[[Any], Any]) -> None:
-        self.stream = stream
-        self.persistent_load = persistent_load
+        self.stream, self.persistent_load = stream, persistent_load
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -47,33 +43,31 @@ class _Machine:
         self.extents: dict[int, tuple[int, int, Any]] = {}
         self.copied = 0
 
-    def run(self) -> Any:
-        stack, memo = self.stack, self.memo
+    def load(self) -> Any:
         for opcode, argument, _ in pickletools.genops(self.stream):
-            name = opcode.name
-            if name in _LITERALS:
-                stack.append(argument)
-            elif name in {"BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"}:
-                memo[len(memo) if argument is None else argument] = stack[-1]
-            elif name in {"BINGET", "LONG_BINGET", "GET"}:
-                value = memo[argument]  # type: ignore[index]
-                stack.append(self.replaced[id(value)][1] if id(value) in self.replaced else value)
-            elif name == "MARK":
-                self.marks.append(len(stack))
-            elif name in _EMPTY:
-                stack.append(_EMPTY[name]())
+            if opcode.name in _LITERALS:
+                self.stack.append(argument)
             else:
-                self.execute(name, argument)
-        return stack.pop()
+                self.execute(opcode.name, argument)
+        return self.stack.pop()
 
     def execute(self, name: str, argument: Any) -> None:
         stack = self.stack
         match name:
+            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
+                self.memo[len(self.memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET" | "GET":
+                value = self.memo[argument]
+                stack.append(self.replaced[id(value)][1] if id(value) in self.replaced else value)
+            case "MARK":
+                self.marks.append(len(stack))
+            case _ if name in _EMPTY:
+                stack.append(_EMPTY[name]())
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                 items = self.pop_marked() if name == "TUPLE" else self.pop(int(name[-1]))
                 stack.append(self.holding(tuple(items), items))
-            case "REDUCE" | "NEWOBJ":
-                self.call(*self.pop(2))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":  # The last has keyword arguments too.
+                self.call(*self.pop(3 if name == "NEWOBJ_EX" else 2)[:2])
             case "NEWTRUE" | "NEWFALSE":
                 stack.append(name == "NEWTRUE")
             case "BINPERSID":
@@ -99,8 +93,6 @@ class _Machine:
                 stack.append(look_up(*argument.split(" ", 1)))
             case "STACK_GLOBAL":
                 stack.append(look_up(*self.pop(2)))
-            case "NEWOBJ_EX":
-                self.call(*self.pop(3)[:2])
             case "OBJ":  # An instance of one of Python 2's old-style classes.
                 kind, *items = self.pop_marked()
                 self.call(kind, self.holding(tuple(items), items))
@@ -114,12 +106,7 @@ class _Machine:
                 raise ValueError(f"it uses the pickle instruction {name}, which is not supported")
 
     def pop(self, count: int) -> list[Any]:
-        if not 0 <= count <= len(self.stack):
-            raise ValueError("its pickle takes more values than it has made")
-        start = len(self.stack) - count
-        items = self.stack[start:]
-        del self.stack[start:]
-        return items
+        return [self.stack.pop() for _ in range(count)][::-1]
 
     def pop_marked(self) -> list[Any]:
         return self.pop(len(self.stack) - self.marks.pop())
@@ -146,7 +133,8 @@ class _Machine:
             raise ValueError(f"its data repeats itself into over {MAX_EXTRA_ITEMS:,} items")
 
     def copying(self, values: Collection[Any]) -> None:
-        self.copied += sum([len(value) for value in values if isinstance(value, _SIZED)])
+        """Count what a call may copy, since a file can pass one value any number of times."""
+        self.copied += sum([len(value) if isinstance(value, _SIZED) else 1 for value in values])
         self.check_growth(self.copied)
 
     def keys(self, keys: Any) -> Any:
