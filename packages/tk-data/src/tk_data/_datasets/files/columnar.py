@@ -25,10 +25,9 @@ _BUILT_IN = {*_NUMPY, "string", "large_string", "binary", "large_binary"} - {"ha
 
 class Columnar(Format):
     def decode(self, record: Record) -> dict[str, Any]:
-        row: dict[str, Any]
         if isinstance(record, tuple):
             batch = arrow().ipc.open_stream(record[0]).read_next_batch()
-            row = batch.slice(record[1], 1).to_pylist()[0]
+            row: dict[str, Any] = batch.slice(record[1], 1).to_pylist()[0]
         else:
             row = marshal.loads(record)
         if self._columns is None or len(row) == len(self._columns):

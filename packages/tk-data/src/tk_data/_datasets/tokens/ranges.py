@@ -33,8 +33,8 @@ class Ranges:
         if (file := self._files[number]).is_remote:
             self._fetches.wait(wanted)
             return self._fetched.pop(wanted, None) or read(file, start, start + size)
-        descriptor = self._open.get(number)
-        if descriptor is None and (descriptor := open_shared(file)).may_stay_open():
+        descriptor = self._open.get(number) or open_shared(file)
+        if number not in self._open and descriptor.may_stay_open():
             self._open[number] = descriptor
         data = descriptor.read_at(size, start)
         # After the read, since a write changes a file's time before its bytes.
