@@ -1,1 +1,1 @@
-"""Checkpoints in an S3 bucket. docs/checkpoint-format.md has the layout and the protocol."""
+"""Checkpoints in an S3 bucket. docs/formats.md has the layout and the protocol."""
