@@ -67,6 +67,22 @@ def hooks(optimizer: Optimizer, when: str) -> list[Callable[..., Any]]:
     return list(getattr(optimizer, f"_optimizer_{when}_hooks").values())
 
 
+def on_new_optimizer(function: Callable[[Optimizer], None]) -> None:
+    """Call `function` with each optimizer that is built or copied. torch has no hook for that."""
+    original = Optimizer._patch_step_function
+
+    def replacement(optimizer: Optimizer) -> None:
+        function(optimizer)
+        original(optimizer)
+
+    Optimizer._patch_step_function = replacement  # type: ignore[method-assign, assignment]
+
+
+def has_had_instance(kind: type[Optimizer]) -> bool:
+    """Tell whether this class or a subclass has had an instance, which marks its `step`."""
+    return hasattr(kind.step, "hooked") or any(map(has_had_instance, kind.__subclasses__()))
+
+
 def step_without_global_hooks(optimizer: Optimizer) -> None:
     """Step past the wrapper by which torch runs step hooks, and run only the optimizer's own."""
     step: Any = type(optimizer).step

@@ -1,10 +1,19 @@
 """A parameter that gets gradients learns, or is refused."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
 
+import forked
 from tk_optim import build_optimizer, freeze_batchnorm, unfreeze_batchnorm
+
+
+@pytest.fixture(autouse=True)
+def _listening():
+    """As in a script that makes no optimizer of its own first, whatever other tests have made."""
+    build_optimizer(nn.Linear(1, 1), {})
 
 
 def network():
@@ -33,7 +42,7 @@ def test_a_layer_unfrozen_after_the_build_is_refused(change, named, steps_before
     optimizer = build_optimizer(model, {"name": name})
     train(model, optimizer.step, steps=steps_before)
     change(model)
-    with pytest.raises(RuntimeError, match=rf"'{named}' \(and 1 more\) .*add_param_group"):
+    with pytest.raises(RuntimeError, match=rf"'{named}' \(of 2 such\) .*add_param_group"):
         train(model, optimizer.step, steps=3)
 
 
@@ -77,6 +86,36 @@ def test_a_layer_that_something_else_updates_learns(way, caplog):
     train(model, *updates)
     assert not torch.equal(layer.weight, before)
     assert not caplog.records
+
+
+@pytest.mark.parametrize("wait", [5, 150])
+def test_a_hand_built_optimizer_may_take_its_first_step_late(wait, caplog):
+    model = network()
+    critic = build_optimizer(model, {})
+    before = model[0].requires_grad_(True).weight.clone()
+    generator = torch.optim.Adam(model[0].parameters())
+    train(model, critic.step, steps=wait)
+    assert torch.equal(model[0].weight, before)
+    train(model, generator.step, critic.step)
+    assert not torch.equal(model[0].weight, before)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("has_earlier", [True, False])
+def test_an_optimizer_that_tk_cannot_have_seen_turns_the_refusal_into_a_notice(has_earlier):
+    script = f"""
+import torch, tk_optim
+model = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 1))
+generator = {has_earlier} and torch.optim.Adam(model[0].parameters())
+critic = tk_optim.build_optimizer(model, {{}})
+model.requires_grad_(True)
+for _ in range(9):
+    model(torch.ones(2)).backward()
+    critic.step()
+"""
+    result = forked.run([sys.executable, "-c", script], timeout=200)
+    assert result.stderr.count("'0.weight' (of 2 such) gets gradients") == 1
+    assert (result.returncode == 0) == has_earlier
 
 
 def test_a_second_optimizer_whose_first_steps_overflow_is_waited_for():

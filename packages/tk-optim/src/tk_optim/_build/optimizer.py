@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from tk_optim import _steps
 from tk_optim._build.combined import CombinedOptimizer
 from tk_optim._build.groups import parameter_groups, read_rules
 from tk_optim._build.kernels import guard_layouts, kernel_options
@@ -14,7 +15,7 @@ from tk_optim._build.muon import build_muon
 from tk_optim._build.names import Recipe, find_recipe
 from tk_optim._build.tails import guard_tails
 from tk_optim._build.timm_state import expose_state, unwrap_optimizer
-from tk_optim._build.untrained import guard_untrained
+from tk_optim._build.untrained import UntrainedGuard
 from tk_optim._common.wrappers import reshard
 from tk_optim._config import check_keys, flag, number, option, read_config
 from tk_optim._modules import check_module
@@ -43,7 +44,7 @@ def build_optimizer(model: nn.Module, config: Any) -> Optimizer:
     matches, and leaves the other parameters to later groups or the main optimizer. A glob that
     matches no matrix, such as `*.experts.*`, gives Muon each matrix of its stacked 3-D parameters.
 
-    Frozen parameters are left out. If one gets gradients later and nothing updates it, `step`
+    Frozen parameters are left out. If one gets gradients later and no optimizer holds it, `step`
     raises `RuntimeError`.
 
     Globs match names without the prefixes of DDP, `torch.compile` or activation checkpointing.
@@ -57,6 +58,7 @@ def build_optimizer(model: nn.Module, config: Any) -> Optimizer:
     """
     check_module(model)
     reshard(model.modules())
+    _steps.listen()
     entries = read_config(config, "The optimizer's config")
     main = find_recipe(entries.get("name", "AdamW"))
     check_keys(entries, {*_OWN_KEYS, *main.defaults}, f"the config of {main.name}")
@@ -87,7 +89,7 @@ def build_optimizer(model: nn.Module, config: Any) -> Optimizer:
             group["optimizer"] = recipe.name
         optimizer = CombinedOptimizer([group for _, group in groups], parts)
     guard_layouts(unwrap_optimizer(optimizer), map(unwrap_optimizer, parts.values()))
-    guard_untrained(unwrap_optimizer(optimizer), model)
+    unwrap_optimizer(optimizer).register_step_pre_hook(UntrainedGuard(model).check)
     return optimizer
 
 
