@@ -7,7 +7,6 @@ from torch import nn
 
 from tk_optim import _torch
 from tk_optim._config import flag
-from tk_optim._modules import check_module
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,7 +42,6 @@ def freeze_batchnorm(model: Model, *, freeze_affine: bool = False) -> Model:
         >>> [layer.training for layer in model.train()]
         [False, True]
     """
-    check_module(model)
     freeze_affine = flag(freeze_affine, "freeze_affine")
     for layer in model.modules():
         if not isinstance(layer, _torch.BatchNorm):
@@ -66,7 +64,6 @@ def unfreeze_batchnorm(model: Model) -> Model:
     Each layer takes the mode of the last `train()` or `eval()`. Only the parameters that
     `freeze_affine` stopped learn again; an optimizer built meanwhile does not hold them.
     """
-    check_module(model)
     for layer in model.modules():
         frozen = vars(layer).get("train")
         if isinstance(frozen, _FrozenTrain):

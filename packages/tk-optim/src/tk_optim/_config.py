@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import math
 import os
 import re
@@ -37,20 +36,10 @@ def _is_none(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value in ("None", "null"))
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest known word, or nothing if none is near."""
-    spellings = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word.lower(), spellings, n=1)
-    return f" Did you mean {spellings[near[0]]!r}?" if near else ""
-
-
 def check_keys(entries: Iterable[str], known: Collection[str], what: str) -> None:
     for key in entries:
         if key not in known:
-            raise ValueError(
-                f"Unknown key {key!r} in {what}.{suggest(key, known)} "
-                f"The keys are: {', '.join(sorted(known))}."
-            )
+            raise ValueError(f"Unknown key {key!r} in {what}. The keys are {sorted(known)}.")
 
 
 def number(value: Any, key: str) -> float:
@@ -83,10 +72,8 @@ def flag(value: Any, key: str) -> bool:
 
 
 def is_list(value: Any) -> bool:
-    zero_dimensional = getattr(value, "ndim", None) == 0
-    return isinstance(value, Iterable) and not (
-        zero_dimensional or isinstance(value, str | bytes | Mapping)
-    )
+    is_single = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not is_single
 
 
 def as_list(value: Any) -> list[Any]:
@@ -105,9 +92,7 @@ def option(value: Any, key: str, default: Any) -> Any:
     if isinstance(default, tuple) or key == "betas":
         items = as_list(value)
         if isinstance(default, tuple) and len(items) != len(default):
-            raise ValueError(
-                f"{key} takes {len(default)} numbers, such as {list(default)}, not {value!r}."
-            )
+            raise ValueError(f"{key} takes {len(default)} numbers, as in {default}, not {value!r}.")
         return tuple(None if _is_none(item) else number(item, key) for item in items)
     if isinstance(default, float):
         return number(value, key)

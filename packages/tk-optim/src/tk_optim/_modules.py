@@ -6,11 +6,6 @@ from tk_optim import _torch
 from tk_optim._common.wrappers import slots
 
 
-def check_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Pass the model itself, a torch.nn.Module, not a {type(model).__name__}.")
-
-
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters by their unwrapped names; a tied one under each of its names."""
     found = slots(model).items()

@@ -18,7 +18,9 @@ SINGULAR_VECTORS = ("_u", "_v")  # The buffers of `SpectralNorm`.
 # The prefixes of the attributes that `fully_shard` adds to a module.
 FSDP_ATTRIBUTES = ("__composable_api_state_key", "_is_fsdp_", "_fsdp_")
 
-muon: Any = sys.modules.get("torch.optim._muon")  # From torch 2.9.
+_muon = sys.modules.get("torch.optim._muon")  # From torch 2.9.
+orthogonalize: Any = getattr(_muon, "_zeropower_via_newtonschulz", None)  # May overwrite its input.
+muon_lr: Any = getattr(_muon, "_adjust_lr", None)  # What `adjust_lr_fn` makes of a rate and shape.
 # `torch.compiler.disable` would import for seconds.
 never_compiled: Callable[[F], F] = vars(torch)["_disable_dynamo"]
 foreach_copy_ = torch._foreach_copy_
@@ -94,13 +96,3 @@ def step_without_global_hooks(optimizer: Optimizer) -> None:
     step.__wrapped__(optimizer)
     for hook in hooks(optimizer, "step_post"):
         hook(optimizer, (), {})
-
-
-def orthogonalize(matrix: Tensor, **options: Any) -> Any:
-    """Run Muon's Newton-Schulz iteration. It may overwrite a bfloat16 matrix."""
-    return muon._zeropower_via_newtonschulz(matrix, **options)
-
-
-def muon_lr(lr: Any, rule: str | None, shape: torch.Size) -> Any:
-    """Return the learning rate that Muon's `adjust_lr_fn` gives a matrix of this shape."""
-    return muon._adjust_lr(lr, rule, shape)

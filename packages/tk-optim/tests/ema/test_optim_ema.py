@@ -241,7 +241,7 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     ema = EMA(network())
     state = fill(network(), 1).state_dict() | {"1.bias": torch.ones(3), "extra": torch.ones(1)}
     del state["0.bias"]
-    with pytest.raises(ValueError, match=r"0.bias is not in.*\[2\], but \[3\].*extra is only in"):
+    with pytest.raises(ValueError, match=r"0.bias .*missing.*\[2\].*\[3\].*extra is missing"):
         ema.load_state_dict(state)
     assert floats(ema) == {0}
 
@@ -250,7 +250,7 @@ def test_a_new_head_is_reported():
     model = network()
     ema = EMA(model)
     model[0] = nn.Linear(2, 5)
-    with pytest.raises(ValueError, match=r"0.weight has shape \[2, 2\], but \[5, 2\] in the model"):
+    with pytest.raises(ValueError, match=r"0.weight is \[2, 2\].*\[5, 2\] in the model"):
         ema.update()
 
 
@@ -263,6 +263,6 @@ def test_bad_arguments_are_refused_by_name():
     with pytest.raises(ValueError, match="weight is lazy"):
         EMA(nn.LazyLinear(2))
     module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(3))
-    with pytest.raises(ValueError, match="1.weight has shape"):
+    with pytest.raises(ValueError, match=r"1.weight is \[3\]"):
         EMA(model, module=module)
     assert module[1].running_mean.shape == (3,)

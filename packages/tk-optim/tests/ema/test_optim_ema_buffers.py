@@ -146,7 +146,7 @@ def test_only_statistics_are_averaged(name, owner, expected):
 def test_the_choice_can_be_overridden():
     assert after_update(holder("center"), buffers={"*.center": "copy", "*": "average"}) == 4
     assert after_update(holder("queue"), buffers={"0.queue": "average"}) == 2
-    with pytest.raises(ValueError, match="'centre' .*matches no.*Did you mean '0.center'"):
+    with pytest.raises(ValueError, match="'centre' .*matches no.*'0.center'"):
         EMA(holder("center"), buffers={"centre": "copy"})
     with pytest.raises(ValueError, match="'average' or 'copy', not True"):
         EMA(holder("center"), buffers={"*": True})

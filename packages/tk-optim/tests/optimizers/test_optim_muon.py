@@ -199,7 +199,7 @@ def test_naming_the_main_optimizer_in_a_group_changes_nothing():
     ("config", "message"),
     [
         ({"groups": [{"match": "2.*", "name": "Muon"}]}, r"'2\.\*'.*no 2-D parameter"),
-        ({"groups": [{"match": "*", "name": "Muon", "betas": "0, 1"}]}, r"'betas'.*\(Muon\)"),
+        ({"groups": [{"match": "*", "name": "Muon", "betas": "0, 1"}]}, r"'betas'.* of Muon"),
         ({"groups": [{"match": "*", "name": "Moun"}]}, "Unknown optimizer 'Moun'"),
         ({"groups": [{"name": "head"}]}, "needs 'match'"),
         ({"groups": [{"match": "1.*", "name": "LBFGS"}]}, "LBFGS.*alone"),

@@ -28,12 +28,11 @@ class CombinedOptimizer(Optimizer):
         self._parts = parts
         first, *others = (part.defaults for part in parts.values())
         self.defaults = {key: first[key] for key in first if all(key in other for other in others)}
-        if "betas" not in self.defaults:
+        for defaults in () if "betas" in self.defaults else (first, *others):
             # OneCycleLR and CyclicLR cycle the one momentum option that `defaults` has.
-            for defaults in first, *others:
-                if "momentum" in defaults or "betas" in defaults:
-                    momentum = defaults.get("momentum", defaults.get("betas", [0])[0])
-                    self.defaults.setdefault("momentum", momentum)
+            if "momentum" in defaults or "betas" in defaults:
+                momentum = defaults.get("momentum", defaults.get("betas", [0])[0])
+                self.defaults.setdefault("momentum", momentum)
         self._collect_state()
 
     @property
@@ -46,22 +45,16 @@ class CombinedOptimizer(Optimizer):
             super().add_param_group(param_group)
             return
         name = str(param_group.get("optimizer", next(iter(self._parts))))
-        spellings = {known.lower(): known for known in self._parts}
-        if name.lower() not in spellings:
-            raise ValueError(
-                f"The new group asks for the optimizer {name!r}, but this one is made of "
-                f"{list(self._parts)}."
-            )
-        name = param_group["optimizer"] = spellings[name.lower()]
+        if not (known := [each for each in self._parts if each.lower() == name.lower()]):
+            raise ValueError(f"The new group's optimizer {name!r} is none of {list(self._parts)}.")
+        name = param_group["optimizer"] = known[0]
         # Given all groups, the inner optimizer refuses a parameter that any of them has.
         _hand_over(self._parts[name], self.param_groups, self.state)
         unwrap_optimizer(self._parts[name]).add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        with torch.enable_grad():
+            loss = closure() if closure else None
         # One that differentiates the gradients goes first, before any weight has changed.
         for name in sorted(self._parts, key=lambda name: not _is_second_order(self._parts[name])):
             part = self._parts[name]
@@ -115,9 +108,8 @@ class CombinedOptimizer(Optimizer):
         return super().__getstate__() | {"_parts": self._parts}
 
     def _collect_state(self) -> None:
-        self.state = defaultdict(dict)
-        for part in self._parts.values():
-            self.state.update(unwrap_optimizer(part).state)
+        states = (unwrap_optimizer(part).state for part in self._parts.values())
+        self.state = defaultdict(dict, (item for state in states for item in state.items()))
 
 
 def _hand_over(part: Optimizer, groups: list[dict[str, Any]], state: Any) -> None:

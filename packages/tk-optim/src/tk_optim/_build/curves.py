@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tk_optim._config import as_list, check_keys, count, non_negative, number, read_config, suggest
+from tk_optim._config import as_list, check_keys, count, non_negative, number, read_config
 
 _COMMON_KEYS = ("policy", "epochs", "steps", "warmup_epochs", "warmup_steps", "warmup_lr")
 _POLICY_KEYS = {
@@ -51,14 +51,9 @@ class Curve:
 def read_entries(config: Any) -> dict[str, Any]:
     """Return a schedule's config as a dict of known keys, which always has the policy."""
     entries = read_config(config, "The schedule's config")
-    if "policy" not in entries:  # A misspelt "policy" must not get the default's complaints.
-        check_keys(entries, set(_COMMON_KEYS).union(*_POLICY_KEYS.values()), "the schedule")
     name = str(entries.get("policy", "MultiStepLR")).strip()
     if not (policy := {known.lower(): known for known in _POLICY_KEYS}.get(name.lower())):
-        raise ValueError(
-            f"Unknown policy {name!r}.{suggest(name, _POLICY_KEYS)} "
-            f"The policies are: {', '.join(_POLICY_KEYS)}."
-        )
+        raise ValueError(f"Unknown policy {name!r}. The policies are {list(_POLICY_KEYS)}.")
     check_keys(entries, _COMMON_KEYS + _POLICY_KEYS[policy], f"the config of {policy}")
     for key in entries.keys() & {"milestones", "milestone_steps"}:
         entries[key] = as_list(entries[key])  # A copy, since a resume reads it again.
@@ -66,9 +61,7 @@ def read_entries(config: Any) -> dict[str, Any]:
 
 
 def read_steps_per_epoch(value: Any) -> int | None:
-    if value is None:
-        return None
-    if not (steps := count(value, "steps_per_epoch")):
+    if (steps := None if value is None else count(value, "steps_per_epoch")) == 0:
         raise ValueError("steps_per_epoch is 0. Is the dataset smaller than one batch?")
     return steps
 
@@ -98,57 +91,46 @@ def with_original_warmup(entries: dict[str, Any], first: int, now: int) -> dict[
 def make_curve(entries: dict[str, Any], steps_per_epoch: int | None) -> Curve:
     policy = entries["policy"]
 
-    def read_steps(key: str, steps_key: str, *, required: bool) -> list[int]:
+    def read_steps(key: str, steps_key: str) -> list[int]:
         """Read a length that may be given in epochs, in steps or, if they agree, in both."""
         split = as_list if key == "milestones" else lambda value: [value]
         given = []
         if key in entries:
             epochs = sorted(non_negative(item, key) for item in split(entries[key]))
             if any(epochs) and steps_per_epoch is None:
-                raise ValueError(
-                    f"{key} counts epochs, so pass steps_per_epoch, or give {steps_key} instead."
-                )
+                raise ValueError(f"{key} counts epochs: pass steps_per_epoch, or use {steps_key}.")
             given.append([round(length * (steps_per_epoch or 0)) for length in epochs])
         if steps_key in entries:
             given.append(sorted(count(item, steps_key) for item in split(entries[steps_key])))
-        if not given:
-            if required:
-                raise ValueError(f"The policy {policy} needs {key!r}, or else {steps_key!r}.")
-            return [0]
-        if given[0] != given[-1]:
+        if not given and key != "warmup_epochs":
+            raise ValueError(f"The policy {policy} needs {key!r}, or else {steps_key!r}.")
+        if given and given[0] != given[-1]:
             raise ValueError(
                 f"{key}={entries[key]!r} and {steps_key}={entries[steps_key]!r} disagree at "
                 f"steps_per_epoch={steps_per_epoch}; give only one of them."
             )
-        return given[0]
+        return given[0] if given else [0]
 
     first = non_negative(entries.get("warmup_lr", 0), "warmup_lr")
     last = non_negative(entries.get("lr_min", 0), "lr_min")
-    [warmup] = read_steps("warmup_epochs", "warmup_steps", required=False)
+    [warmup] = read_steps("warmup_epochs", "warmup_steps")
     if policy == "Constant":
         return Curve(first, last, warmup)
     if policy == "MultiStepLR":
         gamma = non_negative(entries.get("gamma", 0.1), "gamma")
-        drops = Counter(read_steps("milestones", "milestone_steps", required=True))
+        drops = Counter(read_steps("milestones", "milestone_steps"))
         return Curve(first, last, warmup, tuple((step, gamma**n) for step, n in drops.items()))
 
-    [length] = read_steps("epochs", "steps", required=True)
-    if not length:
-        raise ValueError(f"The policy {policy} needs at least one step; raise 'epochs' or 'steps'.")
-    if warmup > length:
-        raise ValueError(
-            f"The warmup of {warmup} steps is longer than the run of {length}; "
-            "lower warmup_epochs or warmup_steps."
-        )
-    start = 0 if policy == "CosineAnnealingWarm" else warmup
+    [length] = read_steps("epochs", "steps")
+    start = warmup
     if policy == "WarmupStableDecay":
-        [decay] = read_steps("decay_epochs", "decay_steps", required=True)
-        start = length - decay
-        if start < warmup:
-            raise ValueError(
-                f"A warmup of {warmup} steps and a decay of {decay} do not fit in a run of "
-                f"{length}; lower decay_epochs or decay_steps."
-            )
+        start = length - read_steps("decay_epochs", "decay_steps")[0]
+    if not (length and warmup <= start <= length):
+        raise ValueError(
+            f"A warmup of {warmup} steps and a decay of {max(length - start, 0)} do not fit in a "
+            f"run of {length}, which needs at least one step. Raise 'epochs' or 'steps'."
+        )
+    start = 0 if policy == "CosineAnnealingWarm" else start
     return Curve(first, last, warmup, decay=range(start, length), cosine="Cosine" in policy)
 
 

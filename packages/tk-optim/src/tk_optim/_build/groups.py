@@ -1,7 +1,6 @@
 """Sorting parameters into an optimizer's groups."""
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from tk_optim import _torch
 from tk_optim._build.names import Recipe, find_recipe
 from tk_optim._common.wrappers import slots, walk
-from tk_optim._config import check_keys, is_list, option, read_config, suggest
+from tk_optim._config import is_list, read_config
 from tk_optim._modules import is_norm, named_parameters
 from tk_optim._warn import warn_on_rank_0
 
@@ -25,118 +24,89 @@ class Rule(NamedTuple):
 
 
 def read_rules(groups: Any, main: Recipe) -> list[Rule]:
+    """Return the config's groups, and last a rule without globs for all other parameters."""
     if not is_list(groups):
-        raise ValueError(
-            f"groups must be a list, such as [{{'match': 'head.*', 'lr': 0.1}}], not {groups!r}."
-        )
+        raise ValueError(f"groups must be a list, as in [{{'match': 'head.*'}}], not {groups!r}.")
     rules = []
     for index, group in enumerate(groups):
         entries = read_config(group, f"groups[{index}]")
-        match = entries.pop("match", ())
-        globs = [str(glob) for glob in (match if is_list(match) else [match])]
-        if not globs:
-            check_keys(entries, {"match", "name", *main.defaults}, f"groups[{index}]")
-            raise ValueError(
-                f"groups[{index}] needs 'match', a glob such as 'head.*'; 'name' is its optimizer."
-            )
-        recipe = find_recipe(entries.pop("name"), for_group=True) if "name" in entries else main
-        check_keys(entries, {"match", "name", *recipe.defaults}, f"groups[{index}] ({recipe.name})")
-        options = {key: option(value, key, recipe.defaults[key]) for key, value in entries.items()}
+        match = entries.get("match", ())
+        if not (globs := [str(glob) for glob in (match if is_list(match) else [match])]):
+            raise ValueError(f"groups[{index}] needs 'match', a glob such as 'head.*': {entries}.")
+        recipe = find_recipe(entries["name"], for_group=True) if "name" in entries else main
+        options = recipe.read(entries, ("match", "name"), f"groups[{index}]")
         rules.append(Rule(globs, recipe, options))
-    return rules
+    return [*rules, Rule([], main, {})]
 
 
 def parameter_groups(
-    model: nn.Module,
-    main: Recipe,
-    rules: list[Rule],
-    no_decay: bool,
-    scales: Mapping[Tensor, float],
+    model: nn.Module, rules: list[Rule], no_decay: bool, scales: Mapping[Tensor, float]
 ) -> list[tuple[Recipe, dict[str, Any]]]:
     """Group the trainable parameters in the order of `named_parameters()`, each with its optimizer.
 
     Saved optimizers refer to parameters by position, so this order must not change.
     """
     named = named_parameters(model)
-    has_muon = any(recipe.takes_only_matrices for recipe in (main, *(r.recipe for r in rules)))
-    for name, parameter in named.items() if no_decay or has_muon else ():
-        if nn.parameter.is_lazy(parameter):
-            raise ValueError(
-                f"Muon or no_decay needs the shape of {name}, which is lazy; run a batch first."
-            )
+    lazy = [name for name, parameter in named.items() if nn.parameter.is_lazy(parameter)]
+    if lazy and (no_decay or any(rule.recipe.is_muon for rule in rules)):
+        raise ValueError(f"Muon or no_decay needs the shape of {lazy[0]}; run a batch first.")
     rule_of = _match(model, named, rules)
     exempt = _exempt(model) if no_decay else set()
-    for index, rule in enumerate(rules):
+    for index, rule in enumerate(rules[:-1]):
         members = {p for p, first in rule_of.items() if first == index and p.requires_grad}
         if not members:
-            warn_on_rank_0(
-                "groups[%d] has no effect: all that %s matches is frozen or in an earlier group.",
-                index,
-                rule.globs,
-            )
+            warn_on_rank_0("groups[%d] has no effect: all it matches is frozen or taken.", index)
         if rule.options.get("weight_decay") and members <= exempt:
             exempt -= members  # The group has no other parameters, so its decay is for these.
 
-    members_of = defaultdict(list)
-    for parameter, name in {parameter: name for name, parameter in named.items()}.items():
-        if parameter.requires_grad:
-            first = rule_of.get(parameter)
-            recipe = main if first is None else rules[first].recipe
-            if first is None and main.takes_only_matrices and parameter.ndim != 2:
-                raise ValueError(
-                    f"Muon takes only 2-D parameters, but {name} has shape {[*parameter.shape]}. "
-                    "Make AdamW the main optimizer and give Muon a group: "
-                    "{'name': 'AdamW', 'groups': [{'match': 'blocks.*', 'name': 'Muon'}]}."
-                )
-            is_exempt = parameter in exempt and "weight_decay" in recipe.defaults
-            members_of[first, is_exempt, scales.get(parameter)].append(parameter)
-    if not members_of:
-        raise ValueError("The model has no parameter that requires a gradient; unfreeze some.")
-
-    groups = []
-    for (first, is_exempt, scale), parameters in members_of.items():
-        group = {"params": parameters, **({} if first is None else rules[first].options)}
-        if is_exempt:
+    groups: dict[tuple[Any, ...], tuple[Recipe, dict[str, Any]]] = {}
+    for parameter, name in {p: name for name, p in named.items() if p.requires_grad}.items():
+        index, scale = rule_of.get(parameter, -1), scales.get(parameter)
+        globs, recipe, options = rules[index]
+        if recipe.is_muon and not globs and parameter.ndim != 2:
+            raise ValueError(
+                f"Muon takes only 2-D parameters, but {name} has shape {[*parameter.shape]}. Use "
+                "AdamW, and give Muon a group: {'groups': [{'match': 'blocks.*', 'name': 'Muon'}]}."
+            )
+        group: dict[str, Any] = {"params": [], **options}
+        if is_exempt := parameter in exempt and "weight_decay" in recipe.defaults:
             group["weight_decay"] = 0.0
-        if scale is not None:
-            # Not timm's `lr_scale`, which timm's schedulers would apply a second time.
+        if scale is not None:  # Not timm's `lr_scale`, which its schedulers would apply again.
             group["layer_scale"] = scale
-        groups.append((main if first is None else rules[first].recipe, group))
-    return groups
+        _, group = groups.setdefault((index, is_exempt, scale), (recipe, group))
+        group["params"].append(parameter)
+    if not groups:
+        raise ValueError("The model has no parameter that requires a gradient; unfreeze some.")
+    return list(groups.values())
 
 
 def _match(model: nn.Module, named: Mapping[str, Tensor], rules: list[Rule]) -> dict[Tensor, int]:
     """Return, for each parameter, the index of the first rule that takes it by any of its names."""
     rule_of: dict[Tensor, int] = {}
     passed_over: list[str] = []  # Stacks of matrices that a glob for Muon matches.
+    places = slots(model)
     for index, rule in enumerate(rules):
-        owners = slots(model) if rule.recipe.takes_only_matrices else {}
         for glob in rule.globs:
             matched = [name for name in named if fnmatchcase(name, glob)]
-            if not matched:
-                raise ValueError(
-                    f"The glob {glob!r} of groups[{index}] matches no parameter."
-                    f"{suggest(glob, named)} It must match a whole name, and * also matches dots."
-                )
-            if rule.recipe.takes_only_matrices:
+            if rule.recipe.is_muon:
                 # A 3-D parameter may as well be a position embedding, so the glob must ask for it.
-                stacks = [name for name in matched if _is_stack(named[name], owners[name].owner)]
+                stacks = [name for name in matched if _is_stack(named[name], places[name].owner)]
                 passed_over += stacks
                 matched = [name for name in matched if named[name].ndim == 2] or stacks
-                if not matched:
-                    raise ValueError(
-                        f"The glob {glob!r} of groups[{index}] matches no 2-D parameter and no "
-                        "stack of matrices. For convolutions, use timm's 'nmuon'."
-                    )
+            if not matched:
+                raise ValueError(
+                    f"The glob {glob!r} of groups[{index}] matches no "
+                    f"{'2-D ' * rule.recipe.is_muon}parameter. It must match a whole name, such as "
+                    f"{next(iter(named), '')!r}, and * also matches dots."
+                )
             for name in matched:
                 rule_of.setdefault(named[name], index)
     if left := [n for n in passed_over if named[n] not in rule_of and named[n].requires_grad]:
-        globs = sorted({re.sub(r"\b\d+\b", "*", name) for name in left})
         warn_on_rank_0(
             "The 3-D parameters %s match a Muon group, but get the main optimizer. If they are "
             "stacked experts, add these globs to its 'match', for a new run: each expert then gets "
             "Muon. To keep the main optimizer without this notice, give them a group of their own.",
-            globs,
+            sorted({re.sub(r"\b\d+\b", "*", name) for name in left}),
         )
     return rule_of
 
@@ -153,8 +123,6 @@ def _exempt(model: nn.Module) -> set[Tensor]:
             if parameter.ndim <= 1 or name == "bias" or is_norm(module):
                 exempt.add(parameter)
         if callable(listed := getattr(module, "no_weight_decay", None)):
-            globs = listed()
-            for name, parameter in named_parameters(module).items():
-                if any(fnmatchcase(name, glob) for glob in globs):
-                    exempt.add(parameter)
+            named = named_parameters(module).items()
+            exempt.update(p for glob in listed() for name, p in named if fnmatchcase(name, glob))
     return exempt

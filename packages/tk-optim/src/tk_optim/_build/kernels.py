@@ -1,12 +1,13 @@
 """Choosing torch's fused kernels, and giving kernels the memory layout that they need."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from tk_optim._build.names import Recipe
 from tk_optim._steps import parameters_of
 from tk_optim._tensors import is_misaligned, mesh_of
 from tk_optim._torch import local
@@ -15,19 +16,17 @@ _FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _ELEMENTWISE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
 
 
-def kernel_options(
-    kind: type, known: Collection[str], chosen: dict[str, Any], parameters: list[Tensor]
-) -> dict[str, bool]:
+def kernel_options(recipe: Recipe, chosen: dict[str, Any], tensors: list[Tensor]) -> dict[str, Any]:
     """Return the options that select the fastest correct kernel, unless `chosen` selects one."""
     if chosen.get("fused") or "foreach" in chosen:
         return {}
-    if len({mesh_of(parameter) for parameter in parameters}) > 1:
+    if len({mesh_of(parameter) for parameter in tensors}) > 1:
         # One multi-tensor call cannot span meshes, or mix DTensors with plain tensors.
-        return {"foreach": False} if "foreach" in known else {}
+        return {"foreach": False} if "foreach" in recipe.defaults else {}
     # Fused SGD starts its momentum from uninitialized memory if a scaler skips the first step.
-    is_adam = kind in (torch.optim.Adam, torch.optim.AdamW)
+    is_adam = recipe.kind in (torch.optim.Adam, torch.optim.AdamW)
     may_fuse = "fused" not in chosen and not chosen.get("differentiable")
-    return {"fused": True} if is_adam and may_fuse and all(map(_can_fuse, parameters)) else {}
+    return {"fused": True} if is_adam and may_fuse and all(map(_can_fuse, tensors)) else {}
 
 
 def _can_fuse(parameter: Tensor) -> bool:

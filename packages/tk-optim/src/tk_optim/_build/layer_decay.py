@@ -28,17 +28,18 @@ def layer_scales(model: nn.Module, decay: float) -> dict[Tensor, float]:
             f"layer_decay finds only one layer in {type(unwrap(model)).__name__}. Give the model a "
             "group_matcher() method as timm's have, or set the learning rates with 'groups'."
         )
-    return {
-        parameter: decay**depth
-        for depth, layer in enumerate(reversed(layers))
-        for parameter in layer
-    }
+    return {p: decay**depth for depth, layer in enumerate(reversed(layers)) for p in layer}
 
 
 def _cut(module: nn.Module) -> Iterator[tuple[list[Tensor], bool]]:
     """Yield runs of parameters from input to output, and whether each starts a layer."""
     if _has_matcher(module):
-        yield from _cut_by_matcher(module)
+        from timm.models._manipulate import group_with_matcher
+
+        matcher = module.group_matcher(coarse=False)  # type: ignore[operator]
+        names = iter(named_parameters(module).items())
+        layers = group_with_matcher(names, matcher, return_values=True)
+        yield from ((layers[index], True) for index in sorted(layers))
         return
     named = children(module)
     own = list(module.parameters(recurse=False))
@@ -57,16 +58,6 @@ def _cut(module: nn.Module) -> Iterator[tuple[list[Tensor], bool]]:
             yield from _cut(child)
         else:
             yield list(child.parameters()), True
-
-
-def _cut_by_matcher(module: nn.Module) -> Iterator[tuple[list[Tensor], bool]]:
-    from timm.models._manipulate import group_with_matcher
-
-    matcher = module.group_matcher(coarse=False)  # type: ignore[operator]
-    names = iter(named_parameters(module).items())
-    layers = group_with_matcher(names, matcher, return_values=True)
-    for index in sorted(layers):
-        yield layers[index], True
 
 
 def _has_matcher(module: nn.Module) -> bool:

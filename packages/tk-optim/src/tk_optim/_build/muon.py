@@ -46,10 +46,8 @@ class ShardedMuon(_Muon):  # type: ignore[misc]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for group in self.param_groups:
             alike = defaultdict(list)
             for p in group["params"]:
@@ -107,8 +105,7 @@ def _cuts(parameter: Any) -> list[_Cut]:
             cuts.append(_Cut(group, dim, lengths))
     if shape[-2:] != list(local(parameter).shape[-2:]):
         raise ValueError(
-            f"Muon expected a shard of shape {shape} from a matrix of shape "
-            f"{list(parameter.shape)} with the placements {parameter.placements}, but this rank "
+            f"Muon expected a shard of shape {shape} under {parameter.placements}, but this rank "
             f"holds {list(local(parameter).shape)}. Shard it evenly, or use another optimizer."
         )
     return cuts[::-1]

@@ -1,16 +1,14 @@
 """Finding the optimizer that a name stands for, among torch's and then timm's."""
 
-import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from tk_optim._config import suggest
+from tk_optim._config import check_keys, option
 from tk_optim._warn import warn_on_rank_0
 
 
@@ -23,65 +21,45 @@ class Recipe:
     presets: dict[str, Any] = field(default_factory=dict)
     wrapper: Callable[[Optimizer], Optimizer] | None = None
 
-    @cached_property
-    def defaults(self) -> dict[str, Any]:
-        """The options that the optimizer takes, with their defaults."""
+    def __post_init__(self) -> None:
         _, *options = inspect.signature(self.kind).parameters.values()
-        return {
-            option.name: option.default
-            for option in options
-            if option.kind not in (option.VAR_POSITIONAL, option.VAR_KEYWORD)
-        }
+        named = (one for one in options if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
+        self.defaults = {one.name: one.default for one in named}
+        self.is_muon = self.kind is getattr(torch.optim, "Muon", None)
 
-    @property
-    def takes_only_matrices(self) -> bool:
-        return self.kind is getattr(torch.optim, "Muon", None)
+    def read(self, entries: dict[str, Any], others: Collection[str], what: str) -> dict[str, Any]:
+        """Return the optimizer's options among a config's entries, which may have `others` too."""
+        check_keys(entries, {*others, *self.defaults}, f"{what} of {self.name}")
+        return {k: option(v, k, self.defaults[k]) for k, v in entries.items() if k not in others}
 
 
-def find_recipe(name: object, *, for_group: bool = False) -> Recipe:
-    name = str(name).strip()
-    for spelling, kind in _torch_optimizers().items():
-        if spelling.lower() == name.lower():
+def find_recipe(given: object, *, for_group: bool = False) -> Recipe:
+    name = str(given).strip().lower()
+    for spelling, kind in vars(torch.optim).items():
+        if spelling.lower() == name and isinstance(kind, type) and kind is not Optimizer:
             return Recipe(spelling, kind)
-    if name.lower() != "muon":
-        return _timm_recipe(name)
 
-    # timm's Muon has other defaults and updates, so it must not stand in for torch's unnoticed.
-    missing = f"torch.optim.Muon needs torch 2.9 or later, and this is torch {torch.__version__}."
-    if for_group or "muon" not in _timm().list_optimizers():
-        raise ValueError(f"{missing} Upgrade torch to use it.")
-    warn_on_rank_0("%s Using timm's Muon, which has other defaults and updates.", missing)
-    return _timm_recipe(name)
+    import timm.optim  # Not at the top: it takes seconds.
 
-
-def _torch_optimizers() -> dict[str, type[Optimizer]]:
-    return {
-        name: kind
-        for name, kind in vars(torch.optim).items()
-        if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
-    }
-
-
-def _timm() -> Any:
-    return importlib.import_module("timm.optim")  # Not at the top: it takes seconds.
-
-
-def _timm_recipe(name: str) -> Recipe:
-    timm = _timm()
-    key = name.lower().removeprefix("lookahead_")
-    names = timm.list_optimizers()
-    if key not in names:
+    key = name.removeprefix("lookahead_")
+    is_timms = key in timm.optim.list_optimizers()
+    if name == "muon":  # timm's must not stand in for torch's unnoticed.
+        missing = f"torch.optim.Muon needs torch 2.9, and this is torch {torch.__version__}."
+        if for_group or not is_timms:
+            raise ValueError(missing)
+        warn_on_rank_0("%s Using timm's Muon, which has other defaults and updates.", missing)
+    if not is_timms:
         raise ValueError(
-            f"Unknown optimizer {name!r}.{suggest(key, [*names, *_torch_optimizers()])} "
+            f"Unknown optimizer {given!r}. "
             "The names are those in torch.optim and in timm.optim.list_optimizers()."
         )
     # These are the presets of timm's factory, which we avoid because it drops unknown options.
-    info = timm.get_optimizer_info(key)
+    info = timm.optim.get_optimizer_info(key)
     presets = {"weight_decay": 0.0, **({"momentum": 0.9} if info.has_momentum else {})}
-    kind = timm.get_optimizer_class(key, bind_defaults=False)
+    kind = timm.optim.get_optimizer_class(key, bind_defaults=False)
     if kind.__name__ == "Kron":
         # Otherwise it draws from torch's global generator, which is not in its state and differs
         # by rank, so that DDP's replicas drift apart.
         presets["deterministic"] = True
-    wrapper = timm.Lookahead if key != name.lower() else None
-    return Recipe(name.lower(), kind, presets | (info.defaults or {}), wrapper)
+    wrapper = timm.optim.Lookahead if key != name else None
+    return Recipe(name, kind, presets | (info.defaults or {}), wrapper)

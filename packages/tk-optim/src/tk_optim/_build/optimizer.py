@@ -17,8 +17,7 @@ from tk_optim._build.tails import guard_tails
 from tk_optim._build.timm_state import expose_state, unwrap_optimizer
 from tk_optim._build.untrained import UntrainedGuard
 from tk_optim._common.wrappers import reshard
-from tk_optim._config import check_keys, flag, number, option, read_config
-from tk_optim._modules import check_module
+from tk_optim._config import flag, number, read_config
 
 _OWN_KEYS = ("name", "no_decay", "layer_decay", "groups")
 # A group's own optimizer inherits only these. `eps` or `momentum` mean something else to each.
@@ -56,24 +55,20 @@ def build_optimizer(model: nn.Module, config: Any) -> Optimizer:
         >>> [group["lr"] for group in build_optimizer(model, config).param_groups]
         [0.01, 0.5]
     """
-    check_module(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Pass the model itself, not a {type(model).__name__}.")
     reshard(model.modules())
     _steps.listen()
     entries = read_config(config, "The optimizer's config")
     main = find_recipe(entries.get("name", "AdamW"))
-    check_keys(entries, {*_OWN_KEYS, *main.defaults}, f"the config of {main.name}")
-    options = {
-        key: option(value, key, main.defaults[key])
-        for key, value in entries.items()
-        if key not in _OWN_KEYS
-    }
+    options = main.read(entries, _OWN_KEYS, "the config")
     rules = read_rules(entries.get("groups", ()), main)
     no_decay = flag(entries.get("no_decay", False), "no_decay")
     layer_decay = number(entries.get("layer_decay", 1), "layer_decay")
     if not 0 < layer_decay <= 1:
         raise ValueError(f"layer_decay must be above 0 and at most 1 (off), not {layer_decay}.")
     scales = layer_scales(model, layer_decay) if layer_decay < 1 else {}
-    groups = parameter_groups(model, main, rules, no_decay, scales)
+    groups = parameter_groups(model, rules, no_decay, scales)
 
     parts = {}
     for recipe in main, *(rule.recipe for rule in rules):
@@ -97,15 +92,13 @@ def _build(recipe: Recipe, groups: list[dict[str, Any]], given: dict[str, Any]) 
     options = recipe.presets | given
     chosen = options | {key: value for group in groups for key, value in group.items()}
     parameters = [parameter for group in groups for parameter in group["params"]]
-    options |= kernel_options(recipe.kind, recipe.defaults, chosen, parameters)
-    optimizer = (build_muon if recipe.takes_only_matrices else recipe.kind)(groups, **options)
+    options |= kernel_options(recipe, chosen, parameters)
+    optimizer = (build_muon if recipe.is_muon else recipe.kind)(groups, **options)
     guard_tails(optimizer)
     for group in optimizer.param_groups:
         if "layer_scale" in group:
             if group["lr"] is None:
-                raise ValueError(
-                    f"{recipe.name} has no learning rate for layer_decay to scale; set 'lr'."
-                )
+                raise ValueError(f"{recipe.name} has no 'lr' for layer_decay to scale; set one.")
             group["lr"] *= group["layer_scale"]
     optimizer = recipe.wrapper(optimizer) if recipe.wrapper else optimizer
     expose_state(optimizer)

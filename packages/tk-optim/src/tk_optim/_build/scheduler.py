@@ -8,13 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tk_optim._build.curves import (
-    counts_epochs,
-    make_curve,
-    read_entries,
-    read_steps_per_epoch,
-    with_original_warmup,
-)
+from tk_optim._build import curves
 from tk_optim._build.timm_state import unwrap_optimizer
 from tk_optim._config import count
 from tk_optim._warn import warn_on_rank_0
@@ -54,16 +48,14 @@ def build_lr_scheduler(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
-    return _Scheduler(optimizer, read_entries(config), read_steps_per_epoch(steps_per_epoch))
+    return _Scheduler(optimizer, config, curves.read_steps_per_epoch(steps_per_epoch))
 
 
 class _Scheduler(LRScheduler):
-    def __init__(
-        self, optimizer: Optimizer, entries: dict[str, Any], steps_per_epoch: int | None
-    ) -> None:
-        self._entries = entries
+    def __init__(self, optimizer: Optimizer, config: Any, steps_per_epoch: int | None) -> None:
+        self._entries = entries = curves.read_entries(config)
         self._steps_per_epoch = self._first_steps_per_epoch = steps_per_epoch
-        self._curve = make_curve(entries, steps_per_epoch)
+        self._curve = curves.make_curve(entries, steps_per_epoch)
         _base_rates(optimizer)
         super().__init__(optimizer)
         inner = unwrap_optimizer(optimizer)
@@ -94,12 +86,12 @@ class _Scheduler(LRScheduler):
                 "{'step': n}, where n is the number of updates made, or use Checkpointer.fork."
             )
         step, now = count(state_dict["step"], "step"), self._steps_per_epoch
-        saved = read_steps_per_epoch(state_dict.get("steps_per_epoch", now))
-        first = read_steps_per_epoch(state_dict.get("first_steps_per_epoch", saved))
-        if now and saved and counts_epochs(self._entries):
+        saved = curves.read_steps_per_epoch(state_dict.get("steps_per_epoch", now))
+        first = curves.read_steps_per_epoch(state_dict.get("first_steps_per_epoch", saved))
+        if now and saved and curves.counts_epochs(self._entries):
             step = step * now // saved  # Rounded down, so as not to run past the curve's end.
-        adjusted = with_original_warmup(self._entries, first, now) if now and first else None
-        self._curve = make_curve(adjusted or self._entries, now)
+        adjusted = now and first and curves.with_original_warmup(self._entries, first, now)
+        self._curve = curves.make_curve(adjusted or self._entries, now)
         self.last_epoch, self._first_steps_per_epoch = step, first if adjusted else now
         self._set_rates(self.optimizer)
 
@@ -123,7 +115,7 @@ class _Scheduler(LRScheduler):
     def _set_rates(self, optimizer: Optimizer) -> None:
         peaks = _base_rates(optimizer)
         highest = max(peaks)
-        rates = []
+        self.base_lrs, self._last_lr = list(peaks), []
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             scale = group.get("layer_scale", 1.0)  # Already part of the peak.
             first, last = self._curve.first * scale, self._curve.last * scale
@@ -135,8 +127,7 @@ class _Scheduler(LRScheduler):
                 group["lr"].fill_(rate)  # A compiled or captured step holds this very tensor.
             else:
                 group["lr"] = rate
-            rates.append(rate)
-        self.base_lrs, self._last_lr = list(peaks), list(rates)
+            self._last_lr.append(rate)
 
 
 def _weak_hook(method: Callable[[Optimizer], None]) -> Callable[..., None]:
@@ -153,10 +144,8 @@ def _weak_hook(method: Callable[[Optimizer], None]) -> Callable[..., None]:
 def _base_rates(optimizer: Optimizer) -> list[float]:
     """Return each group's base learning rate. As in torch, it is kept as `initial_lr`."""
     for group in optimizer.param_groups:
+        if group.get("lr") is None:
+            raise ValueError(f"{type(optimizer).__name__} has no 'lr' to schedule; set one.")
         if "initial_lr" not in group:
-            if group.get("lr") is None:
-                raise ValueError(
-                    f"{type(optimizer).__name__} has no learning rate to schedule; set 'lr'."
-                )
             group["initial_lr"] = float(group["lr"])
     return [float(group["initial_lr"]) for group in optimizer.param_groups]

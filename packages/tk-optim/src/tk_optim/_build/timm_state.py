@@ -45,12 +45,7 @@ def _load_generator(optimizer: Any, saved: dict[str, Any]) -> None:
     if (state := saved.get("generator", {}).get(device.type)) is not None:
         optimizer.generator.set_state(state.to("cpu", copy=True))
     elif any("step" in state for state in saved["state"].values()):
-        warn_on_rank_0(
-            "This Adahessian state has no generator for %s: it is from another kind of device, or "
-            "was saved without one. Training goes on with other random numbers than an unbroken "
-            "run would draw.",
-            device.type,
-        )
+        warn_on_rank_0("Adahessian's state has no generator for %s, so its draws differ.", device)
 
 
 def _load_hessians(optimizer: Optimizer) -> None:

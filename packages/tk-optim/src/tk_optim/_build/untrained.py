@@ -28,9 +28,13 @@ class UntrainedGuard:
         self._step += 1
         if self._untrained():
             self._trained.update(*map(_steps.parameters_of, _steps.known_optimizers))
-        self._seen = {p: [*self._seen.get(p, []), fingerprint([p])] for p in self._untrained()}
-        self._trained.update(p for p, seen in self._seen.items() if seen[0] != seen[-1])
-        if stuck := [p for p in self._untrained() if len(self._seen[p]) > _PATIENCE]:
+        untrained = self._untrained()
+        if not all(_torch.local(p.grad).sum().isfinite() for p in untrained):
+            return  # The script may skip its own update.
+        self._seen = {p: [*self._seen.get(p, []), fingerprint([p])] for p in untrained}
+        if any(seen[0] != seen[-1] for seen in self._seen.values()):
+            self._trained.update(untrained)
+        elif stuck := [p for p in untrained if len(self._seen[p]) > _PATIENCE]:
             problem = (
                 f"{self._others[stuck[0]]!r} (of {len(stuck)} such) gets gradients but does not "
                 "learn: it was frozen or absent when build_optimizer was called. Build the "

@@ -1,7 +1,7 @@
 """Clipping gradients by their total norm."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -36,14 +36,14 @@ def clip_grads(
         (tensor(5.), tensor([0.6000, 0.8000]))
     """
     limit, order = number(max_norm, "max_norm"), number(norm_type, "norm_type")
-    if limit <= 0:
-        raise ValueError(f"max_norm must be above 0, not {max_norm}; math.inf turns clipping off.")
-    if order <= 0:
-        raise ValueError(f"norm_type must be above 0, such as 2 or math.inf, not {norm_type}.")
+    if limit <= 0 or order <= 0:
+        raise ValueError(f"{max_norm=} and {norm_type=} must be above 0. Both may be math.inf.")
+    if isinstance(parameters, nn.Module | Tensor):
+        parameters = [parameters] if isinstance(parameters, Tensor) else parameters.parameters()
 
     # Multi-tensor kernels take one device and dtype at a time.
     plain, sharded = defaultdict(list), defaultdict(list)
-    for parameter in _unique(parameters):
+    for parameter in dict.fromkeys(parameters):  # A tied one must not be counted or scaled twice.
         grad: Any = parameter.grad
         if grad is None:
             continue
@@ -76,22 +76,6 @@ def clip_grads(
             factor = torch.where(too_large, 1 - torch.finfo(grads[0].dtype).eps / 2, 1.0)
             _torch.foreach_mul_(grads, factor.to(grads[0]))
     return norm
-
-
-def _unique(parameters: nn.Module | Tensor | Iterable[Tensor]) -> Collection[Tensor]:
-    """Return each parameter once: a tied one must not be counted or scaled twice."""
-    if isinstance(parameters, Tensor):
-        return [parameters]
-    if isinstance(parameters, nn.Module):
-        return list(parameters.parameters())
-    found = {id(parameter): parameter for parameter in parameters}
-    for parameter in found.values():
-        if not isinstance(parameter, Tensor):
-            raise TypeError(
-                f"Expected a model or its parameters(), but got a {type(parameter).__name__} "
-                "among the parameters."
-            )
-    return found.values()
 
 
 def _scale(grads: list[Tensor], scale: Tensor) -> None:

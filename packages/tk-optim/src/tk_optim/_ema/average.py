@@ -12,10 +12,9 @@ from tk_optim._config import number
 from tk_optim._ema import spectral
 from tk_optim._ema.buffers import is_copied, read_choices
 from tk_optim._ema.model_copy import copy_model
-from tk_optim._ema.pairs import Pair, Pairs, lerp_around_infinities, matching_part
+from tk_optim._ema.pairs import Pair, Pairs, Watch, lerp_around_infinities, matching_part
 from tk_optim._ema.start import Start
-from tk_optim._ema.watch import Watch
-from tk_optim._modules import check_module, is_norm, named_parameters
+from tk_optim._modules import is_norm, named_parameters
 from tk_optim._tensors import mesh_of, widened
 from tk_optim._torch import local
 
@@ -65,14 +64,14 @@ class EMA:
         module: nn.Module | None = None,
         buffers: Mapping[str, Literal["average", "copy"]] | None = None,
     ) -> None:
-        check_module(model)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"Pass the model itself, not a {type(model).__name__}.")
         self._model, self._decay = unwrap(model), _read_decay(decay)
         for name, slot in slots(model).items():
             if nn.parameter.is_lazy(slot.tensor):
                 raise ValueError(f"{name} is lazy; run a batch through the model before EMA().")
         self._choices = read_choices(buffers or {}, slots(model))
         if module is not None:
-            check_module(module)
             if unwrap(module) is self._model:
                 raise ValueError("module= is the model itself; pass a second one, or none.")
             _check_same(_saved(module), _saved(model), "the model", "Pass one with its layers.")
@@ -111,13 +110,11 @@ class EMA:
         if weight == 1:  # A lerp would keep a NaN.
             self._averaged.copy()
             self._guarded.copy()
-            for _, _, us, vs in self._spectral:
-                Pairs([us, vs]).copy()
         else:
             self._averaged.lerp(_torch.foreach_lerp_, weight)
             self._guarded.lerp(lerp_around_infinities, weight)
-            for layer, average, (u, _), (v, model_v) in self._spectral:
-                spectral.iterate(layer, average, u, v, model_v)
+        for layer in self._spectral:
+            layer.follow(afresh=weight == 1)
         self._narrowed.copy()
 
     @torch.no_grad()
@@ -139,30 +136,26 @@ class EMA:
         """
         if self._watch.changed():
             self._pair_up()
-        targets = slots(self.module)
+        targets, ours = slots(self.module), _saved(self.module)
         resized = {
             name: saved
-            for name, slot in targets.items()
-            if slot.is_buffer
-            and slot.is_saved
-            and isinstance(saved := state_dict.get(name), Tensor)
-            and (slot.tensor is None or slot.tensor.shape != saved.shape)
+            for name, saved in state_dict.items()
+            if name in targets and targets[name].is_buffer and targets[name].is_saved
+            if isinstance(saved, Tensor) and (name not in ours or ours[name].shape != saved.shape)
         }
         advice = "Give the model the layers that it had when this was saved, then make the EMA."
-        _check_same(_saved(self.module) | resized, state_dict, "the saved state", advice)
+        _check_same(ours | resized, state_dict, "the saved state", advice)
         self._start = None
         with torch.inference_mode(False):
             for name, saved in resized.items():
                 slot = targets[name]
                 near = slot.tensor, *slot.owner.parameters(), *self.module.parameters(), saved
                 device = next(tensor.device for tensor in near if tensor is not None)
-                _put(slot, torch.empty_like(saved, dtype=widened(saved.dtype), device=device))
+                slot.registry[slot.key] = saved.detach().to(device, widened(saved.dtype), copy=True)
         averages = self._averages()
         for name, target in _saved(self.module).items():
-            average = averages[name]
-            local(average).copy_(matching_part(state_dict[name], average))
-            if average is not target:
-                local(target).copy_(local(average))
+            local(averages[name]).copy_(matching_part(state_dict[name], averages[name]))
+            local(target).copy_(local(averages[name]))
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in (*_DERIVED, "_start")}
@@ -211,16 +204,8 @@ class EMA:
         live, saved = _saved(self._model), _saved(self.module)
         _check_same(saved, live, "the model", "Make the EMA once the model has its final layers.")
         averages = self._averages()
-
-        self._spectral: list[tuple[spectral.Layer, Tensor, Pair, Pair]] = []
-        iterated: set[Tensor] = set()
-        for layer in spectral.spectral_layers(self._model):
-            if not live.keys() >= {layer.weight, layer.u}:  # A 1-D weight has no vectors.
-                continue
-            if (u := averages[layer.u]) not in iterated and not u.is_meta:  # Shared layers repeat.
-                iterated |= {u, averages[layer.v]}
-                us, vs = ((averages[name], live[name]) for name in (layer.u, layer.v))
-                self._spectral.append((layer, averages[layer.weight], us, vs))
+        self._spectral = spectral.layers(self._model, averages)
+        iterated = {vector for layer in self._spectral for vector in (layer.u, layer.v)}
 
         averaged: list[Pair] = []
         guarded: list[Pair] = []  # Averaged at more cost, in a way that keeps infinities.
@@ -286,39 +271,31 @@ class EMA:
                 continue
             device = new.device if self._is_own_copy or old is None else old.device
             if slot.is_buffer and slot.is_saved and (old is None or old.shape != new.shape):
-                _put(slot, new.to(device, widened(new.dtype), copy=True))
+                slot.registry[slot.key] = new.to(device, widened(new.dtype), copy=True)
             elif old is not None and old.device != device:
                 if old not in moved:
                     value = (new if old.is_meta else old).to(device, old.dtype, copy=True)
                     moved[old] = value if slot.is_buffer else nn.Parameter(value, False)
-                _put(slot, moved[old])
-
-
-def _put(slot: Slot, tensor: Tensor) -> None:
-    slot.registry[slot.key] = tensor
+                slot.registry[slot.key] = moved[old]
 
 
 def _saved(model: nn.Module) -> dict[str, Tensor]:
     return {k: s.tensor for k, s in slots(model).items() if s.is_saved and s.tensor is not None}
 
 
-def _check_same(
-    ours: Mapping[str, Tensor], theirs: Mapping[str, Any], other: str, fix: str
-) -> None:
-    problems = [f"{name} is not in {other}" for name in ours if name not in theirs]
-    for name, value in theirs.items():
-        if name not in ours:
-            problems.append(f"{name} is only in {other}")
-        elif not isinstance(value, Tensor) or value.shape != ours[name].shape:
-            found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-            problems.append(f"{name} has shape {list(ours[name].shape)}, but {found} in {other}")
+def _check_same(ours: dict[str, Tensor], theirs: Mapping[str, Any], other: str, fix: str) -> None:
+    problems = []
+    for name in {**ours, **theirs}:
+        pair = ours.get(name, "missing"), theirs.get(name, "missing")
+        a, b = (list(one.shape) if isinstance(one, Tensor) else str(one)[:40] for one in pair)
+        if a != b:
+            problems.append(f"{name} is {a} in the EMA, but {b} in {other}")
     if problems:
-        raise ValueError(f"The EMA does not match {other}: {'; '.join(problems[:6])}. {fix}")
+        raise ValueError(f"{'; '.join(problems[:6])}. {fix}")
 
 
 def _read_decay(value: float) -> float:
-    decay = number(value, "decay")
-    if not 0 <= decay <= 1:
+    if not 0 <= (decay := number(value, "decay")) <= 1:
         raise ValueError(f"decay must be between 0 and 1, such as 0.9999, not {value}.")
     return decay
 

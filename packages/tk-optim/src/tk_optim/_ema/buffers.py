@@ -12,7 +12,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tk_optim._common.wrappers import Slot
-from tk_optim._config import suggest
 
 # Words in a buffer's own name. A plural counts too.
 _COPIED_NAMES = {
@@ -37,10 +36,7 @@ def read_choices(buffers: Any, found: Mapping[str, Slot]) -> dict[str, str]:
         if choice not in ("average", "copy"):
             raise ValueError(f"buffers[{glob!r}] must be 'average' or 'copy', not {choice!r}.")
         if not any(fnmatchcase(name, str(glob)) for name in names):
-            raise ValueError(
-                f"The glob {glob!r} in buffers matches no persistent buffer of the model."
-                f"{suggest(str(glob), names)}"
-            )
+            raise ValueError(f"The glob {glob!r} matches no persistent buffer, as in {names[:5]}.")
     return {str(glob): choice for glob, choice in buffers.items()}
 
 

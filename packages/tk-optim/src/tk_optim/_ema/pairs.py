@@ -1,13 +1,16 @@
-"""Updating many tensors from their sources with few kernel launches."""
+"""Updating many tensors from their sources, with few kernel launches and little host work."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tk_optim import _torch
+from tk_optim._common.wrappers import is_fsdp, reshard
 from tk_optim._tensors import mesh_of, runs
 from tk_optim._torch import local
 
@@ -29,6 +32,28 @@ def matching_part(source: Any, target: Any) -> Tensor:
         if source.placements != target.placements:
             source = source.redistribute(placements=target.placements)
     return local(source).to(local(target).device, target.dtype)
+
+
+class Watch:
+    """Notices when a tensor or submodule is added, replaced, moved or cast, so that pairs go stale.
+
+    Walking the models at each update would take far longer than a GPU's arithmetic.
+    """
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._units = list(filter(is_fsdp, modules))
+        self._registries = [one.values() for module in modules for one in _torch.registries(module)]
+        self._contents = list(chain(*self._registries))  # Kept, so that no id is used again.
+        self._tensors = [item for item in self._contents if isinstance(item, Tensor)]
+        self._seen = self._look()
+
+    def changed(self) -> bool:
+        reshard(self._units)
+        return self._look() != self._seen
+
+    def _look(self) -> list[object]:
+        describe = attrgetter("dtype", "device", "shape")
+        return [*map(id, chain(*self._registries)), *map(describe, self._tensors)]
 
 
 class Pairs:
