@@ -178,13 +178,10 @@ def test_lines_of_a_signal_handler_a_thread_and_warnings_reach_console_and_file(
             thread = threading.Thread(target=ckpt.warning, args=["stuck"])
             thread.start(), thread.join()
             warnings.warn("care" + "ful")
-            logging.basicConfig(force=True)
-            run._on_checkpoint("run", "step", 1)
-            ckpt.warning("afterwards")
     """
     console = script(tmp_path, source, env=os.environ | {"RANK": "2", "WORLD_SIZE": "3"})
     file = (tmp_path / "run/train.rank2.log").read_text()
-    for word in ("first", "caught", "stuck", "careful", "afterwards"):
+    for word in ("first", "caught", "stuck", "careful"):
         assert (console.count(word), file.count(word)) == (1, 1), word
     assert "[rank 2]" in console
     assert "Traceback" not in console

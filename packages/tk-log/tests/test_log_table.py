@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from log_support import warned
 
 from ranks import run_ranks
-from tk_log import Run, Table
+from tk_log import Table
 
 HEADER = ["epoch", "note"]
 
@@ -130,20 +129,6 @@ def test_comments_and_a_retyped_header_do_not_shift_the_rows(tmp_path):
         table.load_state_dict({"rows": 2})
         table.log({"epoch": 2, "note": "c"})
     assert path.read_text() == kept + "2\tc\n"
-
-
-@pytest.mark.parametrize(
-    ("append", "epoch", "harm"),
-    [(True, 1, "rows a second time"), (False, 2, "2 earlier rows are moved"), (True, 2, None)],
-)
-def test_a_table_that_a_resumed_job_left_out_of_its_state_is_told(
-    path, caplog, append, epoch, harm
-):
-    attempt(path, [0, 1])
-    with Run(path.parent) as run:
-        run._on_checkpoint("run", "resume", 1)
-        attempt(path, [epoch, 3], append=append)
-    assert [harm in line for line in warned(caplog)] == ([True] if harm else [])
 
 
 def test_empty_cells_after_the_header_are_no_other_header(tmp_path):

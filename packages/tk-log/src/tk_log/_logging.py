@@ -61,12 +61,6 @@ def logging_to(path: Path, stack: contextlib.ExitStack) -> None:
     _install()
 
 
-def keep_installed() -> None:
-    """Install the handler again if `logging.basicConfig(force=True)` or the like has removed it."""
-    if _output:
-        logging.root.addHandler(_output)
-
-
 def _writable(path: Path) -> Path:
     make_folder(path.absolute().parent)
     own = _path_for(path, rank_and_size()[0])
@@ -99,16 +93,10 @@ def _install() -> None:
     root.setLevel(min(root.level, _output.level))
 
 
-def _is_console(handler: logging.Handler) -> bool:
-    consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
-    return getattr(handler, "stream", "") in consoles or type(handler).__name__ == "RichHandler"
-
-
 class _Output(logging.Handler):
     def __init__(self, console_level: int, files: dict[Path, int]) -> None:
         super().__init__(min([console_level, *files.values()]))
-        self._console_level = console_level
-        self._files = files
+        self._console_level, self._files = console_level, files
         self.root_level_before = logging.root.level
         self._failing: set[Path] = set()
         self._rank = rank_and_size()[0]
@@ -125,16 +113,11 @@ class _Output(logging.Handler):
             for path, level in self._files.items():
                 if record.levelno >= level:
                     self._append(_path_for(path, self._rank), line)
-            if to_console and self._should_print(record):
+            level = max(self._console_level, logging.WARNING if self._rank else 0)
+            if to_console and record.levelno >= level and not _is_printed(record):
                 _write_to_stderr(f"[rank {self._rank}] {line}" if self._rank else line)
         except Exception:
             self.handleError(record)
-
-    def _should_print(self, record: logging.LogRecord) -> bool:
-        level = max(self._console_level, logging.WARNING if self._rank else 0)
-        handlers = (handler for each in _lineage(record) for handler in each.handlers)
-        is_printed = any(_is_console(each) and record.levelno >= each.level for each in handlers)
-        return record.levelno >= level and not is_printed
 
     def _append(self, path: Path, line: str) -> None:
         # Opened for each line, so a kill loses nothing and a fork inherits nothing.
@@ -167,6 +150,17 @@ def _lineage(record: logging.LogRecord) -> Iterator[logging.Logger]:
     while each:
         yield each
         each = each.parent
+
+
+def _is_printed(record: logging.LogRecord) -> bool:
+    """Tell whether a console handler of the user's prints this line."""
+    consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
+    return any(
+        getattr(handler, "stream", "") in consoles or type(handler).__name__ == "RichHandler"
+        for each in _lineage(record)
+        for handler in each.handlers
+        if record.levelno >= handler.level
+    )
 
 
 def _is_chatter(record: logging.LogRecord) -> bool:

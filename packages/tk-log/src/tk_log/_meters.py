@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ProcessGroup
 
+    Number = float | Tensor
+
 Sums = dict[str, list[float]]  # By key: the total of value x n, and the total of n.
 
 
@@ -88,12 +90,8 @@ class _Meter(abc.ABC):
             self._fresh._clear()
             self._fresh._calls = ("update",)
         elif not next_call and rank_and_size()[0] == 0:
-            logger.warning(
-                "The meter %r was updated after the save of step %d, and the restart has lost "
-                "that update. Update it before save or maybe_save.",
-                self._name,
-                self._step,
-            )
+            message = "The meter %r was updated after the save of step %d. Update it before saving."
+            logger.warning(message, self._name, self._step)
 
 
 class Meters(_Meter):
@@ -124,7 +122,7 @@ class Meters(_Meter):
         self._in_subgroup = self._place is not None
         self._group = group if self._place else None
         # A sum moves to a device with the first value that lives there.
-        self._sums: dict[str, tuple[float | Tensor, float | Tensor]] = {}
+        self._sums: dict[str, tuple[Number, Number]] = {}
         self._last_flush: Sums = {}  # For progress to show until the next update.
 
     def update(
@@ -148,18 +146,14 @@ class Meters(_Meter):
         self._note("update")
         if self._fresh:
             self._fresh.update(values, n=n)
-        sums = self._sums
         # Built first and stored after, so that a bad value leaves the other keys as they were.
-        sums.update(
-            {
-                key: _add(*sums.get(key, (0.0, 0.0)), _operand(key, value), n)
-                for key, value in values.items()
-            }
-        )
+        self._sums |= {
+            key: _add(*self._sums.get(key, (0.0, 0.0)), _operand(key, value), n)
+            for key, value in values.items()
+        }
 
     def peek(self, reduce: Literal["mean", "sum"] = "mean") -> dict[str, float]:
         """Return this rank's values as `flush` would, without a reset or a collective call."""
-        _check_reduce(reduce)
         return _reduced(_plain(self._sums), reduce)
 
     def flush(self, reduce: Literal["mean", "sum"] = "mean") -> dict[str, float]:
@@ -169,14 +163,14 @@ class Meters(_Meter):
         the same keys and bits. `"sum"` gives the totals of value times `n`. The mean of a key
         whose `n` add up to 0 is NaN.
         """
-        _check_reduce(reduce)
         sums = _plain(self._sums)
         if (dist := distributed()) and dist.get_world_size(self._group) > 1:
             # Gathered, not reduced: keys may differ by rank, and a backend picks its own order.
             sums = _merged(gather(sums, "Meters.flush", self._group))
+        result = _reduced(sums, reduce)
         self._note("reset")
         self._sums, self._last_flush = {}, sums
-        return _reduced(sums, reduce)
+        return result
 
     def reshard_state(
         self, states: Sequence[Mapping[str, Any]], rank: int, world_size: int
@@ -212,6 +206,9 @@ class AverageMeter(_Meter):
 
     Unlike `Meters`, it reads a tensor at once, and so waits for its device.
 
+    Attributes:
+        val: The last value; 0 before the first.
+
     Examples:
         >>> meter = AverageMeter(window=2)
         >>> for value in (1, 2, 6):
@@ -232,7 +229,7 @@ class AverageMeter(_Meter):
         self._clear()
 
     def _clear(self) -> None:
-        self._last = 0.0
+        self.val = 0.0
         # Pairs of value x n and n: one for each update or, without a window, one for all.
         self._parts = collections.deque[tuple[float, float]](maxlen=self._window or 1)
 
@@ -245,18 +242,13 @@ class AverageMeter(_Meter):
         if self._fresh:
             self._fresh.update(value, n)
         if n:
-            self._last = value
+            self.val = value
             self._append(value * n, n)
 
     def _append(self, total: float, n: float) -> None:
         if self._parts and not self._window:
             total, n = self._parts[0][0] + total, self._parts[0][1] + n
         self._parts.append((total, n))
-
-    @property
-    def val(self) -> float:
-        """The last value; 0 before the first."""
-        return self._last
 
     @property
     def sum(self) -> float:
@@ -274,11 +266,11 @@ class AverageMeter(_Meter):
         return self.sum / self.count if self._parts else 0.0
 
     def _snapshot(self) -> dict[str, Any]:
-        return {"val": self._last, "parts": tuple(self._parts)}
+        return {"val": self.val, "parts": tuple(self._parts)}
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self._clear()
-        self._last = state["val"]
+        self.val = state["val"]
         for total, n in state["parts"]:
             self._append(total, n)
 
@@ -312,7 +304,7 @@ def _number(key: str, value: Any, caller: str) -> float:
     return number
 
 
-def _operand(key: str, value: Any) -> float | Tensor:
+def _operand(key: str, value: Any) -> Number:
     """Return a value as a float if that takes no waiting, else as a tensor without a graph."""
     if type(value) is float or type(value) is int:
         return float(value)
@@ -322,9 +314,7 @@ def _operand(key: str, value: Any) -> float | Tensor:
     return only_element(key, value, "Meters.update").detach()  # type: ignore[no-any-return]
 
 
-def _add(
-    total: float | Tensor, weight: float | Tensor, value: float | Tensor, n: float | Tensor
-) -> tuple[float | Tensor, float | Tensor]:
+def _add(total: Number, weight: Number, value: Number, n: Number) -> tuple[Number, Number]:
     """Return the sums after one more update.
 
     Which operation runs depends only on the update, never on where the sums live, for a restore
@@ -343,7 +333,7 @@ def _add(
     return total.add(_beside(value, total), alpha=n), weight + n
 
 
-def _beside(value: Any, other: float | Tensor) -> Any:
+def _beside(value: Any, other: Number) -> Any:
     """Bring a tensor to the device of another, for a model that is spread over several GPUs."""
     if isinstance(value, float) or isinstance(other, float) or value.device == other.device:
         return value
@@ -354,21 +344,17 @@ def _merged(parts: Iterable[Sums]) -> Sums:
     merged: Sums = {}
     for part in parts:
         for key, (total, n) in part.items():
-            sums = merged.setdefault(key, [0.0, 0.0])
-            sums[0] += total
-            sums[1] += n
+            before = merged.get(key, [0.0, 0.0])
+            merged[key] = [before[0] + total, before[1] + n]
     return merged
 
 
 def _reduced(sums: Sums, reduce: str) -> dict[str, float]:
+    if reduce not in ("mean", "sum"):
+        raise ValueError(f"reduce={reduce!r}; use 'mean' or 'sum'.")
     if reduce == "sum":
         return {key: total for key, (total, _) in sums.items()}
     return {key: total / n if n else math.nan for key, (total, n) in sums.items()}
-
-
-def _check_reduce(reduce: str) -> None:
-    if reduce not in ("mean", "sum"):
-        raise ValueError(f"reduce={reduce!r}; use 'mean' or 'sum'.")
 
 
 def _check_weight(n: float) -> None:

@@ -53,9 +53,14 @@ def progress(iterable: Iterable[T], meters: Meters | None = None) -> Iterator[T]
 
     done, total, title = _position(iterable)
     is_terminal = sys.stderr.isatty()
-    shown, pause = done, _BAR_SECONDS if is_terminal else _LINE_SECONDS
+    first, shown, pause = done, done, _BAR_SECONDS if is_terminal else _LINE_SECONDS
     due = start if is_terminal else start + pause
-    with (_bar if is_terminal else _lines)(done, total, title) as show:
+
+    def line(done: int, text: str) -> None:
+        seconds = time.monotonic() - start
+        announce(tqdm.format_meter(done, total, seconds, 0, title, postfix=text, initial=first))
+
+    with _bar(done, total, title) if is_terminal else contextlib.nullcontext(line) as show:
         with contextlib.suppress(GeneratorExit):
             for item in items:
                 waited += time.monotonic() - asked
@@ -77,23 +82,13 @@ def _position(iterable: Any) -> tuple[int, int | None, str]:
         # A generator has no length, but `loader.steps(n)` shows its arguments.
         arguments = inspect.getgeneratorlocals(iterable)
         if _is_loader(arguments.get("self")) and "n" in arguments:
-            total = arguments["n"]
-            return arguments["self"].step, None if total is None else int(total), ""
-    length = operator.length_hint(iterable, -1)
-    return 0, None if length < 0 else length, ""
+            return arguments["self"].step, arguments["n"] and int(arguments["n"]), ""
+    return 0, operator.length_hint(iterable) or None, ""
 
 
 def _is_loader(value: object) -> bool:
     """Tell whether this looks like tk-data's Loader, which this package does not import."""
     return all(hasattr(value, name) for name in ("epoch", "step", "batch", "__len__"))
-
-
-@contextlib.contextmanager
-def _lines(first: int, total: int | None, title: str) -> Iterator[Show]:
-    start, options = time.monotonic(), {"ncols": 0, "prefix": title, "initial": first}
-    yield lambda done, text: announce(
-        tqdm.format_meter(done, total, time.monotonic() - start, postfix=text, **options)
-    )
 
 
 class _Bar(tqdm):  # type: ignore[misc]

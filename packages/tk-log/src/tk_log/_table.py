@@ -11,7 +11,7 @@ from tk_log._base.values import require_mapping, scalar
 from tk_log._common import files, logger
 from tk_log._common.groups import rank_and_size
 from tk_log._format import tsv
-from tk_log._journal import EVENTS, Journal, journals
+from tk_log._journal import EVENTS, Journal
 
 
 class Table:
@@ -44,16 +44,17 @@ class Table:
         self, path: str | os.PathLike[str], header: Iterable[str], *, append: bool = True
     ) -> None:
         self.path = local_path(path).absolute()
-        self._header = _checked_header(header)
+        self._header = names = [] if isinstance(header, str | set | frozenset) else list(header)
+        if not names or len({name for name in names if isinstance(name, str)}) < len(names):
+            raise ValueError(f"header must be a list of distinct column names; got {header!r}.")
         self._header_line = tsv.encode({name: name for name in self._header}) + b"\n"
         self._file: AppendFile | None = None  # Opened by the first log after a start or a restore.
-        self._is_closed = self._is_restored = False
+        self._is_closed = False
         files.refuse_dangling_link(self.path)
         files.make_folder(self.path.parent)
         self._write_header()
         _, ends = tsv.read(self.path, self._header)
-        self._rows = len(ends) - 1 if append else 0
-        self._rows_at_step = self._rows
+        self._rows = self._rows_at_step = len(ends) - 1 if append else 0
         self._is_cut_due, self._has_finished = not append, False
         self._newline = "\n"
         self._note = self.path.with_name(f".{self.path.name}.json")
@@ -67,13 +68,9 @@ class Table:
         missing = [name for name in self._header if name not in values]
         extra = [name for name in values if name not in self._header]
         if missing or extra:
-            raise ValueError(
-                f"A row of {self.path} must have just the columns of its header; "
-                f"missing: {missing}, extra: {extra}."
-            )
+            raise ValueError(f"A row of {self.path} is missing: {missing}, and has extra: {extra}.")
         line = tsv.encode({name: scalar(name, values[name], "Table.log") for name in self._header})
         if not self._file:
-            self._warn_if_not_in_state(line)
             self._file = self._open(self._late_rows(line))
         self._journal.note_row(self._rows + 1, line)
         self._file.write(line + self._newline.encode())
@@ -92,8 +89,7 @@ class Table:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go back to that row count. The file does not change before the next `log` or step."""
-        self._rows, self._is_cut_due, self._is_restored = state["rows"], True, True
-        self._has_finished = False
+        self._rows, self._is_cut_due, self._has_finished = state["rows"], True, False
         self._journal.forget_restore()
         self._release()
 
@@ -128,23 +124,6 @@ class Table:
         if not self._has_finished:
             self._rows_at_step = self._rows
         return True  # A row has no step that would show whether this step's is yet to come.
-
-    def _warn_if_not_in_state(self, first: bytes) -> None:
-        if self._is_restored or not any(journal.has_resumed for journal in list(journals)):
-            return
-        data, ends = tsv.read(self.path, self._header)
-        if self._is_cut_due and len(ends) > 1:
-            harm = f"its {len(ends) - 1} earlier rows are moved aside"
-        elif b"\n" + first + b"\n" in data.replace(b"\r\n", b"\n"):
-            harm = "it gets rows a second time"
-        else:
-            return
-        logger.warning(
-            "The job has resumed, but the Table %s is not in the restored state, so %s. Make it "
-            "with append=False, and put it in the Checkpointer's state.",
-            self.path,
-            harm,
-        )
 
     def _late_rows(self, first: bytes | None) -> list[bytes]:
         """Return the rows that followed the restored save and precede the restart's `first`."""
@@ -210,12 +189,3 @@ class Table:
             if keep < self._rows:
                 logger.warning("%s has %d of the %d restored rows.", self.path, keep, self._rows)
         return keep
-
-
-def _checked_header(header: Iterable[str]) -> list[str]:
-    names = [] if isinstance(header, str | set | frozenset) else list(header)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"header must be a list of one or more column names; got {header!r}.")
-    if repeated := sorted({name for name in names if names.count(name) > 1}):
-        raise ValueError(f"The header repeats {repeated}; give each column a name of its own.")
-    return names

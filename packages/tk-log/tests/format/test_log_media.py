@@ -15,6 +15,7 @@ from log_support import history, strict_rows, warned
 from matplotlib.figure import Figure
 
 from tk_log import Histogram, Image, Meters, Run, Table
+from tk_log._format import media
 
 RGB = np.arange(2 * 5 * 3, dtype=np.uint8).reshape(2, 5, 3) * 8
 CHW = torch.from_numpy(RGB).permute(2, 0, 1)
@@ -89,15 +90,15 @@ def test_a_batch_is_a_grid_in_reading_order(tmp_path):
     assert pixels(tmp_path, batch).tolist() == [[1, 1, 2, 2, 3, 3], [4, 4, 5, 5, 0, 0]]
 
 
-def test_values_are_clipped_and_another_range_is_told_once(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("tk_log._format.media._has_clipped", False)
+def test_values_are_clipped_and_another_range_is_told_once(tmp_path, caplog):
+    media._warn_of_clipping.cache_clear()
     near = torch.tensor([[-0.1, 1.1, math.nan, math.inf]], dtype=torch.bfloat16)
     assert pixels(tmp_path, near).tolist() == [[0, 255, 0, 255]]
     assert not warned(caplog)
     for _ in range(2):
         Image(torch.tensor([[0.0, 255.0]]))
     (line,) = warned(caplog)
-    assert "from 0 to 255 was clipped to the range 0 to 1" in line
+    assert "was clipped to the range 0 to 1" in line
 
 
 def test_a_histogram_agrees_with_numpy(tmp_path):
@@ -136,7 +137,7 @@ def test_bad_media_are_named(tmp_path, monkeypatch):
         (lambda: Image("cat.png"), "got a str"),
         (lambda: Histogram([1j]), "complex"),
         (lambda: Histogram([1], bins=513), "bins=513"),
-        (lambda: logged(tmp_path, PIL.Image.fromarray(RGB)), r"log Image\(value\)"),
+        (lambda: logged(tmp_path, PIL.Image.fromarray(RGB)), "'a/../b' is of type Image"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             make()

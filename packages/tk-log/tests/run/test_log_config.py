@@ -145,7 +145,7 @@ def test_a_damaged_config_file_is_kept_and_does_not_stop_a_restart(tmp_path, cap
 def test_a_bad_config_is_refused_before_the_folder_is_made(tmp_path):
     loop = {}
     loop["a"] = loop["b"] = loop
-    with pytest.raises(ValueError, match="nested more than 50 deep under 'a'"):
+    with pytest.raises(ValueError, match="does it contain itself"):
         Run(tmp_path / "run", loop)
     with pytest.raises(TypeError, match="config must be a mapping.*got str"):
         Run(tmp_path / "run", "config.yaml")

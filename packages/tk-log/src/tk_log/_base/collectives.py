@@ -3,7 +3,7 @@
 import itertools
 import json
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from tk_log._common.attendance import Attendance, name_ranks
@@ -29,27 +29,20 @@ def gather(value: Any, caller: str, group: Any = None) -> list[Any]:
     data, device = bytearray(json.dumps(value).encode()), collective_device(group)
     with torch.inference_mode(False):  # gloo's threads cannot fill inference tensors.
         longest = torch.tensor([len(data)], device=device)
-        work = dist.all_reduce(longest, dist.ReduceOp.MAX, group, async_op=True)
-        _wait_for(work, group, f"call {caller}, which all ranks must call")
+        _wait_for(dist.all_reduce(longest, dist.ReduceOp.MAX, group, async_op=True), group, caller)
         mine = torch.frombuffer(data.ljust(int(longest)), dtype=torch.uint8).to(device)
         parts = torch.empty((group.size(), len(mine)), dtype=torch.uint8, device=device)
-        work = dist.all_gather(list(parts), mine, group, async_op=True)
-        _wait_for(work, group, f"finish {caller}")
+        _wait_for(dist.all_gather(list(parts), mine, group, async_op=True), group, caller)
         return [json.loads(part.tobytes()) for part in parts.cpu().numpy()]
 
 
-def _wait_for(work: Any, group: Any, task: str) -> None:
+def _wait_for(work: Any, group: Any, caller: str) -> None:
     number = next(_counters.setdefault(group, itertools.count()))
-    wait = Wait(lambda: _describe(attendance, task) if attendance.is_my_turn() else None)
-    if is_slow := not Wait().until(work.is_completed, _SLOW_SECONDS):
-        attendance = _enter(str(number), distributed().get_process_group_ranks(group), group)
+    if not Wait().until(work.is_completed, _SLOW_SECONDS):
+        ranks = distributed().get_process_group_ranks(group)
+        wait = _WaitForRanks(f"call {caller}, which all ranks must call", str(number), ranks, group)
         wait.until(work.is_completed)  # The process group's timeout ends this.
-    try:
-        work.wait()
-    except RuntimeError as error:
-        if is_slow:
-            error.add_note(f"This rank was waiting for {_describe(attendance, task)}.")
-        raise
+    work.wait()
 
 
 def whole(key: str, array: Any, caller: str) -> Any:
@@ -74,24 +67,27 @@ def _require_all(name: str, ranks: list[int], what: str) -> None:
         f"give {what}. It is a DTensor, of which each rank holds a part. Make the call on all "
         "ranks, or call .full_tensor() on all ranks and log its result"
     )
-    attendance = _enter(f"{name}/{ranks[0]}", ranks)
-    wait = Wait(lambda: _describe(attendance, task) if attendance.is_my_turn() else None)
-    if wait.until(lambda: attendance.absent() == [], _ALONE_SECONDS):
+    wait = _WaitForRanks(task, f"{name}/{ranks[0]}", ranks)
+    absent = wait.attendance.absent
+    if wait.until(lambda: absent() == [], _ALONE_SECONDS):
         return
     # Rank 0 on its own is the usual `if rank == 0:`. Otherwise some rank is just late.
-    is_alone = attendance.absent() == [rank for rank in ranks if rank]
-    if is_alone or not wait.until(lambda: attendance.absent() == [], _LATE_SECONDS):
-        message = f"Waited {wait.seconds:.0f} s for {_describe(attendance, task)}."
-        attendance.leave()
+    is_alone = absent() == [rank for rank in ranks if rank]
+    if is_alone or not wait.until(lambda: absent() == [], _LATE_SECONDS):
+        message = f"Waited {wait.seconds:.0f} s for {wait.what()}."
+        wait.attendance.leave()
         raise TimeoutError(message)
 
 
-def _enter(name: str, ranks: Sequence[int], group: Any = None) -> Attendance:
-    attendance = Attendance(lambda: attempt_store(name, group), ranks, distributed().get_rank())
-    attendance.enter()
-    return attendance
+class _WaitForRanks(Wait):
+    """A wait whose notices name the ranks that have not come. One rank gives each notice."""
 
+    def __init__(self, task: str, name: str, ranks: list[int], group: Any = None) -> None:
+        super().__init__(lambda: self.what() if self.attendance.is_my_turn() else None)
+        self._task, rank = task, distributed().get_rank()
+        self.attendance = Attendance(lambda: attempt_store(name, group), ranks, rank)
+        self.attendance.enter()
 
-def _describe(attendance: Attendance, task: str) -> str:
-    absent = attendance.absent()
-    return f"{name_ranks(absent) if absent else 'the other ranks'} to {task}"
+    def what(self) -> str:
+        absent = self.attendance.absent()
+        return f"{name_ranks(absent) if absent else 'the other ranks'} to {self._task}"

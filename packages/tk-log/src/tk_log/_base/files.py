@@ -16,10 +16,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     """Return a path that the user gave, unless it is a URL."""
     if url := _URL.match(os.fsdecode(path)):
         # The rest is not shown, since it may hold a password.
-        raise ValueError(
-            f"{url[1]}://... is a URL, and tk-log reads and writes only local files. Give a path "
-            "on a local or mounted file system."
-        )
+        raise ValueError(f"{url[1]}://... is a URL; tk-log needs a local or mounted file system.")
     return Path(path)
 
 

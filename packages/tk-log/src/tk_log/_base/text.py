@@ -1,5 +1,6 @@
 """Users' text and numbers, made safe and short for a terminal."""
 
+import operator
 from collections.abc import Sequence
 
 from tk_log._common.text import printable
@@ -16,10 +17,5 @@ def columns(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> str:
     """Return rows as aligned, printable lines. The columns in `right` are flush right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if index in right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
+    pads = [str.rjust if index in right else str.ljust for index in range(len(widths))]
+    return "\n".join("  ".join(map(operator.call, pads, row, widths)).rstrip() for row in cells)

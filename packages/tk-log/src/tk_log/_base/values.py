@@ -8,27 +8,20 @@ from tk_log._base.collectives import whole
 
 Scalar = bool | int | float | str | None
 
-_PLAIN = (float, int, str, bool, type(None))
-
 
 def scalar(key: str, value: Any, caller: str) -> Scalar:
     """Return `value` as a plain Python value, or raise an error that names `key`."""
-    if type(value) in _PLAIN:
-        return value  # type: ignore[no-any-return]
     if is_array(value):
         value = only_element(key, value, caller).item()
-    if isinstance(value, bool):
-        return value
+    if value is None or type(value) in (float, int, bool):
+        return value  # type: ignore[no-any-return]
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, numbers.Integral) and hasattr(value, "__index__"):
         return int(value)
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         return float(value)
-    raise TypeError(
-        f"{key!r} is of type {type(value).__name__}, which {caller} cannot take; "
-        "give a number or a tensor for each key."
-    )
+    raise TypeError(f"{key!r} is of type {type(value).__name__}; give {caller} a number or tensor.")
 
 
 def is_array(value: object) -> bool:
@@ -40,19 +33,14 @@ def is_array(value: object) -> bool:
 def only_element(key: str, array: Any, caller: str) -> Any:
     """Return a tensor or NumPy array of one element with no dimensions. It never reads it."""
     if any(length != 1 for length in array.shape):
-        raise ValueError(
-            f"{key!r} has shape {tuple(array.shape)}, but must be one number; "
-            "reduce it first, for example with .mean()."
-        )
+        raise ValueError(f"{key!r} has shape {tuple(array.shape)}; reduce it to one number first.")
     array = whole(key, array, caller)
     return array.reshape(()) if array.shape else array
 
 
 def require_mapping(values: object) -> None:
     if not isinstance(values, Mapping):
-        raise TypeError(
-            f"values must map names to values, as in {{'loss': 0.5}}; got {type(values).__name__}."
-        )
+        raise TypeError(f"values must map names to values, and not be a {type(values).__name__}.")
     for key in values:
         if not isinstance(key, str):
             raise TypeError(f"The key {key!r} is not a string; name each value with text.")

@@ -13,9 +13,7 @@ from tk_log._common.text import printable
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tk-log", description="Look at run folders, also while they are being written."
-    )
+    parser = argparse.ArgumentParser("tk-log", description="Look at run folders, also live ones.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in [
         ("show", "print a run's config and each metric's last, least and greatest value"),
@@ -26,12 +24,8 @@ def _parser() -> argparse.ArgumentParser:
         count: int | str = 1 if name == "show" else "+"
         command.add_argument("runs", nargs=count, metavar="RUN", help="a run folder")
     plot = commands.choices["plot"]
-    plot.add_argument(
-        "-o", "--output", required=True, metavar="FILE", help="a .png, .svg or .pdf file"
-    )
-    plot.add_argument(
-        "-m", "--metric", action="append", metavar="KEY", help="draw only this; may be repeated"
-    )
+    plot.add_argument("-o", "--output", required=True, metavar="FILE", help="a .png, .svg or .pdf")
+    plot.add_argument("-m", "--metric", action="append", metavar="KEY", help="draw only these")
     plot.add_argument("--log", action="store_true", help="use a logarithmic scale for the values")
     return parser
 

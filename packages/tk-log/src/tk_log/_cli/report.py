@@ -1,8 +1,8 @@
 """What `tk-log show` and `tk-log compare` print."""
 
 import itertools
-import json
 import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from tk_log._base.secrets import mask
 from tk_log._base.text import brief, columns
 from tk_log._common.text import printable, shortened
 from tk_log._format import folder
-from tk_log._format.config import differences, plain_config
-from tk_log._format.media import IMAGE, histogram_of, image_name
+from tk_log._format.config import differences, plain_config, to_json
+from tk_log._format.media import histogram_of, image_file
 from tk_log._format.rows import read_metrics
 
 Series = list[tuple[int, Any]]  # The steps and values of one key.
@@ -39,12 +39,10 @@ def numbers(series: Series) -> Series:
 
 
 def labels(directories: Sequence[Path]) -> list[str]:
-    """Return the shortest ends of the paths that tell the runs apart."""
-    paths = [directory.resolve().parts for directory in directories]
-    length = 1
-    while len({path[-length:] for path in paths}) < len(set(paths)):
-        length += 1
-    return [printable(str(Path(*path[-length:]))) for path in paths]
+    """Return the runs' paths from the folder that holds them all."""
+    paths = [directory.resolve() for directory in directories]
+    root = os.path.commonpath([path.parent for path in paths])
+    return [printable(str(path.relative_to(root))) for path in paths]
 
 
 def show(directory: Path) -> str:
@@ -57,7 +55,7 @@ def show(directory: Path) -> str:
         "attempts": folder.read_identity(directory).get("attempts"),
         **{key: environment.get(key) for key in ("command", "device", "world_size", "git")},
     }
-    config = ([k, json.dumps(v, ensure_ascii=False)] for k, v in _config(directory).items())
+    config = ([k, to_json(v)] for k, v in _config(directory).items())
     tables = [
         [[key, mask(str(value))] for key, value in facts.items() if value is not None],
         [["config", ""], *config],
@@ -124,8 +122,8 @@ def _summary(series: Series) -> list[str]:
 
 
 def _short(value: Any) -> str:
-    if image_name(value):
-        return printable(value[IMAGE])
+    if name := image_file(value):
+        return printable(name)
     if histogram := histogram_of(value):
         counts, edges = histogram
         return f"histogram of {sum(counts)} values from {brief(edges[0])} to {brief(edges[-1])}"

@@ -17,23 +17,23 @@ from typing import Any
 from tk_log._base import secrets
 from tk_log._common.text import printable
 
-_MAX_DEPTH = 50
 _VARIABLE = re.compile(r"\$\{\s*(?:oc\.)?env\s*:\s*(\w*)")
 _INERT = "\ue000"  # Stands in for "${", so that OmegaConf sees plain text.
+
+to_json = functools.partial(json.dumps, ensure_ascii=False)
 
 
 def plain_config(config: object) -> dict[str, Any]:
     """Return a config as JSON data, with its secrets masked."""
-    plain = _plain(config, ())
-    if not isinstance(plain, dict) and hasattr(config, "__dict__"):
-        plain = _plain({k: v for k, v in vars(config).items() if not k.startswith("_")}, ())
-    if not isinstance(plain, dict):
-        raise TypeError(
-            "config must be a mapping, a Namespace, a dataclass or an OmegaConf config; "
-            f"got {type(config).__name__}."
-        )
-    # Twice, since a key may hold a copy of a secret that is named further down.
-    return dict(_masked(_masked(plain, ""), ""))
+    try:
+        plain = _plain(config)
+        if not isinstance(plain, dict) and hasattr(config, "__dict__"):
+            plain = _plain({k: v for k, v in vars(config).items() if not k.startswith("_")})
+        if isinstance(plain, dict):  # Twice, since a key may hold a copy of a later key's secret.
+            return dict(_masked(_masked(plain, ""), ""))
+    except RecursionError:
+        raise ValueError("The config is nested too deeply; does it contain itself?") from None
+    raise TypeError(f"config must be a mapping or a namespace; got {type(config).__name__}.")
 
 
 def _masked(value: Any, name: str) -> Any:
@@ -50,51 +50,37 @@ def _masked(value: Any, name: str) -> Any:
     return secrets.mask(value) if isinstance(value, str) else value
 
 
-def _plain(value: Any, path: tuple[str, ...]) -> Any:
-    if len(path) > _MAX_DEPTH:
-        raise ValueError(
-            f"The config is nested more than {_MAX_DEPTH} deep under {path[0]!r}; "
-            "does it contain itself?"
-        )
-    value = _unwrapped(value)
+def _plain(value: Any) -> Any:
+    omegaconf = sys.modules.get("omegaconf")
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        value = _resolved(omegaconf.OmegaConf, value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {one.name: getattr(value, one.name, None) for one in dataclasses.fields(value)}
+    elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        value = vars(value)
+    elif isinstance(value, functools.partial):
+        value = {"function": value.func, "args": value.args, **value.keywords}
+    elif isinstance(value, os.PathLike):
+        value = os.fsdecode(value)
+    for method in ("tolist", "_asdict", "model_dump"):  # Arrays, named tuples, pydantic.
+        if hasattr(type(value), method):
+            value = getattr(value, method)()
+
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, int | str):
         return value
     if isinstance(value, Mapping):
-        items = ((_text(_plain(key, (*path, "*"))), item) for key, item in value.items())
-        return {key: _plain(item, (*path, key)) for key, item in items}
+        return {_text(_plain(key)): _plain(item) for key, item in value.items()}
     if isinstance(value, Set):  # Its order differs between processes.
-        return sorted((_plain(item, (*path, "*")) for item in value), key=json.dumps)
+        return sorted(map(_plain, value), key=json.dumps)
     if isinstance(value, Sequence) and not isinstance(value, bytes | range):
-        return [_plain(item, (*path, str(index))) for index, item in enumerate(value)]
+        return [_plain(item) for item in value]
     if hasattr(value, "__qualname__"):
         return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}"
-    # An address differs between processes too.
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
-
-
-def _unwrapped(value: Any) -> Any:
-    """Return the built-in value or container that a value stands for, if there is one."""
-    omegaconf = sys.modules.get("omegaconf")
-    if isinstance(value, type):
-        return value
-    if isinstance(value, enum.Enum):
-        return _unwrapped(value.value)
-    if omegaconf and omegaconf.OmegaConf.is_config(value):
-        return _resolved(omegaconf.OmegaConf, value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return vars(value)
-    if isinstance(value, functools.partial):
-        return {"function": value.func, "args": value.args, **value.keywords}
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    for method in ("tolist", "_asdict", "model_dump"):  # Arrays, named tuples, pydantic.
-        if hasattr(type(value), method):
-            return getattr(value, method)()
-    return value
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))  # An address differs too.
 
 
 def _resolved(omega: Any, config: Any) -> Any:
@@ -121,7 +107,7 @@ def _resolved(omega: Any, config: Any) -> Any:
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else to_json(value)
 
 
 def differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
@@ -136,8 +122,6 @@ def differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
         if all(isinstance(section, dict) for section in sections) and any(sections):
             found |= {f"{printable(key)}.{k}": shown for k, shown in differences(sections).items()}
         else:
-            found[printable(key)] = [
-                "(not set)" if value is unset else printable(json.dumps(value, ensure_ascii=False))
-                for value in values
-            ]
+            texts = ("(not set)" if value is unset else to_json(value) for value in values)
+            found[printable(key)] = list(map(printable, texts))
     return found

@@ -1,10 +1,11 @@
 """Images and histograms as values of a row."""
 
+import functools
 import hashlib
 import io
 import math
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from tk_log._base.collectives import whole
@@ -19,8 +20,6 @@ OWN_NAME = re.compile(r"-?\d+-\w*-[0-9a-f]{16}\.png")
 _MAX_BINS = 512  # What Weights & Biases takes.
 _MAX_PIXELS = 2**26
 _CHANNELS = (1, 3, 4)
-
-_has_clipped = False
 
 
 class Image:
@@ -91,28 +90,18 @@ class Histogram:
         # Not linspace, whose `high - low` may overflow. Rounding must not make the edges fall.
         edges = np.maximum.accumulate((low * (1 - shares) + high * shares).clip(low, high))
         counts, _ = np.histogram(finite.view(np.uint8) if finite.dtype == bool else finite, edges)
-        self._summary = {
-            "counts": counts.tolist(),
-            "edges": edges.tolist(),
-            "not_finite": flat.size - finite.size,
-        }
+        others = flat.size - finite.size
+        self._summary = {"counts": counts.tolist(), "edges": edges.tolist(), "not_finite": others}
 
     def __repr__(self) -> str:
         return f"<Histogram {self._summary}>"
 
-    def _value(self, step: int, key: str) -> dict[str, Any]:
-        return {HISTOGRAM: self._summary}
 
-
-def image_name(value: object) -> str | None:
-    """Return the name in `images/` that a row's value refers to, if it is an image."""
+def image_file(value: object) -> str | None:
+    """Return the file in the run's folder that a row's value refers to, if it is an image."""
     if isinstance(value, dict) and isinstance(path := value.get(IMAGE), str):
-        return PurePosixPath(path).name  # An edited row cannot point outside the folder.
+        return f"{IMAGES}/{PurePosixPath(path).name}"  # An edited row cannot point elsewhere.
     return None
-
-
-def image_path(directory: Path, value: object) -> Path | None:
-    return directory / IMAGES / name if (name := image_name(value)) else None
 
 
 def histogram_of(value: object) -> tuple[list[int], list[float]] | None:
@@ -140,10 +129,8 @@ def _array(data: Any, caller: str) -> Any:
         data = data.numpy(force=True)
     array = np.asarray(data)
     if array.dtype.kind not in "biuf":
-        raise TypeError(
-            f"{caller} takes a tensor or array of real numbers; "
-            f"got a {type(data).__name__} with elements of type {array.dtype}."
-        )
+        given = f"{type(data).__name__} of {array.dtype}"
+        raise TypeError(f"{caller} takes a tensor or array of real numbers; got a {given}.")
     return array
 
 
@@ -160,13 +147,16 @@ def _pixels(data: Any) -> Any:
         is_last = shape[-1] in _CHANNELS and not hasattr(data, "detach")
         array = np.moveaxis(array, -3, -1) if shape[-3] in _CHANNELS and not is_last else array
     if array.ndim not in (3, 4) or array.shape[-1] not in _CHANNELS or not array.size:
-        raise ValueError(
-            f"An Image cannot have shape {shape}. Give (H, W), (C, H, W), (H, W, C) or a batch "
-            "of the last two, with C = 1, 3 or 4."
-        )
+        raise ValueError(f"An Image has 1, 3 or 4 channels of H x W pixels, not shape {shape}.")
     if math.prod(array.shape[:-1]) > _MAX_PIXELS:
         raise ValueError(f"An Image of shape {shape} has over {_MAX_PIXELS} pixels; give fewer.")
-    array = _as_bytes(array)
+    white = 255 if array.dtype.kind in "iu" else 1
+    if array.dtype.name == "uint16" and array.max() > 255:  # The name is that of both byte orders.
+        white = 65_535
+    scaled = np.nan_to_num(array.astype(np.float32) / white, posinf=1, neginf=0)
+    if scaled.min() < -0.5 or scaled.max() > 1.5:  # A model's output may overshoot a little.
+        _warn_of_clipping(white)
+    array = (scaled.clip(0, 1) * 255).round().astype(np.uint8)
     if array.ndim == 4:
         count, height, width, channels = array.shape
         across = math.ceil(math.sqrt(count))
@@ -177,17 +167,6 @@ def _pixels(data: Any) -> Any:
     return array[..., 0] if array.shape[-1] == 1 else array
 
 
-def _as_bytes(array: Any) -> Any:
-    import numpy as np
-
-    global _has_clipped
-    white = 255 if array.dtype.kind in "iu" else 1
-    if array.dtype.name == "uint16" and array.max() > 255:  # The name is that of both byte orders.
-        white = 65_535
-    scaled = np.nan_to_num(array.astype(np.float32) / white, posinf=1, neginf=0)
-    # A model's output may overshoot a little, which is no reason for a warning.
-    if (scaled.min() < -0.5 or scaled.max() > 1.5) and not _has_clipped:
-        _has_clipped = True
-        message = "An Image from %.3g to %.3g was clipped to the range 0 to %d. Scale it first."
-        logger.warning(message, scaled.min() * white, scaled.max() * white, white)
-    return (scaled.clip(0, 1) * 255).round().astype(np.uint8)
+@functools.cache
+def _warn_of_clipping(white: int) -> None:
+    logger.warning("An Image was clipped to the range 0 to %d. Scale it first.", white)

@@ -18,7 +18,7 @@ from tk_log._base.values import is_array, require_mapping, scalar
 from tk_log._common import logger
 from tk_log._common.files import status
 from tk_log._format.folder import CUTS, METRICS, read_identity
-from tk_log._format.media import Histogram, Image
+from tk_log._format.media import HISTOGRAM, Histogram, Image
 
 Row = dict[str, Any]
 
@@ -62,14 +62,10 @@ def checked(step: Any, values: Mapping[str, Any]) -> tuple[int, Row]:
 
 
 def _plain(step: int, key: str, value: Any) -> Any:
-    if type(value) is float:
-        return value
     if isinstance(value, str):
         return mask_known(str.__str__(value))
     if isinstance(value, Image | Histogram):
-        return value._value(step, key)
-    if hasattr(value, "savefig") or hasattr(value, "getpixel"):
-        raise TypeError(f"{key!r} is a picture of type {type(value).__name__}; log Image(value).")
+        return value._value(step, key) if isinstance(value, Image) else {HISTOGRAM: value._summary}
     if isinstance(value, list | tuple):
         shape = (len(value),)
     elif is_array(value) and math.prod(value.shape) != 1:
@@ -138,10 +134,7 @@ def read_cuts(directory: Path) -> list[Cut]:
         cuts = [cut._replace(position=Position(*cut.position)) for cut in cuts]
         if all(type(n) is int for cut in cuts for n in (cut.position.rows, *cut[2:])):
             return cuts
-    raise ValueError(
-        f"{path} is damaged. Move it away; the rows that a restart keeps will then be judged by "
-        "their count and steps alone."
-    )
+    raise ValueError(f"{path} is damaged. Move it away; a restart then goes by the rows' steps.")
 
 
 def read_metrics(directory: str | os.PathLike[str]) -> list[dict[str, Any]]:

@@ -63,9 +63,7 @@ def read(path: Path, header: list[str]) -> tuple[bytes, list[int]]:
     except csv.Error as error:
         # A kill tears only the last row, which then ends inside its quotes.
         if "unexpected end" not in str(error):
-            raise ValueError(
-                f"{path}, line {reader.line_num}, is not valid TSV: {error}."
-            ) from None
+            raise ValueError(f"{path}:{reader.line_num} is not valid TSV: {error}.") from None
     if not ends:
         _check_header(path, header, [])
     return data, ends

@@ -18,10 +18,7 @@ from tk_log._common.groups import rank_and_size
 from tk_log._format import folder
 from tk_log._format.config import differences, plain_config
 
-_PACKAGES = (
-    *("torch", "torchvision", "numpy", "timm"),
-    *("tk-seed", "tk-dist", "tk-ckpt", "tk-optim", "tk-log", "tk-data"),
-)
+_PACKAGES = "torch torchvision numpy timm tk-seed tk-dist tk-ckpt tk-optim tk-log tk-data"
 
 
 class Attempt:
@@ -38,13 +35,16 @@ class Attempt:
         self._directory, self._given, self._has_worked = directory, config, False
         identity = {"format": folder.FORMAT, "id": uuid.uuid4().hex[:16], "attempts": 0}
         identity |= folder.read_identity(directory)
-        self._previous = self._read_config()
+        try:
+            self._previous = plain_config(read_json(directory / folder.CONFIG))
+        except ValueError as error:
+            self._previous, copy = {}, "config.damaged.txt"
+            _copy_masked(directory / folder.CONFIG, directory / copy)
+            logger.warning("Cannot compare configs, and kept the last as %s: %s", copy, error)
         self.config = self._previous if config is None else plain_config(config)
         changes = differences([self._previous, self.config]) if self._previous else {}
         # For `${oc.env:NAME}`, release 0.2.0 stored the variable's value, which must not be logged.
-        self.changes = {
-            key: (a, b) for key, (a, b) in changes.items() if "${" in a or "${" not in b
-        }
+        self.changes = {k: (a, b) for k, (a, b) in changes.items() if "${" in a or "${" not in b}
         if listed := "".join(f"\n  {key}: {a} -> {b}" for key, (a, b) in self.changes.items()):
             logger.warning("The config differs from the last attempt's:%s", listed)
         write_json(directory / folder.CONFIG, self.config)
@@ -81,16 +81,6 @@ class Attempt:
         write_json(self._directory / folder.CONFIG, self._previous)
         self.changes = {}
 
-    def _read_config(self) -> dict[str, Any]:
-        path = self._directory / folder.CONFIG
-        try:
-            return plain_config(read_json(path))
-        except ValueError as error:
-            copy = path.with_suffix(".damaged.txt")
-            _copy_masked(path, copy)
-            logger.warning("Cannot compare configs, and kept the last as %s: %s", copy.name, error)
-            return {}
-
 
 def _copy_masked(source: Path, target: Path) -> None:
     text = mask(read_file(source).decode(errors="surrogateescape"))
@@ -100,7 +90,7 @@ def _copy_masked(source: Path, target: Path) -> None:
 def describe_environment() -> dict[str, Any]:
     """Describe this process, but never its environment variables: they hold secrets."""
     versions = {"python": platform.python_version()}
-    for name in _PACKAGES:
+    for name in _PACKAGES.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return {
@@ -131,12 +121,9 @@ def _git() -> dict[str, Any] | None:
     status = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     for place in [Path.cwd()] if is_installed else [script.parent, Path.cwd()]:
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            lines = subprocess.run(
-                status, cwd=place, capture_output=True, check=True, timeout=20
-            ).stdout.splitlines()
+            result = subprocess.run(status, cwd=place, capture_output=True, check=True, timeout=20)
+            lines = result.stdout.splitlines()
             commit = next(line for line in lines if line.startswith(b"# branch.oid")).split()[-1]
-            return {
-                "commit": None if commit == b"(initial)" else commit.decode(),
-                "dirty": any(not line.startswith(b"#") for line in lines),
-            }
+            dirty = any(not line.startswith(b"#") for line in lines)
+            return {"commit": None if commit == b"(initial)" else commit.decode(), "dirty": dirty}
     return None

@@ -8,8 +8,6 @@ import itertools
 from tk_log._common import logger
 from tk_log._format.rows import Position, Row, decode
 
-_MAX_ROWS = 1000  # Of one step.
-
 
 def from_journal(lines: list[bytes], saved_step: int, first: Row | None) -> list[bytes]:
     """Choose among the rows between the save and the next step, which the journal has noted."""
@@ -31,21 +29,15 @@ def from_journal(lines: list[bytes], saved_step: int, first: Row | None) -> list
 
 def from_steps(lines: list[bytes], position: Position, first: Row) -> list[bytes]:
     """Without a journal, keep the rows of one step if the restart begins just after that step."""
-    rows = [decode(line) or first for line in lines[:_MAX_ROWS]]
-    if not rows or first["step"] < (step := rows[0]["step"]):
+    later = (decode(line) or first for line in lines)
+    groups = (list(rows) for _, rows in itertools.groupby(later, lambda row: row["step"]))
+    if not (rows := next(groups, [])) or first["step"] < (step := rows[0]["step"]):
         return []
-    count = len(list(itertools.takewhile(lambda row: row["step"] == step, rows)))
     if first["step"] == step:
-        return lines[: _index_of(first, rows[:count]) or 0]
-    next_steps = [step + 1, *(row["step"] for row in rows[count : count + 1])]
-    if step == position.step or first["step"] in next_steps:
-        return lines[:count]
-    logger.warning(
-        "The restart's first row is at step %d, so the rows from step %d on that the restored "
-        "state lacks are moved aside. If the script logs after it saves, log first.",
-        first["step"],
-        step,
-    )
+        return lines[: _index_of(first, rows) or 0]
+    if step == position.step or first["step"] in (step + 1, next(groups, rows)[0]["step"]):
+        return lines[: len(rows)]
+    logger.warning("Moving aside the rows from step %d on. Log before you save, not after.", step)
     return []
 
 

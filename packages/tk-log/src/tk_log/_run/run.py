@@ -21,7 +21,7 @@ from tk_log._format.config import plain_config
 from tk_log._format.media import IMAGE, Image
 from tk_log._format.rows import Position, Row, checked, decode, encode
 from tk_log._journal import EVENTS, AfterSave, Journal
-from tk_log._logging import keep_installed, log_to_files, logging_to
+from tk_log._logging import log_to_files, logging_to
 from tk_log._run import late_rows
 from tk_log._run.attempt import Attempt
 from tk_log._run.carried import Carried
@@ -140,10 +140,7 @@ class Run:
         metrics.superseded.jsonl. If nothing was restored, those are the rows from `step` on.
         """
         if not self._is_open():
-            raise RuntimeError(
-                f"The Run in {self.dir} is closed, or belongs to another process; "
-                "call log inside its `with` block, in the process that made it."
-            )
+            raise RuntimeError(f"The Run in {self.dir} is closed, or belongs to another process.")
         step, plain = checked(step, values)
         row = {"step": step, "time": time.time(), **plain}
         line = encode(row)
@@ -162,7 +159,7 @@ class Run:
         if self._history:
             self._history.file.write(line)
             if self._carried:
-                self._carried.add(line)
+                self._carried.add([line])
         self._position, self._has_finished = position, False
         self._sinks.each("take a row", lambda sink: sink.write(row))
 
@@ -195,7 +192,6 @@ class Run:
             # A row beyond this step counts in other units, and may be a late one.
             if (last := self._position.step) is not None and last >= step:
                 journal.logs_late = journal.logs_late or last > step
-        keep_installed()
         journal.advance(event, step)
         self._has_finished = event == "finish"
         if not self._has_finished:
@@ -232,7 +228,7 @@ class Run:
         if self._history:
             step = first["step"] if first else 0 if position.step is None else position.step + 1
             self._position, lines = self._history.rewind(position, self._source, step, late)
-            self._carried = Carried(lines) if self._carries else None
+            self._carried = Carried().add(lines) if self._carries else None
             self._sinks.each("catch up", lambda sink: sink.rewind(lines, bool(self._source)))
         else:
             self._position = after(position, late([]))
@@ -248,8 +244,8 @@ class Run:
         if not self._carries:
             return position._asdict()
         if self._carried is None:
-            lines = self._history.read()[1] if self._history and self._is_rewound else []
-            self._carried = Carried(lines)
+            lines = self._history.read() if self._history and self._is_rewound else []
+            self._carried = Carried().add(lines)
         if self._history and self._is_rewound:
             self._carried.late = self._position.rows - position.rows
         return position._asdict() | {"carried": self._carried.state()}
@@ -260,7 +256,7 @@ class Run:
         self._source, self._is_rewound, self._has_finished = "resume", False, False
         # Only rank 0's state has rows, also after a change of world size.
         carried = state.get("carried") if self._history else None
-        self._loaded = self._carried = Carried.from_state(carried) if carried else None
+        self._loaded = self._carried = Carried(**carried) if carried else None
         self._journal.forget_restore()
 
     def reshard_state(

@@ -7,7 +7,7 @@ step. So replaced events are cut from the files, and missing ones are written ag
 import bisect
 import functools
 import io
-import struct
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,12 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tk_log._base.append import AppendFile
 from tk_log._base.files import read_file
-from tk_log._format.media import histogram_of, image_path, png_size
+from tk_log._format.media import histogram_of, image_file, png_size
 from tk_log._format.rows import Row, decode
 from tk_log._sinks.sink import Sink, curves
 
 _NAME = "events.out.tfevents.{}.tk"
 _PREAMBLE = 2  # The events that open each file: its version and the restart.
-_LENGTH = struct.Struct("<Q")
 _HEAD, _TAIL = 12, 4  # A record is its length, a checksum, the event and a checksum.
 
 
@@ -30,7 +29,7 @@ class TensorBoard(Sink):
     runs_foreign_code = False
 
     def __init__(self, run_directory: Path) -> None:
-        self._run_directory, self._directory = run_directory, run_directory / "tensorboard"
+        self._directory = run_directory / "tensorboard"
         self._directory.mkdir(exist_ok=True)
         self._writer: RecordWriter | None = None
 
@@ -71,7 +70,7 @@ class TensorBoard(Sink):
             add(histo=_histogram(value, [index - 0.5 for index in range(len(value) + 1)]))
         elif histogram := histogram_of(value):
             add(histo=_histogram(*histogram))
-        elif (path := image_path(self._run_directory, value)) and (png := read_file(path)):
+        elif (name := image_file(value)) and (png := read_file(self._directory.parent / name)):
             width, height = png_size(png)
             add(image={"encoded_image_string": png, "width": width, "height": height})
 
@@ -103,7 +102,7 @@ def _cut(path: Path, rows: list[Row], first: int) -> int:
     data = read_file(path)
     ends = [0]
     while ends[-1] + _HEAD < len(data):
-        (length,) = _LENGTH.unpack_from(data, ends[-1])
+        length = int.from_bytes(data[ends[-1] : ends[-1] + 8], "little")
         end = ends[-1] + _HEAD + length + _TAIL
         if not length or end > len(data):  # Torn by a kill or a power cut.
             break
@@ -119,8 +118,6 @@ def _cut(path: Path, rows: list[Row], first: int) -> int:
         return bool(event_pb2.Event.FromString(event).wall_time != _time(rows[first + index]))
 
     count = bisect.bisect(range(min(len(ends) - 1, len(rows) - first)), False, key=is_replaced)
-    size = ends[count] if count else 0
-    if size < len(data):
-        with AppendFile(path) as file:
-            file.truncate(size)
+    if (size := ends[count] if count else 0) < len(data):
+        os.truncate(path, size)
     return count

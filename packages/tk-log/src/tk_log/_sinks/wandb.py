@@ -12,7 +12,7 @@ import wandb
 from tk_log._base.append import AppendFile
 from tk_log._base.files import read_file
 from tk_log._base.secrets import mask_arguments
-from tk_log._format.media import histogram_of, image_path
+from tk_log._format.media import histogram_of, image_file
 from tk_log._format.rows import Row
 from tk_log._sinks.sink import Sink, curves
 
@@ -58,8 +58,8 @@ class WeightsAndBiases(Sink):
                 file.write(b"\n".join([b"", *self._sent]))
 
     def _media(self, value: Any) -> Any:
-        if path := image_path(self._directory, value):
-            return wandb.Image(str(path))
+        if name := image_file(value):
+            return wandb.Image(str(self._directory / name))
         if histogram := histogram_of(value):
             return wandb.Histogram(np_histogram=histogram)
         return value
