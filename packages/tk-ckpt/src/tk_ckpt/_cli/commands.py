@@ -20,8 +20,9 @@ from tk_ckpt._common.text import printable
 from tk_ckpt._drill import command as drill
 from tk_ckpt._format.compare import summary
 from tk_ckpt._format.manifest import DamagedError, Manifest, NewerFormatError
+from tk_ckpt._format.stages import JoinedEntry
 from tk_ckpt._format.tensor_info import Stored, is_tensor
-from tk_ckpt._read.reader import Reader, joined_entry, with_newest
+from tk_ckpt._read.reader import Reader, with_newest
 from tk_ckpt._storage import LockedError, exists, find_checkpoints, is_file
 
 _LINES = 20  # Per entry, unless --all is given.
@@ -169,7 +170,7 @@ def _show_open(reader: Reader, everything: bool) -> None:
     for finding in examine(reader):
         _say(finding)
     for name, entry in manifest.entries.items():
-        value = (joined := joined_entry(manifest, name)).value
+        value = (joined := JoinedEntry(manifest, name)).value
         tensors = {leaf.name: leaf.record for _, leaf in leaves(value) if isinstance(leaf, Stored)}
         notes = []
         if tensors:

@@ -7,8 +7,9 @@ from tk_ckpt import _torch
 from tk_ckpt._base.tensors import memory
 from tk_ckpt._base.tree import Place, children, label, leaves, listing
 from tk_ckpt._common.attendance import name_ranks
+from tk_ckpt._format.stages import JoinedEntry
 from tk_ckpt._format.tensor_info import Stored
-from tk_ckpt._read.reader import Reader, joined_entry
+from tk_ckpt._read.reader import Reader
 from tk_ckpt._save.guard import FINITE, INFINITE, odd_ranks, worst_value
 from tk_ckpt._state.kinds.optimizers import is_standard
 
@@ -20,7 +21,7 @@ def examine(reader: Reader) -> dict[str, bool]:
     notes = (note for entry in manifest.entries for note in manifest.notes(entry, 0).values())
     trained = {name for note in notes for name in note.get("names", ()) if isinstance(name, str)}
     for entry, facts in manifest.entries.items():
-        is_replicated = not (facts["per_rank"] or joined_entry(manifest, entry).has_stages)
+        is_replicated = not (facts["per_rank"] or JoinedEntry(manifest, entry).has_stages)
         for rank in range(manifest.world_size if manifest.varies(entry) else 1):
             for name, stored, is_moment in _weights(manifest.value(entry, rank), (entry,)):
                 varies = manifest.tensor_varies(stored.name)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from tk_ckpt import _torch
-from tk_ckpt._base.tree import DICTS, Place, label
+from tk_ckpt._base.tree import DICTS, Place, label, listing
 from tk_ckpt._format.manifest import ABSENT, Manifest
 from tk_ckpt._format.tensor_info import Stored
 
@@ -99,6 +99,9 @@ class JoinedEntry:
     """
 
     def __init__(self, manifest: Manifest, entry: str) -> None:
+        if entry not in manifest.entries:
+            names = listing(manifest.entries, 20)
+            raise ValueError(f"{manifest.folder} has no entry {entry!r}. It has: {names}.")
         self._manifest, self._entry = manifest, entry
         self.clashes: list[str] = []
         self.has_stages = False

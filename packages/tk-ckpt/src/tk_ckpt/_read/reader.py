@@ -13,11 +13,10 @@ import torch
 
 from tk_ckpt._base.tensors import Box, memory, with_order
 from tk_ckpt._base.threads import cores, run_all
-from tk_ckpt._base.tree import Place, leaves, listing, map_leaves
+from tk_ckpt._base.tree import Place, leaves, map_leaves
 from tk_ckpt._common.waiting import Wait
 from tk_ckpt._format.manifest import DamagedError, Manifest, checksum
 from tk_ckpt._format.shards import pieces_in, pieces_near
-from tk_ckpt._format.stages import JoinedEntry
 from tk_ckpt._format.tensor_info import BLOCK, Piece, Stored
 from tk_ckpt._storage import File, Folder, Location, find_checkpoints
 
@@ -288,7 +287,6 @@ def with_newest(
     If a running job deletes or replaces that checkpoint meanwhile, it starts again. With `lazy`,
     only those tensors' records are parsed and checked that `use` touches.
     """
-
     waiting = Wait(lambda: f"a checkpoint in {folder.path.parent} that lasts until it is read")
     while True:
         folder = find_checkpoints(place)[-1] if isinstance(place, str | os.PathLike) else place
@@ -316,12 +314,3 @@ def deleted_error(folder: Folder) -> FileNotFoundError:
         f"{folder.path} has been deleted or moved since it was listed. A running job keeps only "
         "its newest and best checkpoints; list them again."
     )
-
-
-def joined_entry(manifest: Manifest, entry: str) -> JoinedEntry:
-    if entry not in manifest.entries:
-        raise ValueError(
-            f"The checkpoint {manifest.folder} has no entry {entry!r}. "
-            f"It has: {listing(manifest.entries, 20)}."
-        )
-    return JoinedEntry(manifest, entry)

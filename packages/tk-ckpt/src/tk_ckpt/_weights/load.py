@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -97,7 +97,8 @@ def load_weights(
         state = {name: values[old] for name, old in keys.items()}
         adapter = peft_adapter.convert(state, target, weights.path)
         state, optional = adapter or pretrained.convert(state, target)
-        state |= _adapted(state, functions, target)
+        if functions:
+            state |= _adapted(state, functions, target)
         with Undo() as undo:
             plan = Plan(target, _versions(weights.values, keys), weights.mapped, undo)
             found = plan.prepare(state, optional)
@@ -145,10 +146,8 @@ def _adapted(
     state: dict[str, Any], functions: dict[names.Parts, Adapt], model: ModelIndex
 ) -> dict[str, torch.Tensor]:
     """Return the values that `adapt` replaces. All names of a tied weight get one result."""
-    if not functions:
-        return {}
     ties = {k: copying.tie(model.tensor(k)) if k in model.slots else k for k in state}
-    chosen, results = {}, {}
+    chosen: dict[Hashable, tuple[str, Adapt]] = {}
     for prefix, function in functions.items():
         if not (matches := names.under([prefix], state, model.names)):
             raise ValueError(
@@ -156,6 +155,7 @@ def _adapted(
                 f"`drop` and `rename`. The keys are: {some(list(state), 10)}."
             )
         chosen |= {ties[name]: (name, function) for name in state if name in matches}
+    results = {}
     for tie, (name, function) in chosen.items():
         if not isinstance(value := copying.whole(state[name]), torch.Tensor):
             raise ValueError(f"`adapt` matches {name!r}, which is not a tensor in the source.")

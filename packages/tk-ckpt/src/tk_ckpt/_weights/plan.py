@@ -48,6 +48,7 @@ class Plan:
         for slot in model.slots.values():
             if slot.tensor.is_meta:
                 self._meta[id(slot.tensor)].append(slot)
+        # torch's own post-hooks, which wait until the values have been copied.
         self._last_hooks: list[tuple[Callable[..., Any], nn.Module]] = []
 
     def prepare(self, state: State, optional: Collection[str]) -> dict[str, list[str]]:
@@ -71,6 +72,7 @@ class Plan:
             hook(module, _torch.IncompatibleKeys([], []))
 
     def _visit(self, module: nn.Module, state: State, prefix: str, *, at_once: bool) -> None:
+        """Load a module and its children; `at_once` if a post-hook will see their values."""
         post_hooks = _torch.load_post_hooks(module).values()
         at_once = at_once or not all(map(_is_torchs, post_hooks))
         if is_custom := _reads_state(module):
@@ -86,7 +88,7 @@ class Plan:
             self._visit(getattr(module, name), state, prefix, at_once=at_once)
         else:
             self._load_own(module, state, prefix, at_once=at_once or is_custom, is_custom=is_custom)
-            shares = _shares(module, state, prefix)
+            shares = _shares(module, state, prefix) if _torch.submodules(module) else {}
             for name, child in _torch.submodules(module).items():
                 if child is None:
                     self.unexpected += shares[name]
@@ -169,7 +171,7 @@ class Plan:
         self._given[tie] = [*names, key], value
         self.loaded[key] = None
         value, part = copying.local_parts(key, value, target)
-        if (origin := copying.tie(value)) != tie and origin in self._given:
+        if not self.mapped.maps and (origin := copying.tie(value)) != tie and origin in self._given:
             value = value.clone()  # It is one of the model's tensors, and will be overwritten.
         if at_once or not copying.cannot_fail(value, part):
             if not at_once:

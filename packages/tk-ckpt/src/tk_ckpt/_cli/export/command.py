@@ -18,9 +18,10 @@ from tk_ckpt._common.text import printable
 from tk_ckpt._format import columns
 from tk_ckpt._format.manifest import DATA_FILE, DamagedError
 from tk_ckpt._format.precision import precise_keys
+from tk_ckpt._format.stages import JoinedEntry
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._read.checkpoint import Checkpoint
-from tk_ckpt._read.reader import Reader, joined_entry, with_newest
+from tk_ckpt._read.reader import Reader, with_newest
 from tk_ckpt._storage import Folder, find_checkpoints, local_path
 from tk_ckpt._weights.copying import Unread, from_numpy
 
@@ -80,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--max-shard-size needs a folder, as in {out.with_suffix('')}/.")
 
     def export(reader: Reader) -> str:
-        joined = joined_entry(reader.manifest, entry)
+        joined = JoinedEntry(reader.manifest, entry)
         if joined.complaint:
             raise ValueError(joined.complaint)
         tensors = _tensors(reader, joined.value, entry, dtype)

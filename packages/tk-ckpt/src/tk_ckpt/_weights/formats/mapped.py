@@ -43,24 +43,24 @@ class MappedFiles:
     """The files that one load has mapped. They are unmapped when no tensor refers to them."""
 
     def __init__(self) -> None:
-        self._maps: list[tuple[int, mmap.mmap]] = []
+        self.maps: list[tuple[int, mmap.mmap]] = []  # Each with its address.
         self._unreleased = 0
         self.may_be_edited = False  # By a load hook. Releasing a page would discard the edit.
 
     def map(self, descriptor: int) -> mmap.mmap:
         # Private, so that a hook that edits a tensor in place does not edit the file.
         mapping = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE | _NO_RESERVE)
-        self._maps.append((tensor_at(mapping, 0, 1).data_ptr(), mapping))
+        self.maps.append((tensor_at(mapping, 0, 1).data_ptr(), mapping))
         return mapping
 
     def holds(self, value: Any) -> bool:
         address = value.data_ptr() if is_plain(value) else 0
-        return any(0 <= address - base < len(mapping) for base, mapping in self._maps)
+        return any(0 <= address - base < len(mapping) for base, mapping in self.maps)
 
     def pieces(self, source: torch.Tensor, other: torch.Tensor) -> Iterator[tuple[Any, Any]]:
         """Yield matching pieces of two tensors of one shape, and release each after its use."""
         pairs = [(source, other)]
-        nbytes = source.nbytes if self._maps and is_plain(source) and is_plain(other) else 0
+        nbytes = source.nbytes if self.maps and is_plain(source) and is_plain(other) else 0
         if nbytes > _PIECE_BYTES:
             rows = max(1, len(source) * _PIECE_BYTES // nbytes)
             pairs = list(zip(source.split(rows), other.split(rows), strict=True))
@@ -69,5 +69,5 @@ class MappedFiles:
             self._unreleased += nbytes // len(pairs)
             if self._unreleased > _PIECE_BYTES // 2 and not self.may_be_edited:
                 self._unreleased = 0
-                for _, mapping in self._maps:  # Whole files: a page is mapped with its neighbours.
+                for _, mapping in self.maps:  # Whole files: a page is mapped with its neighbours.
                     mapping.madvise(mmap.MADV_DONTNEED)

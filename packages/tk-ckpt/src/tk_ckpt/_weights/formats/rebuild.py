@@ -160,6 +160,12 @@ def _strided(
     return _torch.negated_view(tensor) if flags and flags.get("neg") else tensor
 
 
+def _tensor_v2(*arguments: Any) -> torch.Tensor:
+    # Here and in v3, the fifth and sixth are requires_grad and the backward hooks.
+    storage, offset, size, stride, _, _, *flags = arguments
+    return _strided(storage, offset, size, stride, None, *flags)
+
+
 def _wrapped(data: Any, *_: Any) -> torch.Tensor:
     if not isinstance(data, torch.Tensor | np.ndarray):
         raise ValueError("its pickle has a malformed tensor")
@@ -179,8 +185,7 @@ def _sparse(layout: Any, parts: Any) -> torch.Tensor:
 
 _TENSOR_BUILDERS: dict[str, Callable[..., torch.Tensor]] = {
     "torch._utils._rebuild_tensor": _strided,
-    # The fifth and sixth arguments are requires_grad and the backward hooks.
-    "torch._utils._rebuild_tensor_v2": lambda *given: _strided(*given[:4], None, *given[6:]),
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
     "torch._utils._rebuild_tensor_v3": lambda *given: _strided(*given[:4], *given[6:]),
     "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_parameter": _wrapped,
