@@ -62,7 +62,6 @@ def test_the_names_for_modules():
     layer = torch.nn.BatchNorm1d(1)
     assert all(hasattr(layer, method) for method in _torch.MODULE_STATE_METHODS)
     assert _torch.metadata(layer.state_dict())[""] == {"version": 2}
-    assert _torch.submodule(torch.nn.Sequential(layer), "0") is layer
     assert not _torch.has_state_hooks(layer)
     layer.register_load_state_dict_post_hook(print)
     assert _torch.has_state_hooks(layer)
@@ -81,7 +80,7 @@ def test_the_names_for_optimizers_schedulers_and_sparse_tensors():
     assert _torch.has_load_hooks(optimizer)
     assert _torch.inner_schedulers(chain) == [part]
     assert _torch.inner_schedulers(chain.state_dict()) == [part.state_dict()]
-    _torch.set_last_rates(part, [3])
-    assert part.get_last_lr() == _torch.last_rates(part.state_dict()) == [3]
+    part.load_state_dict({"_last_lr": [3]})
+    assert part.get_last_lr() == part.state_dict()["_last_lr"] == [3]
     twice = torch.sparse_coo_tensor([[1, 1]], [2, 3], check_invariants=True)
     assert [part.tolist() for part in _torch.coo_parts(twice)] == [[[1, 1]], [2, 3]]

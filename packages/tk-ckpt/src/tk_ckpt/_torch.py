@@ -113,12 +113,6 @@ def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def submodule(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
-    """Return a direct child. `getattr` would also find the children of a wrapped module."""
-    children = module._modules  # A TorchScript module's has no `get`.
-    return children[name] if name in children else None  # noqa: SIM401
-
-
 def fsdp_parameters(module: Any) -> list[Any]:
     """Return FSDP2's record of each parameter that `fully_shard` of this very module manages."""
     state = module._get_fsdp_state()
@@ -155,13 +149,3 @@ def inner_schedulers(scheduler: object) -> Sequence[Any]:
     """Return the parts of a `SequentialLR` or `ChainedScheduler`, or of the state dict of one."""
     fields = scheduler if isinstance(scheduler, dict) else getattr(scheduler, "__dict__", {})
     return fields.get("_schedulers", ())  # type: ignore[no-any-return]
-
-
-def set_last_rates(scheduler: Any, rates: list[Any]) -> None:
-    """Set what a scheduler's `get_last_lr()` returns."""
-    scheduler._last_lr = rates
-
-
-def last_rates(scheduler_state: dict[str, Any]) -> Sequence[Any]:
-    """Return what `get_last_lr()` returned when a scheduler's state dict was made."""
-    return scheduler_state["_last_lr"]  # type: ignore[no-any-return]

@@ -38,7 +38,7 @@ class Drifting(nn.Module):
         self.gain, self.calls, self.hidden, self.recent, self.warm = gain, 0, None, [], True
         self.anneal, self.built, self.helper = Annealer(), False, None
         self.start = self.level = torch.ones(6)
-        self.counts, self.quiet = np.zeros(2), torch.zeros(6)
+        self.counts, self.quiet, self.ticks = np.zeros(2), torch.zeros(6), itertools.count(1)
         self.register_buffer("mean", torch.zeros(6), persistent=False)
 
     def forward(self, x):
@@ -46,7 +46,7 @@ class Drifting(nn.Module):
         self.mean.lerp_(x.detach().mean(0), 0.5)
         self.quiet.data += 0.1
         self.counts[self.calls % 2] += 1
-        self.level = self.level * 0.9
+        self.level = self.level * 0.9 / next(self.ticks)
         self.recent = [*self.recent[-2:], x.sum().item()]
         self.lazy = getattr(self, "lazy", 0) + random.random() + np.random.rand()
         if not self.built:
@@ -188,7 +188,7 @@ def test_a_checkpointer_that_is_made_in_mid_run_saves_modes_and_attributes(tmp_p
 
 
 def test_a_running_iterator_in_a_module_is_refused_before_any_training(tmp_path):
-    (state := _state())["model"][3].ticks = itertools.count()
+    (state := _state())["model"][3].ticks = itertools.cycle("ab")
     for call in (lambda saver: saver.restore(), lambda saver: saver.maybe_save(1)):
         with (
             pytest.raises(TypeError, match="'model/3.ticks'"),

@@ -1,5 +1,6 @@
 """Objects with no state dict are saved by their attributes, and restored in place."""
 
+import array
 import dataclasses
 import datetime
 import decimal
@@ -90,6 +91,27 @@ def test_a_replay_buffer_goes_on_in_place_and_its_tools_stay_the_scripts(tmp_pat
     assert not caplog.messages
     assert read_checkpoint(tmp_path)["replay"].rows.tolist() == unbroken.rows.tolist()
     assert main(["show", str(tmp_path), "--all"]) == main(["diff", *[str(tmp_path)] * 2]) == 0
+
+
+@pytest.mark.parametrize("length", [3, 300])
+def test_counts_and_the_standard_librarys_arrays_go_on(tmp_path, length):
+    def state():
+        ids, tenths = itertools.count(), itertools.count(0, 0.1)
+        return {"x": Thing(ids=ids, same=ids, tenths=tenths, late=None), "y": array.array("f")}
+
+    def advance(state):
+        x = state["x"]
+        state["y"].extend(next(x.ids) + next(x.same) + next(x.tenths) for _ in range(length))
+        x.late = (x.late or array.array("Q")) + array.array("Q", [2**64 - 1] * length)
+        return state
+
+    save(tmp_path, old := advance(state()))
+    numbers = (new := state())["y"]
+    restore(tmp_path, new)
+    assert (numbers, new["x"].late.typecode) == (old["y"], "Q")
+    assert (advance(new)["y"], new["x"].late) == (advance(old)["y"], old["x"].late)
+    with pytest.raises(TypeError, match="'ids': it is a count"):
+        save(tmp_path, {"ids": itertools.count()})
 
 
 def _graph(length):
@@ -208,7 +230,7 @@ def test_a_model_and_an_optimizer_are_found_through_plain_objects(tmp_path, list
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: (x for x in "ab"), itertools.count, lambda: multiprocessing.Pipe()[0], memoryview],
+    [lambda: (x for x in "ab"), lambda: iter("ab"), lambda: multiprocessing.Pipe()[0], memoryview],
 )
 def test_what_is_opaque_is_refused_with_its_path_before_any_training(tmp_path, make):
     value = make(b"") if make is memoryview else make()

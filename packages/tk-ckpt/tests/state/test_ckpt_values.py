@@ -190,7 +190,7 @@ def test_a_record_may_be_renamed_and_a_change_of_its_fields_is_told(tmp_path, ca
     assert (renamed.lr, renamed.old, caplog.messages) == (0.1, 1, [])
     restore(tmp_path, {"config": (changed := config("Config", "lr", "new")(0, 5))})
     assert (changed.lr, changed.new) == (0.1, 5)
-    assert "new was not saved, and stays as the script sets it; the saved old is" in caplog.text
+    assert "the new ['new'] stay as the script sets them, and the saved ['old'] are" in caplog.text
 
 
 def test_arrays_sets_and_deques_change_in_place_unless_the_run_replaced_them(tmp_path):

@@ -4,6 +4,7 @@ A record is one that is just its fields: a named tuple, a dataclass or a namespa
 """
 
 import argparse
+import array
 import dataclasses
 import functools
 from collections import OrderedDict, deque
@@ -14,7 +15,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 ITEMS = "[items]"  # The field for the contents of an object that is also a container.
-CONTAINERS = (OrderedDict, dict, deque, list, set, np.ndarray)
+CONTAINERS = (OrderedDict, dict, deque, list, set, array.array, np.ndarray)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -76,6 +77,8 @@ def fields(obj: Any) -> dict[str, Any]:
         return {k: v for k, v in values.items() if not isinstance(getattr(cls, k, None), cached)}
     if base is np.ndarray:
         return {"shape": obj.shape, ITEMS: list(obj.flat)}
+    if base is array.array:
+        return values | {"typecode": obj.typecode, ITEMS: obj.tolist()}
     if base is not None:
         items = base.items(obj) if issubclass(base, dict) else base.__iter__(obj)
         values[ITEMS] = deque(items, obj.maxlen) if base is deque else base(items)
@@ -86,6 +89,8 @@ def blank(cls: Any, values: Mapping[str, Any]) -> Any:
     """Make an object for `assign`. As with pickle, its constructor has already had its effect."""
     if cls is np.ndarray:
         return np.empty(values["shape"], object)
+    if issubclass(cls, array.array):
+        return array.array.__new__(cls, values["typecode"])
     base = SimpleNamespace if issubclass(cls, SimpleNamespace) else _layout(cls)[1] or object
     return base.__new__(cls)  # type: ignore[call-overload]
 
@@ -124,6 +129,8 @@ def refill(container: Any, items: Any, base: Any) -> None:
         base.clear(container)
         for key, item in pairs:
             base.__setitem__(container, key, item)
+    elif base is array.array:
+        container[:] = array.array(container.typecode, items)
     elif base is deque:
         deque.__init__(container, items, getattr(items, "maxlen", container.maxlen))
     else:

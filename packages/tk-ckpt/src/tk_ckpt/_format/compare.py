@@ -1,5 +1,6 @@
 """Where two saved values differ."""
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,9 +27,8 @@ def summary(value: Any) -> str:
             return f"torch.Generator({value.generator})"
         if value.kind.startswith(("ndarray", "sparse")):
             return value.kind
-        return (
-            f"{dtype_name(value.dtype) if value.kind == 'tensor' else value.kind} {[*value.shape]}"
-        )
+        kind = dtype_name(value.dtype) if value.kind == "tensor" else value.kind
+        return f"{kind} {[*value.shape]}"
     if type(value) in DICTS or type(value) in SEQUENCES:
         return f"{type(value).__name__} of {len(value)}"
     if records.kind_of(value) == "columns":
@@ -57,7 +57,7 @@ def _bits(value: Any) -> Any:
         return kind, (tuple if kind is tuple else frozenset)(map(_bits, value))
     if records.kind_of(value):
         return kind.__name__, _bits(tuple(records.fields(value).items()))
-    return kind, value
+    return kind, repr(value) if kind is itertools.count else value
 
 
 def _stream(generator: Any) -> Any:

@@ -1,5 +1,6 @@
 """Plain data as JSON and back, exactly. Tensors and arrays are stored apart, and named."""
 
+import ast
 import base64
 import contextlib
 import dataclasses
@@ -7,6 +8,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import itertools
 import json
 import math
 import pathlib
@@ -42,18 +44,22 @@ _ARGUMENTS = {
     fractions.Fraction: ("numerator", "denominator"),
     datetime.timedelta: ("days", "seconds", "microseconds"),
 }
-_CONSTRUCTORS = {kind.__name__: kind for kind in _ARGUMENTS}
-_PARSERS: dict[str, Any] = {  # Values that are stored as their `str`.
-    **{kind.__name__: kind.fromisoformat for kind in (datetime.datetime, datetime.date)},
-    "Decimal": decimal.Decimal,
-    "device": torch.device,
+_CONSTRUCTORS = {kind.__name__: kind for kind in (*_ARGUMENTS, itertools.count)}
+_TEXTS = (datetime.datetime, datetime.date, decimal.Decimal, torch.device)  # Stored as their `str`.
+_PARSERS: dict[str, Any] = {  # The tags whose value is a function of plain JSON alone.
+    **{kind.__name__: getattr(kind, "fromisoformat", kind) for kind in _TEXTS},
+    "int": lambda text: int(text, 16),
+    "float": lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
+    "str": lambda text: base64.b64decode(text).decode(errors="surrogatepass"),
+    "Size": torch.Size,
+    "dtype": DTYPES.__getitem__,
 }
-_TEXTS = (datetime.datetime, datetime.date, decimal.Decimal, torch.device)
 _INLINE_BYTES = 4096
 # What `Encoder` stores, or refuses, without looking for objects inside.
 LEAVES = (
     *(torch.Tensor, np.ndarray, np.generic, np.dtype, bytes, bytearray, enum.Enum, Member, Mark),
-    *(torch.Size, torch.dtype, pathlib.PurePath, *generators.GENERATORS, *_ARGUMENTS, *_TEXTS),
+    *(torch.Size, torch.dtype, pathlib.PurePath, *generators.GENERATORS, *_TEXTS),
+    *_CONSTRUCTORS.values(),
 )
 
 Find = Callable[[str], Stored]
@@ -176,6 +182,10 @@ class Encoder:
         if kind in _ARGUMENTS:
             arguments = [getattr(value, name) for name in _ARGUMENTS[kind]]
             return {kind.__name__: self.encode(arguments, place, key=True)}
+        if kind is itertools.count and not key:
+            with contextlib.suppress(ValueError):  # Only its repr shows where it is.
+                start, step, *_ = *ast.literal_eval(f"[{repr(value)[6:-1]}]"), 1
+                return {"count": self.encode([start, step], place)}
         if kind in _TEXTS:
             return {kind.__name__: str(value)}
         if kind is Mark:
@@ -302,12 +312,6 @@ def as_saved(key: Any) -> Any:
 
 def _decode_rare(tag: str, body: Any, node: Any, find: Find) -> Any:
     match tag:
-        case "int":
-            return int(body, 16)
-        case "float":
-            return struct.unpack(">d", bytes.fromhex(body))[0]
-        case "str":
-            return base64.b64decode(body).decode(errors="surrogatepass")
         case "bytes" | "bytearray":
             kind = bytes if tag == "bytes" else bytearray
             if isinstance(body, str):
@@ -317,10 +321,6 @@ def _decode_rare(tag: str, body: Any, node: Any, find: Find) -> Any:
             return Mark(str(body), node["place"] and str(node["place"]))
         case "descr":
             return np.lib.format.descr_to_dtype(decode(body, find))
-        case "Size":
-            return torch.Size(body)
-        case "dtype":
-            return DTYPES[body]
         case "sparse":
             return sparse.unpacking(find(body["tensor"]), node)
         case "scalar":

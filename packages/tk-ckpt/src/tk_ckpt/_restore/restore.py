@@ -10,7 +10,8 @@ from tk_ckpt._job.messages import Sections
 from tk_ckpt._job.ranks import Ranks
 from tk_ckpt._job.setting import changes, current_setting
 from tk_ckpt._read.reader import Reader
-from tk_ckpt._restore.matching.plan import Plan, Purpose
+from tk_ckpt._restore.matching.context import Context, Purpose
+from tk_ckpt._restore.matching.plan import Plan
 from tk_ckpt._restore.matching.stages import keys_of_all_stages
 from tk_ckpt._restore.reading.neighbours import SharedReading, form_teams
 from tk_ckpt._restore.reading.sources import CheckpointSource, Source, TorchFileSource
@@ -136,15 +137,8 @@ class _Restore:
         skip = () if request.fork and own else request.skip
         self._source = source
         purpose: Purpose = "resume" if own else "fork" if request.fork else "fallback"
-        self._plan = Plan(
-            self._inventory,
-            skip,
-            source,
-            self._ranks,
-            purpose=purpose,
-            live_keys=self._live_keys,
-            streams=self._streams,
-        )
+        job = Context(self._inventory, source, self._ranks, purpose)
+        self._plan = Plan(job, skip, self._live_keys, self._streams)
 
 
 def _warn_once(by_rank: list[list[str]]) -> list[None]:

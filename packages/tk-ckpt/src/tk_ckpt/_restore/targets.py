@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,15 @@ import torch
 from tk_ckpt._base.tensors import backup_of, copy_into, is_dtensor, is_expanded, is_real
 from tk_ckpt._base.tree import Place, label, leaves, listing, map_leaves
 from tk_ckpt._common.generators import is_generator
-from tk_ckpt._format.tensor_info import Record, Stored, as_tensor
+from tk_ckpt._format.tensor_info import Stored, as_tensor
 from tk_ckpt._restore import fixes
 from tk_ckpt._restore.matching import parameters
 from tk_ckpt._state.capture import state_of
 from tk_ckpt._state.implicit import caches
 from tk_ckpt._state.kinds import modules, optimizers, zero
 from tk_ckpt._state.merge import Merger
+
+Rebind = Callable[[Any], None]
 
 
 class Target:
@@ -162,36 +164,30 @@ class OptimizerTarget(Target):
 
     def __init__(self, place: Place, obj: Any) -> None:
         super().__init__(place, obj)
-        self.parameters: Sequence[Any] = optimizers.parameters(obj)  # In the saved order.
-        self._match: parameters.Match | None = None
+        self.parameters: list[Any] = optimizers.parameters(obj)  # In the saved order.
+        self._match = parameters.Match({}, None, self.parameters, [], self.parameters)
         self._requires_grad: dict[int, bool] = {}
 
     def match(
-        self,
-        saved: Any,
-        then: list[Record] | None,
-        note: dict[str, Any],
-        named: Mapping[str, torch.Tensor],
-        regroup: bool,
+        self, saved: Any, then: Any, note: dict[str, Any], named: Mapping[str, Any], regroup: bool
     ) -> Any:
         """Check the fit, and return the part of `saved` to load. See `parameters.match`."""
         if not optimizers.is_standard(saved):
             if optimizers.is_standard(self.current):
-                raise ValueError(
-                    f"'{label(self.place)}' is an optimizer, but no optimizer's state was saved."
-                )
+                raise ValueError(f"'{label(self.place)}' was not saved as an optimizer's state.")
             return saved
-        self._match = found = parameters.match(
-            self.place, self.obj, saved, then, note, named, regroup
-        )
-        self.parameters, self._requires_grad = found.in_saved_order, note.get("requires_grad", {})
-        self.warnings += [found.warning] if found.warning else []
+        found = parameters.match(self.place, self.obj, saved, then, note, named, regroup)
+        self._match, self.parameters = found, found.in_saved_order
+        self._requires_grad = note.get("requires_grad", {})
+        fresh = {*map(id, found.parameters)} - {*map(id, found.in_saved_order)}
+        if new := listing((name for name, tensor in named.items() if id(tensor) in fresh), 3):
+            name = label(self.place)
+            self.warnings.append(f"'{name}' has no saved state for {new}, which start afresh.")
         return zero.own_part(self.obj, found.saved) if zero.is_zero(self.obj) else found.saved
 
     def _parameter(self, at: Place) -> torch.Tensor | None:
-        live = self._match.parameters if self._match else self.parameters
-        is_state = len(at) > 2 and at[0] == "state" and type(at[1]) is int
-        return live[at[1]] if is_state and 0 <= at[1] < len(live) else None
+        live, is_state = self._match.parameters, len(at) > 2 and at[0] == "state"
+        return live[at[1]] if is_state and type(at[1]) is int and 0 <= at[1] < len(live) else None
 
     def model_for(self, at: Place, stored: Stored) -> torch.Tensor | None:
         parameter = self._parameter(at)
@@ -211,7 +207,7 @@ class OptimizerTarget(Target):
             if parameter is not None and index in self._requires_grad:
                 merger.on_undo(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(bool(self._requires_grad[index]))
-        if self._match is not None and (added := self._match.added):
+        if added := self._match.added:
             for group, options in zip(added, saved["param_groups"][-len(added) :], strict=True):
                 names = options.get("param_names")
                 named = list(zip(names, group, strict=True)) if names else group
@@ -219,7 +215,7 @@ class OptimizerTarget(Target):
                 self.obj.add_param_group(options | {"params": named})
 
     def load(self, saved: Any) -> None:
-        self._load(saved, self._match and self._match.then)
+        self._load(saved, self._match.then)
 
     def _reload(self, before: Any) -> None:
         self._load(before, None)
@@ -256,7 +252,6 @@ class DataTarget(Target):
     Attributes:
         models: The live tensors that the saved ones should be like. Of these, `tensors` are
             copied into.
-        has_views: Its owner may have views of its tensors, so those that fit are copied into.
         kept: The places in it that other targets restore.
         combine: Turns the list of what all old ranks saved into this rank's value.
     """
@@ -264,12 +259,11 @@ class DataTarget(Target):
     can_fail = False
 
     def __init__(
-        self, place: Place, obj: Any, rebind: Callable[[Any], None], *, implicit: bool = False
+        self, place: Place, obj: Any, rebind: Rebind | None = None, *, implicit: bool = False
     ) -> None:
         self.place, self.obj, self.current, self.tensors, self.warnings = place, obj, obj, {}, []
         self.implicit, self.joins_shards, self._rebind = implicit, not implicit, rebind
         self.models: dict[Place, torch.Tensor] = {}
-        self.has_views = False
         self.kept: list[Place] = []
         self.combine: Callable[[list[Any]], Any] | None = None
 
@@ -286,16 +280,15 @@ class DataTarget(Target):
             self._check_writable(saved)
 
     def update(self, saved: Any, merger: Merger) -> None:
-        self._result = merger.merge(
-            self.obj, self.combine(saved) if self.combine else saved, self.place
-        )
+        saved = self.combine(saved) if self.combine else saved
+        self._result = merger.merge(self.obj, saved, self.place)
 
     def finish(self, merger: Merger) -> None:
         """Put the result in its place, once `merger` has committed."""
         result = merger.resolve(vars(self).pop("_result"))
         if self.implicit:
             caches.keep(result)
-        if self.implicit or result is not self.obj:
+        if self._rebind and (self.implicit or result is not self.obj):
             self._rebind(result)
             merger.on_undo(self._rebind, self.obj)
 

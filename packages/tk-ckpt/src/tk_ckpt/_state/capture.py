@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from tk_ckpt._base import records
 from tk_ckpt._base.tensors import describe
 from tk_ckpt._base.tree import Place, blaming, label
+from tk_ckpt._common.wrappers import strip_wrappers
 from tk_ckpt._format.manifest import IMPLICIT
 from tk_ckpt._format.precision import precision_note
 from tk_ckpt._format.values import Encoder, Share
@@ -19,15 +20,7 @@ from tk_ckpt._state.export import OVERWRITTEN, Exporter
 from tk_ckpt._state.implicit import attributes, caches, gradients
 from tk_ckpt._state.implicit.generators import Generators
 from tk_ckpt._state.kinds import metrics, modules, optimizers, options, zero
-from tk_ckpt._state.objects import (
-    bulk_objects,
-    first_names,
-    is_from_torch_or_tk,
-    is_object,
-    is_stateful,
-    named_tensors,
-    walk,
-)
+from tk_ckpt._state.objects import bulk_objects, is_from_torch_or_tk, is_object, is_stateful, walk
 
 
 class Capture(NamedTuple):
@@ -44,7 +37,13 @@ class Inventory:
     """
 
     def __init__(self, state: Mapping[str, Any], *, late: bool, restoring: bool = False) -> None:
-        _check_names(state)
+        if not isinstance(state, Mapping):
+            raise TypeError(
+                "state must map names to things, as in dict(model=model), not be a "
+                f"{type(state).__name__}."
+            )
+        if bad := [name for name in state if not isinstance(name, str) or name == IMPLICIT]:
+            raise TypeError(f"The names in state must be strings other than {IMPLICIT!r}: {bad}.")
         self.state, self.values = state, list(walk(state))
         self.homes: dict[int, Place] = {}
         self.objects = list({id(v): v for _, v in self.values if is_stateful(v)}.values())
@@ -70,11 +69,20 @@ class Inventory:
 
     @functools.cached_property
     def named(self) -> dict[str, torch.Tensor]:
-        return named_tensors(self.state)
+        """The modules' parameters, then the bare trained tensors. One may have several names."""
+        in_modules, bare = {}, {}
+        for place, value in self.values:
+            if isinstance(value, nn.Module):
+                prefix, named = label(place), value.named_parameters(remove_duplicate=False)
+                in_modules.update({f"{prefix}/{strip_wrappers(key)}": p for key, p in named})
+            elif isinstance(value, torch.Tensor) and value.requires_grad:
+                bare[label(place)] = value
+        return in_modules | bare
 
     @functools.cached_property
     def names(self) -> dict[int, str]:
-        return first_names(self.named)
+        """The first name of each of those, by its id."""
+        return {id(tensor): name for name, tensor in reversed(self.named.items())}
 
     @property
     def lists_generators(self) -> bool:
@@ -110,7 +118,8 @@ def check(inventory: Inventory, skip: Collection[str]) -> None:
     for obj in inventory.objects if optimizers.among(inventory.objects) else ():
         if isinstance(obj, nn.Module | Optimizer):
             for path, owner in attributes.owners(obj, (), inventory.homes).items():
-                attributes.refuse_iterators(owner, (*inventory.homes[id(obj)], path))
+                place = (*inventory.homes[id(obj)], path)
+                attributes.refuse_iterators(attributes.values(owner), place)
 
 
 def capture(state: Mapping[str, Any]) -> Capture:
@@ -123,19 +132,6 @@ def state_of(obj: Any) -> Any:
     if isinstance(obj, nn.Module):
         return modules.state_dict(obj)
     return zero.state_dict(obj) if zero.is_zero(obj) else obj.state_dict()
-
-
-def _check_names(state: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping):
-        raise TypeError(
-            f"state must map names to things, as in dict(model=model), not be a "
-            f"{type(state).__name__}."
-        )
-    for name in state:
-        if not isinstance(name, str) or name == IMPLICIT:
-            raise TypeError(
-                f"The names in state must be strings other than {IMPLICIT!r}, and {name!r} is not."
-            )
 
 
 class _Capturing:
@@ -208,22 +204,20 @@ class _Capturing:
             self._parameters[label(place)] = list(map(describe, parameters))
 
     def _attributes(self, place: Place, obj: Any, state: Any) -> dict[str, Any]:
-        inventory = self._inventory
+        inventory, tracker = self._inventory, self._inventory.tracker
         parameters = optimizers.parameters(obj) if isinstance(obj, Optimizer) else []
-        whole = (
-            isinstance(obj, Optimizer)
-            or state is None
-            or (isinstance(state, Mapping) and not state)
-        )
+        is_empty = state is None or (isinstance(state, Mapping) and not state)
+        whole = is_empty or isinstance(obj, Optimizer)
         changes = {}
         for path, owner in attributes.owners(obj, parameters, inventory.homes).items():
             if not (whole or isinstance(owner, nn.Module)):
                 continue  # Its state dict says what its state is.
             if not (baseline.start_of(owner) or isinstance(owner, torch.Tensor)):
                 inventory.remember(owner)
+            now = attributes.values(owner)
             if self._is_training:
-                attributes.refuse_iterators(owner, (*place, path))
-            for change in inventory.tracker.changes(owner, parameters, whole, self._began_unseen):
+                attributes.refuse_iterators(now, (*place, path))
+            for change in tracker.changes(owner, now, parameters, whole, self._began_unseen):
                 if change.name not in attributes.MODES or self._is_training:
                     changes[path + change.name] = change
         found = {}

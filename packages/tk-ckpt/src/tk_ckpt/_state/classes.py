@@ -4,6 +4,7 @@ A class comes from the live state, or from a module that is running the restore 
 something in the state. Nothing is imported, and no constructor is called.
 """
 
+import array
 import contextlib
 import dataclasses
 import enum
@@ -29,7 +30,7 @@ _FIX = "Define or import the class at the top level of the script that restores.
 class Classes:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self._state = state  # Searched only if the live value at the same place is no help.
-        self._met: dict[str, type] = {"ndarray": np.ndarray}
+        self._met: dict[str, type] = {"ndarray": np.ndarray, "array": array.array}
         self.warnings: dict[str, str] = {}  # By the name of the class.
 
     def member(self, saved: Member, live: Any, place: Place) -> enum.Enum:
@@ -84,10 +85,11 @@ class Classes:
         takes_any = cls.__dictoffset__ and not issubclass(cls, tuple)
         gone = [] if takes_any else [name for name in values if name not in declared]
         if new or gone:
-            changes = [f"{listing(new)} was not saved, and stays as the script sets it"] * bool(new)
-            changes += [f"the saved {listing(gone)} is dropped"] * bool(gone)
-            text = f"The fields of '{label(place)}' have changed: {'; '.join(changes)}."
-            self.warnings.setdefault(cls.__name__, text)
+            self.warnings.setdefault(
+                cls.__name__,
+                f"The fields of '{label(place)}' have changed: the new {[*new]} stay as the script "
+                f"sets them, and the saved {gone} are dropped.",
+            )
         merged = {name: value for name, value in (values | new).items() if name not in gone}
         return {name: merged[name] for name in declared if name in merged} | merged
 

@@ -1,6 +1,7 @@
 """Turning live values into trees of data, in which objects are stand-ins and nothing repeats."""
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from tk_ckpt._state.objects import is_from_torch_or_tk, is_object, is_stateful, 
 from tk_ckpt._state.per_rank import PerRank
 
 OVERWRITTEN = (torch.Tensor, np.ndarray, set, deque)  # In place only if the run did so too.
-_SHARED = (*OVERWRITTEN, *DICTS, list)
+_SHARED = (*OVERWRITTEN, *DICTS, list, itertools.count)
 _VALUES = (*columns.IMMUTABLE, np.ndarray, torch.Tensor)  # In columns, these have no identity.
 
 
@@ -132,6 +133,8 @@ class Exporter:
     def _leaf(self, value: Any, place: Place, inside: bool) -> Any:
         if inside and isinstance(value, np.memmap) and not value.flags.writeable:
             return SKIPPED  # It is an open file.
+        if type(value) is itertools.count and not inside:
+            raise refusal(place, "a count, which cannot be set in place")
         if type(value) not in (bytes, bytearray) and not torch.nn.parameter.is_lazy(value):
             Encoder().encode(value, place)  # Raises for what cannot be stored.
         if isinstance(value, torch.Tensor | np.ndarray):

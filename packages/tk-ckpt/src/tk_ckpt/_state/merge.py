@@ -1,5 +1,6 @@
 """Turning saved trees back into values, made of the live ones wherever those can hold them."""
 
+import array
 import contextlib
 import functools
 from collections import defaultdict, deque
@@ -42,7 +43,7 @@ def _now(value: Any) -> Any:
 
 def build(saved: Any, live: Any, place: Place, classes: Classes | None) -> Any:
     """Return a saved tree as new values. `live` supplies only classes and functions."""
-    merger = Merger(classes, {}, in_place=False)
+    merger = Merger(classes, {}, None)
     result = merger.merge(live, saved, place)
     merger.commit()
     result = _now(result)
@@ -56,17 +57,17 @@ class Merger:
     Args:
         classes: Without it, records and objects stay stand-ins.
         live: What a reference leads to if nothing is merged there, by place.
-
-    Attributes:
         writable: The places where a live tensor, array, set or deque may be overwritten. One that
-            the run had replaced instead may still be in use, as what that place began as.
+            the run had replaced instead may still be in use, as what that place began as. With
+            None, no live value is changed at all.
     """
 
     def __init__(
-        self, classes: Classes | None, live: Mapping[str, Any], *, in_place: bool = True
+        self, classes: Classes | None, live: Mapping[str, Any], writable: set[Place] | None
     ) -> None:
-        self._classes, self._live, self._in_place = classes, live, in_place
-        self.writable: set[Place] = set()
+        self._classes, self._live = classes, live
+        self._in_place = writable is not None
+        self._writable = set() if writable is None else writable
         self._taken: dict[Hashable, Any] = {}  # The live values that have been given a saved one.
         self._results: dict[Place, Any] = {}
         self._labeled: dict[str, Any] = {}
@@ -181,7 +182,7 @@ class Merger:
         if kind in (tuple, frozenset):
             return _immutable(kind, [*(items.values() if kind is tuple else items)])
         fits = type(live) is kind or (len(place) == 1 and {type(live), kind} <= DICTS)
-        fits = fits and (kind not in (set, deque) or place in self.writable)
+        fits = fits and (kind not in (set, deque) or place in self._writable)
         target = live if fits and self._take(live, place) else saved
         self._fills.append(
             (target, items, _torch.metadata(saved) if type(target) is kind else None)
@@ -223,6 +224,8 @@ class Merger:
         fits = type(live) is cls and not is_frozen
         if fits and cls is np.ndarray:
             fits = (live.dtype, live.shape) == (object, values["shape"])
+        elif fits and issubclass(cls, array.array):
+            fits = live.typecode == values["typecode"]
         target = live if fits and self._take(live, place) else records.blank(cls, values)
         lost = [k for k, v in values.items() if v is ABSENT and fields.get(k) == SKIPPED]
         if lost and target is not live and self._classes:
@@ -238,7 +241,7 @@ class Merger:
         if generators.is_generator(live) and (state := state_for(live, saved)) is not None:
             self._generators.append((live, generators.get_state(live), state))
             return live
-        if place not in self.writable:
+        if place not in self._writable:
             return saved
         if is_real(live) and isinstance(saved, torch.Tensor):
             fits = (live.shape, live.layout) == (saved.shape, saved.layout)

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from tk_ckpt._base import records
-from tk_ckpt._base.tree import ATOMS, DICTS, SEQUENCES, Place, children, label
-from tk_ckpt._common.wrappers import strip_wrappers
+from tk_ckpt._base.tree import ATOMS, DICTS, SEQUENCES, Place, children
 from tk_ckpt._format.columns import MANY
 from tk_ckpt._format.stand_ins import DEEP
 from tk_ckpt._format.values import LEAVES
@@ -152,23 +151,3 @@ def stateful_objects(state: Mapping[str, Any]) -> list[tuple[Place, Any]]:
         if is_stateful(value):
             found.setdefault(id(value), (place, value))
     return list(found.values())
-
-
-def named_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Return the parameters of the modules in `state`, and then its bare trained tensors, by place.
-
-    The order does not depend on that of the entries. A tensor may have several names.
-    """
-    in_modules, bare = {}, {}
-    for place, value in walk(state):
-        if isinstance(value, torch.nn.Module):
-            prefix, named = label(place), value.named_parameters(remove_duplicate=False)
-            in_modules.update({f"{prefix}/{strip_wrappers(key)}": p for key, p in named})
-        elif isinstance(value, torch.Tensor) and value.requires_grad:
-            bare[label(place)] = value
-    return in_modules | bare
-
-
-def first_names(named: Mapping[str, torch.Tensor]) -> dict[int, str]:
-    """Return the name under which each of the `named_tensors` is saved, by its id."""
-    return {id(tensor): name for name, tensor in reversed(list(named.items()))}

@@ -14,6 +14,7 @@ from tk_ckpt._format.manifest import ABSENT
 from tk_ckpt._format.stand_ins import Mark
 from tk_ckpt._format.tensor_info import as_tensor
 from tk_ckpt._format.values import as_saved
+from tk_ckpt._restore.matching.context import Context
 from tk_ckpt._restore.targets import DataTarget
 from tk_ckpt._state.export import OVERWRITTEN
 from tk_ckpt._state.kinds.modules import describe_shape, fits
@@ -21,29 +22,29 @@ from tk_ckpt._state.merge import Kept, state_for
 from tk_ckpt._state.objects import contents, is_object
 from tk_ckpt._state.per_rank import PerRank
 
+Claim = Callable[[Place, Any, Any], bool]
+
 
 class Split:
     """Checks one target's data, and hands out the objects in it that are restored by other means.
 
     Args:
         claim: Is given a place and its live and saved value. It tells whether it takes them.
-        holders: The places that have such an object at or below them.
-        in_place: Tells whether the run had changed the value at a place without replacing it.
-        writable: Gains the places whose live values may be overwritten.
+        has_views: The data's owner may have views of its tensors, so those that fit are kept.
     """
 
     def __init__(
-        self,
-        target: DataTarget,
-        claim: Callable[[Place, Any, Any], bool],
-        holders: set[Place],
-        in_place: Callable[[Place], bool],
-        writable: set[Place],
+        self, job: Context, target: DataTarget, claim: Claim | None = None, has_views: bool = False
     ) -> None:
-        self._target, self._claim, self._holders = target, claim, holders
-        self._in_place, self._writable = in_place, writable
+        self._job, self._target, self._claim, self._has_views = job, target, claim, has_views
 
-    def rest(self, place: Place, at: Place, live: Any, saved: Any, listed: bool) -> Any:
+    def run(self, saved: Any) -> Any:
+        target = self._target
+        rest = self._rest(target.place, (), target.obj, saved, not target.implicit)
+        target.check(rest)
+        return rest
+
+    def _rest(self, place: Place, at: Place, live: Any, saved: Any, listed: bool) -> Any:
         """Return `saved`, with `Kept` for the claimed objects.
 
         `place` has the live keys, and `at` the saved ones from the target down. What is `listed`
@@ -51,16 +52,18 @@ class Split:
         """
         if type(saved) is Mark:
             return saved
-        if self._claim(place, live, saved):
+        if self._claim and self._claim(place, live, saved):
             self._target.kept.append(at)
             return Kept(live)
-        if isinstance(live, OVERWRITTEN) and self._in_place(place):
-            self._writable.add(place)
+        if isinstance(live, OVERWRITTEN) and (
+            self._has_views or self._job.note(place).get("in_place")
+        ):
+            self._job.writable.add(place)
         kind, parts, known = records.kind_of(saved), contents(live), children(saved)
-        if place in self._holders:
+        if place in self._job.holders:
             _check_holder(place, live, saved)
         elif kind == "columns" and listed:
-            self._writable.update(at for at, leaf in leaves(live, place) if is_real(leaf))
+            self._job.writable.update(at for at, leaf in leaves(live, place) if is_real(leaf))
         if parts is None or known is None or kind == "columns":
             self._leaf(place, at, live, saved, listed)
             return saved
@@ -70,12 +73,16 @@ class Split:
         for key, item in parts:
             name = key if type(key) in ATOMS or key in items else as_saved(key)
             old = items.get(name, ABSENT)
-            is_needed = isinstance(item, PerRank) or (*place, key) in self._holders
+            is_needed = isinstance(item, PerRank) or (*place, key) in self._job.holders
             if is_needed or (type(item) not in ATOMS and old is not ABSENT):
-                new = self.rest((*place, key), (*at, name), item, old, listed)
+                new = self._rest((*place, key), (*at, name), item, old, listed)
                 if new is not old:
                     changes[name] = new
         return replaced(saved, changes) if changes else saved
+
+    def _is_in_place(self, place: Place) -> bool:
+        """Tell whether the run had changed a value without replacing it."""
+        return self._has_views or bool(self._job.note(place).get("in_place"))
 
     def _leaf(self, place: Place, at: Place, live: Any, saved: Any, listed: bool) -> None:
         tensor, is_entry = as_tensor(saved), listed and not at and saved is not None
@@ -83,10 +90,10 @@ class Split:
             self._target.models[at] = live
             if listed or (live.requires_grad and live.is_leaf):
                 _check_shape(place, live, saved)
-            elif not (place in self._writable and _can_take(live, saved)):
-                self._writable.discard(place)
+            elif not (place in self._job.writable and _can_take(live, saved)):
+                self._job.writable.discard(place)
                 return
-            self._writable.add(place)
+            self._job.writable.add(place)
             self._target.tensors[at] = live
         elif listed and is_generator(live) and (is_generator(saved) or is_entry):
             is_state = isinstance(live, torch.Generator) and tensor is not None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from tk_ckpt._base.tree import Place, label, listing
+from tk_ckpt._base.tree import Place, label
 from tk_ckpt._format.tensor_info import Record, is_tensor
 from tk_ckpt._restore import fixes
 from tk_ckpt._state.kinds import optimizers
@@ -23,7 +23,6 @@ class Match(NamedTuple):
     parameters: list[torch.Tensor]  # The live ones, with those of `added`.
     added: list[list[torch.Tensor]]  # The groups that the script added in mid-run.
     in_saved_order: list[torch.Tensor | None]
-    warning: str | None = None
 
 
 def match(
@@ -41,27 +40,28 @@ def match(
     saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
     names = note.get("names") if keys == list(range(len(keys))) else None
     was = _by_name(names, named, live) if names and len(names) == len(keys) else None
-    saved_groups = _split(was, saved_sizes) if was else []
+    rest = iter(was or ())
+    saved_groups = [[next(rest) for _ in range(size)] for size in saved_sizes] if was else []
 
-    added = saved_groups[len(groups) :] if len(saved_sizes) > len(groups) else []
+    def misfit() -> ValueError:
+        return ValueError(
+            f"The optimizer '{label(place)}' does not fit the checkpoint: its groups have "
+            f"{[*map(len, groups)]} parameters, the saved ones {saved_sizes}. {fixes.UNFREEZING} "
+            + fixes.without(place[0])
+        )
+
     grew = 0 < len(saved_sizes) - len(groups) <= note.get("added_groups", 0)
+    added = saved_groups[len(groups) :] if grew else []
     if grew and (regroup or optimizers.overrides(optimizer, "add_param_group") or not added):
-        raise misfit(place, groups, saved_sizes)
-    if not grew:
-        added = []
-    groups, live = groups + added, live + [p for group in added for p in group]
-
+        raise misfit()
+    groups = groups + added
     same_groups = [{*map(id, g)} for g in groups] == [{*map(id, g)} for g in saved_groups]
     if then is not None and len(then) != len(keys):
-        raise misfit(place, groups, saved_sizes)
+        raise misfit()
     if was and (same_groups or regroup):
         result = _rekeyed(saved, then, was, groups)._replace(added=added)
-        fresh = {*map(id, live)} - {*map(id, was)}
-        if new := [name for name, parameter in named.items() if id(parameter) in fresh]:
-            text = f"'{label(place)}' has no saved state for {listing(new, 3)}, which start afresh."
-            result = result._replace(warning=text)
     elif list(map(len, groups)) != saved_sizes or added:
-        raise misfit(place, groups, saved_sizes)
+        raise misfit()
     else:
         result = Match(saved, then, live, [], list(live))
     _check_shapes(place, result)
@@ -72,14 +72,6 @@ def match(
             f"{first}, and now has another there. Build it as it was, or fork into a new folder."
         )
     return result
-
-
-def misfit(place: Place, groups: list[Any], saved_sizes: list[int]) -> ValueError:
-    return ValueError(
-        f"The optimizer '{label(place)}' does not fit the checkpoint: its groups have "
-        f"{[*map(len, groups)]} parameters, the saved ones {saved_sizes}. {fixes.UNFREEZING} "
-        + fixes.without(place[0])
-    )
 
 
 def _by_name(
@@ -93,11 +85,6 @@ def _by_name(
     found = [named.get(str(n)) if n else p for n, p in zip(names, by_position, strict=True)]
     distinct = {id(parameter) for parameter in found if parameter is not None}
     return found if len(distinct) == len(found) else None
-
-
-def _split(items: list[Any], sizes: list[int]) -> list[list[Any]]:
-    rest = iter(items)
-    return [[next(rest) for _ in range(size)] for size in sizes]
 
 
 def _rekeyed(

@@ -12,6 +12,8 @@ from tk_ckpt._format.compare import differences
 from tk_ckpt._format.manifest import ABSENT
 from tk_ckpt._format.tensor_info import Stored
 from tk_ckpt._restore import fixes
+from tk_ckpt._restore.matching import stages
+from tk_ckpt._restore.matching.context import Context
 from tk_ckpt._restore.targets import DataTarget, Target
 from tk_ckpt._state.kinds import metrics
 from tk_ckpt._state.merge import build
@@ -27,26 +29,30 @@ def differing_places(values: list[Any]) -> list[Place]:
     return list({at: 0 for other in others for at, _ in differences(first, other, (), compare)})
 
 
-def refusal(place: Place, why: str, then: int, now: int) -> ValueError:
+def refusal(job: Context, place: Place, why: str) -> ValueError:
+    then = job.source.world_size
     return ValueError(
-        f"'{label(place)}' {why}, and was saved with world size {then}, not {now}. Start {then} "
-        f"ranks, or give it PerRank(..., reshard=function). {fixes.without(place[0])}"
+        f"'{label(place)}' {why}, and was saved with world size {then}, not {job.size}. Start "
+        f"{then} ranks, or give it PerRank(..., reshard=function). {fixes.without(place[0])}"
     )
 
 
-def check_replicated(target: Target, values: list[Any], then: int, now: int) -> None:
+def check_replicated(job: Context, target: Target) -> None:
     """Unmarked state takes rank 0's value, but only if that loses nothing."""
-    place, kept = target.place, target.kept if isinstance(target, DataTarget) else ()
-    found = differing_places(values)
+    place, obj, is_data = target.place, target.obj, isinstance(target, DataTarget)
+    if not (job.resized and job.saved.varies(place[0])) or hasattr(type(obj), "_any_rank_will_do"):
+        return
+    values = job.by_rank(place) if is_data else stages.comparable(job, place)
+    if job.rank == 0:  # It may have an entry that the others lack, such as a table.
+        values = [value for value in values if value is not ABSENT]
+    found, kept = differing_places(values), getattr(target, "kept", ())
     differing = [at for at in found if not any(at[: len(other)] == other for other in kept)]
     # The object may be a module, or hold one as an EMA does.
-    held = [target.obj, *getattr(target.obj, "__dict__", {}).values()] if differing else ()
-    models = [
-        m for m in held if isinstance(m, torch.nn.Module) and not isinstance(target, DataTarget)
-    ]
+    held = () if is_data else [obj, *getattr(obj, "__dict__", {}).values()]
+    models = (part for part in held if isinstance(part, torch.nn.Module))
     buffers = {key for model in models for key, slot in slots(model).items() if slot.is_buffer}
     if rest := [label(place + at) for at in differing if not (at and at[-1] in buffers)]:
-        raise refusal(place, f"differs by rank (at {listing(rest, 3)})", then, now)
+        raise refusal(job, place, f"differs by rank (at {listing(rest, 3)})")
     if differing:
         target.warnings.append(
             f"The buffers {listing(map(label, differing), 3)} of '{label(place)}' differ by rank, "

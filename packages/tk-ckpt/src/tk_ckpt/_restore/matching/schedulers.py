@@ -30,25 +30,22 @@ def for_scheduler(target: Target, saved: Any, note: dict[str, Any]) -> Target:
             return target
         return _Replay(target, saved)
     keys = keys_in(saved)
-    if "base_values" in keys & keys_in(target.current):
+    is_timms = "base_values" in keys & keys_in(target.current)
+    has_rates = len(optimizers.family(obj)) > 1 or not keys.isdisjoint(("base_lrs", "_last_lr"))
+    is_optimizer = isinstance(obj, Optimizer) or "param_groups" in keys
+    if is_timms:
+        target.can_fail = False  # So it is not loaded.
         target.warnings.append(
             f"'{name}' keeps this script's schedule, but timm's schedulers save no position. Call "
             "its step(epoch) or step_update(step) after fork(), or the first update has the rate "
             "of step 0."
         )
-        target.can_fail = False  # So it is not loaded.
-    elif _is_like_a_scheduler(obj, keys):
+    elif hasattr(obj, "step") and has_rates and not is_optimizer:
         target.warnings.append(
             f"'{name}' is a scheduler of an unknown kind, so its state is the source's, with "
             "any rates in it. Set its rates after fork(), or make it an LRScheduler."
         )
     return target
-
-
-def _is_like_a_scheduler(obj: Any, saved_keys: set[Any]) -> bool:
-    if not hasattr(obj, "step") or isinstance(obj, Optimizer) or "param_groups" in saved_keys:
-        return False
-    return len(optimizers.family(obj)) > 1 or not saved_keys.isdisjoint(("base_lrs", "_last_lr"))
 
 
 def join(targets: list[Target]) -> None:
@@ -85,7 +82,6 @@ class _Replay(Target):
         there, here = position(saved), position(self.current)
         if there is None or here is None or there < here:
             why = "gives no count of steps" if there is None else f"is at step {there}"
-            why = "cannot be compared with this scheduler's" if here is None else why
             raise ValueError(
                 f"Cannot fork the scheduler '{_name(self)}': the saved one {why}. Pass a new "
                 f"scheduler, which has not stepped. {fixes.without(self.place[0])}"
@@ -127,26 +123,24 @@ class _Plateau(Target):
 
     def load(self, saved: Any) -> None:
         scheduler, groups = self.obj, self.obj.optimizer.param_groups
-        scheduler.load_state_dict(self.current | {key: saved[key] for key in _PLATEAU_PROGRESS})
         rates = [float(group["lr"]) for group in groups]
         for _ in range(self._count):
             rates = _reduced(rates, self.current)
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
-        _torch.set_last_rates(scheduler, rates)
+        progress = {key: saved[key] for key in _PLATEAU_PROGRESS}
+        scheduler.load_state_dict(self.current | progress | {"_last_lr": rates})
         changed = [key for key in _PLATEAU_TRIGGERS if saved[key] != self.current[key]]
         at_floor = any(map(float.__le__, _rates(saved), map(float, saved["min_lrs"])))
-        if at_floor and self._count and _rates(saved) != scheduler.get_last_lr():
+        if at_floor and self._count and _rates(saved) != rates:
             changed.append("floor for the rate")
         if changed:
             self._tell(f"the source had another {listing(changed)}", saved)
 
     def _tell(self, why: str, saved: Any) -> None:
-        rates = [float(group["lr"]) for group in self.obj.optimizer.param_groups]
         self.warnings.append(
             f"'{_name(self)}' cannot repeat the reductions that it would have made by now, as "
-            f"{why}. It goes on at the rates {rates}, and the source had {_rates(saved)}. To "
-            "choose others, change the optimizer's lr."
+            f"{why}. The source had the rates {_rates(saved)}. Choose this run's with lr."
         )
 
 
@@ -170,7 +164,7 @@ def _reductions(first_rates: list[float] | None, saved: Any) -> int | None:
 
 
 def _rates(saved: Any) -> list[float]:
-    return [float(rate) for rate in _torch.last_rates(saved)]
+    return [float(rate) for rate in saved["_last_lr"]]
 
 
 def _parts(scheduler: Any) -> list[Any]:

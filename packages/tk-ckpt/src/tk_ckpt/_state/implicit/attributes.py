@@ -6,7 +6,7 @@ An attribute is named by its path, such as "head.calls". A module's train mode i
 import copy
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,10 +46,8 @@ def owners(obj: Any, parameters: Sequence[Any], homes: Homes) -> dict[str, Any]:
             outer = getattr(outer, name)
         return found
     if isinstance(obj, Optimizer):
-        family = optimizers.family(obj).items()
-        found = {
-            k: v for k, v in family if not (zero.is_zero(v) or type(v).__module__[:3] == "tk_")
-        }
+        parts = optimizers.family(obj).items()
+        found = {k: v for k, v in parts if not (zero.is_zero(v) or type(v).__module__[:3] == "tk_")}
         if not all(map(is_from_torch_or_tk, found.values())):
             found |= {f"params.{i}.": p for i, p in enumerate(parameters) if p is not None}
         return found
@@ -86,10 +84,10 @@ def values(owner: Any) -> dict[str, Any]:
     return found
 
 
-def refuse_iterators(owner: Any, place: Place) -> None:
+def refuse_iterators(now: dict[str, Any], place: Place) -> None:
     """Raise for an iterator. Other opaque attributes, such as a tokenizer, may well be constant."""
-    for name, value in getattr(owner, "__dict__", {}).items():
-        if hasattr(type(value), "__next__") and nature_of(value) == "opaque":
+    for name, value in now.items():
+        if isinstance(value, Iterator) and nature_of(value) == "opaque":
             raise TypeError(
                 f"Cannot save '{label(place)}{name}': it is a running {type(value).__name__}, "
                 "which does not show its position. Keep a count or an index in its place."
@@ -220,15 +218,15 @@ class Tracker:
                         baseline.add(part, start.late)
 
     def changes(
-        self, owner: Any, parameters: Sequence[Any], whole: bool, began_unseen: bool
+        self, owner: Any, now: dict[str, Any], parameters: Any, whole: bool, began_unseen: bool
     ) -> list[Change]:
-        """Return what a restore must bring back.
+        """Return what a restore must bring back of an owner's `values`, which are `now`.
 
         Args:
             whole: The owner keeps all its state in attributes.
             began_unseen: An optimizer had stepped before a Checkpointer saw it.
         """
-        start, now, found = baseline.start_of(owner), values(owner), []
+        start, found = baseline.start_of(owner), []
         before, always = start.attributes if start else {}, set()
         if metrics.is_metric(owner):
             whole, always = True, {*metrics.state_names(owner), *metrics.CACHES}

@@ -21,11 +21,6 @@ def is_metric(obj: object) -> bool:
     return library is not None and isinstance(obj, library.Metric)
 
 
-def is_collection(obj: object) -> bool:
-    library = sys.modules.get("torchmetrics")
-    return library is not None and isinstance(obj, library.MetricCollection)
-
-
 def state_names(metric: Any) -> list[str]:
     return [*metric._defaults, "_update_count"]
 

@@ -35,7 +35,8 @@ def _saved_key(root: nn.Module, key: str) -> str:
             module = getattr(module, name)  # type: ignore[arg-type]
         if name is None:
             parts.append(part)
-        module = None if module is None else _torch.submodule(module, part)
+        children = {} if module is None else _torch.submodules(module)
+        module = children[part] if part in children else None  # noqa: SIM401 (TorchScript)
     return ".".join(parts)
 
 

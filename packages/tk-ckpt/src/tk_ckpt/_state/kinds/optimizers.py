@@ -66,9 +66,9 @@ def among(objects: Iterable[Any]) -> list[Optimizer]:
     return list({id(part): part for part in parts if isinstance(part, Optimizer)}.values())
 
 
-def hidden_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+def hidden_optimizers(optimizer: Any) -> dict[str, Optimizer]:
     """Return the wrapped optimizers whose state is missing from the state dict, as with SAM."""
-    if overrides(optimizer, "state_dict"):
+    if not isinstance(optimizer, Optimizer) or overrides(optimizer, "state_dict"):
         return {}
     inner = family(optimizer).items()
     return {path[:-1]: other for path, other in inner if other.state is not optimizer.state}
