@@ -65,6 +65,8 @@ def test_the_names_for_modules():
     assert not _torch.has_state_hooks(layer)
     layer.register_load_state_dict_post_hook(print)
     assert _torch.has_state_hooks(layer)
+    handles = layer.register_forward_pre_hook(print), layer.bias.register_hook(print)
+    assert list(_torch.hooks_within(layer)) == [(handle.id, print) for handle in handles]
 
 
 def test_the_names_for_optimizers_schedulers_and_sparse_tensors():

@@ -1,6 +1,6 @@
 """The private torch names that this package uses. tests/test_ckpt_torch.py checks each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -104,6 +104,13 @@ OPTIMIZER_ATTRIBUTES = frozenset(
 
 def has_state_hooks(module: torch.nn.Module) -> bool:
     return any(getattr(module, hooks) for hooks in _MODULE_HOOKS)
+
+
+def hooks_within(model: nn.Module) -> Iterator[tuple[int, Any]]:
+    """Yield the forward and backward hooks of a model's parts, each with its handle's id."""
+    for part in (*model.modules(), *model.parameters()):
+        for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks"):
+            yield from (getattr(part, name, None) or {}).items()
 
 
 def has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -198,6 +198,35 @@ def test_a_running_iterator_in_a_module_is_refused_before_any_training(tmp_path)
     save(tmp_path, {"model": state["model"]})
 
 
+class SetsItselfUp(nn.Sequential):
+    def __init__(self, how):
+        super().__init__(nn.Linear(2, 2))
+        self.how, self.is_new = how, True
+
+    def forward(self, x):
+        if self.is_new and self.how == "hook":
+            self[0].register_forward_hook(lambda layer, inputs, output: output * 2)
+        elif self.is_new and self.how == "child":
+            self.append(nn.Tanh())
+        elif self.is_new:
+            x = x * 2
+        self.is_new = False
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("how", ["hook", "child", "nothing"])
+def test_a_flag_comes_back_only_if_what_it_stands_for_does(tmp_path, how):
+    for step in (0, 1):
+        optimizer = torch.optim.SGD((model := SetsItselfUp(how)).parameters())
+        with Checkpointer(tmp_path, {"model": model, "optimizer": optimizer}) as checkpoints:
+            checkpoints.restore()
+            model[0].register_forward_hook(lambda *_: None)  # The script's own, as of a logger.
+            if step == 0:
+                expected = [model(torch.ones(2)) for _ in range(2)][-1]
+                checkpoints.save(1)
+    assert torch.equal(model(torch.ones(2)), expected)
+
+
 class Stashing(nn.Linear):
     def __init__(self, keep):
         super().__init__(2, 2)

@@ -6,8 +6,6 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
-
 from tk_ckpt._base import records
 
 Place = tuple[Any, ...]  # An entry's name, then the keys and indices below it.
@@ -92,9 +90,7 @@ def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
         return
     check_depth(place)
     for key, item in items:
-        if type(item) is Tensor:  # By far the commonest leaf, and a generator for each is slow.
-            yield (*place, key), item
-        elif type(item) not in ATOMS:
+        if type(item) not in ATOMS:
             yield from leaves(item, (*place, key))
 
 
@@ -104,11 +100,5 @@ def map_leaves(function: Callable[[Place, Any], Any], value: Any, place: Place =
     if items is None:
         return value if type(value) in ATOMS else function(place, value)
     check_depth(place)
-    changes = {
-        key: function((*place, key), item)
-        if type(item) is Tensor
-        else map_leaves(function, item, (*place, key))
-        for key, item in items
-        if type(item) not in ATOMS
-    }
-    return replaced(value, changes)
+    others = ((key, item) for key, item in items if type(item) not in ATOMS)
+    return replaced(value, {key: map_leaves(function, item, (*place, key)) for key, item in others})

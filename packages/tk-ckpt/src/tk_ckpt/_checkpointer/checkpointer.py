@@ -193,8 +193,6 @@ class Checkpointer:
         session = self._open()
         restored = self._load(session, request)
         if session.ranks.rank == 0:
-            if restored is None and fallbacks:
-                advice.warn_of_missing_fallback(request)
             self._hazards = advice.hazards(request, restored, self._state)
             if self._scheduled or (fallbacks and restored and restored.later is not None):
                 self._tell_hazards()

@@ -4,6 +4,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
+import torch
+
 from tk_ckpt import _torch
 from tk_ckpt._base.tree import DICTS, Place, label, listing
 from tk_ckpt._format.manifest import ABSENT, Manifest
@@ -22,7 +24,7 @@ def is_state_dict(value: Any) -> bool:
     return (
         type(value) in DICTS
         and all(isinstance(key, str) for key in value)
-        and any(isinstance(item, Stored) for item in value.values())
+        and any(isinstance(item, Stored | torch.Tensor) for item in value.values())
     )
 
 

@@ -1,22 +1,9 @@
 """Arguments of `restore` that would break a later resume, and what to say of them."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
-from tk_ckpt._base.tree import listing
 from tk_ckpt._restore.search import Request, Restored
-
-logger = logging.getLogger("tk.ckpt")
-
-
-def warn_of_missing_fallback(request: Request) -> None:
-    logger.warning(
-        "%s has no checkpoint, and the fallback %s does not exist, so this run starts from "
-        "scratch. If it should not, correct the path, or use fork(source), which requires one.",
-        request.store.path,
-        listing(request.fallbacks),
-    )
 
 
 def hazards(request: Request, restored: Restored | None, state: Mapping[str, Any]) -> list[str]:

@@ -49,7 +49,7 @@ class _Restore:
                 break
         else:
             return None
-        source = self._source
+        source = self._plan.source
         for damage in choice.get("damage", ()):
             logger.warning("%s Falling back to step %d.", damage, source.step)
         try:
@@ -63,12 +63,9 @@ class _Restore:
             return Restored(source.step, source.path, None, None)
         manifest = self._reader.manifest
         now = current_setting(self._plan.devices())
-        if ranks.rank == 0 and (changed := changes(manifest.setting, now)):
-            logger.warning(
-                "The run may not repeat bit for bit: %s. For the same bits, start the job again "
-                "as it was.",
-                "; ".join(changed),
-            )
+        if ranks.rank == 0 and (changed := "; ".join(changes(manifest.setting, now))):
+            fix = "For the same bits, start the job again as it was."
+            logger.warning("The run may not repeat bit for bit: %s. %s", changed, fix)
         return Restored(source.step, source.path, choice["later"], manifest.forked_from)
 
     def _read(self, choice: dict[str, Any]) -> bool:
@@ -117,7 +114,7 @@ class _Restore:
             if self._reader is not None:
                 self._reader.close()
         if not sound:
-            for name in ("_plan", "_source", "_reading"):  # Free the tensors before the next try.
+            for name in ("_plan", "_reading"):  # Free the tensors before the next try.
                 self.__dict__.pop(name, None)
         elif task["passing"]:
             ranks.meet(self._reading.pass_on)
@@ -135,7 +132,6 @@ class _Restore:
         if request.step not in (None, source.step):
             raise FileNotFoundError(f"{source.path} holds step {source.step}, not {request.step}.")
         skip = () if request.fork and own else request.skip
-        self._source = source
         purpose: Purpose = "resume" if own else "fork" if request.fork else "fallback"
         job = Context(self._inventory, source, self._ranks, purpose)
         self._plan = Plan(job, skip, self._live_keys, self._streams)

@@ -93,6 +93,13 @@ class Search:
                 return index, [] if is_file(path) else find_checkpoints(path)
         if self._step is not None:
             raise FileNotFoundError(f"{store.path} has no step {self._step}: it has no checkpoint.")
+        if fallbacks:
+            logger.warning(
+                "%s has no checkpoint, and the fallback %s does not exist, so this run starts from "
+                "scratch. If it should not, correct the path, or use fork(source).",
+                store.path,
+                listing(fallbacks),
+            )
         return None, []
 
     def _newest_untried(self, root: Address, folders: list[Folder]) -> Folder:

@@ -55,9 +55,7 @@ class Split:
         if self._claim and self._claim(place, live, saved):
             self._target.kept.append(at)
             return Kept(live)
-        if isinstance(live, OVERWRITTEN) and (
-            self._has_views or self._job.note(place).get("in_place")
-        ):
+        if isinstance(live, OVERWRITTEN) and self._is_in_place(place):
             self._job.writable.add(place)
         kind, parts, known = records.kind_of(saved), contents(live), children(saved)
         if place in self._job.holders:

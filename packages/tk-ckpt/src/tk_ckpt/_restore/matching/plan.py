@@ -42,7 +42,7 @@ class Plan:
         self, job: Context, skip: Collection[str], live_keys: stages.Keys, streams: dict[str, int]
     ) -> None:
         inventory, state = job.inventory, job.inventory.state
-        self._job, self._live_keys = job, live_keys
+        self._job, self._live_keys, self.source = job, live_keys, job.source
         wanted = {name: state[name] for name in sorted(state) if name not in skip}
         _check_names(job, wanted, skip)
         objects = [obj for _, obj in stateful_objects(wanted)]

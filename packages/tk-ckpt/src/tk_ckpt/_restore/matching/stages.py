@@ -1,9 +1,7 @@
 """Restoring a pipeline whose stages are not those of the checkpoint. Layers move by name."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from tk_ckpt._base.tree import ATOMS, Place, label
@@ -37,7 +35,7 @@ def keys_of_all_stages(inventory: Inventory, ranks: Ranks) -> Keys:
             place = label(inventory.homes[id(obj)])
             if isinstance(obj, Optimizer):
                 found[place] = [names[id(p)] for p in optimizers.parameters(obj) if id(p) in names]
-            elif _is_live_state_dict(state := state_of(obj)):
+            elif is_state_dict(state := state_of(obj)):
                 found[place] = list(state)
         return found
 
@@ -52,29 +50,20 @@ def keys_of_all_stages(inventory: Inventory, ranks: Ranks) -> Keys:
     return {}
 
 
-def _is_live_state_dict(state: Any) -> bool:
-    return (
-        isinstance(state, Mapping)
-        and all(isinstance(key, str) for key in state)
-        and any(isinstance(value, torch.Tensor) for value in state.values())
-    )
-
-
 def state_dict(job: Context, everywhere: Keys, target: Target, own: Any) -> Any:
     """Return what to load in place of `own`, which one rank saved.
 
     A key that no live rank has stays in it, and is refused like any unexpected key.
     """
-    if not _is_live_state_dict(target.current) or not (own is ABSENT or is_state_dict(own)):
+    if not is_state_dict(target.current) or not (own is ABSENT or is_state_dict(own)):
         return own
     live = target.current.keys()
     elsewhere = set(everywhere.get(label(target.place), ())) - live
     if own is not ABSENT and (live <= own.keys() or not job.saved.varies(target.place[0])):
         return join_state_dicts([own], elsewhere) if elsewhere & own.keys() else own
     stages = [value for value in (own, *job.by_rank(target.place)) if value is not ABSENT]
-    return (
-        join_state_dicts(stages, elsewhere) if stages and all(map(is_state_dict, stages)) else own
-    )
+    are_dicts = stages and all(map(is_state_dict, stages))
+    return join_state_dicts(stages, elsewhere) if are_dicts else own
 
 
 def optimizer(job: Context, everywhere: Keys, target: Target, own: Any) -> SavedOptimizer | None:
@@ -102,9 +91,8 @@ def optimizer(job: Context, everywhere: Keys, target: Target, own: Any) -> Saved
             f"'{label(place)}' moves to other pipeline stages, but what it keeps outside its "
             f"state dict cannot follow. Keep the stages. {fixes.without(place[0])}"
         )
-    if {len(one.state["param_groups"]) for one in stages.values()} != {
-        len(target.obj.param_groups)
-    }:
+    counts = {len(one.state["param_groups"]) for one in stages.values()}
+    if counts != {len(target.obj.param_groups)}:
         target.warnings.append(
             f"'{label(place)}' has another number of parameter groups on these pipeline "
             "stages, so a scheduler's saved rates may not fit. Give all stages the same groups."

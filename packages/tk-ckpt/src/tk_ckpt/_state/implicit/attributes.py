@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import local, memory
@@ -206,6 +207,7 @@ class Tracker:
         self._exported: dict[int, _Exported] = {}  # All layers of a model may share a config.
 
     def remember(self, owner: Any, start: baseline.Start) -> None:
+        start.facts["next_hook"] = RemovableHandle.next_id
         for name, value in values(owner).items():
             if is_simple(value):
                 start.attributes[name] = copy.copy(value)
@@ -252,15 +254,27 @@ class Tracker:
                 found.append(Change(owner, name, value, size, new.in_graph, was_tensor))
             elif name in always or _are_generators(value) or old != new.fingerprint:
                 found.append(Change(owner, name, value))
-        if builds_lazily and isinstance(owner, nn.Module):
+        flags = {one.name for one in found if type(one.value) is bool and one.name not in MODES}
+        if flags and isinstance(owner, nn.Module) and (builds_lazily or _has_grown(owner)):
             # The rerun must build that again, so it must not find `self.built` set.
-            found = [one for one in found if one.value is not True or one.name in MODES]
+            found = [one for one in found if one.name not in flags]
         return found + [Change(owner, name, DELETED) for name in before if name not in now]
 
     def _export(self, value: Any) -> _Exported:
         if id(value) not in self._exported:
             self._exported[id(value)] = _Exported(value, self._homes)
         return self._exported[id(value)]
+
+
+def _has_grown(module: nn.Module) -> bool:
+    """Tell whether a module has gained a child, or its own code has installed a hook."""
+    if (start := baseline.start_of(module)) is None or start.late:
+        return False
+    classes = {cls.__qualname__ for cls in type(module).__mro__}
+    new = (h for key, h in _torch.hooks_within(module) if key >= start.facts["next_hook"])
+    names = (getattr(getattr(hook, "func", hook), "__qualname__", "") for hook in new)
+    has_hook = any(name.startswith(f"{cls}.") for name in names for cls in classes)
+    return has_hook or not all(map(baseline.is_original, wrappers.children(module).values()))
 
 
 def _is_small(value: Any) -> bool:
