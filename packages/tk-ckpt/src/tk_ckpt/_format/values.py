@@ -183,9 +183,9 @@ class Encoder:
             arguments = [getattr(value, name) for name in _ARGUMENTS[kind]]
             return {kind.__name__: self.encode(arguments, place, key=True)}
         if kind is itertools.count and not key:
-            with contextlib.suppress(ValueError):  # Only its repr shows where it is.
-                start, step, *_ = *ast.literal_eval(f"[{repr(value)[6:-1]}]"), 1
-                return {"count": self.encode([start, step], place)}
+            with contextlib.suppress(ValueError):  # Only its repr shows its position, and any step.
+                arguments = ast.literal_eval(f"[{repr(value)[6:-1]}, 1]")[:2]
+                return {"count": self.encode(arguments, place)}
         if kind in _TEXTS:
             return {kind.__name__: str(value)}
         if kind is Mark:

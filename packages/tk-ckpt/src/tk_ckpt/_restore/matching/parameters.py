@@ -22,7 +22,7 @@ class Match(NamedTuple):
     then: list[Any] | None  # Each parameter's `Record` at the save; None if it is new.
     parameters: list[torch.Tensor]  # The live ones, with those of `added`.
     added: list[list[torch.Tensor]]  # The groups that the script added in mid-run.
-    in_saved_order: list[torch.Tensor | None]
+    in_saved_order: list[Any]  # The live ones again, with None for any that is gone.
 
 
 def match(
