@@ -307,7 +307,6 @@ def test_an_average_that_was_made_early_starts_from_the_trained_weights_on_all_r
 
 
 def unfreeze_a_sharded_layer():
-    build_optimizer(nn.Linear(1, 1), {})  # Whichever optimizers the parent process has made.
     model = network()
     model[4].requires_grad_(False)
     optimizer = build_optimizer(shard(model), {})

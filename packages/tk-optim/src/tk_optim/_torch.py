@@ -80,11 +80,6 @@ def on_new_optimizer(function: Callable[[Optimizer], None]) -> None:
     Optimizer._patch_step_function = replacement  # type: ignore[method-assign, assignment]
 
 
-def has_had_instance(kind: type[Optimizer]) -> bool:
-    """Tell whether this class or a subclass has had an instance, which marks its `step`."""
-    return hasattr(kind.step, "hooked") or any(map(has_had_instance, kind.__subclasses__()))
-
-
 def step_without_global_hooks(optimizer: Optimizer) -> None:
     """Step past the wrapper by which torch runs step hooks, and run only the optimizer's own."""
     step: Any = type(optimizer).step

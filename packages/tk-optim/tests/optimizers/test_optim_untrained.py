@@ -10,12 +10,6 @@ import forked
 from tk_optim import build_optimizer, freeze_batchnorm, unfreeze_batchnorm
 
 
-@pytest.fixture(autouse=True)
-def _listening():
-    """As in a script that makes no optimizer of its own first, whatever other tests have made."""
-    build_optimizer(nn.Linear(1, 1), {})
-
-
 def network():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 1))
@@ -101,21 +95,19 @@ def test_a_hand_built_optimizer_may_take_its_first_step_late(wait, caplog):
     assert not caplog.records
 
 
-@pytest.mark.parametrize("has_earlier", [True, False])
-def test_an_optimizer_that_tk_cannot_have_seen_turns_the_refusal_into_a_notice(has_earlier):
-    script = f"""
+def test_an_unrelated_earlier_optimizer_excuses_nothing():
+    script = """
 import torch, tk_optim
 model = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 1))
-generator = {has_earlier} and torch.optim.Adam(model[0].parameters())
-critic = tk_optim.build_optimizer(model, {{}})
+torch.optim.Adam(model[1].parameters())
+optimizer = tk_optim.build_optimizer(model, {})
 model.requires_grad_(True)
 for _ in range(9):
     model(torch.ones(2)).backward()
-    critic.step()
+    optimizer.step()
 """
     result = forked.run([sys.executable, "-c", script], timeout=200)
-    assert result.stderr.count("'0.weight' (of 2 such) gets gradients") == 1
-    assert (result.returncode == 0) == has_earlier
+    assert "RuntimeError: '0.weight' (of 2 such) gets gradients" in result.stderr
 
 
 def test_a_second_optimizer_whose_first_steps_overflow_is_waited_for():

@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from tk_optim import _steps, _torch
 from tk_optim._modules import named_parameters
 from tk_optim._tensors import fingerprint
-from tk_optim._warn import warn_on_rank_0
 
 _PATIENCE = 2  # Steps in which the script may show that it updates the parameter by hand.
 _WALK_EVERY = 100  # Steps between searches of the model for new parameters.
@@ -35,16 +34,13 @@ class UntrainedGuard:
         if any(seen[0] != seen[-1] for seen in self._seen.values()):
             self._trained.update(untrained)
         elif stuck := [p for p in untrained if len(self._seen[p]) > _PATIENCE]:
-            problem = (
+            raise RuntimeError(
                 f"{self._others[stuck[0]]!r} (of {len(stuck)} such) gets gradients but does not "
                 "learn: it was frozen or absent when build_optimizer was called. Build the "
                 "optimizer before freezing anything, call add_param_group, or give it an optimizer "
-                "of its own. If it should not learn yet, call requires_grad_(False) on it."
+                "of its own, made after this one. If it should not learn yet, call "
+                "requires_grad_(False) on it."
             )
-            if all(map(_steps.knows_optimizers_of, stuck)):
-                raise RuntimeError(problem)
-            warn_on_rank_0("Unless an optimizer that is yet to step holds it, %s", problem)
-            self._trained.update(stuck)
 
     def _untrained(self) -> list[Tensor]:
         learning = (p for p in self._others if p.requires_grad and p.grad is not None)
