@@ -5,6 +5,7 @@ A rank talks only to its parent and its children. Each subtree is a run of ranks
 
 import contextlib
 import itertools
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -28,24 +29,36 @@ class Group:
         own_keys = dist.PrefixStore(str(members[0]), store)  # type: ignore[attr-defined]
         place = members.index(rank), len(members)
         self.gloo: Any = dist.ProcessGroupGloo(own_keys, *place, _GLOO_TIMEOUT)  # type: ignore[attr-defined]
+        self._unanswered: dict[int, list[Any]] = {}  # Sends by peer, which must stay alive.
         _open.add(self)
 
-    def start_send(self, peer: int, tensor: torch.Tensor) -> Any:
-        return self.gloo.send([tensor], self.members.index(peer), 0)
+    def post(self, peer: int, tensor: torch.Tensor) -> None:
+        """Start a send. The peer must have taken it before it next sends to this rank.
 
-    def start_receive(self, peer: int, tensor: torch.Tensor) -> Any:
-        return self.gloo.recv([tensor], self.members.index(peer), 0)
+        Nothing waits for a send, since gloo never ends one that meets a closing socket.
+        """
+        work = self.gloo.send([tensor], self.members.index(peer), 0)
+        self._unanswered.setdefault(peer, []).append(work)
+
+    def expect(self, peer: int, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Start a receive, and return what waits for it."""
+        work = self.gloo.recv([tensor], self.members.index(peer), 0)
+
+        def wait() -> torch.Tensor:
+            work.wait()
+            self._unanswered.pop(peer, None)
+            return tensor
+
+        return wait
 
     def send(self, peer: int, text: str) -> None:
         data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-        self.start_send(peer, torch.tensor([len(data)], device="cpu")).wait()
-        self.start_send(peer, data).wait()
+        self.post(peer, torch.tensor([len(data)], device="cpu"))
+        self.post(peer, data)
 
     def receive(self, peer: int) -> str:
-        size = torch.empty(1, dtype=torch.int64, device="cpu")
-        self.start_receive(peer, size).wait()
-        data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-        self.start_receive(peer, data).wait()
+        size = self.expect(peer, torch.empty(1, dtype=torch.int64, device="cpu"))()
+        data = self.expect(peer, torch.empty(int(size), dtype=torch.uint8, device="cpu"))()
         return str(memory(data), "utf-8")
 
     def broadcast(self, sender: int, tensor: torch.Tensor) -> None:
@@ -91,21 +104,17 @@ class Tree:
 
     def maximum(self, values: torch.Tensor) -> None:
         """Give `values` the greatest of all ranks', in one hop up and one down for each level."""
+        children = [branch[0] for branch in self.branches]
         try:
-            theirs = [(branch[0], torch.empty_like(values)) for branch in self.branches]
-            for work in [self.down.start_receive(*pair) for pair in theirs]:
-                work.wait()
-            for _, other in theirs:
-                torch.maximum(values, other, out=values)
+            for wait in [self.down.expect(child, torch.empty_like(values)) for child in children]:
+                torch.maximum(values, wait(), out=values)
             if self.up:
-                mine = values.clone()
-                # The answer is awaited first: gloo may never end a send to a rank that hangs up.
-                answer = self.up.start_receive(self.parent, values)
-                sent = self.up.start_send(self.parent, mine)
-                answer.wait()
-                sent.wait()
-            for work in [self.down.start_send(child, values) for child, _ in theirs]:
-                work.wait()
+                # Listening first lets the parent's answer leave at once, even as its process ends.
+                mine, wait = values.clone(), self.up.expect(self.parent, values)
+                self.up.post(self.parent, mine)
+                wait()
+            for child in children:
+                self.down.post(child, values)
         except RuntimeError:
             self.hang_up()  # Others are waiting for this rank to pass the values on.
             raise
