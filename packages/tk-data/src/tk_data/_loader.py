@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import numbers
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -10,14 +12,13 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 from tk_data._base.ahead import on_delivery, wait_for_caller
-from tk_data._base.arguments import integer, rank_and_world_size, seconds
-from tk_data._base.messages import NEW_RUN, Messages
+from tk_data._base.arguments import integer, rank_and_world_size
+from tk_data._base.messages import Messages, check_unchanged
 from tk_data._common.groups import place_in
 from tk_data._cursor import Cursor, Kind, Loop
 from tk_data._datasets.stream import Stream
 from tk_data._device.transfer import Transfer, resolve_device
 from tk_data._order.layout import Layout
-from tk_data._skips import Skips
 from tk_data._sources.indexed import IndexedSource
 from tk_data._sources.planner import Batches, Planner
 from tk_data._sources.position import NO_BATCH, Identify, Position
@@ -28,6 +29,7 @@ _VERSION = 3
 _KEYS_OF_VERSION_1 = ("seed", "epoch", "batch", "step", "dataset_length", "global_batch_size")
 
 _Bookmark = tuple[Loop, Position, bool]  # Also whether that loop was under way.
+_Skips = dict[int, int]  # The numbers of batches to skip, by step.
 
 
 class Loader:
@@ -106,9 +108,8 @@ class Loader:
         timeout: float | None = None,
     ) -> None:
         self._device = resolve_device(device)
-        num_workers = integer("num_workers", num_workers, 0)
-        timeout = seconds("timeout", timeout)
-
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
+            raise ValueError(f"timeout must be above 0 seconds, not {timeout!r}; None is no limit.")
         size = integer("global_batch_size", global_batch_size, 1)
         if micro_batch_size is not None:
             micro_batch_size = integer("micro_batch_size", micro_batch_size, 1)
@@ -117,9 +118,8 @@ class Loader:
         self._without_group = ("Loader()",) if all_ranks and world_size > 1 else ()
         self._in_subgroup = place_in(group) is not None
         self._messages = Messages(rank)
-        workers = (
-            Workers(num_workers, self._device, timeout, self._messages) if num_workers else None
-        )
+        num_workers = integer("num_workers", num_workers, 0)
+        workers = Workers(num_workers, self._device, timeout or math.inf, self._messages)
         is_stream = isinstance(dataset, Stream)
         by_index = bool(shuffle) or weights is not None or batches is not None
         if pad is None:
@@ -132,12 +132,12 @@ class Loader:
                     "shuffle, weights and batches choose samples by index, which a Stream lacks. "
                     "Leave them out, and shuffle inside `make`, by its epoch."
                 )
-            self._source = StreamSource(dataset, collate_fn, layout, workers, self._messages)
+            self._source = StreamSource(dataset, collate_fn, layout, workers)
             # With this method, a checkpoint keeps every rank's state. Others need only one.
             self.reshard_state = reshard_state
         else:
             planner = Planner(layout, shuffle, weights, batches)
-            self._source = IndexedSource(dataset, collate_fn, planner, workers, self._messages)
+            self._source = IndexedSource(dataset, collate_fn, planner, workers)
 
         self._seed_given = seed is not None
         if seed is None and (shuffle or weights is not None):
@@ -147,11 +147,10 @@ class Loader:
                     f"{ranks} ranks must agree on the order, so pass the same seed= to each."
                 )
             seed = torch.initial_seed()
-        self._cursor = Cursor(
-            Position(integer("seed", 0 if seed is None else seed)), self._source.restart
-        )
+        start = Position(0 if seed is None else integer("seed", seed))
+        self._cursor = Cursor(start, self._source.restart)
         self._restores = 0  # Counts those that moved the position.
-        self._skips = Skips()
+        self._skips: _Skips = {}  # Never changed in place, since a loop compares it with its own.
         # Reading without workers sets the thread count, which also stops MKL from choosing its
         # own. Set it for every loader, or the model's bits could depend on the number of workers.
         torch.set_num_threads(torch.get_num_threads())
@@ -263,7 +262,7 @@ class Loader:
             ([0, 1, 1, 2], 1)
         """
         wait_for_caller()
-        self._skips.set(integer("at_step", at_step, 0), integer("count", count, 0))
+        self._skips = self._skips | {integer("at_step", at_step, 0): integer("count", count, 0)}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position and the settings, as a few numbers that all ranks share.
@@ -276,7 +275,7 @@ class Loader:
         return {
             "version": _VERSION,
             **{name: getattr(position, name) for name in Position._fields[:-1]},
-            "skips": [list(skip) for skip in self._skips.pending(position)],
+            "skips": [[at, n] for at, n in self._open_skips(position) if at >= position.step],
             **self._source.save(position),
         }
 
@@ -293,18 +292,15 @@ class Loader:
         """
         wait_for_caller()
         position, skips = _parse(state)
-        if ("taken" in state) != isinstance(self.dataset, Stream):
-            kinds = ("a Stream", "a map-style dataset")[:: 1 if "taken" in state else -1]
-            raise ValueError(
-                f"The state was saved with {kinds[0]}, but this Loader has {kinds[1]}. {NEW_RUN}"
-            )
+        kind = "a Stream" if "taken" in state else "a Mix" if "mix" in state else "another dataset"
+        check_unchanged("{}", kind, self._source.kind)
         position = self._source.load(position, state)
         before = self._cursor.loop.position
         if self._seed_given and position.seed != before.seed:
             self._messages.log(
                 f"The loader goes on with the saved seed {position.seed}, not {before.seed}."
             )
-        self._skips.restore(skips)
+        self._skips = skips | self._skips  # What this script has asked for stays.
         self._restores += position != before
         self._cursor.move_to(position)
 
@@ -350,57 +346,69 @@ class Loader:
             while True:
                 if restores != self._restores:
                     here = loop.start = loop.undo_to = self._cursor.loop.position
-                version = restores, _ = self._restores, self._skips.changes
-                wanted = not one_epoch and (last_step is None or here.step < last_step)
-                if wanted and self._source.is_empty(here):
-                    raise ValueError(f"Epoch {here.epoch} has no batches, so `steps` cannot go on.")
-                skip_step, skip_count = self._skips.next(here, last_step, self._messages)
+                start, restores, skips = here, self._restores, self._skips
+                skip_step, skip_count = self._next_skip(here, last_step)
+                deliver = functools.partial(self._deliver, loop, restores, skips)
                 with (
                     self._source.read(here, skip_step if skip_count else last_step) as items,
                     contextlib.closing(Transfer(self._device).deliver(items)) as batches,
                 ):
-                    epoch = here.epoch
                     if not begun:
                         begun = True
                         yield None
-                    while version == (self._restores, self._skips.changes):
+                    while (restores, skips) == (self._restores, self._skips):
                         batch, (after, identify) = next(batches)
                         if batch is NO_BATCH:
                             break
                         here = after
-                        on_delivery(functools.partial(self._deliver, loop, here, identify, version))
+                        on_delivery(functools.partial(deliver, here, identify))
                         yield batch
                         del batch  # Frees its shared memory for the batch that is requested next.
                 wait_for_caller()
-                if version != (self._restores, self._skips.changes):
+                if (restores, skips) != (self._restores, self._skips):
                     continue
                 here = after
-                if skip_count and here.epoch == epoch:
+                is_last = one_epoch or (last_step is not None and here.step >= last_step)
+                if not (is_last or start.batch) and here == start.next_epoch():
+                    raise ValueError(f"Epoch {start.epoch} has no batches for `steps` to yield.")
+                if skip_count and here.epoch == start.epoch:
                     here = self._source.skip(here, skip_count)._replace(skipped_at=here.step)
-                    if here.epoch == epoch:
+                    if here.epoch == start.epoch:
                         continue
                 self._cursor.advance(loop, here, loop.identify)
-                if one_epoch or (last_step is not None and here.step >= last_step):
+                if is_last:
                     loop.outcome.finished = True
                     return
         finally:
             self._cursor.close(loop)
 
+    def _open_skips(self, position: Position) -> list[tuple[int, int]]:
+        """Return the steps and counts of the skips that have not been applied, in order."""
+        return [(at, n) for at, n in sorted(self._skips.items()) if n and at > position.skipped_at]
+
+    def _next_skip(self, position: Position, last_step: int | None) -> tuple[int, int]:
+        """Return the step and count of the next skip before `last_step`; the count may be 0."""
+        for step, count in self._open_skips(position):
+            if step < position.step:
+                self._messages.log(
+                    f"skip({count}, at_step={step}) has no effect: the loader passed that step "
+                    f"without skipping. Roll the run back to a checkpoint at or before step {step}."
+                )
+            elif last_step is None or step < last_step:
+                return step, count
+        return 0, 0
+
     def _deliver(
-        self, loop: Loop, position: Position, identify: Identify, version: tuple[int, int]
+        self, loop: Loop, restores: int, skips: _Skips, position: Position, identify: Identify
     ) -> None:
         """Adopt the position of a batch that the caller gets. `prefetch` may have read it early."""
-        restores, skip_changes = version
-        if restores != self._restores:
+        is_skipped = skips != self._skips and any(
+            loop.position.step <= step < position.step for step, _ in self._open_skips(position)
+        )
+        if is_skipped or restores != self._restores:
             raise RuntimeError(
-                "The loader was restored after prefetch had read ahead; call prefetch again."
-            )
-        if skip_changes != self._skips.changes and any(
-            step >= loop.position.step for step, _ in self._skips.missed(position)
-        ):
-            raise RuntimeError(
-                "prefetch had already read the batches that the loader is to skip; "
-                "call prefetch again."
+                f"The loader was {'told to skip' if is_skipped else 'restored'} after prefetch had "
+                "read ahead; call prefetch again."
             )
         self._cursor.advance(loop, position, identify)
 
@@ -409,7 +417,7 @@ def _lanes(dataset: Any) -> int:
     return dataset._lanes if isinstance(dataset, Stream) else 0
 
 
-def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:
+def _parse(state: Mapping[str, Any]) -> tuple[Position, _Skips]:
     """Return the position in a state, less the source's part, and the skips still to come."""
     if state.get("version", _VERSION) not in (1, 2, _VERSION):
         raise ValueError(
@@ -422,5 +430,5 @@ def _parse(state: Mapping[str, Any]) -> tuple[Position, list[tuple[int, int]]]:
     epoch, batch, step = (integer(name, state[name], 0) for name in ("epoch", "batch", "step"))
     saved = {"skipped_at": -1, "first_step": step - batch, "left_at": 0, "skips": [], **state}
     skipped_at, first, left_at = (integer(name, saved[name]) for name in Position._fields[4:7])
-    skips = [(integer("skips", at, 0), integer("skips", count, 0)) for at, count in saved["skips"]]
+    skips = {integer("skips", at, 0): integer("skips", count, 0) for at, count in saved["skips"]}
     return Position(seed, epoch, batch, step, skipped_at, min(max(first, 0), step), left_at), skips

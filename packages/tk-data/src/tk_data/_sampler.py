@@ -51,11 +51,8 @@ class DistributedSampler(Sampler[int]):
                 f"round_down leaves none of the {len(dataset)} samples for {self._world_size} "
                 "ranks; use pad=True instead."
             )
-        self._shuffle = shuffle
-        self._seed = integer("seed", seed)
-        self._round_down = round_down
-        self._pad = shuffle if pad is None else pad
-        self._epoch = 0
+        self._shuffle, self._seed, self._epoch = shuffle, integer("seed", seed), 0
+        self._round_down, self._pad = round_down, shuffle if pad is None else pad
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of later iterations. Without this call, every epoch has the same."""

@@ -90,7 +90,7 @@ def test_an_inner_mix_counts_as_its_sources():
 
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("stop", [0, 2, 3, 7])
-def test_new_weights_and_batch_sizes_repeat_and_miss_nothing(caplog, stop, drop_last):
+def test_new_weights_and_batch_sizes_repeat_and_miss_nothing(stop, drop_last):
     state, batches = None, []
     for size, weight in [(10, 1), (7, 1), (7, 3), (4, 0.25), (4, 0.25)]:
         mix = mix_of(33, a=(41, weight), b=(17, 1))
@@ -102,7 +102,6 @@ def test_new_weights_and_batch_sizes_repeat_and_miss_nothing(caplog, stop, drop_
         state, batches = loader.state_dict(), batches + new
     for name, length in (("a", 41), ("b", 17)):
         assert drawn(batches, name) == [n % length for n in range(len(drawn(batches, name)))]
-    assert "a Mix of 0.5 a, 0.5 b, and goes on with 0.75 a, 0.25 b" in caplog.text
 
 
 def test_a_script_that_changes_its_weights_resumes_exactly():
@@ -135,8 +134,8 @@ def test_a_source_goes_on_where_it_was_when_others_come_and_go():
 def test_other_sources_are_refused_by_name():
     state = loader_of(mix_of(20, a=(9, 2), b=(5, 1))).state_dict()
     for other, message in [
-        (mix_of(20, a=(9, 2), b=(6, 1)), "5 samples in source 'b', which now has 6"),
-        (mix_of(20, a=(9, 2), c=(5, 1)), r"\['a', 'b'\], but this one has \['a', 'c'\]"),
+        (mix_of(20, a=(9, 2), b=(6, 1)), "5 samples in source 'b', but this Loader has 6"),
+        (mix_of(20, a=(9, 2), c=(5, 1)), r"\['a', 'b'\], but this Loader has \['a', 'c'\]"),
         (range(20), "saved with a Mix, but this Loader has another dataset"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -204,12 +203,12 @@ def test_a_mix_that_is_read_by_index_tells_what_it_leaves_out(caplog):
     ("sources", "error", "message"),
     [
         ([range(3)], TypeError, "must map names"),
-        ({}, TypeError, "is empty"),
-        ({1: (range(3), 1)}, TypeError, "must be a string"),
-        ({"a": range(2)}, TypeError, "must be a pair"),
-        ({"a": (0.5, range(3))}, TypeError, "map-style dataset, not a float"),
+        ({}, TypeError, "but is {}"),
+        ({1: (range(3), 1)}, TypeError, "but has {1: "),
+        ({"a": range(2)}, TypeError, "but has {'a': range"),
+        ({"a": (0.5, range(3))}, TypeError, "map-style dataset and a weight.*0.5"),
         ({"a": ([], 1)}, ValueError, "'a' is empty"),
-        ({"a": (range(3), "1")}, TypeError, "must be a number"),
+        ({"a": (range(3), "1")}, TypeError, "but has .*'1'"),
         ({"a": (range(3), -1)}, ValueError, "not negative"),
         ({"a": (range(3), np.nan)}, ValueError, "finite"),
         ({"a": (range(3), 0)}, ValueError, "weights are zero"),

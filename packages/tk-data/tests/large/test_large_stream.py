@@ -221,7 +221,7 @@ def test_lanes_do_not_share_the_position_of_one_iterable():
 def test_the_state_of_one_rank_loads_on_another_by_replay(caplog):
     first, second = (loader_of(Resumable, rank=rank, world_size=2) for rank in range(2))
     second.load_state_dict(state_after(first, 6))
-    assert "no position for lane 1" in caplog.text
+    assert "reads 12 samples again" in caplog.text
     assert next(second.steps()) == list(loader_of(Resumable).steps(7))[6][2:]
     assert not hasattr(Loader(range(4), 2), "reshard_state")
 
@@ -349,8 +349,12 @@ def test_mistakes_in_the_script_are_told():
         (lambda: loader_of(plain, lanes=1).load_state_dict(state), ValueError, "lanes=2"),
         (lambda: Loader(range(4), 4).load_state_dict(state), ValueError, "with a Stream"),
         (lambda: Stream(range(3)), TypeError, "not a range"),
-        (lambda: Stream(lambda: []), TypeError, "too many positional"),
-        (lambda: next(loader_of(lambda *_: None).steps()), TypeError, "not a NoneType"),
+        (lambda: next(loader_of(lambda: []).steps()), TypeError, "0 positional.*opening lane 0"),
+        (
+            lambda: next(loader_of(lambda *_: None).steps()),
+            TypeError,
+            "not iterable.*opening lane 0",
+        ),
         (lambda: Loader(ChainDataset([]), 4), TypeError, r"Stream\(make"),
     ]:
         with pytest.raises(error, match=message):

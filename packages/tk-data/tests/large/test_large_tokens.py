@@ -244,7 +244,7 @@ def test_data_may_move_but_not_change(tmp_path):
     new = shutil.move(old, tmp_path / "new")
     (moved := _loader(new)).load_state_dict(state)
     assert torch.equal(torch.cat(list(moved)), rest)
-    with pytest.raises(ValueError, match="Tokens of length=8, and these have length=9"):
+    with pytest.raises(ValueError, match="Tokens of length=8, but this Loader has length=9"):
         _loader(new, 9).load_state_dict(state)
     bare(new / "b.bin", np.where(np.arange(1000) == 500, 7, IDS[::-1]))
     with pytest.raises(ValueError, match=r"contents of \S*new/b\.bin differ"):

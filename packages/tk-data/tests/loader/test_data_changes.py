@@ -97,6 +97,11 @@ def test_a_new_batch_size_with_ranks_micro_batches_workers_and_drop_last(caplog)
     assert flat(make(4, state=state, shuffle=True, drop_last=True)) == order[5:21]
 
 
+def test_drop_last_may_be_turned_on_after_the_short_batch():
+    _, state = after_steps(make(5), 5)
+    assert list(make(5, state=state, drop_last=True).steps(7)) == list(make(5).steps(7))[5:]
+
+
 def chunks(size):
     return lambda seed, epoch: [range(i, min(i + size, 23)) for i in range(0, 23, size)]
 

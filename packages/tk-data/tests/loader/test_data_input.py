@@ -19,13 +19,13 @@ class Stream(IterableDataset):
     [
         ({"dataset": []}, ValueError, "empty"),
         ({"dataset": Stream()}, TypeError, "Stream is an IterableDataset"),
-        ({"dataset": iter([1])}, TypeError, "list_iterator has no __len__"),
+        ({"dataset": iter([1])}, TypeError, "'list_iterator' has no len"),
         ({"global_batch_size": 0}, ValueError, "global_batch_size.*0"),
         ({"global_batch_size": 8 / 2}, TypeError, "global_batch_size.*4.0"),
         ({"num_workers": -1}, ValueError, "num_workers.*-1"),
         ({"timeout": 0}, ValueError, "timeout.*0.*None"),
         ({"timeout": float("nan")}, ValueError, "timeout.*nan"),
-        ({"timeout": "60"}, TypeError, "timeout.*'60'"),
+        ({"timeout": "60"}, ValueError, "timeout.*'60'"),
         ({"seed": "1"}, TypeError, "seed.*'1'"),
         ({"seed": 0.0}, TypeError, "seed.*0.0"),
         ({"rank": 3, "world_size": 3}, ValueError, "rank=3.*world_size=3"),
@@ -55,8 +55,8 @@ def test_a_bad_argument_is_refused_at_once(options, error, message):
         ([[0], []], r"batch 1 is \[\]"),
         ([0, 1], "batch 0 is 0"),
         ([[0.5]], r"batch 0 is \[0.5\]"),
-        ([[0], [1, 3]], "Batch 1.*index 3.*3 samples"),
-        ([[-1]], "index -1"),
+        ([[0], [1, 3]], r"from 0 to 2, but batch 1 is \[1, 3\]"),
+        ([[-1]], r"batch 0 is \[-1\]"),
     ],
 )
 def test_a_bad_list_of_batches_is_named(batches, message):

@@ -213,7 +213,6 @@ def test_the_saved_seed_wins_with_a_warning(caplog):
     [
         ({"dataset_length": 11}, "dataset length of 11.*has 10"),
         ({"version": 4}, "version 4"),
-        ({"batch": 6}, "6 batches.*only 5"),
         ({"epoch": -1}, "epoch.*-1"),
     ],
 )

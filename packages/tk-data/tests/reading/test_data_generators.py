@@ -166,6 +166,8 @@ def members(count, make):
 DATASETS = {
     "made on first use": lambda: OnFirstUse(None),
     "in a listed helper": lambda: InAListedHelper([SimpleNamespace(rng=None) for _ in range(3)]),
+    "in one of 65": lambda: InAListedHelper(like_objects(65, None)),
+    "in one of 4096": lambda: InAListedHelper(dict(enumerate(like_objects(4096, None)))),
     "new attribute": lambda: NewAttribute(None),
     "for each process": lambda: ForEachProcess({}),
     "replaced after a fork": lambda: ReplacedAfterFork(random.Random().random),

@@ -4,8 +4,6 @@ A `Loader` in that thread uses it to change its position only when the caller ge
 loader may be hidden inside any generator, so it finds the queue through a thread-local variable.
 """
 
-import contextlib
-import enum
 import os
 import queue
 import threading
@@ -23,72 +21,57 @@ class Abandoned(BaseException):
     """Unwinds the source of a `prefetch` that has been closed."""
 
 
-class _Note(enum.Enum):
-    ARE_YOU_WAITING = enum.auto()  # To the caller. The others go to the thread.
-    WAITING = enum.auto()
-    TOOK_ONE = enum.auto()
-    CLOSED = enum.auto()
-
-
 class Channel:
-    """A bounded queue. Each item carries actions, which run when the caller takes it.
+    """A queue whose items carry actions, which run when the caller takes them.
 
     It uses `SimpleQueue`, since Ctrl-C can leave a lock or a `Condition` half acquired.
     """
 
-    def __init__(self, depth: int) -> None:
-        self._depth, self._pid, self._closed = depth, os.getpid(), False
-        self._to_caller: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._to_thread: queue.SimpleQueue[_Note] = queue.SimpleQueue()
+    def __init__(self) -> None:
+        self._pid, self._closed = os.getpid(), False
+        self._items: queue.SimpleQueue[tuple[Any, list[Action]]] = queue.SimpleQueue()
+        # A request is the caller's own channel, if it is the thread of an outer prefetch.
+        self._requests: queue.SimpleQueue[Channel | None] = queue.SimpleQueue()
         # Only the thread uses these.
+        self._outer: Channel | None = None
         self._actions: list[Action] = []  # For the item that is being made.
-        self._untaken, self._caller_waits = 0, False
+        self._ahead = 0  # Items less requests, so -1 while the caller waits.
 
     def adopt_thread(self) -> None:
         _thread.channel = self
 
     def put(self, item: Any) -> None:
-        self._to_caller.put((item, self._actions))
-        self._actions, self._caller_waits = [], False
-        self._untaken += 1
-
-    def wait_for_room(self) -> None:
-        self._wait(lambda: self._untaken < self._depth)
+        self._items.put((item, self._actions))
+        self._actions, self._ahead = [], self._ahead + 1
 
     def take(self) -> Any:
-        while (message := self._receive()) is _Note.ARE_YOU_WAITING:
-            wait_for_caller()  # This thread may be that of an outer prefetch.
-            self._to_thread.put(_Note.WAITING)
-        self._to_thread.put(_Note.TOOK_ONE)
-        item, actions = message
+        self._requests.put(_channel())
+        wait = Wait(lambda: "the next item from the source of prefetch")
+        while True:
+            try:
+                item, actions = self._items.get(timeout=POLL)
+                break
+            except queue.Empty:
+                stop_if_abandoned()
+                wait.tick()
         for action in actions:
             on_delivery(action)
         return item
 
     def close(self) -> None:
         self._closed = True
-        self._to_thread.put(_Note.CLOSED)
+        self._requests.put(None)
 
-    def _receive(self) -> Any:
-        wait = Wait(lambda: "the next item from the source of prefetch")
-        while True:
-            with contextlib.suppress(queue.Empty):
-                return self._to_caller.get(timeout=POLL)
-            stop_if_abandoned()
-            wait.tick()
-
-    def _wait(self, ready: Callable[[], bool]) -> None:
-        while not (self._closed or ready()):
-            note = self._to_thread.get()
-            self._untaken -= note is _Note.TOOK_ONE
-            self._caller_waits |= note is _Note.WAITING
+    def wait_until_ahead_below(self, count: int) -> None:
+        while self._ahead >= count and not self._closed:
+            self._outer, self._ahead = self._requests.get(), self._ahead - 1
         if self._closed:
             raise Abandoned
 
     def _wait_for_caller(self) -> None:
-        if not self._caller_waits:
-            self._to_caller.put(_Note.ARE_YOU_WAITING)  # Read only after all items before it.
-        self._wait(lambda: self._caller_waits)
+        self.wait_until_ahead_below(0)
+        if self._outer:  # Its thread is blocked in `take`, so this one may act for it.
+            self._outer._wait_for_caller()
         actions, self._actions = self._actions, []
         for action in actions:
             action()

@@ -1,6 +1,5 @@
 """Checks of the arguments to the public classes and functions."""
 
-import numbers
 import operator
 from typing import Any
 
@@ -19,16 +18,6 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
     return number
 
 
-def seconds(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}.")
-    if not float(value) > 0:
-        raise ValueError(f"{name} must be above 0 seconds, not {value}; None sets no limit.")
-    return float(value)
-
-
 def place_of(index: int, length: int) -> int:
     """Check an index into a dataset. A negative one counts from the end."""
     if not -length <= (place := operator.index(index)) < length:
@@ -44,8 +33,6 @@ def dataset_length(dataset: Any) -> int:
             "Stream(make, lanes=n), where make(lane, lanes, epoch) returns one lane's samples and "
             "does not look at the rank or the worker, or use a map-style dataset."
         )
-    if not hasattr(dataset, "__len__"):
-        raise TypeError(f"{name} has no __len__; use a map-style dataset.")
     if not (length := len(dataset)):
         raise ValueError(f"The dataset is empty: this {name} has length 0.")
     return length

@@ -1,4 +1,4 @@
-"""Notices that are logged once, and context for the errors of the user's code."""
+"""Notices that are logged once, refusals of a state, and context for the user's errors."""
 
 import contextlib
 import mmap
@@ -36,6 +36,15 @@ class Once:
         if not self._given[0]:
             self._given[0] = 1
             logger.warning(message)
+
+
+def check_unchanged(what: str, saved: object, now: object, fix: str = "Use the same data.") -> None:
+    """Refuse a state. `what` has braces in the place of the saved value."""
+    if saved != now:
+        raise ValueError(
+            f"The state was saved with {what.replace('{}', str(saved), 1)}, but this Loader has "
+            f"{now}. {fix} {NEW_RUN}"
+        )
 
 
 def add_context(error: Exception, doing: str) -> None:

@@ -121,12 +121,13 @@ class Search:
     def _scan(self, container: Any, path: str | None, seen: dict[int, Any]) -> None:
         """Walk those items that lead to something. Without a path, their keys are their paths."""
         (keys, values), count = _keys_and_items(container), len(self.found)
-        passed: set[int] = set()
+        # Only a short container's items are watched, since that takes time at each batch.
+        leads_on = functools.partial(self._leads_on, seen, set(), len(values) <= _LONGEST)
         for start in range(0, len(values), _CHUNK):
             chunk, names = values[start : start + _CHUNK], keys[start : start + _CHUNK]
-            if self._leads_on(chunk, seen, passed):
+            if leads_on(chunk):
                 for key, item in zip(names, chunk, strict=False):
-                    if self._leads_on([item], seen, passed):
+                    if leads_on([item]):
                         self._add(item, key if path is None else path + _label(container, key))
                         self._walk(seen)
             if len(self.found) > count + _LONGEST and len(container) > _LONGEST and path:
@@ -135,17 +136,23 @@ class Search:
                     "to seed for each sample. Let them share one, or use the global ones."
                 )
 
-    def _leads_on(self, level: list[Any], seen: dict[int, Any], passed: set[int]) -> bool:
-        """Tell whether objects lead to a wanted one, or to code. `passed` collects dead ends."""
+    def _leads_on(
+        self, seen: dict[int, Any], passed: set[int], watch: bool, level: list[Any]
+    ) -> bool:
+        """Tell whether objects lead to one that is worth a visit. `passed` collects dead ends."""
         reached: set[int] = set()
         for depth in itertools.count():
-            kinds = {k for k in set(map(type, level)) if not (_is_closed(k) or issubclass(k, type))}
+            kinds: set[type] = set(map(type, level))
+            kinds = {kind for kind in kinds if not (_is_closed(kind) or issubclass(kind, type))}
             level = list(itertools.compress(level, map(kinds.__contains__, map(type, level))))
             new = dict(zip(map(id, level), level, strict=True))
             ids = set(new).difference(seen).difference(passed).difference(reached)
             if not (level := list(map(new.__getitem__, ids))):
                 break
-            if any(self._wanted(k) or _is_code(k) for k in set(map(type, level))):
+            kinds = set(map(type, level))
+            if any(self._wanted(kind) or _is_code(kind) for kind in kinds):
+                return True
+            if watch and any(kind.__dictoffset__ for kind in kinds) and any(map(_has_gap, level)):
                 return True
             reached.update(ids if depth else ())
             level = gc.get_referents(*level)
@@ -182,7 +189,7 @@ class Search:
             # Watching keeps an object's attributes alive, so leave out what may be a cached sample.
             watch = "[" not in path or issubclass(kind, Dataset)
             if not watch and len(self._watched) < 10 * _MOST_OBJECTS:
-                watch = callable(value) or any(part is None for part in list(variables.values()))
+                watch = callable(value) or _has_gap(value)
             if issubclass(kind, ConcatDataset):
                 for number, member in enumerate(variables.get("datasets", ())):
                     self._add(member, f"{path}.datasets[{number}]")
@@ -243,6 +250,11 @@ def _label(container: Any, key: Any) -> str:
         if by_process or key == threading.get_ident():
             return THIS_PROCESS
     return f"[{key!r}]" if type(key) in (str, int) else "[...]"
+
+
+def _has_gap(value: Any) -> bool:
+    """Tell whether an attribute is None, as one is that will be made on first use."""
+    return any(part is None for part in list((attributes(value) or {}).values()))
 
 
 def _is_code(kind: type) -> bool:

@@ -3,6 +3,7 @@
 import bisect
 import math
 import numbers
+import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 from torch.utils.data import ConcatDataset, IterableDataset
 
 from tk_data._base.arguments import dataset_length, integer, place_of
-from tk_data._datasets.stream import Stream
 from tk_data._order.blocks import share_budget
 from tk_data._order.hashing import Indices
 from tk_data._order.mixing import MixSource, Turns, group_by
 from tk_data._reading.stored import MixedDataset, StoredDataset
+
+_USAGE = 'sources must map names to a map-style dataset and a weight, as in {"web": (web, 0.7)}'
 
 
 class Mix(MixedDataset):
@@ -78,7 +80,8 @@ class _Joined(ConcatDataset[Any], StoredDataset):
     def __init__(self, datasets: list[Any], sources: tuple[MixSource, ...]) -> None:
         super().__init__(datasets)
         self._sources = sources
-        stored = list(self._stored())
+        pairs = zip(datasets, sources, strict=True)
+        stored = [(member, source) for member, source in pairs if isinstance(member, StoredDataset)]
         self._reads_ahead = any(member._reads_ahead for member, _ in stored)
         self._has_only_rows = sum(m._column_types is not None for m, _ in stored) == len(datasets)
         # The sources share one budget, which each fills at the rate of its weight.
@@ -108,22 +111,15 @@ class _Joined(ConcatDataset[Any], StoredDataset):
         return list(map(self.__getitem__, indices.tolist())) if self._has_only_rows else None
 
     def _stop_reading_ahead(self) -> None:
-        for member, _ in self._stored():
-            member._stop_reading_ahead()
-
-    def _stored(self) -> Iterator[tuple[StoredDataset, MixSource]]:
-        for member, source in zip(self.datasets, self._sources, strict=True):
+        for member in self.datasets:
             if isinstance(member, StoredDataset):
-                yield member, source
+                member._stop_reading_ahead()
 
 
 def _leaves(sources: Any) -> Iterator[tuple[str, Any, float]]:
     """Check the sources, and yield them with weights that sum to 1. An inner mix is opened."""
     if not isinstance(sources, Mapping) or not sources:
-        raise TypeError(
-            'sources must map names to (dataset, weight), as in {"web": (web, 0.7)}, but is '
-            f"{'empty' if isinstance(sources, Mapping) else f'a {type(sources).__name__}'}."
-        )
+        raise TypeError(f"{_USAGE}, but is {reprlib.repr(sources)}.")
     for name, source in sources.items():
         _check_source(name, source)
     if not (total := math.fsum(weight for _, weight in sources.values())):
@@ -138,22 +134,15 @@ def _leaves(sources: Any) -> Iterator[tuple[str, Any, float]]:
 
 
 def _check_source(name: Any, source: Any) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"The name of a source must be a string, not {name!r}.")
-    if not isinstance(source, tuple | list) or len(source) != 2:
-        raise TypeError(f"Source {name!r} must be a pair (dataset, weight).")
-    dataset, weight = source
-    kind = type(dataset).__name__
-    if isinstance(dataset, Stream | IterableDataset):
+    is_pair = isinstance(source, tuple | list) and len(source) == 2
+    dataset, weight = source if is_pair else ((), None)
+    is_indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+    if not (isinstance(name, str) and is_indexed and isinstance(weight, numbers.Real)):
         raise TypeError(
-            f"Source {name!r} is a {kind}, which has no index to draw from. To mix streams, make "
-            "one Stream whose `make` draws from all of them."
+            f"{_USAGE}, but has {reprlib.repr({name: source})}. To mix streams, make one Stream "
+            "whose `make` draws from all of them."
         )
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise TypeError(f"Source {name!r} must start with a map-style dataset, not a {kind}.")
     if not len(dataset):
-        raise ValueError(f"Source {name!r} is empty: its {kind} has length 0.")
-    if not isinstance(weight, numbers.Real):
-        raise TypeError(f"The weight of {name!r} must be a number, not {weight!r}.")
+        raise ValueError(f"Source {name!r} is empty.")
     if not 0 <= float(weight) < math.inf:
         raise ValueError(f"The weight of {name!r} must be finite and not negative, not {weight}.")

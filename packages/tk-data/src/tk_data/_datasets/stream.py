@@ -1,6 +1,5 @@
 """Data that can only be iterated."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -33,13 +32,9 @@ class Stream:
     """
 
     def __init__(self, make: Callable[[int, int, int], Iterable[Any]], *, lanes: int = 1) -> None:
-        usage = "make must be a function of (lane, lanes, epoch) that returns an iterable"
         if not callable(make):
-            raise TypeError(f"{usage}, not a {type(make).__name__}.")
-        try:
-            inspect.signature(make).bind(0, 1, 0)
-        except TypeError as error:
-            raise TypeError(f"{usage}, but calling it so gives: {error}.") from None
-        except ValueError:
-            pass  # A built-in without a signature.
+            raise TypeError(
+                "make must be a function of (lane, lanes, epoch) that returns an iterable, "
+                f"not a {type(make).__name__}."
+            )
         self._make, self._lanes = make, integer("lanes", lanes, 1)

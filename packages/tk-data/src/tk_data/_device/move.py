@@ -100,11 +100,8 @@ def _moves_itself(kind: Any) -> bool:
 
 def _is_numeric(array: np.ndarray[Any, Any]) -> bool:
     # torch has no long double, and a tensor would lose a mask.
-    return (
-        array.dtype.kind in "biufc"
-        and array.dtype.char not in "gG"
-        and not isinstance(array, np.ma.MaskedArray)
-    )
+    is_known = array.dtype.kind in "biufc" and array.dtype.char not in "gG"
+    return is_known and not isinstance(array, np.ma.MaskedArray)
 
 
 def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:

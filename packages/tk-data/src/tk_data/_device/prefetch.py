@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from multiprocessing.util import Finalize
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,10 +18,6 @@ T = TypeVar("T")
 
 # How long closing waits for a source that is in the middle of an item.
 _GRACE_SECONDS = 1.0
-
-
-class _End(NamedTuple):
-    error: BaseException | None
 
 
 def prefetch(
@@ -46,34 +42,52 @@ def prefetch(
         >>> list(prefetch(word.upper() for word in ["a", "b"]))
         ['A', 'B']
     """
-    channel = Channel(integer("depth", depth, 1))
-    return _consume(iterable, channel, resolve_device(device))
+    return _consume(iterable, integer("depth", depth, 1), Transfer(resolve_device(device)))
 
 
-def _consume(
-    iterable: Iterable[T], channel: Channel, device: torch.device | None
-) -> Generator[T, None, None]:
-    transfer = Transfer(device)
+def _consume(iterable: Iterable[T], depth: int, transfer: Transfer) -> Generator[T, None, None]:
+    channel, grad_enabled = Channel(), torch.is_grad_enabled()
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-    thread = threading.Thread(
-        target=_produce,
-        args=(iterable, channel, transfer, stream, torch.is_grad_enabled()),
-        name="tk-prefetch",
-        daemon=True,
-    )
+
+    def produce() -> None:
+        """Put what `Transfer.start` returns for each item, and then an error or None."""
+        channel.adopt_thread()
+        source: Iterator[Any] | None = None
+        try:
+            # Both are set for each thread. A new thread would otherwise work on the first GPU.
+            torch.set_grad_enabled(grad_enabled)
+            if stream is not None:
+                torch.cuda.set_stream(stream)
+            source = iter(iterable)
+            for item, may_read_ahead in _check_reading_ahead(iterable, source):
+                channel.put(transfer.start(item))
+                transfer.drain()  # The source may write its next item to the same pinned memory.
+                if may_read_ahead:
+                    channel.wait_until_ahead_below(depth)
+                else:
+                    wait_for_caller()
+            channel.put(None)
+        except Abandoned:
+            if isinstance(source, Generator):
+                with contextlib.suppress(Abandoned):
+                    source.close()
+        except BaseException as error:
+            channel.put(error)
+
+    thread = threading.Thread(target=produce, name="tk-prefetch", daemon=True)
     # This also runs at exit, where a thread that is still inside torch would abort Python.
     stop = Finalize(None, _stop, (channel, thread), exitpriority=20)
     try:
         try:
             thread.start()
-            while not isinstance(item := channel.take(), _End):
-                yield transfer.finish(item)
+            while (finish := channel.take()) is not None:
+                if isinstance(finish, BaseException):
+                    raise finish
+                yield finish()
         finally:
             channel.close()  # `stop` does it too, but Ctrl-C could come before that.
     finally:
         stop()
-    if item.error is not None:
-        raise item.error
 
 
 def _stop(channel: Channel, thread: threading.Thread) -> None:
@@ -81,39 +95,6 @@ def _stop(channel: Channel, thread: threading.Thread) -> None:
     # The garbage collector may call this in any thread, and Ctrl-C before the thread has started.
     if thread.is_alive() and thread is not threading.current_thread():
         thread.join(_GRACE_SECONDS)
-
-
-def _produce(
-    iterable: Iterable[Any],
-    channel: Channel,
-    transfer: Transfer,
-    stream: torch.cuda.Stream | None,
-    grad_enabled: bool,
-) -> None:
-    channel.adopt_thread()
-    source: Iterator[Any] | None = None
-    try:
-        # Both are set for each thread. A new thread would otherwise work on the first GPU.
-        torch.set_grad_enabled(grad_enabled)
-        if stream is not None:
-            torch.cuda.set_stream(stream)
-        source = iter(iterable)
-        for item, may_read_ahead in _check_reading_ahead(iterable, source):
-            channel.put(transfer.start(item))
-            transfer.drain()  # The source may write its next item to the same pinned memory.
-            if may_read_ahead:
-                channel.wait_for_room()
-            else:
-                wait_for_caller()
-        channel.put(_End(None))
-    except Abandoned:
-        if isinstance(source, Generator):
-            with contextlib.suppress(Abandoned):
-                source.close()
-    except BaseException as error:
-        channel.put(_End(error))
-    finally:
-        transfer.drain()
 
 
 def _check_reading_ahead(iterable: Any, source: Iterator[Any]) -> Iterator[tuple[Any, bool]]:

@@ -1,8 +1,8 @@
 """Copies to a GPU that overlap with the model's work."""
 
 import functools
-from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
 
 import torch
 
@@ -28,64 +28,52 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Moving(NamedTuple):
-    """A batch whose tensors are valid once `events` have passed."""
-
-    batch: Any
-    tensors: list[torch.Tensor]
-    events: list[torch.cuda.Event]
-
-
 class Transfer:
-    """Moves batches in two halves, `start` and `finish`. In between, a side stream copies."""
+    """Moves batches to a device, if there is one. To a GPU, a side stream copies them."""
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
         self._stream = _copy_stream(device) if device and device.type == "cuda" else None
         self._in_flight: list[tuple[Any, torch.cuda.Event]] = []  # With the batch that is read.
 
-    def start(self, batch: Any) -> Moving:
-        """Begin the copy. Call `drain` before the memory of `batch` may be written again."""
-        if self._device is None or self._stream is None:
-            return Moving(to_device(batch, self._device) if self._device else batch, [], [])
+    def start(self, batch: Any) -> Callable[[], Any]:
+        """Begin the copy. Call `drain` before the memory of `batch` may be written again.
+
+        The result returns the batch, ready for the current stream. The host does not wait for it.
+        """
+        device, side = self._device, self._stream
+        if side is None:
+            moved = to_device(batch, device) if device else batch
+            return lambda: moved
         tensors: list[torch.Tensor] = []
-        # What the side stream cannot do is done on the current one: by objects, and for tensors.
-        objects_moved = tensors_moved = False
+        has_objects = False
 
         def move(value: Any) -> Any:
-            nonlocal objects_moved, tensors_moved
+            nonlocal has_objects
             if not isinstance(value, torch.Tensor):
-                objects_moved = True
-                return move_object(value, self._device)
-            dense = value.layout is torch.strided and not value.is_nested
-            if value.is_cpu and dense:
-                with torch.cuda.stream(self._stream):
-                    # A worker's slot is pinned already. For the rest, torch reuses pinned blocks.
-                    pinned = value if value.is_pinned() else _pinned_copy(value)
-                    moved = pinned.to(self._device, non_blocking=True)
-            else:
-                moved, tensors_moved = value.to(self._device), True
-            if dense:
-                tensors.append(moved)
-            return moved
+                has_objects = True
+                return move_object(value, device)
+            if value.layout is not torch.strided or value.is_nested:
+                return value.to(device)
+            with torch.cuda.stream(side if value.is_cpu else None):
+                tensors.append(_pinned(value).to(device, non_blocking=True))
+            return tensors[-1]
 
         moved = map_movable(batch, move)
-        events = [self._stream.record_event()]
-        if objects_moved or tensors_moved:
-            events.append(torch.cuda.current_stream(self._device).record_event())
+        # What the side stream could not do was done on the current one.
+        events = [side.record_event(), torch.cuda.current_stream(device).record_event()]
         # An object's own `to` may start a non-blocking copy from the worker's pinned memory.
-        self._in_flight += [(batch, event) for event in events[: 1 + objects_moved]]
-        return Moving(moved, tensors, events)
+        self._in_flight += [(batch, event) for event in events[: 1 + has_objects]]
 
-    def finish(self, moving: Moving) -> Any:
-        """Return the batch, ready for the current stream. The host does not wait."""
-        if moving.events:
-            stream = torch.cuda.current_stream(self._device)
-            for event in moving.events:
+        def finish() -> Any:
+            stream = torch.cuda.current_stream(device)
+            for event in events:
                 stream.wait_event(event)
-            for tensor in moving.tensors:
+            for tensor in tensors:
                 tensor.record_stream(stream)
-        return moving.batch
+            return moved
+
+        return finish
 
     def drain(self) -> None:
         """Wait for the copies that have been started, and release their CPU batches for reuse."""
@@ -95,11 +83,11 @@ class Transfer:
 
     def deliver(self, items: Iterable[tuple[Any, T]]) -> Generator[tuple[Any, T], None, None]:
         """Move the first of each pair. To a GPU, the copy of the next one has then begun."""
-        held: list[tuple[Moving, T]] = []
+        held: list[tuple[Callable[[], Any], T]] = []
 
         def oldest() -> tuple[Any, T]:
-            moving, tag = held.pop(0)
-            return self.finish(moving), tag
+            finish, tag = held.pop(0)
+            return finish(), tag
 
         try:
             for batch, tag in items:
@@ -118,6 +106,8 @@ class Transfer:
             yield oldest()
 
 
-def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cpu or tensor.is_pinned():  # As a worker's slot is.
+        return tensor
     # pin_memory keeps the strides, so it cannot write an expanded tensor.
     return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()

@@ -107,9 +107,8 @@ class Mixed:
         for number, own in group_by(sources) if self._laned else ():
             if laned := self._laned.get(number):
                 for nth_pass, chosen in group_by(passes[own]):
-                    indices[own[chosen]], lanes[own[chosen]] = laned.at(
-                        nth_pass, indices[own[chosen]]
-                    )
+                    part = own[chosen]
+                    indices[part], lanes[part] = laned.at(nth_pass, indices[part])
                 widths[own], plain[own] = laned.lanes, False
         keys = mix(self._keys[sources[plain]], passes[plain])
         indices[plain] = permuted(indices[plain], lengths[plain], keys)

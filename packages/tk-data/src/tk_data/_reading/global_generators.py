@@ -8,7 +8,8 @@ import contextlib
 import ctypes
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from tk_data._base.ahead import wait_for_caller
+from tk_data._common.generators import get_state, set_state
 from tk_data._order.hashing import mix
 
 _WORDS = 624
@@ -31,6 +33,8 @@ _NUMPY_STATE = np.ctypeslib.as_array(
 )
 # torch's state is the seed, two counters, and then each word in 8 bytes.
 _TORCH_STATE = torch.Generator().manual_seed(0).get_state().numpy().view(np.uint64)
+# Inside `borrowed_globals`, the other generators to put back, with their states.
+_borrowed: ContextVar[dict[Any, Any] | None] = ContextVar("borrowed", default=None)
 
 
 def seed_globals(key: int) -> None:
@@ -65,6 +69,12 @@ def _torch_generators() -> list[torch.Generator]:
     return [torch.default_generator, *gpus]
 
 
+def borrow(generators: Iterable[Any]) -> None:
+    """Have `borrowed_globals` put these back too, since the training loop may use them."""
+    if (states := _borrowed.get()) is not None:
+        states.update({one: get_state(one) for one in generators if one not in states})
+
+
 @contextlib.contextmanager
 def borrowed_globals() -> Iterator[None]:
     """Run a block on one torch thread, then put the global generators back. It must seed first."""
@@ -73,11 +83,16 @@ def borrowed_globals() -> Iterator[None]:
     numpy, threads = _NUMPY.get_state(legacy=False), torch.get_num_threads()
     # A dataset that calls torch.manual_seed reseeds the GPUs too.
     states = [(generator, generator.get_state()) for generator in _torch_generators()]
+    others: dict[Any, Any] = {}
+    token = _borrowed.set(others)
     try:
         if threads != 1:  # Each call also empties oneDNN's cache.
             torch.set_num_threads(1)
         yield
     finally:
+        _borrowed.reset(token)
+        for generator, state in others.items():
+            set_state(generator, state)
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
         random.setstate(python)

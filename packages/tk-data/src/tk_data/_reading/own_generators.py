@@ -4,20 +4,19 @@ Left alone, each worker would start each epoch with a copy of the same state. A 
 comes from the sample's key and from its path in the dataset, so no two draw alike.
 """
 
-import contextlib
 import hashlib
 import multiprocessing
 import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from tk_data._base.search import Scanned, Search
-from tk_data._common.generators import GENERATORS, get_state, set_state
-from tk_data._reading.global_generators import GLOBAL_GENERATORS, seed_torch
+from tk_data._common.generators import GENERATORS, get_state
+from tk_data._reading.global_generators import GLOBAL_GENERATORS, borrow, seed_globals, seed_torch
 
 
 class Generators:
@@ -29,20 +28,12 @@ class Generators:
         self._adopt()
 
     def seed(self, key: int, only: Iterable[Any] | None = None) -> None:
-        prefix = key.to_bytes(8, "little")
-        for generator in self.members if only is None else only:
-            path, seed = self.members[generator]
-            seed(hashlib.blake2b(prefix + path, digest_size=32).digest())
-
-    @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Put all their states back after the block."""
-        states = {generator: get_state(generator) for generator in self.members}
-        try:
-            yield
-        finally:
-            for generator, state in states.items():
-                set_state(generator, state)
+        """Seed the global generators, and these."""
+        seed_globals(key)
+        if chosen := self.members if only is None else only:
+            borrow(chosen)
+            for path, seed in map(self.members.__getitem__, chosen):
+                seed(hashlib.blake2b(key.to_bytes(8, "little") + path, digest_size=32).digest())
 
     def fingerprints(self) -> dict[Any, bytes]:
         """Return, for each generator, a value that changes when it draws."""

@@ -16,7 +16,7 @@ from tk_data._order.hashing import Indices
 from tk_data._order.plan import Piece, Plan
 from tk_data._reading import collate
 from tk_data._reading.collate import Allocate, allocate_private
-from tk_data._reading.global_generators import borrowed_globals, fingerprint, seed_globals
+from tk_data._reading.global_generators import borrowed_globals, fingerprint
 from tk_data._reading.own_generators import Generators
 from tk_data._reading.stored import Lookahead, MixedDataset, StoredDataset
 from tk_data._reading.wrappers import inherits, innermost, is_concatenation, is_subset, member_at
@@ -24,23 +24,19 @@ from tk_data._reading.wrappers import inherits, innermost, is_concatenation, is_
 # A batch is read again if that made a new generator, which was therefore not seeded.
 _MOST_READINGS = 4
 
+Collate = Callable[[Any], Any] | None
+
 
 class Reader:
     def __init__(
-        self,
-        dataset: Any,
-        collate_fn: Callable[[Any], Any] | None,
-        plan: Plan,
-        workers: int,
-        scanned: Scanned | None = None,
+        self, dataset: Any, collate_fn: Collate, plan: Plan, workers: int, scanned: Scanned
     ) -> None:
         self.dataset, self.collate_fn = dataset, collate_fn
         self._plan, self._workers = plan, workers
         self._collate = None if collate_fn is default_collate else collate_fn
         if collate_fn is None and None not in (types := _column_types(dataset)):
-            self._collate = functools.partial(
-                collate.collate_rows, types=collate.merge_types(types)
-            )
+            merged = collate.merge_types(types)
+            self._collate = functools.partial(collate.collate_rows, types=merged)
         fetches = isinstance(dataset, StoredDataset) and dataset._reads_ahead
         self._lookahead = Lookahead(dataset, plan, max(1, workers)) if fetches else None
         self._subsets: list[Any] = []
@@ -56,26 +52,19 @@ class Reader:
         self._of_collate_fn = Generators(collate_fn, "collate_fn")
         # Of a thousand concatenated datasets, only the one that is read needs seeding.
         self._of_member: dict[int, Generators] | None = {} if is_concatenation(dataset) else None
-        self._to_restore: contextlib.ExitStack[Any] | None = None  # None in a worker.
-        self._preserved: set[Generators] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self.dataset, self.collate_fn, self._plan, self._workers)
+        return Reader, (self.dataset, self.collate_fn, self._plan, self._workers, {})
 
     @contextlib.contextmanager
     def read_here(self, batches: Iterable[int]) -> Iterator[Iterator[Any]]:
         """Give an iterator that reads in the training process, and leaves its generators alone."""
-
-        def read(batch: int) -> Any:
-            if self._columns is not None:  # No code of the user's runs.
-                return self.read(batch, allocate_private, [0])
-            self._preserved.clear()
-            with contextlib.ExitStack() as self._to_restore:
-                return read_in_this_process(self, batch)
-
         try:
             # Not `map`, which would take a dataset's StopIteration for the epoch's end.
-            yield (read(batch) for batch in batches)
+            if self._columns:  # No code of the user's runs.
+                yield (self.read(batch, allocate_private, [0]) for batch in batches)
+            else:
+                yield (read_in_this_process(self, batch) for batch in batches)
         finally:
             if self._lookahead:
                 self._lookahead.stop()
@@ -92,7 +81,6 @@ class Reader:
             pieces = [self._read_piece(piece, allocate) for piece in self._plan.share(batch)]
             if self._columns or not self._of_dataset.refresh() | self._of_collate_fn.refresh():
                 break
-            self._preserved.clear()
             self._of_member = self._of_member and {}
         return pieces if self._plan.layout.micro_batch_size else pieces[0]
 
@@ -122,7 +110,7 @@ class Reader:
             fresh = self._read_each(piece, self.dataset.__getitem__)
             samples = list(fresh if self._collate else map(collator.absorb, fresh))
         self._progress[0] = 0
-        self._seed(self._of_collate_fn, self._plan.collate_key(piece))
+        self._of_collate_fn.seed(self._plan.collate_key(piece))
         with error_context(lambda: f"collating {self._name_samples(piece.indices)}"):
             return (self._collate or collator.collate)(samples)
 
@@ -130,7 +118,7 @@ class Reader:
         for index, key in zip(piece.indices.tolist(), self._plan.sample_keys(piece), strict=True):
             self._progress[0] = index + 1
             try:
-                self._seed(self._generators_at(index), key)
+                self._generators_at(index).seed(key)
                 yield read(index)
             except Exception as error:
                 add_context(error, f"reading sample {self._name(index)}")
@@ -140,7 +128,7 @@ class Reader:
         """Call `__getitems__` once, or once a sample if it draws, so that each has its seeds."""
         read, indices = self.dataset.__getitems__, piece.indices.tolist()
         if not self._batches_draw:
-            self._seed(self._of_dataset, self._plan.sample_keys(piece)[0])
+            self._of_dataset.seed(self._plan.sample_keys(piece)[0])
             before = fingerprint(), self._of_dataset.fingerprints()
             with error_context(lambda: f"reading {self._name_samples(piece.indices)}"):
                 samples = read(indices)
@@ -159,15 +147,6 @@ class Reader:
         if id(member := member_at(self.dataset, index)) not in self._of_member:
             self._of_member[id(member)] = Generators(member, "dataset")
         return self._of_member[id(member)]
-
-    def _seed(self, generators: Generators, key: int) -> None:
-        seed_globals(key)
-        if generators.members:
-            # The training loop may use them too.
-            if self._to_restore and generators not in self._preserved:
-                self._preserved.add(generators)
-                self._to_restore.enter_context(generators.preserved())
-            generators.seed(key)
 
     def _select_rows(
         self, columns: Sequence[torch.Tensor], indices: Indices, allocate: Allocate

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from tk_data._base.messages import NEW_RUN
+from tk_data._base.messages import NEW_RUN, check_unchanged
 from tk_data._base.search import Search
 from tk_data._reading.stored import FileDataset
 
@@ -38,11 +38,9 @@ class Contents:
                 f"{len(saved) // _DIGITS} files and are {len(urls)}, and {where}. Use the same "
                 f"columns and files, in the same order; they may lie elsewhere. {NEW_RUN}"
             )
-        if arguments and (saved := state.get("file_arguments", arguments)) != arguments:
-            raise ValueError(
-                f"The loader's state was saved with Tokens of {saved}, and these have {arguments}, "
-                f"so its position means other samples. {NEW_RUN}"
-            )
+        if arguments:
+            saved = state.get("file_arguments", arguments)
+            check_unchanged("Tokens of {}", saved, arguments, "Use the same arguments.")
 
     def _entries(self, dataset: Any) -> dict[str, str]:
         if dataset is not self._dataset:

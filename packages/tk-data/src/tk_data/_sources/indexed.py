@@ -2,20 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tk_data._base.arguments import dataset_length, integer
-from tk_data._base.messages import NEW_RUN, Messages
+from tk_data._base.messages import check_unchanged
 from tk_data._base.search import Scanned
 from tk_data._order.plan import Plan
-from tk_data._reading.reader import Reader, identify
+from tk_data._reading.reader import Collate, Reader, identify
 from tk_data._reading.stored import MixedDataset, StoredDataset
 from tk_data._sources.contents import Contents
-from tk_data._sources.mixture import Mixture
+from tk_data._sources.mixture import Mixture, report_wrapped
 from tk_data._sources.planner import Planner
-from tk_data._sources.position import NO_BATCH, Items, Position, report_changes
+from tk_data._sources.position import NO_BATCH, Items, Position, State, report_changes
 from tk_data._sources.split import Split
 from tk_data._workers.pool import Workers
 
@@ -37,30 +37,27 @@ class _Detail(NamedTuple):
 
 
 class IndexedSource:
-    def __init__(
-        self,
-        dataset: Any,
-        collate_fn: Callable[[Any], Any] | None,
-        planner: Planner,
-        workers: Workers | None,
-        messages: Messages,
-    ) -> None:
-        self.dataset, self._collate_fn = dataset, collate_fn
-        self._planner, self._workers, self._messages = planner, workers, messages
-        self._restored: tuple[Position, int] | None = None  # With the dataset's length then.
+    def __init__(self, data: Any, collate_fn: Collate, planner: Planner, workers: Workers) -> None:
+        self.dataset, self._collate_fn = data, collate_fn
+        self._planner, self._workers, self._messages = planner, workers, workers.messages
+        self._restored_length = 0  # The dataset's, from a restore in mid-loop until reading begins.
         self._scanned: Scanned = {}
         self._first_version = 3  # Of the run's states.
-        length = dataset_length(dataset)
+        length = dataset_length(data)
         if planner.batches is None:
             _check_drop_last(planner.outline(0, 0, length))
-        self._mixture = Mixture(planner.layout, messages)
-        self._contents, self._split = Contents(), Split(dataset)
+        self._mixture = Mixture(planner.layout)
+        self._contents, self._split = Contents(), Split(data)
+
+    @property
+    def kind(self) -> str:
+        return "another dataset" if self._mix is None else "a Mix"
 
     @contextlib.contextmanager
     def read(self, start: Position, last_step: int | None) -> Iterator[Items]:
         """Start reading, up to the epoch's end or `last_step`, whichever comes first."""
         self._split.check(self.dataset)
-        self._check_growth(start)
+        self._check_growth()
         plan, start = self._outline(start)
         _check_drop_last(plan)
         dataset, plan = self._order(plan, (start.detail or _Detail()).samples)
@@ -86,9 +83,9 @@ class IndexedSource:
                 yield NO_BATCH, (start if past else before(stop, iterating=False), None)
 
         workers, batches = self._workers, filter(plan.has_share, numbers)
-        count = workers.count if workers else 0
-        reader = Reader(dataset, self._collate_fn, plan, count, self._scanned)
-        with workers.read(reader, batches) if workers else reader.read_here(batches) as shares:
+        reader = Reader(dataset, self._collate_fn, plan, workers.count, self._scanned)
+        reading = workers.read(reader, batches) if workers.count else reader.read_here(batches)
+        with reading as shares:
             yield items(shares)
 
     def skip(self, position: Position, count: int) -> Position:
@@ -120,9 +117,6 @@ class IndexedSource:
         """Return the number of batches that this rank gets in the whole epoch."""
         return self._outline(position)[0].count_shares()
 
-    def is_empty(self, position: Position) -> bool:
-        return not (position.batch or self._outline(position)[0].count)
-
     def save(self, position: Position) -> dict[str, Any]:
         return {
             "first_version": self._first_version,
@@ -132,31 +126,34 @@ class IndexedSource:
             **(position.detail or _Detail())._asdict(),
             **self._planner.save_blocks(self.dataset, position),
             **self._contents.save(self.dataset),
-            **self._mixture.save(self._mix),
+            **({} if self._mix is None else {"mix": self._mixture.save(self._mix)}),
         }
 
-    def load(self, position: Position, state: Mapping[str, Any]) -> Position:
+    def load(self, position: Position, state: State) -> Position:
         """Check `state` against the dataset, and return `position` with the source's part."""
+        planner, length = self._planner, len(self.dataset)
         try:
             self._contents.check(self.dataset, state)
-            phase = self._mixture.parse(self._mix, state)
-            if state["dataset_length"] != len(self.dataset):
-                raise ValueError(
-                    f"The state was saved with a dataset length of {state['dataset_length']}, but "
-                    f"this Loader has {len(self.dataset)}. Use the same data; if it grows during "
-                    f"training, put it in the checkpoint too. {NEW_RUN}"
-                )
+            phase = None if self._mix is None else self._mixture.parse(self._mix, state["mix"])
+            fix = "Use the same data; if it grows during training, put it in the checkpoint too."
+            check_unchanged("a dataset length of {}", state["dataset_length"], length, fix)
         except ValueError as error:
             if state["version"] < 3 and "files" in state:
                 raise ValueError(f"{error}{_READ_WRONGLY}") from None
             raise
-        planner = self._planner
         first_version = integer("first_version", state.get("first_version", state["version"]))
         saved = {**planner.settings, **_Detail()._asdict(), **state}  # Version 1 lacks both.
         detail = _Detail(*(integer(name, saved[name]) for name in _Detail._fields))
+        saved_size = integer("global_batch_size", saved["global_batch_size"], 1)
+        if state["version"] == 1 and not saved["batches"]:
+            detail = _Detail(samples=min(position.batch * saved_size, length))
         position = position._replace(detail=detail if any(detail) else None)
-        if position.batch or detail.offset:
-            position = self._fit(position, saved)
+        is_listed = planner.batches is not None
+        same_size = is_listed or saved_size == planner.layout.batch_size
+        if (position.batch or detail.offset) and not (same_size and saved["batches"] == is_listed):
+            position = position._replace(detail=detail._replace(batches_checksum=_NO_MATCH))
+            # `batches` is called only when the loop begins, so its batch is found then.
+            position = position if is_listed else self._outline(position)[1]
         self._first_version, planner.is_old_run = first_version, first_version < 3
         planner.forget()  # What `batches` depends on may be restored after the loader.
         if (blocks := planner.blocks(self.dataset)) and "lanes" in state:
@@ -167,11 +164,11 @@ class IndexedSource:
                 "Files is shuffled by blocks and other datasets by samples, and the loader's state "
                 f"was saved with the other kind of order.{effect * bool(position.batch)}"
             )
-        self._mixture.load(phase)
+        self._mixture.phase = phase
         self._split.load(self.dataset, state.get("split", {}))
-        place = f"after sample {(position.detail or _Detail()).samples} of epoch {position.epoch}"
+        place = f"after sample {detail.samples} of epoch {position.epoch}"
         report_changes(self._messages, saved, planner.settings, place)
-        self._restored = position, len(self.dataset)
+        self._restored_length = length if detail.iterating else 0
         return position
 
     @property
@@ -187,48 +184,20 @@ class IndexedSource:
         if isinstance(dataset, StoredDataset):
             dataset._check()
         if planner.shuffle or planner.is_listed:
-            self._mixture.report_wrapped(dataset)
+            report_wrapped(dataset, self._messages)
         if mix is None:
             return dataset, planner.with_order(plan, dataset)
-        self._mixture.follow(mix, plan.epoch, place, planner.is_old_run)
-        order = self._mixture.order(plan.seed if planner.shuffle else None, plan.epoch)
+        phase = self._mixture.follow(mix, plan.epoch, place, planner.is_old_run)
+        order = phase.order(plan.seed if planner.shuffle else None, plan.epoch)
         return dataset, replace(plan, order=order)
-
-    def _fit(self, position: Position, saved: Mapping[str, Any]) -> Position:
-        """Express a saved position in this loader's batches, which may be of other sizes."""
-        detail, size = position.detail or _Detail(), self._planner.layout.batch_size
-        saved_size = integer("global_batch_size", saved["global_batch_size"], 1)
-        listed = self._planner.batches is not None
-        if listed and saved["batches"]:  # `_outline` checks the lists once the loop has begun.
-            return position
-        if not (listed or saved["batches"]) and saved_size == size:
-            if position.batch > (count := self._outline(position)[0].count):
-                raise ValueError(
-                    f"The state is {position.batch} batches into epoch {position.epoch}, which has "
-                    f"only {count} here; use the drop_last that it was saved with."
-                )
-            return position
-        if not saved["batches"]:
-            samples = position.batch * saved_size + detail.offset
-            detail = detail._replace(samples=min(samples, detail.epoch_length or len(self.dataset)))
-        if listed:  # `_outline` finds the batch, once `batches` has been called for the loop.
-            return position._replace(detail=detail._replace(batches_checksum=_NO_MATCH))
-        plan = self._planner.outline(position.seed, position.epoch, self._length(detail))
-        batch, offset = plan.locate(detail.samples)
-        detail = detail._replace(offset=offset, batches_checksum=0)
-        return position._replace(batch=batch, detail=detail)
-
-    def _length(self, detail: _Detail) -> int:
-        length = dataset_length(self.dataset)
-        return min(detail.epoch_length, length) if detail.iterating else length
 
     def _outline(self, position: Position) -> tuple[Plan, Position]:
         """Return the batches of the position's epoch, and the position in terms of those."""
-        detail = position.detail or _Detail()
-        plan = self._planner.outline(position.seed, position.epoch, self._length(detail))
-        offset, checksum = detail.offset, detail.batches_checksum
-        same_data = detail.epoch_length == plan.length
-        changed = same_data and checksum not in (0, _NO_MATCH, plan.checksum)
+        detail, length = position.detail or _Detail(), dataset_length(self.dataset)
+        length = min(detail.epoch_length, length) if detail.iterating else length
+        plan = self._planner.outline(position.seed, position.epoch, length)
+        checksum = detail.batches_checksum
+        changed = detail.epoch_length == length and checksum not in (0, _NO_MATCH, plan.checksum)
         if changed:
             self._messages.log(
                 f"`batches` returns other lists for epoch {position.epoch} than when the loader's "
@@ -238,18 +207,17 @@ class IndexedSource:
             )
         if changed or checksum == _NO_MATCH:
             batch, offset = plan.locate(detail.samples)
-            position = position._replace(batch=batch)
-        return replace(plan, offset=offset), position
+            detail = detail._replace(offset=offset, batches_checksum=plan.checksum)
+            position = position._replace(batch=batch, detail=detail)
+        return replace(plan, offset=detail.offset), position
 
-    def _check_growth(self, start: Position) -> None:
-        restored, self._restored = self._restored, None
-        if restored is None or restored[0] != start or not (start.detail or _Detail()).iterating:
-            return
-        if (length := len(self.dataset)) != restored[1]:
+    def _check_growth(self) -> None:
+        restored, self._restored_length = self._restored_length, 0
+        if restored not in (0, length := len(self.dataset)):
             self._messages.log(
-                f"The dataset's length went from {restored[1]} to {length} after the loader was "
-                f"restored in the middle of epoch {start.epoch}. Code before an epoch's inner loop "
-                "runs again after a resume, so change the dataset after the inner loop instead.",
+                f"The dataset's length went from {restored} to {length} after the loader was "
+                "restored in the middle of an epoch. Code before an epoch's inner loop runs again "
+                "after a resume, so change the dataset after the inner loop instead."
             )
 
 

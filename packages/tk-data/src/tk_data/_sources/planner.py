@@ -10,12 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from tk_data._base.arguments import integer
-from tk_data._base.search import Scanned
 from tk_data._order.blocks import Blocks, Laned
 from tk_data._order.hashing import Indices, text_key, weighted
 from tk_data._order.layout import Layout
 from tk_data._order.plan import Listed, Plan, Shuffled
-from tk_data._reading.global_generators import borrowed_globals, seed_globals
+from tk_data._reading.global_generators import borrowed_globals
 from tk_data._reading.own_generators import Generators
 from tk_data._reading.stored import StoredDataset
 from tk_data._sources.position import Position
@@ -46,7 +45,6 @@ class Planner:
         }
         self.is_old_run = False  # It began with a state below version 3, and keeps its orders.
         self._listed: dict[tuple[int, int, int], Plan] = {}  # The latest, as these are costly.
-        self._scanned: Scanned = {}
         self._blocks: Blocks | None = None
         # A shuffle by blocks depends on the batch size with which its epoch began.
         self._periods: dict[tuple[int, int], int] = {}
@@ -61,7 +59,11 @@ class Planner:
         if self.batches is None:
             return Plan(self.layout, seed, epoch, length)
         if (key := (seed, epoch, length)) not in self._listed:
-            indices, edges = self._call(self.batches, *key)
+            # Seeded, so that a function that shuffles agrees on all ranks, and after a restart.
+            generators = Generators(None if self.is_old_run else self.batches, "batches")
+            with borrowed_globals():
+                generators.seed(text_key("batches", seed, epoch))
+                indices, edges = _flatten(self.batches(seed, epoch), length)
             checksum = _checksum(indices, edges)
             self._listed = {key: Plan(self.layout, *key, Listed(indices), edges, checksum)}
         return self._listed[key]
@@ -102,16 +104,6 @@ class Planner:
     def _period(self, seed: int, epoch: int) -> int:
         return self._periods.get((seed, epoch), self.layout.batch_size)
 
-    def _call(
-        self, batches: Batches, seed: int, epoch: int, length: int
-    ) -> tuple[Indices, Indices]:
-        # Seeded, so that a function that shuffles agrees on all ranks, and after a restart.
-        own = Generators(None if self.is_old_run else batches, "batches", self._scanned)
-        with borrowed_globals(), own.preserved():
-            seed_globals(key := text_key("batches", seed, epoch))
-            own.seed(key)
-            return _flatten(batches(seed, epoch), length)
-
 
 def _checksum(*arrays: NDArray[Any]) -> int:
     """Return a positive number, so that 0 can stand for none."""
@@ -145,14 +137,11 @@ def _flatten(batches: Iterable[Iterable[int]], length: int) -> tuple[Indices, In
     for number, batch in enumerate(batches):
         # A copy, since a generator may refill the list or array that it has just yielded.
         array = np.array(batch.tolist() if isinstance(batch, torch.Tensor) else batch)
-        if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu":
+        is_list = array.ndim == 1 and len(array) and array.dtype.kind in "iu"
+        if not (is_list and 0 <= array.min() <= array.max() < length):
             raise ValueError(
-                f"batches must return non-empty lists of integers, but batch {number} is {batch!r}."
-            )
-        if len(bad := array[(array < 0) | (array >= length)]):
-            raise ValueError(
-                f"Batch {number} from batches holds the index {bad[0]}, "
-                f"but the dataset has {length} samples."
+                f"batches must return non-empty lists of indices from 0 to {length - 1}, but batch "
+                f"{number} is {batch!r}."
             )
         arrays.append(array.astype(np.int64))
     return np.concatenate([np.arange(0), *arrays]), np.cumsum([0, *map(len, arrays)])

@@ -30,11 +30,10 @@ Identify = Callable[[], list[Any]] | None
 # where reading ended: in the next epoch if this one is used up.
 Items = Iterator[tuple[Any, tuple[Position, Identify]]]
 NO_BATCH: Any = object()
+State = Mapping[str, Any]
 
 
-def report_changes(
-    messages: Messages, saved: Mapping[str, Any], now: Mapping[str, Any], place: str
-) -> None:
+def report_changes(messages: Messages, saved: State, now: State, place: str) -> None:
     """Log the arguments that differ from a state's. `place` says where reading goes on."""
 
     def describe(name: str, value: Any) -> str:

@@ -49,6 +49,9 @@ class Mark(NamedTuple):
     snapshots: tuple[Snapshot, ...] = ()  # The latest that has a full trial, and any newer one.
 
 
+Marks = dict[int, Mark]  # By lane.
+
+
 class Lane:
     def __init__(self, maker: Maker, number: int, mark: Mark) -> None:
         self._maker, self._number, self.mark = maker, number, mark

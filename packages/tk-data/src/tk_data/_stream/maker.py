@@ -1,14 +1,15 @@
 """Calls a stream's `make`, and keeps lanes from affecting each other through what it holds."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tk_data._base.search import Search
 from tk_data._order.hashing import text_key
-from tk_data._reading.global_generators import seed_globals
+from tk_data._reading.global_generators import borrow
 from tk_data._reading.own_generators import Generators
+
+Make = Callable[[int, int, int], Iterable[Any]]
 
 
 class UnseededError(Exception):
@@ -23,7 +24,7 @@ class Maker:
     shards with such a copy, and all lanes must agree on their order.
     """
 
-    def __init__(self, make: Callable[[int, int, int], Iterable[Any]], lanes: int, seed: int):
+    def __init__(self, make: Make, lanes: int, seed: int) -> None:
         self._make, self.lanes, self.run_seed = make, lanes, seed
         self.openings: dict[int, bytes] = {}  # By lane, a digest of its first samples in the run.
         self.notices: set[str] = set()
@@ -35,8 +36,6 @@ class Maker:
     def iterable(self, lane: int, epoch: int) -> Any:
         self.seed(text_key("make", self.run_seed, lane, epoch))
         made = self._make(lane, self.lanes, epoch)
-        if not (hasattr(made, "__iter__") or hasattr(made, "__getitem__")):
-            raise TypeError(f"make must return an iterable, not a {type(made).__name__}")
         if held := self._held.get(id(made)):
             if hasattr(made, "__next__"):
                 raise TypeError(
@@ -50,15 +49,12 @@ class Maker:
         return made
 
     def seed(self, key: int) -> None:
-        seed_globals(key)
         self._generators.seed(key, self._seeded)
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Watch the generators in a block, and put them back after it."""
-        with self._generators.preserved():
-            self._before = self._generators.fingerprints()
-            yield
+    def watch(self) -> None:
+        """Call this before reading a batch."""
+        borrow(self._generators.members)
+        self._before = self._generators.fingerprints()
 
     def check_draws(self) -> None:
         if unseeded := self._before.keys() - self._seeded:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,11 +10,11 @@ from tk_data._base.messages import error_context
 from tk_data._order.hashing import text_key
 from tk_data._order.layout import Layout
 from tk_data._reading.collate import Allocate, Collator, allocate_private
-from tk_data._reading.global_generators import borrowed_globals, seed_globals
+from tk_data._reading.global_generators import borrowed_globals
 from tk_data._reading.own_generators import Generators
-from tk_data._reading.reader import read_in_this_process
-from tk_data._stream.lane import OPENING, Lane, Mark
-from tk_data._stream.maker import Maker
+from tk_data._reading.reader import Collate, read_in_this_process
+from tk_data._stream.lane import OPENING, Lane, Mark, Marks
+from tk_data._stream.maker import Make, Maker
 from tk_data._workers.pool import AHEAD, WorkerGroup, Workers
 
 
@@ -56,10 +55,10 @@ class _Result(NamedTuple):
 
 @dataclass(eq=False)
 class _Reader:
-    dataset: Callable[[int, int, int], Iterable[Any]]  # The stream's `make`.
-    collate_fn: Callable[[Any], Any] | None
+    dataset: Make  # The stream's `make`.
+    collate_fn: Collate
     parts: Parts
-    marks: dict[int, Mark]  # For each lane to read. Those are consecutive.
+    marks: Marks  # For each lane to read. Those are consecutive.
 
     @functools.cached_property
     def _lanes(self) -> tuple[Maker, dict[int, Lane]]:
@@ -77,16 +76,16 @@ class _Reader:
         (maker, lanes), parts = self._lanes, self.parts
         result = _Result({}, {}, {}, maker.openings, maker.notices)
         samples: list[Any] = []
-        with maker.reading():
-            for number, lane in lanes.items():
-                progress[0], before = number + 1, lane.mark
-                samples += lane.take(*(parts.taken_before(number, b) for b in (batch, batch + 1)))
-                fields = zip(Mark._fields, before, lane.mark, strict=True)
-                result.marks[number] = {name: new for name, old, new in fields if new is not old}
-            if maker.openings and self._lacks_peer:
-                # A rank with one lane has none to compare it with, so it opens another.
-                self._lacks_peer = False
-                Lane(maker, (number + 1) % maker.lanes, Mark()).take(0, OPENING)
+        maker.watch()
+        for number, lane in lanes.items():
+            progress[0], before = number + 1, lane.mark
+            samples += lane.take(*(parts.taken_before(number, b) for b in (batch, batch + 1)))
+            fields = zip(Mark._fields, before, lane.mark, strict=True)
+            result.marks[number] = {name: new for name, old, new in fields if new is not old}
+        if maker.openings and self._lacks_peer:
+            # A rank with one lane has none to compare it with, so it opens another.
+            self._lacks_peer = False
+            Lane(maker, (number + 1) % maker.lanes, Mark()).take(0, OPENING)
         progress[0], first = 0, parts.start(min(lanes))
         for start, stop in parts.pieces():
             found = samples[max(start - first, 0) : max(stop - first, 0)]
@@ -97,13 +96,11 @@ class _Reader:
         return result
 
     def collate(self, samples: list[Any], batch: int, start: int, allocate: Allocate) -> Any:
-        """With a `collate_fn`, this reseeds the global generators."""
         with error_context(lambda: f"collating batch {batch} of the Stream"):
             if self.collate_fn is None:
                 return Collator(len(samples), allocate).collate(samples)
-            seed_globals(key := text_key("collate", self.parts.seed, 0, batch, start))
-            with self._generators.preserved():
-                self._generators.seed(key)
+            with borrowed_globals():
+                self._generators.seed(text_key("collate", self.parts.seed, 0, batch, start))
                 return self.collate_fn(samples)
 
     def describe(self, batch: int, progress: int) -> str:
@@ -115,24 +112,18 @@ class OpenLanes:
     """Reads forwards only. Each lane stays with one worker, which holds its iterator."""
 
     def __init__(
-        self,
-        make: Callable[[int, int, int], Iterable[Any]],
-        collate_fn: Callable[[Any], Any] | None,
-        workers: Workers | None,
-        parts: Parts,
-        marks: dict[int, Mark],
+        self, make: Make, collate_fn: Collate, workers: Workers, parts: Parts, marks: Marks
     ) -> None:
         lanes = parts.own_lanes()
         self.marks = {lane: marks.get(lane, Mark()) for lane in lanes}
         self.notices: set[str] = set()
         self._openings: dict[int, bytes] = {}
         self._parts, self._identity = parts, (make, parts, os.getpid())
-        count = min(workers.count if workers else 1, len(lanes))
+        count = min(workers.count or 1, len(lanes))
         cuts = itertools.pairwise(n * len(lanes) // count for n in range(count + 1))
         shares = [{lane: self.marks[lane] for lane in lanes[a:b]} for a, b in cuts]
         self._readers = [_Reader(make, collate_fn, parts, share) for share in shares]
-        self._here = _Reader(make, collate_fn, parts, {})  # Collates what several have read.
-        self._group = WorkerGroup(workers, self._readers) if workers else None
+        self._group = WorkerGroup(workers, self._readers) if workers.count else None
         self._next = self._requested = parts.first_batch  # The first not delivered, or asked for.
 
     def continues(self, make: object, parts: Parts, batch: int) -> bool:
@@ -181,7 +172,4 @@ class OpenLanes:
             if start in result.collated:
                 return result.collated[start]
         samples = [sample for result in results for sample in result.loose[start]]
-        if self._here.collate_fn is None:
-            return self._here.collate(samples, batch, start, allocate_private)
-        with borrowed_globals():
-            return self._here.collate(samples, batch, start, allocate_private)
+        return self._readers[0].collate(samples, batch, start, allocate_private)

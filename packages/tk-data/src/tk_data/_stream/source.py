@@ -3,16 +3,17 @@
 import contextlib
 import math
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.utils.data import default_collate
 
 from tk_data._base.arguments import integer
-from tk_data._base.messages import NEW_RUN, Messages
+from tk_data._base.messages import check_unchanged
 from tk_data._order.layout import Layout
-from tk_data._sources.position import NO_BATCH, Items, Position, report_changes
-from tk_data._stream.lane import SAME_EPOCHS, Mark, Snapshot
+from tk_data._reading.reader import Collate
+from tk_data._sources.position import NO_BATCH, Items, Position, State, report_changes
+from tk_data._stream.lane import SAME_EPOCHS, Mark, Marks, Snapshot
 from tk_data._stream.reader import OpenLanes, Parts
 from tk_data._workers.pool import Workers
 
@@ -24,14 +25,9 @@ ENDLESS = (
 class StreamSource:
     """A position's detail is its `Parts` and its lanes' marks, which lag behind after a skip."""
 
-    def __init__(
-        self,
-        stream: Any,
-        collate_fn: Callable[[Any], Any] | None,
-        layout: Layout,
-        workers: Workers | None,
-        messages: Messages,
-    ) -> None:
+    kind = "a Stream"
+
+    def __init__(self, stream: Any, collate_fn: Collate, layout: Layout, workers: Workers) -> None:
         if stream._lanes > (size := layout.batch_size):
             raise ValueError(
                 f"lanes={stream._lanes} is more than global_batch_size={size}, but each lane must "
@@ -41,7 +37,7 @@ class StreamSource:
             raise ValueError(f"global_batch_size={size} leaves some of the ranks without a sample.")
         self.dataset, self._layout = stream, layout
         self._collate_fn = None if collate_fn is default_collate else collate_fn
-        self._workers, self._messages = workers, messages
+        self._workers, self._messages = workers, workers.messages
         self._kept: OpenLanes | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -51,13 +47,11 @@ class StreamSource:
     def read(self, start: Position, last_step: int | None) -> Iterator[Items]:
         parts, marks = self._detail(start)
         stop = math.inf if last_step is None else start.batch + last_step - start.step
-        lanes, self._kept = self._kept, None
-        if lanes and not lanes.continues(self.dataset._make, parts, start.batch):
-            lanes.close()
-            lanes = None
-        lanes = lanes or OpenLanes(
-            self.dataset._make, self._collate_fn, self._workers, parts, marks
-        )
+        make, kept, self._kept = self.dataset._make, self._kept, None
+        if kept and not kept.continues(make, parts, start.batch):
+            kept.close()
+            kept = None
+        lanes = kept or OpenLanes(make, self._collate_fn, self._workers, parts, marks)
         is_intact = False  # A read that is cut short leaves the lanes at unknown places.
 
         def items(position: Position) -> Items:
@@ -94,9 +88,6 @@ class StreamSource:
     def count(self, position: Position) -> int:
         raise TypeError(ENDLESS)
 
-    def is_empty(self, position: Position) -> bool:
-        return False
-
     def save(self, position: Position) -> dict[str, Any]:
         parts, marks = self._detail(position)
         taken = [parts.taken_before(lane, position.batch) for lane in range(len(parts.taken))]
@@ -107,34 +98,24 @@ class StreamSource:
             "marks": {str(lane): _encode(mark) for lane, mark in marks.items()},
         }
 
-    def load(self, position: Position, state: Mapping[str, Any]) -> Position:
+    def load(self, position: Position, state: State) -> Position:
         taken = tuple(integer("taken", count, 0) for count in state["taken"])
-        if len(taken) != self.dataset._lanes:
-            raise ValueError(
-                f"The state was saved with lanes={len(taken)}, but this Stream has "
-                f"{self.dataset._lanes}. Use the same lanes; workers and ranks may differ. "
-                f"{NEW_RUN}"
-            )
+        check_unchanged("lanes={}", len(taken), self.dataset._lanes, "Use the same lanes.")
         parts, saved = Parts(self._layout, position.seed, position.batch, taken), state["marks"]
         own = parts.own_lanes()
         marks = {lane: _decode(saved[str(lane)]) for lane in own if str(lane) in saved}
         report_changes(self._messages, state, self._settings(), "at each lane's next sample")
-        if missing := [lane for lane in own if lane not in marks and taken[lane]]:
+        replayed = sum(taken[lane] for lane in own if lane not in marks)
+        if replayed := replayed + sum(mark.samples for mark in marks.values() if not mark.stateful):
             self._messages.log(
-                f"The loader's state has no position for lane {missing[0]} of the Stream, which "
-                f"therefore reads its first {taken[missing[0]]:,} samples again. Each rank saves "
-                "only its own lanes; `loader.reshard_state` joins the states of all ranks.",
-                on_any_rank=True,
-            )
-        if replayed := sum(mark.samples for mark in marks.values() if not mark.stateful):
-            self._messages.log(
-                "The Stream's iterable has no state_dict, so it resumes by replay: this rank reads "
-                f"{replayed:,} samples again. The batches are right. To resume quickly, give the "
-                "iterable state_dict and load_state_dict."
+                f"The Stream resumes by replay: this rank reads {replayed:,} samples again. To "
+                "resume quickly, give its iterable state_dict and load_state_dict and, without a "
+                "Checkpointer, join the states of all ranks with `loader.reshard_state`.",
+                on_any_rank=len(marks) < len(own),
             )
         return position._replace(detail=(parts, marks))
 
-    def _detail(self, position: Position) -> tuple[Parts, dict[int, Mark]]:
+    def _detail(self, position: Position) -> tuple[Parts, Marks]:
         first = Parts(self._layout, position.seed, 0, (0,) * self.dataset._lanes)
         return position.detail or (first, {})
 
@@ -143,9 +124,7 @@ class StreamSource:
         return {"global_batch_size": size, "micro_batch_size": micro or 0}
 
 
-def reshard_state(
-    states: Sequence[Mapping[str, Any]], rank: int, world_size: int
-) -> dict[str, Any]:
+def reshard_state(states: Sequence[State], rank: int, world_size: int) -> dict[str, Any]:
     """Join the states of all ranks into one, which loads on any rank of any world size."""
     marks = {lane: mark for state in states for lane, mark in state.get("marks", {}).items()}
     return {**states[0], "marks": marks}
@@ -159,7 +138,7 @@ def _encode(mark: Mark) -> dict[str, Any]:
     return mark._asdict() | {"sums": list(mark.sums), "snapshots": snapshots}
 
 
-def _decode(saved: Mapping[str, Any]) -> Mark:
+def _decode(saved: State) -> Mark:
     snapshots = tuple(
         Snapshot(one["samples"], tuple(one["sums"]), one["due"], pickle.dumps(one["state"]))
         for one in saved["snapshots"]

@@ -40,7 +40,7 @@ class Workers:
 
     count: int
     device: torch.device | None
-    timeout: float | None
+    timeout: float
     messages: Messages
     # By process, since a fork must not use its parent's.
     idle: dict[int, list[list[Slot]]] = field(default_factory=dict)
@@ -128,7 +128,7 @@ class WorkerGroup:
         # A process that the dataset started may keep a dead worker's connection open.
         while not worker.connection.poll(POLL) and worker.process.is_alive():
             stop_if_abandoned()
-            is_late = timeout is not None and wait.seconds >= timeout
+            is_late = wait.seconds >= timeout
             if wait.tick() or is_late:
                 processes.print_stack(worker.process)
             if is_late:

@@ -18,8 +18,8 @@ from multiprocessing.connection import wait
 from multiprocessing.context import SpawnProcess
 from multiprocessing.process import BaseProcess
 
-from tk_data._common import logger
 from tk_data._common.signals import JOB_SIGNALS, handlers_deferred
+from tk_data._common.waiting import Wait
 
 _PR_SET_PDEATHSIG = 1
 # A process gets this long to end by itself, since a kill could leave a dataset's lock held.
@@ -83,36 +83,26 @@ def print_stack(process: BaseProcess) -> None:
 
 def end_processes(processes: list[BaseProcess]) -> None:
     """Wait briefly for processes that have been told to end, then kill them."""
-    for process in _outlasting(processes, _GRACE_SECONDS):
-        process.kill()
+    Wait().until(lambda: not any(process.is_alive() for process in processes), _GRACE_SECONDS)
+    for process in processes:
+        if process.is_alive():
+            process.kill()
 
 
 def has_ended(process: BaseProcess) -> bool:
-    """Wait for a process that was killed. A file system that does not answer can keep it alive."""
-    if _outlasting([process], _KILL_SECONDS):
-        logger.warning("Loader worker %s outlives SIGKILL, and will delay the exit.", process.pid)
-    return not process.is_alive()
+    """Wait for a process that is dying. A file system that does not answer can keep it alive."""
+    # Not `join`, which waits on a pipe that the process's own children may hold open.
+    return Wait().until(lambda: not process.is_alive(), _KILL_SECONDS)
 
 
 def describe_ending(process: BaseProcess) -> str:
-    _outlasting([process], _KILL_SECONDS)  # Its connection closes a moment before it has ended.
-    code = process.exitcode
-    if code is None:
+    if not has_ended(process):
         return "closed its connection"
-    if code >= 0:
+    if (code := process.exitcode or 0) >= 0:
         return f"exited with code {code}"
     names = {member.value: member.name for member in signal.Signals}
     hint = ", as happens when memory runs out," if -code == signal.SIGKILL else ""
     return f"was killed by {names.get(-code, 'a signal')} (signal {-code}){hint}"
-
-
-def _outlasting(processes: list[BaseProcess], seconds: float) -> list[BaseProcess]:
-    """Wait for processes to end, and return those that have not."""
-    deadline = time.monotonic() + seconds
-    # Not `join`, which waits on a pipe that the process's own children may hold open.
-    while (alive := [p for p in processes if p.is_alive()]) and time.monotonic() < deadline:
-        time.sleep(0.0005)
-    return alive
 
 
 @contextlib.contextmanager

@@ -16,11 +16,7 @@ from tk_data._workers.slots import Slot, Writer
 
 
 def work(
-    connection: Connection,
-    payload: Payload,
-    files: list[OpenFile],
-    slots: list[Slot],
-    parent: int,
+    connection: Connection, payload: Payload, files: list[OpenFile], slots: list[Slot], parent: int
 ) -> None:
     """Answer each `(batch, slot)` with the spans that were written or an error, until `None`."""
     set_up_child(parent)
