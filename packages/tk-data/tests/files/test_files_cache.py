@@ -208,18 +208,6 @@ def test_unpacking_leaves_nothing_for_the_garbage_collector(tmp_path, suffix):
         gc.enable()
 
 
-def test_reading_blocks_for_single_samples_is_reported_once(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("TK_DATA_CACHE_GB", "0")
-    monkeypatch.setattr(rows, "_ROUND_READS", 1)
-    monkeypatch.setattr(rows, "BUDGET", 2**21)
-    dataset = Files(write_shards(tmp_path, "jsonl.gz", [50] * 10))
-    assert ids(dataset) == list(range(500))
-    assert "for a few samples each" not in caplog.text
-    for index in list(range(0, 500, 50)) * 45:
-        dataset[index]
-    assert caplog.text.count("for a few samples each") == 1
-
-
 @contextlib.contextmanager
 def recording(before=lambda indexed: None):
     """Give the list of the files that get indexed."""

@@ -146,7 +146,7 @@ def test_fields_with_dots_are_read_where_they_are_meant(tmp_path):
             assert samples(path) == by_webdataset(path)
     frames = tar_of(tmp_path / "b.tar", "a.0.jpg", "a.1.jpg", "b.0.jpg", "b.1.jpg")
     assert samples(frames, columns=["0.jpg", "1.jpg"]) == by_webdataset(frames)
-    with pytest.raises(ValueError, match=r"No sample has \['jpg'\].*'0.jpg'.*its first dot"):
+    with pytest.raises(ValueError, match=r"No sample has \['jpg'\].*'0.jpg'"):
         Files(frames, columns=["jpg"])
 
 
@@ -349,9 +349,9 @@ def test_a_corrupt_file_is_named_with_the_place(tmp_path, suffix, at, message):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.jsonl", b'{}\n\r\n{"a": }\n', "Line 3 of .*a.jsonl is not JSON: .* at column 7"),
-        ("a.jsonl.gz", gzip.compress(b"{}\n[1]\n"), "Line 2 of .*gz is not a JSON object"),
-        ("a.jsonl", b"{} {}", "Line 1 .* goes on after column 2"),
+        ("a.jsonl", b'{}\n\r\n{"a": }\n', "Line 3 of .*a.jsonl is no JSON object: .* column 7"),
+        ("a.jsonl.gz", gzip.compress(b"{}\n[1]\n"), "Line 2 of .*gz is no JSON object"),
+        ("a.jsonl", b"{} {}", "Line 1 .* Extra data: column 4"),
         (
             "a.jsonl",
             b'{"a": "\xe9"}',
@@ -365,7 +365,7 @@ def test_a_corrupt_file_is_named_with_the_place(tmp_path, suffix, at, message):
         ("a.json", b'[{"a": 1}, 2]', "Item 1 of the array in .*a.json is not a JSON object"),
         ("a.json", b"[" * 10**6, "a.json is neither one JSON array"),
         ("a.arrow", b"ARROW1\0\0" + b"x" * 99, "a.arrow is corrupt"),
-        ("a.jsonl", b'{"a":' + b"[" * 10**6, "Line 1 .* cannot be read: .*(recursion|overflow)"),
+        ("a.jsonl", b'{"a":' + b"[" * 10**6, "Line 1 .* no JSON object: .*(recursion|overflow)"),
         ("a.tar", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.tar", b"<!DOCTYPE html><title>Log in</title>", "a.tar is an HTML or XML page"),
@@ -389,10 +389,9 @@ def test_bombs_are_refused_at_the_real_limits(tmp_path):
     (tmp_path / "a.tar").write_bytes(info.tobuf(tarfile.GNU_FORMAT))
     with pytest.raises(ValueError, match="sample at byte 0 of .*a.tar .* 256 MiB"):
         Files(tmp_path / "a.tar")
-    frame = compressed(b'{"a": "' + b"x" * 2**20 + b'"}\n', "zst")
-    (tmp_path / "a.jsonl.zst").write_bytes(frame * 5000)
-    with pytest.raises(ValueError, match="a.jsonl.zst .* 4 GiB inflated.* Decompress it"):
-        Files(tmp_path / "a.jsonl.zst")
+    (tmp_path / "a.tar.zst").write_bytes(compressed(bytes(2**20), "zst") * 5000)
+    with pytest.raises(ValueError, match="a.tar.zst .* 4 GiB inflated.* Decompress it"):
+        Files(tmp_path / "a.tar.zst")
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

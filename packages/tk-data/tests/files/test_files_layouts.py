@@ -1,5 +1,7 @@
 """Folders as common tools write them: nothing is dropped or added without a word."""
 
+import datetime
+import decimal
 import gzip
 import json
 import shutil
@@ -7,7 +9,7 @@ import shutil
 import pytest
 from shards import ids, shard_bytes
 
-from tk_data import Files
+from tk_data import Files, Loader
 
 ROWS = [{"id": n, "label": n % 3 * 5, "lang": ["en", "a b/é"][n % 2]} for n in range(12)]
 
@@ -149,6 +151,22 @@ def test_a_delta_table_has_only_its_current_rows(tmp_path, partition_by):
     with pytest.raises(ValueError, match="Delta table with a long or pruned log.*list of its"):
         Files(tmp_path)
     assert partition_by or rows(current) == ROWS[:3] + ROWS[4:]
+
+
+def test_a_delta_tables_partitions_have_the_tables_types(tmp_path):
+    delta, arrow = pytest.importorskip("deltalake"), pytest.importorskip("pyarrow")
+    moment = datetime.datetime(2024, 2, 29, 1, 2, 3, tzinfo=datetime.UTC)
+    keys = {"zip": "01234", "ok": False, "n": 2**40, "x": 0.1, "price": decimal.Decimal("1.10")}
+    keys |= {"day": moment.date(), "at": moment}
+    table = arrow.Table.from_pylist([{"id": 0} | keys])
+    delta.write_deltalake(tmp_path, table, partition_by=list(keys))
+    assert repr(rows(tmp_path)) == repr([{"id": 0} | keys])
+    [batch] = Loader(Files(tmp_path), 1)
+    assert [str(batch[key].numpy().dtype) for key in ("ok", "n", "x")] == [
+        "bool",
+        "int64",
+        "float64",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -67,11 +67,11 @@ def test_each_form_of_paths(root):
         assert ids(Files(full)) == expected, paths
     for paths, message in [
         ("a/*.tar", r"No file matches .*/a/\*\.tar"),
-        ("a/s-{08..11}.jsonl", "a/s-11.jsonl is neither a file nor a folder"),
-        ("c/{8..13}.jsonl", "c/13.jsonl is neither"),
-        ("nothing", "nothing is neither"),
-        ("{000000..999998}.tar", "000000.tar is neither"),
-        ("a{.tar", "a{.tar is neither"),
+        ("a/s-{08..11}.jsonl", "a/s-11.jsonl' is neither a file nor a folder"),
+        ("c/{8..13}.jsonl", "c/13.jsonl' is neither"),
+        ("nothing", "nothing' is neither"),
+        ("{000000..999998}.tar", "000000.tar' is neither"),
+        ("a{.tar", "a{.tar' is neither"),
     ]:
         with pytest.raises(FileNotFoundError, match=message):
             Files(f"{root}/{paths}")
@@ -99,9 +99,9 @@ def test_bad_paths(tmp_path):
     for paths, error, message in [
         ([], ValueError, "paths is empty"),
         ("", ValueError, "empty string"),
-        (3, TypeError, "holds 3"),
+        (3, TypeError, "PathLike object, not int"),
         ({"train": "a.tar"}, TypeError, "give one of its values"),
-        ("nothing-*.tar", FileNotFoundError, "the working folder is"),
+        ("nothing-*.tar", FileNotFoundError, f"No file matches '{Path.cwd()}/nothing"),
         (Path("s3://bucket/a.tar"), ValueError, "pass a str, not a Path"),
         ("a-{0..99999999999}.tar", ValueError, "the limit is 1,000,000"),
         (tmp_path / "two", ValueError, "several formats.*Choose with a glob"),

@@ -139,7 +139,7 @@ def test_a_reply_that_stalls_is_retried(tmp_path, bucket, proxy, monkeypatch):
         (503, OSError, r"read bytes 0 to \d+ of s3://.*00.jsonl in 10 tries.*InjectedFault", 10),
         (403, PermissionError, "Cannot read s3://.*00.jsonl.*s3:GetObject", 1),
         ((404, "NoSuchKey"), FileNotFoundError, "s3://.*00.jsonl has been deleted", 1),
-        ("flip reply", ValueError, r"00.jsonl has changed or become corrupt .* bytes 0 to", 3),
+        ("flip reply", ValueError, r"00.jsonl has changed or become corrupt since", 3),
     ],
 )
 def test_a_lasting_fault_is_named(tmp_path, bucket, proxy, fault, error, message, tries):

@@ -56,7 +56,7 @@ def candidates(listing: Listing) -> tuple[list[File], list[File]]:
             is_hidden = listing.is_folder and any(n[:1] == "_" and "=" not in n for n in names)
             (hidden if is_hidden else shown).append(file)
     is_specific = not (listing.is_folder or listing.name.endswith("*"))  # As `*.log` is.
-    return shown or listing.files * is_specific, hidden
+    return listing.files if is_specific and not shown else shown, hidden
 
 
 def report_unread(listing: Listing, files: list[File]) -> None:

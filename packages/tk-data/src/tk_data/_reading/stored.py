@@ -44,6 +44,7 @@ class StoredDataset(Dataset[Any]):
 class FileDataset(StoredDataset):
     """A dataset that reads files itself. A state holds their checksums, however it is wrapped."""
 
+    _reads_ahead = True
     _urls: Sequence[str]
     _checksums: str  # Of the contents of each of `_urls`, in 8 hex digits.
     _arguments = ""  # Those that decide how the files are cut into samples.

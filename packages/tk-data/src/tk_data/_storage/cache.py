@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Self
 
 from tk_data._base.messages import Once
-from tk_data._storage.descriptors import read_and_close
+from tk_data._storage.local import read_and_close
 
 _SETTING, _DEFAULT_GB = "TK_DATA_CACHE_GB", "32"
 # Each part's share of the size, and the most entries in it, so that a scan stays quick. Indexes
@@ -78,7 +78,7 @@ class Cache:
 
     def make_room(self, added: int, is_new: bool, evict: bool) -> None:
         """Account for a file that has just grown, and remove the entries that were used least."""
-        self._allowance -= max(added, self._least_charge * is_new)
+        self._allowance -= max(added, self._least_charge) if is_new else added
         if self._allowance >= 0:
             return
         entries = []
@@ -96,8 +96,9 @@ class Cache:
             since = self._bytes_read - limit // 2
             self._last_reads = {n: at for n, at in self._last_reads.copy().items() if at > since}
             for _, name, size in sorted(entries):
-                if evict and used > 0.9 * limit and name not in self._last_reads:
-                    used -= max(size, self._least_charge) * self._evict(name)
+                may_go = evict and used > 0.9 * limit and name not in self._last_reads
+                if may_go and self._evict(name):
+                    used -= max(size, self._least_charge)
             if used > limit or not evict:
                 raise OSError(f"it may use only {max(limit, 0):,} bytes (see {_SETTING})")
         self._allowance = (limit - used) // _WRITERS

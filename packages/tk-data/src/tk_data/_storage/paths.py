@@ -64,10 +64,8 @@ def parts(name: str) -> frozenset[str]:
     )
 
 
-def _names(item: object) -> Iterator[tuple[str, str]]:
+def _names(item: str | os.PathLike[str]) -> Iterator[tuple[str, str]]:
     """Yield each name in two parts: one that exists, and so is no pattern, and the rest."""
-    if not isinstance(item, str | os.PathLike):
-        raise TypeError(f"paths must be a path, a URL or a list of these, but holds {item!r}.")
     # The lines of a list of shards keep their ends, and a BOM if Windows has saved it.
     if not (text := os.fspath(item).strip("\ufeff \t\r\n").removeprefix("file://")):
         raise ValueError("paths holds an empty string; give a file, a folder or a glob.")
@@ -107,9 +105,7 @@ def _list(real: str, rest: str, choose: Choose) -> list[File]:
     store = store_of(name := real + rest)
     if not _has_wildcard(rest) and (files := retried(name, lambda: store.walk(name))):
         return choose(Listing(name, files, is_folder=True))
-    is_relative = "://" not in name and name[0] != "/"
-    shown = name if name.isprintable() and " " not in name else repr(name)  # Stray spaces show.
-    shown += f" (the working folder is {Path.cwd()})" * is_relative
+    shown = repr(name if "://" in name else str(Path.cwd() / name))  # Stray spaces show.
     if not (_has_wildcard(rest) or "[" in rest):
         raise FileNotFoundError(f"{shown} is neither a file nor a folder with files.")
     # Brackets are real characters as far into the name as files bear that out.

@@ -44,11 +44,9 @@ def index_once(
             if board.rank == 0 and (now := time.monotonic()) >= next_report:
                 next_report = now + _PROGRESS_SECONDS
                 # All ranks go through the files in one order, so those before this are taken.
-                line = f"Indexed {names.index(name):,} of {len(names):,} files in {now - start:.0f}"
-                print(
-                    f"{line} s; at {position / max(file.size, 1):.0%} of {file.url}",
-                    file=sys.stderr,
-                )
+                count = f"{names.index(name):,} of {len(names):,} files in {now - start:.0f} s"
+                place = f"{position / max(file.size, 1):.0%} of {file.url}"
+                print(f"Indexed {count}; at {place}", file=sys.stderr)
 
         posted = board.result(name)  # Empty if a rank has failed; this one then learns why.
         if value := cached(name):

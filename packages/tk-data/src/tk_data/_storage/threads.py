@@ -66,10 +66,9 @@ class Fetches:
             queue.append(tasks.setdefault(key, _Task(function)))
             threads[:] = filter(threading.Thread.is_alive, threads)
             if len(threads) < kind:
-                threads.append(
-                    threading.Thread(None, _work, "tk-files-fetch", [queue], daemon=True)
-                )
-                threads[-1].start()
+                thread = threading.Thread(None, _work, "tk-files-fetch", [queue], daemon=True)
+                thread.start()
+                threads.append(thread)
 
     def forget(self, key: Hashable) -> _Task | None:
         return self._by_process.get(os.getpid(), {}).pop(key, None)

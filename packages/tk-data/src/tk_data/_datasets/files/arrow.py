@@ -24,8 +24,8 @@ class Arrow(Columnar):
     def index(self, file: File, keep: Keep, tick: Tick) -> Index:
         head, pieces = peek(chunks(file, 0, file.size))
         refuse_other_kinds(file, head)
-        source = _Checksummed(pieces)
-        check_block(file.size * (has_footer := head.startswith(_FILE_MAGIC)), 0, file.url, FIX)
+        source, has_footer = _Checksummed(pieces), head.startswith(_FILE_MAGIC)
+        check_block(file.size if has_footer else 0, 0, file.url, FIX)
         with naming(file.url):
             schema, batches = _open(source.read(file.size) if has_footer else source)
             index = Index(types=column_types(file, schema))
@@ -47,7 +47,7 @@ class Arrow(Columnar):
             raise DataError(f"{file.url} goes on after its end at byte {source.position - 1}.")
         return index
 
-    def unpack(self, file: File, block: Block, packer: Packer, afresh: bool) -> bool:
+    def unpack(self, file: File, block: Block, packer: Packer) -> bool:
         data = read(file, 0, block.header) + read(file, block.start, block.stop)
         if is_same := zlib.crc32(data) == block.checksum:
             self._pack(_open(data)[1], block.samples, packer, file.url)

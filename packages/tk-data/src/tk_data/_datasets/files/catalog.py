@@ -14,10 +14,10 @@ import numpy as np
 from tk_data._datasets.choosing import notice, report_copies, report_empty
 from tk_data._datasets.files import layouts
 from tk_data._datasets.files.arrow import Arrow
-from tk_data._datasets.files.format import Block, Format, Index, LimitError
+from tk_data._datasets.files.format import Block, Format, Index
 from tk_data._datasets.files.lines import Lines
 from tk_data._datasets.files.parquet import Parquet
-from tk_data._datasets.files.tables import partitions
+from tk_data._datasets.files.tables import Type, partitions
 from tk_data._datasets.files.tar import Tar
 from tk_data._order.blocks import Blocks
 from tk_data._reading.collate import merge_types
@@ -50,7 +50,8 @@ class Catalog:
     ) -> None:
         self._columns, (self._indexes, self.cache), self._kept = columns, caches, kept
         self._formats = {kind: make(columns, self.cache) for kind, make in _FORMATS.items()}
-        self.files, given = expand(paths, layouts.choose)
+        folder_types: dict[str, Type] = {}
+        self.files, given = expand(paths, functools.partial(layouts.choose, folder_types))
         names = [self._index_name(file) for file in self.files]
         texts = index_once(self.files, names, self._indexes, self._fetch_or_index)
         self._kinds, blocks, notices, types = zip(*map(json.loads, texts), strict=True)
@@ -61,17 +62,15 @@ class Catalog:
         chosen = zlib.crc32(json.dumps(columns and sorted(columns)).encode())
         self.checksums = "".join(f"{zlib.crc32(t[:, :2].tobytes(), chosen):08x}" for t in tables)
 
-        urls = [f.url * (kind != "tar") for f, kind in zip(self.files, self._kinds, strict=True)]
-        found = partitions(urls, frozenset() if columns else given)
+        # Only tables have partitions.
+        urls = ["" if k == "tar" else f.url for f, k in zip(self.files, self._kinds, strict=True)]
+        found = partitions(urls, frozenset() if columns else given, folder_types)
         self._partitions = {name: found[name] for name in columns or found if name in found}
         seen = {name for table in (*types, self._partitions) for name in table}
         if len(self._table) + len(seen) and (unseen := sorted(set(columns or ()) - seen)):
-            raise ValueError(
-                f"No sample has {unseen}, which columns= asks for. They have {sorted(seen)[:20]}."
-                + " In a tar, a name is split at its first dot." * ("tar" in self._kinds)
-            )
+            raise ValueError(f"No sample has {unseen} of columns=. They have {sorted(seen)[:20]}.")
         stated = merge_types({n: t for n, t in table.items() if t != "null"} for table in types)
-        self.types = dict.fromkeys(self._partitions, "int32") | stated
+        self.types = {name: folder_types[name][1] for name in self._partitions} | stated
 
         for message in {k: text for some in notices[::-1] for k, text in some.items()}.values():
             notice(message)
@@ -80,7 +79,9 @@ class Catalog:
         # An unpacked file has other blocks than its archive, so only the names tell. Equal files in
         # different partitions hold different rows.
         if not report_copies((url, layouts.without_compression(url)) for url, _ in filled):
-            report_copies((u, (t[:, :3].tobytes(), str(partitions([u])))) for u, t in filled)
+            report_copies(
+                (u, (t[:, :3].tobytes(), str(partitions([u], frozenset(), {})))) for u, t in filled
+            )
 
     def locate(self, number: int) -> Place:
         owner = bisect.bisect_right(self._first_blocks, number) - 1
@@ -119,8 +120,8 @@ class Catalog:
                 raise ValueError(f"{file.url} shows no known format: {layouts.KNOWN}.")
             try:
                 index = self._formats[kind].index(file, keep, tick)
-            except DataError as error:
-                if not file.is_remote or isinstance(error, LimitError):
+            except DataError:
+                if not file.is_remote:
                     raise
                 # The bytes may have been damaged on their way.
                 index = self._formats[kind].index(file, keep, tick)

@@ -45,8 +45,9 @@ class Columnar(Format):
             for whole in filter(len, batches):
                 batch = whole.select(self._names(whole.schema))
                 check_block(packer.size + batch.nbytes, 0, place, FIX)
-                for row in range(len(batch) * (batch.nbytes > MOST_SAMPLE_BYTES)):
-                    check_sample(batch.slice(row, 1).nbytes, f"A row in {place}")
+                if batch.nbytes > MOST_SAMPLE_BYTES:
+                    sizes = (batch.slice(row, 1).nbytes for row in range(len(batch)))
+                    check_sample(max(sizes), f"A row in {place}")
                 if schema is None:
                     # pyarrow cannot decode a dictionary of views in one step.
                     between = arrow().schema(_self_contained(f, False) for f in batch.schema)

@@ -9,16 +9,14 @@ from typing import Any
 from tk_data._common.extras import require
 from tk_data._datasets.choosing import refuse_other_kinds
 from tk_data._datasets.files.format import check_block
-from tk_data._storage.reading import Stream, chunks
+from tk_data._storage.reading import Stream
 from tk_data._storage.store import CHUNK, DataError, File
 
 FIX = "Decompress it, or split it into smaller files."
-# A file that has inflated this far at this ratio is measured first, which is faster than parsing.
-_SUSPECT_BYTES, _SUSPECT_RATIO = 2**24, 100
 _END = b"the end " * 64
 
 
-def contents(file: File, raw: Iterable[bytes], measure: bool) -> tuple[Iterable[bytes], bool]:
+def contents(file: File, raw: Iterable[bytes]) -> tuple[Iterable[bytes], bool]:
     """Return a file's inflated bytes, and whether they are its own."""
     head, raw = peek(raw)
     # Not by the name, since downloads get decompressed and keep theirs.
@@ -36,20 +34,18 @@ def contents(file: File, raw: Iterable[bytes], measure: bool) -> tuple[Iterable[
         refuse_other_kinds(file, head)
         return raw, True
 
-    def checked(measure: bool, total: int = 0) -> Iterator[bytes]:
+    def checked() -> Iterator[bytes]:
+        total = 0
         try:
             for piece in pieces:
                 check_block(total := total + len(piece), 0, file.url, FIX)
-                if measure and total > max(_SUSPECT_BYTES, _SUSPECT_RATIO * source.position):
-                    measure = False
-                    sum(map(len, contents(file, chunks(file, 0, file.size), measure)[0]))
                 yield piece
         except (EOFError, *errors) as error:
             place = min(source.position, file.size)
             fault = f"{file.url} is corrupt at or before byte {place}, or truncated: {error}."
             raise DataError(fault) from error
 
-    return checked(measure), False
+    return checked(), False
 
 
 def peek(pieces: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:

@@ -49,8 +49,6 @@ class Files(FileDataset):
         (2, {'x': 2})
     """
 
-    _reads_ahead = True
-
     def __init__(
         self,
         paths: Paths,
@@ -68,7 +66,8 @@ class Files(FileDataset):
         self._urls, self._checksums = tuple(file.url for file in catalog.files), catalog.checksums
         self._blocks = catalog.blocks.within(BUDGET)
         self._rows = Rows(catalog)
-        self._horizon = self._rows.in_use // 4 + 1
+        in_use = BUDGET * self._rows.length // max(int(catalog.blocks.charges().sum()), BUDGET)
+        self._horizon = in_use // 4 + 1
 
     def __len__(self) -> int:
         return self._rows.length

@@ -50,24 +50,16 @@ class Format(abc.ABC):
         """Read and check a whole file, which is not empty."""
 
     @abc.abstractmethod
-    def unpack(self, file: File, block: Block, packer: Packer, afresh: bool) -> bool:
-        """Pack a block, and tell whether it is as it was indexed. `afresh` bypasses caches."""
+    def unpack(self, file: File, block: Block, packer: Packer) -> bool:
+        """Pack a block, and tell whether it is as it was indexed."""
 
     @abc.abstractmethod
     def decode(self, record: Any) -> dict[str, Any]: ...
 
-    def describe(self, block: Block) -> str:
-        """Name a block's place in its file."""
-        return f"bytes {block.start} to {block.stop}"
-
-
-class LimitError(DataError):
-    pass
-
 
 def check_sample(size: float, place: str) -> None:
     if size > MOST_SAMPLE_BYTES:
-        raise LimitError(
+        raise DataError(
             f"{place} is larger than the limit for one sample, {MOST_SAMPLE_BYTES / 2**20:g} MiB. "
             "Split it or leave it out."
         )
@@ -75,7 +67,7 @@ def check_sample(size: float, place: str) -> None:
 
 def check_block(size: int, samples: int, place: str, fix: str) -> None:
     if size > MOST_BLOCK_BYTES or samples > MOST_BLOCK_SAMPLES:
-        raise LimitError(
+        raise DataError(
             f"{place} has to be read as one block, and is past the limit for that: "
             f"{MOST_BLOCK_BYTES / 2**30:g} GiB inflated, or {MOST_BLOCK_SAMPLES:,} samples. {fix}"
         )

@@ -5,7 +5,7 @@ import re
 
 from tk_data._datasets.choosing import candidates, refuse_splits, report_unread, shape
 from tk_data._datasets.files.compression import contents
-from tk_data._datasets.files.tables import current_files
+from tk_data._datasets.files.tables import Type, current_files
 from tk_data._storage.paths import Listing
 from tk_data._storage.reading import chunks, read
 from tk_data._storage.store import DataError, File
@@ -31,7 +31,7 @@ def format_by_name(url: str) -> str:
 
 
 def format_by_contents(file: File) -> str:
-    head = next(iter(contents(file, chunks(file, 0, file.size), measure=False)[0]), b"")
+    head = next(iter(contents(file, chunks(file, 0, file.size))[0]), b"")
     return next((kind for kind, magic in _MAGICS.items() if re.match(magic, head, re.S)), "")
 
 
@@ -39,12 +39,13 @@ def without_compression(url: str) -> str:
     return _SUFFIX.sub(lambda match: match[0].replace(match[2] or "", ""), url)
 
 
-def choose(listing: Listing) -> list[File]:
+def choose(types: dict[str, Type], listing: Listing) -> list[File]:
+    """Return the data in a listing, and note the `types` that a table states for its partitions."""
     files, unread = candidates(listing)
     # img2dataset describes each tar in two files of its name.
     tars = [file.url[:-4] for file in files if file.url.endswith(".tar")]
     described = {tar + suffix for tar in tars for suffix in (".parquet", "_stats.json")}
-    files = [file for file in current_files(listing, files) if file.url not in described]
+    files = [file for file in current_files(listing, files, types) if file.url not in described]
     plain = [file for file in files if file.url.lower().endswith(".json")]
     formats = {file: format_by_name(file.url) for file in sorted({*files} - {*plain})}
     if listing.is_folder:
@@ -56,7 +57,7 @@ def choose(listing: Listing) -> list[File]:
     stems = {_SUFFIX.sub("", file.url) for file, kind in formats.items() if kind == "JSON Lines"}
     series, is_alone = set(map(shape, stems)), not formats
     rows = [file for file in plain if not _METADATA.fullmatch(file.url) or _has_rows(file)]
-    for file in rows or plain * is_alone:
+    for file in plain if is_alone and not rows else rows:
         is_companion = file.url[:-5].removesuffix("_stats") in stems
         may_be_data = (stems or not listing.is_folder) and not _METADATA.fullmatch(file.url)
         is_shard = shape(file.url) in series and not is_companion

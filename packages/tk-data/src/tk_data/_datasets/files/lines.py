@@ -11,8 +11,8 @@ from tk_data._datasets.files.format import Index, check_block, check_sample
 from tk_data._datasets.files.sequential import Sequential
 from tk_data._storage.store import CHUNK, DataError, File
 
-_parse = json.JSONDecoder().raw_decode
-_scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]  # The same, less the errors.
+_parse = json.JSONDecoder().decode
+_scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]  # Faster, for checked lines.
 # A BOM may start any line, as it does after `cat a.jsonl b.jsonl`.
 _strip_start = re.compile(rb"\A(?:\s|\xef\xbb\xbf)+").sub
 _ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[")
@@ -52,23 +52,17 @@ class Lines(Sequential):
         if len(line) > CHUNK:
             check_sample(len(line), f"Line {number} of {url}")
         try:
-            row, end = _parse(text := line.decode())
-        except json.JSONDecodeError as error:
-            fault = f"is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+            if type(row := _parse(line.decode())) is not dict:
+                raise ValueError("it is another kind of value")
         except (ValueError, RecursionError) as error:
-            fault = f"cannot be read: {error}"
-        else:
-            if end == len(text) and type(row) is dict:
-                if not row.keys() <= index.types.keys():
-                    has_room = len(index.types) < _MOST_KEYS
-                    names = row if has_room else row.keys() & (self._columns or ())
-                    index.types.update(dict.fromkeys(names, ""))
-                return
-            fault = "is not a JSON object" if end == len(text) else f"goes on after column {end}"
-        raise DataError(
-            f"Line {number} of {url} {fault}. It starts {line[:60]!r}. JSON Lines is UTF-8, with "
-            "one whole object on each line and LF or CRLF after it. `jq -c` converts other JSON."
-        )
+            raise DataError(
+                f"Line {number} of {url} is no JSON object: {str(error).replace('line 1 ', '')}. "
+                f"It starts {line[:60]!r}. JSON Lines is UTF-8, with one whole object on each line "
+                "and LF or CRLF after it. `jq -c` converts other JSON."
+            ) from None
+        if not row.keys() <= index.types.keys():
+            names = row if len(index.types) < _MOST_KEYS else row.keys() & (self._columns or ())
+            index.types.update(dict.fromkeys(names, ""))
 
 
 def _as_lines(file: File, data: Iterable[bytes]) -> Iterator[bytes]:

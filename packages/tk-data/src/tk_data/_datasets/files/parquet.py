@@ -28,7 +28,8 @@ _footers: dict[File, "_Footer"] = {}
 
 class Parquet(Columnar):
     def index(self, file: File, keep: Keep, tick: Tick) -> Index:
-        footer = self._footer(file, _footer_size(file), afresh=True)
+        self._forget_footer(file)
+        footer = self._footer(file, _footer_size(file))
         index, names = Index(types=column_types(file, footer.schema)), self._names(footer.schema)
         groups = [_Group(footer, n, names) for n in range(footer.metadata.num_row_groups)]
         groups = [group for group in groups if group.rows]
@@ -54,25 +55,29 @@ class Parquet(Columnar):
             raise DataError(f"The footer of {file.url} differs from one request to the next.")
         return index
 
-    def unpack(self, file: File, block: Block, packer: Packer, afresh: bool) -> bool:
+    def unpack(self, file: File, block: Block, packer: Packer) -> bool:
         try:
-            footer = self._footer(file, block.header, afresh)
+            footer = self._footer(file, block.header)
             group = _Group(footer, block.start, self._names(footer.schema))
             parts = list(_read_spans(file, group.spans))
+            is_same = group.checksum(parts) == block.checksum
         except (DataError, IndexError):  # Indexing found no such fault, so these are other bytes.
-            return False
-        if is_same := group.checksum(parts) == block.checksum:
+            is_same = False
+        if is_same:
             self._pack(group.batches(parts), group.rows, packer, group.name)
+        else:
+            self._forget_footer(file)
         return is_same
 
-    def describe(self, block: Block) -> str:
-        return f"row group {block.start} or the footer"
+    def _forget_footer(self, file: File) -> None:
+        _footers.pop(file, None)
+        self._cache.remove(entry_name("footer", *file))
 
-    def _footer(self, file: File, size: int, afresh: bool) -> "_Footer":
-        if not afresh and (footer := _footers.get(file)):
+    def _footer(self, file: File, size: int) -> "_Footer":
+        if footer := _footers.get(file):
             return footer
         name = entry_name("footer", *file)
-        if afresh or not file.is_remote or not (data := self._cache.get(name)):
+        if not (file.is_remote and (data := self._cache.get(name))):
             data = read(file, file.size - size, file.size)
             if file.is_remote:
                 self._cache.put(name, data)
@@ -157,10 +162,7 @@ def _footer_size(file: File) -> int:
     size = int.from_bytes(tail[:4], "little") + _TAIL
     if not tail.endswith(_MAGIC) or size + len(_MAGIC) > file.size:
         refuse_other_kinds(file, read(file, 0, min(file.size, 64)))
-        raise DataError(
-            f"{file.url} is truncated or is no Parquet file: it has no footer before its end at "
-            f"byte {file.size}."
-        )
+        raise DataError(f"{file.url} is truncated at byte {file.size}, or is no Parquet file.")
     return size
 
 

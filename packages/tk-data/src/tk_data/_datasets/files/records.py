@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tk_data._storage.cache import Cache, Writer
-from tk_data._storage.descriptors import Descriptor
+from tk_data._storage.local import Descriptor
 from tk_data._storage.store import CHUNK
 from tk_data._storage.threads import stop_if_cancelled
 

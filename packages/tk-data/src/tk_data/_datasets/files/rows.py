@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tk_data._base.arguments import place_of
-from tk_data._base.messages import Once
 from tk_data._datasets.files.catalog import Catalog, Decode, Place
 from tk_data._datasets.files.records import Packer, Record, Records, cached_table
 from tk_data._order.blocks import BUDGET, LEAST_BLOCK_BYTES, typical_size
 from tk_data._order.hashing import Indices
-from tk_data._storage import descriptors, threads
+from tk_data._storage import local, threads
 from tk_data._storage.cache import BusyError, Writer
 from tk_data._storage.store import DataError, File, changed
 
@@ -25,8 +24,6 @@ _ROUND_READS, _ROUND_BYTES, _ROUND_MEMORY = 2**14, BUDGET * 5 // 4, 2**31
 _LARGE_BLOCK_BYTES = 2**24
 # A block that differs from its index may have been damaged on its way, so it is fetched again.
 _FETCHES = 3
-# Fetching this many samples for each one that is read means that blocks are not being used up.
-_WASTE = 20
 
 
 class _Open(NamedTuple):
@@ -61,13 +58,9 @@ class Rows:
         self._edges = np.concatenate([[0], blocks.counts.cumsum()])
         self._edges_view: Any = self._edges.data  # Indexing it gives Python's integers.
         self.length, self.types = int(self._edges[-1]), catalog.types
-        # The samples that fill the budget.
-        self.in_use = BUDGET * self.length // max(int(blocks.charges().sum()), BUDGET)
         self.current: dict[int, _Open] = {}
         self.previous: dict[int, _Open] = {}
-        self.fetches, self._waste = threads.Fetches(), Once()
-        self._reads, self._fetched = 0, -4 * self.in_use  # Less what a start needs.
-        self._kind = threads.LOCAL
+        self.fetches, self._kind = threads.Fetches(), threads.LOCAL
         if any(file.is_remote for file in catalog.files):
             is_large = typical_size(blocks.sizes) > _LARGE_BLOCK_BYTES
             self._kind = threads.LARGE if is_large else threads.SMALL
@@ -96,7 +89,6 @@ class Rows:
         self.fetches.forget(number)
 
     def _samples(self, numbers: list[int], rows: list[int]) -> list[dict[str, Any]]:
-        self._reads += len(rows)
         _round.use(reads=len(rows))
         records, decoders = [], []
         for number, row in zip(numbers, rows, strict=True):
@@ -119,7 +111,7 @@ class Rows:
     def _recover(self, number: int, row: int, lost: _Open) -> Record:
         """Read a record whose entry was evicted or is corrupt, or whose file has changed."""
         place = self._catalog.locate(number)
-        descriptors.shared.pop(place.file, None)  # Its handle may be stale, as on NFS.
+        local.shared.pop(place.file, None)  # Its handle may be stale, as on NFS.
         self._cache.remove(place.name)
         # A block that is lost twice shows that the cache is too small for those in use.
         for in_memory in lost.was_lost, True:
@@ -135,13 +127,14 @@ class Rows:
 
     def _open(self, number: int, was_lost: bool = False, in_memory: bool = False) -> _Open:
         place = self._catalog.locate(number)
-        records = None if in_memory else self._from_cache(place)
-        for attempt in range(_FETCHES):
-            if records is None and in_memory:
-                records = self._fetch(place, None, attempt > 0)
-            elif records is None:
+        if not in_memory and (records := self._from_cache(place)):
+            return _Open(records, place.decode, was_lost)
+        for _ in range(_FETCHES):
+            if in_memory:
+                records = self._fetch(place, None)
+            else:
                 with Writer(self._cache, place.name) as entry:  # Another may just have written it.
-                    records = self._from_cache(place) or self._fetch(place, entry, attempt > 0)
+                    records = self._from_cache(place) or self._fetch(place, entry)
             if records:
                 return _Open(records, place.decode, was_lost)
         raise self._changed(place)
@@ -154,36 +147,27 @@ class Rows:
         read = functools.partial(self._cache.read, place.name)
         return Records(table, read, f"{self._cache.folder}/{place.name}")
 
-    def _fetch(self, place: Place, entry: Writer | None, afresh: bool) -> Records | None:
+    def _fetch(self, place: Place, entry: Writer | None) -> Records | None:
         """Unpack a block into `entry` or memory. Return `None` if it is not what was indexed."""
-        self._fetched += place.block.samples
-        if self._fetched > _WASTE * self._reads:
-            self._waste.log(
-                f"Files is reading whole blocks of {place.file.url} and the others for a few "
-                "samples each, which is slow. Its shuffle keeps reads together only if the Loader "
-                "gets it directly or in a Mix, without Subset, ConcatDataset, weights or batches. "
-                "If it does, the cache is too small: raise TK_DATA_CACHE_GB."
-            )
         in_place = bool(entry and place.block.is_plain and not place.file.is_remote)
         # A writer that is not entered writes to memory.
         packer = Packer(entry or Writer(self._cache, place.name), in_place)
-        if not place.format.unpack(place.file, place.block, packer, afresh):
+        if not place.format.unpack(place.file, place.block, packer):
             return None
         is_cached = packer.commit(place.block.checksum)
         if in_place:
             return _in_place(packer.table(), place.file)
         if is_cached:  # It may be gone already.
-            return self._from_cache(place) or self._fetch(place, None, afresh)
+            return self._from_cache(place) or self._fetch(place, None)
         data = memoryview(packer.writer.memory)
         return Records(packer.table(), lambda size, at: bytes(data[at : at + size]), "", len(data))
 
     def _changed(self, place: Place) -> DataError:
         self._catalog.forget_index(place.file)
-        where = place.format.describe(place.block)
-        return changed(place.file, f"or become corrupt since it was indexed, in {where}")
+        return changed(place.file, "or become corrupt since it was indexed")
 
 
 def _in_place(table: bytes, file: File) -> Records:
-    if (descriptor := descriptors.open_shared(file)).may_stay_open():
+    if (descriptor := local.open_shared(file)).may_stay_open():
         return Records(table, descriptor.read_at, file.url)
-    return Records(table, functools.partial(descriptors.read_and_close, file.url), file.url)
+    return Records(table, functools.partial(local.read_and_close, file.url), file.url)

@@ -30,7 +30,7 @@ class Sequential(Format):
 
     def contents(self, file: File, raw: Iterable[bytes]) -> tuple[Iterable[bytes], bool]:
         """Return what `split` takes, and whether that is the file's own bytes."""
-        return compression.contents(file, raw, measure=True)
+        return compression.contents(file, raw)
 
     def index(self, file: File, keep: Keep, tick: Tick) -> Index:
         data, is_plain = self.contents(file, _ticking(chunks(file, 0, file.size), tick))
@@ -51,7 +51,7 @@ class Sequential(Format):
             index.blocks.append(Block(packer.samples, checksum, size, *span, int(is_plain)))
         return index
 
-    def unpack(self, file: File, block: Block, packer: Packer, afresh: bool) -> bool:
+    def unpack(self, file: File, block: Block, packer: Packer) -> bool:
         data: Iterable[bytes] = chunks(file, block.start, block.stop)
         try:
             if not block.is_plain:

@@ -4,19 +4,41 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Callable
+from datetime import UTC, date, datetime
+from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+
 from tk_data._storage.paths import Listing
 from tk_data._storage.reading import read, retried, store_of
-from tk_data._storage.store import DataError, File
+from tk_data._storage.store import File
 
 _MOST_COMMITS = 1000
 _NULL, _INTEGER = "__HIVE_DEFAULT_PARTITION__", re.compile(r"-?[0-9]+")
 
+# How to parse a partition's value, and NumPy's name for it if it is a number.
+Type = tuple[Callable[[str], Any], str]
+_DELTA_TYPES: dict[str, Type] = {
+    "string": (str, ""),
+    "boolean": (lambda text: text == "true", "bool"),
+    "byte": (int, "int8"),
+    "short": (int, "int16"),
+    "integer": (int, "int32"),
+    "long": (int, "int64"),
+    "float": (lambda text: float(np.float32(text)), "float32"),
+    "double": (float, "float64"),
+    "decimal": (Decimal, ""),
+    "date": (date.fromisoformat, ""),
+    "timestamp": (lambda text: datetime.fromisoformat(text).replace(tzinfo=UTC), ""),
+    "timestamp_ntz": (datetime.fromisoformat, ""),
+}
 
-def current_files(listing: Listing, files: list[File]) -> list[File]:
-    """Leave out the files that a table's own records no longer list."""
+
+def current_files(listing: Listing, files: list[File], types: dict[str, Type]) -> list[File]:
+    """Leave out the files that a table no longer lists, and note the `types` of its partitions."""
     if any(file.url.endswith(".arrow") for file in files):
         for state in (file for file in listing.files if file.url.endswith("/state.json")):
             files = _saved_dataset(state, files)
@@ -30,7 +52,7 @@ def current_files(listing: Listing, files: list[File]) -> list[File]:
         raise _unreadable(listing.name, f"an Iceberg or Hudi table, by {marks[0].url}")
     for table in tables or [root]:
         if log := _under(f"{table}/_delta_log"):
-            current = _delta(table, log)
+            current = _delta(table, log, types)
             files = [f for f in files if f.url in current or not f.url.startswith(f"{table}/")]
     return files
 
@@ -50,7 +72,7 @@ def _saved_dataset(state: File, files: list[File]) -> list[File]:
     return files
 
 
-def _delta(table: str, log: list[File]) -> set[str]:
+def _delta(table: str, log: list[File], types: dict[str, Type]) -> set[str]:
     """Return the files of a Delta table, by replaying its log."""
     name = re.compile(re.escape(table) + r"/_delta_log/\d{20}\.json")
     commits = sorted(file for file in log if name.fullmatch(file.url))
@@ -65,8 +87,12 @@ def _delta(table: str, log: list[File]) -> set[str]:
             actions = [json.loads(line) for line in text.splitlines() if line.strip()]
             current -= {action["remove"]["path"] for action in actions if action.get("remove")}
             current |= {action["add"]["path"] for action in actions if action.get("add")}
+            for metadata in filter(None, (action.get("metaData") for action in actions)):
+                for field in json.loads(metadata["schemaString"])["fields"]:
+                    if field["name"] in metadata["partitionColumns"]:
+                        types[field["name"]] = _DELTA_TYPES[field["type"].partition("(")[0]]
         except (ValueError, KeyError) as error:
-            raise DataError(f"{commit.url} is corrupt: {error}.") from error
+            raise _unreadable(table, f"a Delta table with {error!r} in {commit.url}") from error
     return {f"{table}/{unquote(path)}" for path in current}
 
 
@@ -77,10 +103,12 @@ def _unreadable(name: str, kind: str) -> ValueError:
     )
 
 
-def partitions(urls: list[str], given: frozenset[str] = frozenset()) -> dict[str, list[Any]]:
+def partitions(
+    urls: list[str], given: frozenset[str], types: dict[str, Type]
+) -> dict[str, list[Any]]:
     """Return, for each `key=value` folder that is not `given`, its value for each file.
 
-    The values are those of pyarrow's Hive partitioning, which JSON Lines must do without.
+    What `types` lacks is added, as pyarrow's Hive partitioning infers it.
     """
     columns: dict[str, list[Any]] = {}
     for number, url in enumerate(urls):
@@ -89,8 +117,9 @@ def partitions(urls: list[str], given: frozenset[str] = frozenset()) -> dict[str
             if equals and folder not in given:
                 column = columns.get(key) or columns.setdefault(key, [None] * len(urls))
                 column[number] = None if value == _NULL else value
-    for column in columns.values():
-        numbers = [int(v) if _INTEGER.fullmatch(v) else 2**31 for v in column if v is not None]
-        if all(-(2**31) <= number < 2**31 for number in numbers):
-            column[:] = [value and int(value) for value in column]
+    for key, column in columns.items():
+        values = {value for value in column if value is not None}
+        is_int = all(_INTEGER.fullmatch(v) and -(2**31) <= int(v) < 2**31 for v in values)
+        parse, _ = types.setdefault(key, _DELTA_TYPES["integer" if is_int else "string"])
+        column[:] = [value and parse(value) for value in column]
     return columns

@@ -4,6 +4,7 @@ A record is those members with their headers. `tarfile` takes longer for one hea
 sample may take here, so they are parsed by hand. A member's name is never used as a path.
 """
 
+import functools
 import itertools
 import re
 import struct
@@ -14,7 +15,6 @@ from typing import Any
 
 from tk_data._datasets.files.format import Index, check_sample
 from tk_data._datasets.files.sequential import Sequential
-from tk_data._storage.cache import Cache
 from tk_data._storage.store import CHUNK, DataError
 
 _UNIT = 512
@@ -44,10 +44,10 @@ class _NeedsMoreError(Exception):
 
 
 class Tar(Sequential):
-    def __init__(self, columns: list[str] | None, cache: Cache) -> None:
-        super().__init__(columns, cache)
-        # Each extension that is wanted, as the user spells it.
-        self._wanted = {name.lower(): name for name in columns or () if name != "__key__"}
+    @functools.cached_property
+    def _wanted(self) -> dict[str, str]:
+        """Each extension that is wanted, as the user spells it."""
+        return {name.lower(): name for name in self._columns or () if name != "__key__"}
 
     def split(
         self, data: Iterable[bytes], url: str, index: Index | None

@@ -51,8 +51,6 @@ class Tokens(FileDataset):
         [tensor([0, 1, 2, 3]), tensor([3, 4, 5, 6])]
     """
 
-    _reads_ahead = True
-
     def __init__(self, paths: Paths, length: int, *, dtype: DTypeLike | torch.dtype | None = None):
         self._length, given = integer("length", length, 1), _type_name(dtype)
         files, _ = expand(paths, _choose)

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tk_data._datasets.tokens.headers import WHOLE_UP_TO, Header, checksum, sample
-from tk_data._storage.descriptors import Descriptor, open_shared, shared
-from tk_data._storage.local import version_of
+from tk_data._storage.local import Descriptor, version_of
 from tk_data._storage.paths import look_up
 from tk_data._storage.reading import read
 from tk_data._storage.store import DataError, File, changed
@@ -33,7 +32,7 @@ class Ranges:
         if (file := self._files[number]).is_remote:
             self._fetches.wait(wanted)
             return self._fetched.pop(wanted, None) or read(file, start, start + size)
-        descriptor = self._open.get(number) or open_shared(file)
+        descriptor = self._open.get(number) or Descriptor(file.url)
         if number not in self._open and descriptor.may_stay_open():
             self._open[number] = descriptor
         data = descriptor.read_at(size, start)
@@ -41,7 +40,6 @@ class Ranges:
         if len(data) == size and version_of(os.fstat(descriptor.fileno())) == file.version:
             return data
         self._open.pop(number, None)
-        shared.pop(file, None)
         self._adopt(number, look_up([file.url])[file.url])
         return self.read(wanted)
 
