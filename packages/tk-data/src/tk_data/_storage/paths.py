@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from braceexpand import braceexpand
 
-from tk_data._storage.reading import retried, store_of
+from tk_data._storage.reading import store_of
+from tk_data._storage.retries import retry
 from tk_data._storage.store import File
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -95,15 +96,15 @@ def _has_wildcard(text: str) -> bool:
 def look_up(names: Iterable[str]) -> dict[str, File | None]:
     found: dict[str, File | None] = {}
     for _, same_store in itertools.groupby(sorted({*names}), lambda name: type(store_of(name))):
-        urls = list(same_store)
-        files = retried(urls[0], functools.partial(store_of(urls[0]).stat, urls))
+        store = store_of((urls := list(same_store))[0])
+        files = retry(store, urls[0], functools.partial(store.stat, urls))
         found.update(zip(urls, files, strict=True))
     return found
 
 
 def _list(real: str, rest: str, choose: Choose) -> list[File]:
     store = store_of(name := real + rest)
-    if not _has_wildcard(rest) and (files := retried(name, lambda: store.walk(name))):
+    if not _has_wildcard(rest) and (files := retry(store, name, lambda: store.walk(name))):
         return choose(Listing(name, files, is_folder=True))
     shown = repr(name if "://" in name else str(Path.cwd() / name))  # Stray spaces show.
     if not (_has_wildcard(rest) or "[" in rest):
@@ -112,7 +113,7 @@ def _list(real: str, rest: str, choose: Choose) -> list[File]:
     for real_brackets in reversed(range(rest.count("[") + 1)):
         pattern = glob.escape(real) + rest.replace("[", "[[]", real_brackets)
         for below in "", "/**/*":  # Spark's `out/*` may match only its markers and its folders.
-            files = retried(name, functools.partial(store.glob, pattern + below))
+            files = retry(store, name, functools.partial(store.glob, pattern + below))
             if files and (chosen := choose(Listing(name, files, is_folder=False))):
                 return chosen
     raise FileNotFoundError(f"No file matches {shown}.")

@@ -1,16 +1,13 @@
 """Reads bytes from any store, and tries again after a slow or broken reply."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 from tk_data._storage.local import Local
-from tk_data._storage.retries import Tries, retry
+from tk_data._storage.retries import Tries
 from tk_data._storage.s3 import S3
 from tk_data._storage.store import File, Store
 from tk_data._storage.urls import Urls
-
-T = TypeVar("T")
 
 
 def store_of(url: str) -> Store:
@@ -55,7 +52,3 @@ class Stream(io.RawIOBase):
             self._rest, size = memoryview(piece)[size:], size - len(taken[-1])
         self.position += len(data := b"".join(taken))
         return data
-
-
-def retried(url: str, request: Callable[[], T]) -> T:
-    return retry(store_of(url), url, request)

@@ -13,7 +13,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from tk_data._storage.paths import Listing
-from tk_data._storage.reading import read, retried, store_of
+from tk_data._storage.reading import read, store_of
+from tk_data._storage.retries import retry
 from tk_data._storage.store import File
 
 _MOST_COMMITS = 1000
@@ -59,7 +60,7 @@ def current_files(listing: Listing, files: list[File], types: dict[str, Type]) -
 
 def _under(folder: str) -> list[File]:
     with contextlib.suppress(PermissionError):  # A bucket may allow listing one prefix only.
-        return retried(folder, lambda: store_of(folder).walk(folder))
+        return retry(store := store_of(folder), folder, lambda: store.walk(folder))
     return []
 
 

@@ -2,8 +2,11 @@
 
 import bisect
 import contextlib
+import functools
 import itertools
 import json
+import os
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,18 +15,22 @@ from numpy.typing import DTypeLike
 from tk_data._base.arguments import integer, place_of
 from tk_data._common.s3_credentials import Handover
 from tk_data._datasets import choosing
-from tk_data._datasets.tokens.headers import Header, is_other_file, read_header
-from tk_data._datasets.tokens.ranges import Range, Ranges
+from tk_data._datasets.tokens.headers import Header, check_same, is_other_file, read_header
 from tk_data._order.hashing import Indices
 from tk_data._reading.stored import FileDataset
 from tk_data._storage.cache import entry_name, open_caches
+from tk_data._storage.local import Descriptor, version_of
 from tk_data._storage.paths import Listing, Paths, expand, look_up
+from tk_data._storage.reading import read
 from tk_data._storage.sharing import Tick, index_once
 from tk_data._storage.store import File
+from tk_data._storage.threads import SMALL, Fetches
 
 # Part of each cached header's name. Raise it when `Header` or its checks change.
 _CACHE_VERSION = 4
 _METADATA = (".json", ".dsc")
+# These stores refuse to read any other version of a file than the one that was listed.
+_CHECKED_STORES = ("s3://", "hf://")
 
 
 class Tokens(FileDataset):
@@ -54,7 +61,7 @@ class Tokens(FileDataset):
     def __init__(self, paths: Paths, length: int, *, dtype: DTypeLike | torch.dtype | None = None):
         self._length, given = integer("length", length, 1), _type_name(dtype)
         files, _ = expand(paths, _choose)
-        files = [file for file in files if not file.url.endswith(".idx")] or files
+        self._files = files = [file for file in files if not file.url.endswith(".idx")] or files
         self._headers = headers = _headers(files, given)
         self._urls = tuple(file.url for file in files)
         self._checksums = "".join(f"{header.checksum:08x}" for header in headers)
@@ -71,31 +78,69 @@ class Tokens(FileDataset):
         choosing.report_empty(files)
         pairs = zip(self._urls, headers, strict=True)
         choosing.report_copies((url, (h.tokens, h.checksum)) for url, h in pairs if h.tokens)
-        self._ranges = Ranges(files, headers)
+        self._descriptors: dict[int, Descriptor] = {}  # By the file's number.
+        self._fetches, self._fetched = Fetches(), dict[int, bytes]()  # By the sample's index.
         self._credentials = Handover()  # For spawned workers.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_descriptors": {}, "_fetches": Fetches(), "_fetched": {}}
 
     def __len__(self) -> int:
         return self._edges[-1]
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        wanted = self._locate(place_of(index, self._edges[-1]))
-        tokens = np.frombuffer(self._ranges.read(wanted), self._types[wanted[0]])
-        return torch.from_numpy(tokens.astype(np.int64))
+        number, start, size = self._locate(index := place_of(index, self._edges[-1]))
+        if (file := self._files[number]).is_remote:
+            self._fetches.wait(index)
+            data = self._fetched.pop(index, None) or read(file, start, start + size)
+        else:
+            data = self._read_local(number, start, size)
+        return torch.from_numpy(np.frombuffer(data, self._types[number]).astype(np.int64))
 
-    def _read_ahead(self, indices: Indices) -> None:
-        if type(self).__getitem__ is Tokens.__getitem__:  # A subclass may read other samples.
-            self._ranges.expect(map(self._locate, indices.tolist()))
-
-    def _stop_reading_ahead(self) -> None:
-        self._ranges.stop()
-
-    def _check_unchanged(self) -> None:
-        self._ranges.check_unchanged()
-
-    def _locate(self, index: int) -> Range:
+    def _locate(self, index: int) -> tuple[int, int, int]:
+        """Return the number of a sample's file, its first byte there, and its size."""
         number = bisect.bisect_right(self._edges, index) - 1
         width, first = self._types[number].itemsize, (index - self._edges[number]) * self._length
         return number, self._headers[number].start + first * width, (self._length + 1) * width
+
+    def _read_local(self, number: int, start: int, size: int) -> bytes:
+        file = self._files[number]
+        descriptor = self._descriptors.get(number) or Descriptor(file.url)
+        if number not in self._descriptors and descriptor.may_stay_open():
+            self._descriptors[number] = descriptor
+        data = descriptor.read_at(size, start)
+        # After the read, since a write changes a file's time before its bytes.
+        if len(data) == size and version_of(os.fstat(descriptor.fileno())) == file.version:
+            return data
+        self._descriptors.pop(number, None)
+        self._files[number] = check_same(file, look_up([file.url])[file.url], self._headers[number])
+        return self._read_local(number, start, size)
+
+    def _read_ahead(self, indices: Indices) -> None:
+        if type(self).__getitem__ is not Tokens.__getitem__:  # A subclass may read other samples.
+            return
+        for index in indices.tolist():
+            number, start, size = self._locate(index)
+            if self._files[number].is_remote:
+                self._fetches.request(index, functools.partial(self._fetch, index), SMALL)
+            elif descriptor := self._descriptors.get(number):
+                descriptor.will_need(start, size)
+
+    def _fetch(self, index: int) -> None:
+        number, start, size = self._locate(index)
+        self._fetched[index] = read(self._files[number], start, start + size)
+
+    def _stop_reading_ahead(self) -> None:
+        self._fetches.stop()
+        self._fetched.clear()
+
+    def _check_unchanged(self) -> None:
+        """Look at the files whose reads would not have shown a change."""
+        urls = {f.url for f in self._files if f.is_remote and not f.url.startswith(_CHECKED_STORES)}
+        found = look_up(urls)
+        for number, file in enumerate(self._files):
+            if (current := found.get(file.url, file)) != file:
+                self._files[number] = check_same(file, current, self._headers[number])
 
 
 def _type_name(dtype: DTypeLike | torch.dtype | None) -> str | None:

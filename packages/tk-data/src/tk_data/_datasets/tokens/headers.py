@@ -12,7 +12,7 @@ import numpy as np
 
 from tk_data._datasets.choosing import refuse_other_kinds
 from tk_data._storage.reading import read
-from tk_data._storage.store import DataError, File
+from tk_data._storage.store import DataError, File, changed
 
 _HEAD_BYTES = 2**15
 # llm.c starts a file with 256 int32s: a magic number, a version and the count of tokens.
@@ -29,7 +29,7 @@ is_other_file = re.compile(
 ).search
 _TEXT = re.compile(r"[^\0-\x08\x0e-\x1f\ufffd]{16,}")
 # A larger file's checksum covers only pieces, so that a run on terabytes starts at once.
-WHOLE_UP_TO, _PIECES, _PIECE_BYTES = 2**25, 32, 2**15
+_WHOLE_UP_TO, _PIECES, _PIECE_BYTES = 2**25, 32, 2**15
 
 
 class Header(NamedTuple):
@@ -57,21 +57,38 @@ def read_header(file: File, index: File | None, dtype: str | None) -> Header:
             f"{file.url} ends at byte {file.size:,}, but its header gives {tokens:,} tokens of "
             f"{item.name}, which end at byte {size:,}. It is truncated or corrupt; copy it again."
         )
-    pieces = sample(file, start)
+    pieces = _pieces(file, start)
     if not stated:
         _check_width(file, pieces[0], item)
-    return Header(start, tokens, item.str, checksum(file, start, item.str, pieces))
+    return Header(start, tokens, item.str, _checksum(file, start, item.str, pieces))
 
 
-def sample(file: File, start: int) -> list[bytes]:
+def check_same(file: File, current: File | None, header: Header) -> File:
+    """Return `current` if the file was only linked, or touched to escape a scratch disk's purge."""
+    if current is None or current.size != file.size:
+        raise changed(file)
+    pieces = _pieces(current, header.start)
+    if _checksum(current, header.start, header.dtype, pieces) != header.checksum:
+        raise changed(file)
+    was_written = current.version.partition(" ")[0] != file.version.partition(" ")[0]
+    if was_written and file.size - header.start > _WHOLE_UP_TO:
+        raise DataError(
+            f"{file.url} has changed its time since this run first read it, and is too large to "
+            "have been checked in full. If it was edited, put the old file back. Then, or if it "
+            "was only touched, run the same command again."
+        )
+    return current
+
+
+def _pieces(file: File, start: int) -> list[bytes]:
     """Return the pieces of a file that its checksum covers."""
-    if (size := file.size - start) <= WHOLE_UP_TO:
+    if (size := file.size - start) <= _WHOLE_UP_TO:
         return [read(file, start, file.size)]
     starts = (start + n * (size - _PIECE_BYTES) // (_PIECES - 1) for n in range(_PIECES))
     return [read(file, first, first + _PIECE_BYTES) for first in starts]
 
 
-def checksum(file: File, start: int, dtype: str, pieces: list[bytes]) -> int:
+def _checksum(file: File, start: int, dtype: str, pieces: list[bytes]) -> int:
     return zlib.crc32(b"".join(pieces), zlib.crc32(f"{file.size - start} {dtype}".encode()))
 
 
