@@ -13,6 +13,12 @@ def local_shard(dtensor: Any) -> torch.Tensor:
     return shard
 
 
+def local_address(tensor: Any) -> int:
+    """Return where a tensor or a DTensor's shard begins. It is quick enough for every step."""
+    address: int = getattr(tensor, "_local_tensor", tensor).data_ptr()
+    return address
+
+
 def shard_shape_and_offset(
     shape: Sequence[int], mesh: Any, placements: Sequence[Any]
 ) -> tuple[Sequence[int], Sequence[int]]:

@@ -29,8 +29,8 @@ class LastStep:
         self.step, state = -1, weights.state
         self._state, self._modules, self._names = state, weights.modules, set(state)
         self._objects = [(name, value) for name, value in state.items() if is_stateful(value)]
-        trained, others = evenly(weights.trained(), 32), weights.parameters + weights.buffers
-        self._sampler = Sampler(trained + evenly(others, 16), spread=False)
+        slots = evenly(weights.trained(), 32) + evenly(weights.parameters + weights.buffers, 16)
+        self._sampler = Sampler(list({id(slot): slot for slot in slots}.values()), spread=False)
         loaders = {id(obj): obj for _, obj in weights.objects if hasattr(type(obj), "_bookmark")}
         self._loaders = list(loaders.values())
         self._generators = _generators(state, weights)

@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from tk_ckpt._base.tensors import dim_order, is_dtensor, local, memory
+from tk_ckpt._base.tensors import dim_order, local, memory
 from tk_ckpt._format.manifest import checksum
 from tk_ckpt._state.objects import is_stateful, walk
+from tk_ckpt._torch import local_address
 
 # An entry's name, and the dict and key of a tensor in it. A script may put another tensor there.
 Slot = tuple[str, Mapping[Any, Any], Any]
@@ -74,7 +75,7 @@ class Weights:
 def address(tensor: Any) -> int:
     """Return where this rank's part of a dense tensor begins, or 0 for anything else."""
     try:
-        return int((local(tensor) if is_dtensor(tensor) else tensor).data_ptr())
+        return local_address(tensor)
     except (AttributeError, RuntimeError, ValueError):  # No tensor, a sparse one or a lazy one.
         return 0
 
