@@ -201,29 +201,38 @@ def test_a_running_iterator_in_a_module_is_refused_before_any_training(tmp_path)
 class SetsItselfUp(nn.Sequential):
     def __init__(self, how):
         super().__init__(nn.Linear(2, 2))
-        self.how, self.is_new = how, True
+        self.how, self.is_new, self.size, self.helper, self.calls = how, True, 0, None, 10
 
     def forward(self, x):
         if self.is_new and self.how == "hook":
             self[0].register_forward_hook(lambda layer, inputs, output: output * 2)
         elif self.is_new and self.how == "child":
             self.append(nn.Tanh())
+        elif not self.size and self.how == "sized child":
+            self.size = 3
+            self.append(nn.AdaptiveAvgPool1d(self.size))
+        elif not self.size and self.how == "child's cache":
+            self.size, self[0].mask = 600, torch.ones(600, 600)
+        elif not self.helper and self.how == "helper":
+            self.helper = type("Unfindable", (), {"scale": lambda _: 3})()
         elif self.is_new:
             x = x * 2
-        self.is_new = False
-        return super().forward(x)
+        self.is_new, self.calls = False, self.calls + 1
+        x = x * self[0].mask[0, 0] if self.size == 600 else x
+        return super().forward(x[None]) * self.calls * (self.helper.scale() if self.helper else 1)
 
 
-@pytest.mark.parametrize("how", ["hook", "child", "nothing"])
-def test_a_flag_comes_back_only_if_what_it_stands_for_does(tmp_path, how):
+@pytest.mark.parametrize("how", ["hook", "child", "sized child", "child's cache", "helper", None])
+def test_a_guard_comes_back_only_if_what_it_stands_for_does(tmp_path, how):
     for step in (0, 1):
         optimizer = torch.optim.SGD((model := SetsItselfUp(how)).parameters())
         with Checkpointer(tmp_path, {"model": model, "optimizer": optimizer}) as checkpoints:
             checkpoints.restore()
             model[0].register_forward_hook(lambda *_: None)  # The script's own, as of a logger.
             if step == 0:
-                expected = [model(torch.ones(2)) for _ in range(2)][-1]
+                model(torch.ones(2))
                 checkpoints.save(1)
+                expected = model(torch.ones(2))
     assert torch.equal(model(torch.ones(2)), expected)
 
 

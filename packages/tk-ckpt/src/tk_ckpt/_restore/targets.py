@@ -11,6 +11,7 @@ import torch
 from tk_ckpt._base.tensors import backup_of, copy_into, is_dtensor, is_expanded, is_real
 from tk_ckpt._base.tree import Place, label, leaves, listing, map_leaves
 from tk_ckpt._common.generators import is_generator
+from tk_ckpt._format.stand_ins import is_stand_in
 from tk_ckpt._format.tensor_info import Stored, as_tensor
 from tk_ckpt._restore import fixes
 from tk_ckpt._restore.matching import parameters
@@ -286,6 +287,8 @@ class DataTarget(Target):
     def finish(self, merger: Merger) -> None:
         """Put the result in its place, once `merger` has committed."""
         result = merger.resolve(vars(self).pop("_result"))
+        if self.implicit and is_stand_in(type(result)):
+            return  # Its owner can build it again, but cannot work with a stand-in.
         if self.implicit:
             caches.keep(result)
         if self._rebind and (self.implicit or result is not self.obj):

@@ -8,6 +8,8 @@ import dataclasses
 import weakref
 from typing import Any
 
+from torch.utils.hooks import RemovableHandle
+
 from tk_ckpt._base.tree import Place
 
 
@@ -19,6 +21,7 @@ class Start:
     late: bool  # It was first seen at a save, so the script made it in mid-run.
     place: Place | None = None  # Where it was in `state`.
     restored: bool = False  # A restore has seen it, which shows that training had not begun.
+    next_hook: int = dataclasses.field(default_factory=lambda: RemovableHandle.next_id)
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
     facts: dict[str, Any] = dataclasses.field(default_factory=dict)  # An optimizer's options, say.
 

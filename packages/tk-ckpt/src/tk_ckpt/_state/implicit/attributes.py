@@ -14,7 +14,6 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import local, memory
@@ -207,7 +206,6 @@ class Tracker:
         self._exported: dict[int, _Exported] = {}  # All layers of a model may share a config.
 
     def remember(self, owner: Any, start: baseline.Start) -> None:
-        start.facts["next_hook"] = RemovableHandle.next_id
         for name, value in values(owner).items():
             if is_simple(value):
                 start.attributes[name] = copy.copy(value)
@@ -254,10 +252,8 @@ class Tracker:
                 found.append(Change(owner, name, value, size, new.in_graph, was_tensor))
             elif name in always or _are_generators(value) or old != new.fingerprint:
                 found.append(Change(owner, name, value))
-        flags = {one.name for one in found if type(one.value) is bool and one.name not in MODES}
-        if flags and isinstance(owner, nn.Module) and (builds_lazily or _has_grown(owner)):
-            # The rerun must build that again, so it must not find `self.built` set.
-            found = [one for one in found if one.name not in flags]
+        if found and start and isinstance(owner, nn.Module):
+            found = _without_guards(owner, start, found, builds_lazily)
         return found + [Change(owner, name, DELETED) for name in before if name not in now]
 
     def _export(self, value: Any) -> _Exported:
@@ -266,15 +262,33 @@ class Tracker:
         return self._exported[id(value)]
 
 
-def _has_grown(module: nn.Module) -> bool:
-    """Tell whether a module has gained a child, or its own code has installed a hook."""
-    if (start := baseline.start_of(module)) is None or start.late:
-        return False
-    classes = {cls.__qualname__ for cls in type(module).__mro__}
-    new = (h for key, h in _torch.hooks_within(module) if key >= start.facts["next_hook"])
-    names = (getattr(getattr(hook, "func", hook), "__qualname__", "") for hook in new)
-    has_hook = any(name.startswith(f"{cls}.") for name in names for cls in classes)
-    return has_hook or not all(map(baseline.is_original, wrappers.children(module).values()))
+def _without_guards(
+    module: nn.Module, start: baseline.Start, changes: list[Change], builds_lazily: bool
+) -> list[Change]:
+    """Drop what says that a module has built a function, a hook or a child, which is not saved.
+
+    The rerun must build that again, so it must not find `self.built` or `self.size` set.
+    """
+    children = () if start.late else wrappers.children(module).values()
+    new = [child for child in children if not baseline.is_original(child)]
+    settings = [v for c in new for v in values(c).values() if is_simple(v) and type(v) is not bool]
+
+    def is_guard(change: Change) -> bool:
+        value, was_none = change.value, start.attributes.get(change.name, DELETED) is None
+        if change.name in MODES or type(value) not in (bool, int, str, tuple):
+            return False
+        return type(value) is bool or (is_simple(value) and (was_none or value in settings))
+
+    kept = [change for change in changes if not is_guard(change)]
+    has_built = len(kept) < len(changes) and (builds_lazily or new or _has_hooked(module, start))
+    return kept if has_built else changes
+
+
+def _has_hooked(module: nn.Module, start: baseline.Start) -> bool:
+    """Tell whether a module's own code has installed a hook in mid-run."""
+    classes = tuple(f"{cls.__qualname__}." for cls in type(module).__mro__)
+    new = (hook for key, hook in _torch.hooks_within(module) if key >= start.next_hook)
+    return any(getattr(getattr(h, "func", h), "__qualname__", "").startswith(classes) for h in new)
 
 
 def _is_small(value: Any) -> bool:

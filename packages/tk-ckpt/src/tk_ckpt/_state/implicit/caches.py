@@ -52,21 +52,27 @@ def _left_out(path: str, changes: dict[str, Change], steps: int, is_new: bool) -
     change = changes[path]
     if change.in_graph:
         return [path]
-    others = {
-        key: other.value
-        for key, other in changes.items()
-        if other.owner is change.owner and other.name != "training"
-        if is_simple(other.value) or isinstance(other.value, torch.Size | torch.dtype)
-    }
     tensors = [tensor for tensor in _tensors(change.value) if not tensor.is_inference()]
     sizes = {size for tensor in tensors for size in tensor.shape}
-    seen = [_first_sight(tensor, steps=steps, others=others) for tensor in tensors]
-    if any(then["writes"] != _torch.write_count(t) for then, t in zip(seen, tensors, strict=True)):
-        return []  # It is updated in place, as a memory bank is.
 
     def describes(value: Any) -> bool:
         return value in sizes if type(value) is int else isinstance(value, tuple | torch.dtype)
 
+    def is_near(key: str, other: Change) -> bool:
+        """A module's parent may keep the flag or the length for it."""
+        in_parent = key.split(".")[:-1] == path.split(".")[:-2]
+        is_key = type(other.value) is bool or describes(other.value)
+        return other.owner is change.owner or (in_parent and is_key)
+
+    others = {
+        key: other.value
+        for key, other in changes.items()
+        if is_simple(other.value) or isinstance(other.value, torch.Size | torch.dtype)
+        if other.name != "training" and is_near(key, other)
+    }
+    seen = [_first_sight(tensor, steps=steps, others=others) for tensor in tensors]
+    if any(then["writes"] != _torch.write_count(t) for then, t in zip(seen, tensors, strict=True)):
+        return []  # It is updated in place, as a memory bank is.
     outlived = [then["steps"] < steps for then in seen]
     if outlived and all(outlived):
         # It has outlived a step, so it is a cache. Its `cached_length` must not return without it.
