@@ -135,8 +135,24 @@ def fsdp_parameters(module: Any) -> list[Any]:
 
 def unreduced_gradient(record: Any) -> torch.Tensor | None:
     """Return what FSDP2 has summed on this rank while its gradient sync was off."""
-    summed: torch.Tensor | None = record.unsharded_accumulated_grad
+    summed: torch.Tensor | None = vars(record).get("_tk_grad", record.unsharded_accumulated_grad)
     return getattr(vars(record).get("_unsharded_param"), "grad", None) if summed is None else summed
+
+
+def set_unreduced_gradient(record: Any, grad: torch.Tensor | None) -> None:
+    """Torch 2.16 keeps it on the gathered parameter, which only the first all-gather makes."""
+
+    def init_unsharded_param() -> None:
+        del record.init_unsharded_param
+        record.init_unsharded_param()
+        record._unsharded_param.grad = vars(record).pop("_tk_grad")
+
+    if "unsharded_accumulated_grad" in vars(record):
+        record.unsharded_accumulated_grad = grad
+    elif "_unsharded_param" in vars(record):
+        record._unsharded_param.grad = grad
+    else:
+        record._tk_grad, record.init_unsharded_param = grad, init_unsharded_param
 
 
 def takes_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

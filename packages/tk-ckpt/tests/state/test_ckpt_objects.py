@@ -175,6 +175,7 @@ def test_keys_lose_real_wrappers_only_and_modules_get_their_metadata(tmp_path, s
 
 
 @pytest.mark.filterwarnings("ignore:.torch.jit.script. is deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_torchscript_module_is_restored(tmp_path):
     old, new = (torch.jit.script(network(seed)) for seed in (0, 1))
     save(tmp_path, {"model": old, "empty": old[2]})

@@ -76,8 +76,10 @@ def test_a_file_cut_anywhere_is_refused(save, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_archives_of_other_kinds_are_refused_by_name(tmp_path):
-    torch.jit.script(torch.nn.Linear(2, 2)).save(str(tmp_path / "a"))
-    assert_refused(tmp_path / "a", "TorchScript")
+    torch.save(WEIGHTS, tmp_path / "a")
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none.
+        torch.jit.script(torch.nn.Linear(2, 2)).save(str(tmp_path / "a"))
+        assert_refused(tmp_path / "a", "TorchScript")
     with zipfile.ZipFile(tmp_path / "b", "w") as archive:
         archive.write(tmp_path / "a", "model.pt")
     assert_refused(tmp_path / "b", "zip archive.*unpack")

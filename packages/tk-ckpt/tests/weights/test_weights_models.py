@@ -150,6 +150,7 @@ def test_lazy_modules_take_their_shapes_from_the_source_unless_the_load_fails(so
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model_loads():
     model = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
     weights = values_for(model)

@@ -18,6 +18,7 @@ class RandomState(GlobalGenerators):
             on another mesh, tensor- and pipeline-parallel peers then still share their streams.
 
     Examples:
+        >>> import torch
         >>> state = RandomState().state_dict()
         >>> first = torch.rand(3)
         >>> RandomState().load_state_dict(state)

@@ -29,7 +29,7 @@ class Holder(NamedTuple):
 
     def set(self, grad: Any) -> None:
         if self.record is not None:
-            self.record.unsharded_accumulated_grad = grad
+            _torch.set_unreduced_gradient(self.record, grad)
             return
         live, dtype = self.parameter.grad, getattr(self.parameter, "grad_dtype", None)
         grad = torch.zeros_like(self.parameter) if type(grad) is int else grad
