@@ -357,3 +357,21 @@ def test_peers_share_their_streams_on_another_mesh_and_gradients_are_averaged(tm
     assert len(set(numpys)) == 4
     assert (set(pythons), set(gradients)) == ({a[2]}, {1.0})
     assert _draws(tmp_path, 1, False)[:3] == a[:3]
+
+
+def test_lazy_modules_resume(tmp_path):
+    def run(directory, last):
+        torch.manual_seed(0)
+        layers = nn.LazyConv1d(2, 1), nn.LazyBatchNorm1d(), nn.LazyLinear(3)
+        optimizer = torch.optim.AdamW((model := nn.Sequential(*layers)).parameters())
+        with Checkpointer(directory, {"model": model, "optimizer": optimizer}) as checkpoints:
+            for step in range(checkpoints.restore() + 1, last + 1):
+                optimizer.zero_grad()
+                model(torch.randn(4, 3, 2)).square().mean().backward()
+                optimizer.step()
+                checkpoints.maybe_save(step)
+        return bits(model.state_dict())
+
+    for last in (1, 2):
+        run(tmp_path / "stopped", last)
+    assert run(tmp_path / "stopped", 4) == run(tmp_path / "whole", 4)

@@ -68,7 +68,7 @@ class Classes:
             self.warnings.setdefault(
                 name,
                 f"'{label(place)}' was saved as a {name}, but no such class is at hand. It gets a "
-                f"stand-in with no methods, or stays as it is if it is a module's attribute. {_FIX}",
+                f"stand-in with no methods, or stays as it is in a module. {_FIX}",
             )
         return cls or type(saved)
 

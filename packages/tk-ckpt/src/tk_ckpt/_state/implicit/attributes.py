@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from tk_ckpt import _torch
 from tk_ckpt._base.tensors import local, memory
@@ -68,6 +69,7 @@ def values(owner: Any) -> dict[str, Any]:
     # Hooks are not saved, so a flag that says they are installed, as transformers has, must not be.
     found = {k: own[k] for k in own if k not in torchs and k[:2] != "__" and "_hooks" not in k}
     if is_module:
+        found = {k: v for k, v in found.items() if not isinstance(v, RemovableHandle)}
         found["training"], buffers = owner.training, _torch.buffer_slots(owner)
         for name in sorted(_torch.non_persistent_buffers(owner)):
             found[name] = buffers[name] if name in buffers else None  # noqa: SIM401 (TorchScript)
