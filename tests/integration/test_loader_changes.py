@@ -137,3 +137,30 @@ def test_the_last_save_of_a_job_lets_a_longer_one_go_on(stop, tmp_path):
                     checkpoints.maybe_save(a.step)
 
     assert [*attempt("extended", stop), *attempt("extended", 12)] == list(attempt("unbroken", 12))
+
+
+def short_epochs(folder, counted, step_of):
+    loader = tk.Loader(range(40), 2, shuffle=True, seed=0, collate_fn=list)
+    with tk.Checkpointer(folder, {"loader": loader}) as checkpoints:
+        done = checkpoints.restore()
+        for epoch in loader.epochs(4) if counted else range(done, 4):
+            batches = list(itertools.islice(loader, 3))
+            checkpoints.save(step_of(epoch, loader))
+            checkpoints.wait()
+            yield batches
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_short_epochs_resume_from_saves_that_count_them(counted, tmp_path, caplog):
+    for batches in short_epochs(tmp_path / "unbroken", counted, lambda epoch, _: epoch + 1):
+        attempt = short_epochs(tmp_path / "broken", counted, lambda epoch, _: epoch + 1)
+        with contextlib.closing(attempt):
+            assert next(attempt) == batches
+    assert not [record for record in caplog.records if record.name == "tk.data"]
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_a_save_that_was_taken_for_a_stop_gets_one_notice(counted, tmp_path, caplog):
+    list(short_epochs(tmp_path, counted, lambda _, loader: loader.step))
+    (notice,) = (record.message for record in caplog.records if record.name == "tk.data")
+    assert "followed batch 3" in notice

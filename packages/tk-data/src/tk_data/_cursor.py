@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tk_data._base.messages import Messages
 from tk_data._sources.position import Identify, Position
 
 
@@ -38,6 +39,8 @@ class Loop:
     identify: Identify = None
     step_inside: bool = False  # A Checkpointer has seen a step while it was open.
     step_after: bool = False  # Or since it was closed.
+    counted: bool = False  # That step was the number of this epoch, so the script is done with it.
+    saved_as_stop: bool = False  # A checkpoint goes on with its next batch.
     around: list[_Outcome] = field(default_factory=list)  # Other loaders' loops, open at its start.
     outer: "Loop | None" = None  # The same loader's loop to return to, if this one is a peek.
 
@@ -59,7 +62,7 @@ class Loop:
         """Tell whether the script has shown that leaving this loop is not its way to stop."""
         if not (batch := self.position.batch):
             return False
-        if batch == self.position.left_at:
+        if batch == self.position.left_at or self.counted:
             return True
         if self.kind is Kind.EPOCH or self.step_inside:
             return any(other.finished for other in self.around)  # So `zip` ended it.
@@ -71,8 +74,10 @@ _cursors: "weakref.WeakSet[Cursor]" = weakref.WeakSet()
 
 
 class Cursor:
-    def __init__(self, start: Position, restart: Callable[[Position], Position]) -> None:
-        self._restart = restart
+    def __init__(
+        self, start: Position, restart: Callable[[Position], Position], messages: Messages
+    ) -> None:
+        self._restart, self._messages = restart, messages
         self.yielded_epoch: int | None = None  # While `Loader.epochs` waits for its loop's body.
         self.move_to(start)
 
@@ -85,6 +90,15 @@ class Cursor:
             may_be_peek = loop.kind is Kind.BARE or self.yielded_epoch is not None
             is_peek = may_be_peek and not (loop.step_inside or loop.step_after)
             self.move_to(loop.undo_to if is_peek else self.resume_point(loop))
+
+    def note_step(self, step: int, is_save: bool) -> None:
+        loop, position = self.loop, self.loop.position
+        if loop.is_open:
+            loop.step_inside = True
+            return
+        is_epoch = step != position.step and step - position.epoch in (0, 1)
+        loop.step_after, loop.counted = True, loop.counted or (is_epoch and not loop.step_inside)
+        loop.saved_as_stop |= is_save and loop.is_partial and not loop.script_goes_on
 
     def open(self, kind: Kind) -> Loop:
         last = self.loop
@@ -120,7 +134,7 @@ class Cursor:
 
     def end_epoch(self) -> None:
         """End the epoch that `Loader.epochs` yielded, whose inner loop did not finish."""
-        loop = self.loop
+        self._report_saved_as_stop(loop := self.loop)
         loop.position = loop.position.next_epoch()._replace(left_at=loop.position.batch)
         loop.outcome.finished = True
 
@@ -137,7 +151,16 @@ class Cursor:
         position, goes_on = loop.position, loop.script_goes_on
         if position is loop.start and not goes_on:
             return position
-        after = self._restart(position)
+        if (after := self._restart(position)) is not position:
+            self._report_saved_as_stop(loop)
         # A stream has no epochs to be left at the same batch, so any earlier cut counts there.
         is_peek = loop.is_short and not (goes_on or (after is position and position.left_at))
         return (loop.start if is_peek else after)._replace(left_at=position.batch)
+
+    def _report_saved_as_stop(self, loop: Loop) -> None:
+        if loop.saved_as_stop and loop.position.batch:
+            self._messages.log(
+                f"A restart from the save that followed batch {loop.position.step} would go on "
+                "inside that epoch, but this run has left it. To cut epochs short and save between "
+                "them, number the saves by epoch, or loop over loader.steps(n)."
+            )

@@ -148,7 +148,7 @@ class Loader:
                 )
             seed = torch.initial_seed()
         start = Position(0 if seed is None else integer("seed", seed))
-        self._cursor = Cursor(start, self._source.restart)
+        self._cursor = Cursor(start, self._source.restart, self._messages)
         self._restores = 0  # Counts those that moved the position.
         self._skips: _Skips = {}  # Never changed in place, since a loop compares it with its own.
         # Reading without workers sets the thread count, which also stops MKL from choosing its
@@ -308,10 +308,8 @@ class Loader:
         """A Checkpointer calls this and the next three methods."""
         if event in ("start", "resume", "fork"):
             self._cursor.undo_peeks()
-        elif self._cursor.loop.is_open:
-            self._cursor.loop.step_inside = True
         else:
-            self._cursor.loop.step_after = True
+            self._cursor.note_step(step, is_save=event == "save")
 
     def _bookmark(self) -> _Bookmark:
         loop = self._cursor.loop
