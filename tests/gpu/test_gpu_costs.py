@@ -66,18 +66,16 @@ def readme_loop(folder):
     os.chdir(folder)
     if dist.is_initialized():
         os.environ["LOCAL_RANK"] = str(dist.get_rank())
-    batches, watched = tk.Loader.__iter__, []
+    batches, watched = tk.Loader.steps, []
 
-    def watch(loader):
-        if loader.epoch < 3:  # DDP waits to time its first ten steps, and then every hundredth.
-            yield from batches(loader)
-            return
+    def watch(loader, _):
+        yield from batches(loader, 12)  # DDP waits to time its first ten steps, and each hundredth.
         with no_host_sync():
-            for batch in batches(loader):
+            for batch in batches(loader, 40):
                 watched.append(batch[0].device)
                 yield batch
 
-    tk.Loader.__iter__ = watch
+    tk.Loader.steps = watch
     text = (REPOSITORY / "README.md").read_text("utf-8")
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})
     return len(watched), {device.index for device in watched}, contexts()

@@ -117,12 +117,13 @@ def test_three_ranks_that_lose_their_disks_go_on_from_a_bucket(tmp_path, shards,
     for name in ["train-00.tar", "val-00.tar"]:
         client().upload_file(shards / name, bucket, name)
     remote = [*short(f"s3://{bucket}"), "--checkpoints", url, "--workers", 1]
+    local = [*short(shards), "--checkpoints", tmp_path / "saved", "--workers", 0]
     in_turn(
-        partial(train, "vision.py", unbroken, *short(shards), "--workers", 0, ranks=3),
+        partial(train, "vision.py", unbroken, *local, ranks=3),
         partial(train, "vision.py", killed, *remote, ranks=3, kill=Kill(7)),
         *(partial(shutil.rmtree, folder) for folder in (killed, tmp_path / "cache")),
         partial(train, "vision.py", killed, *remote, ranks=3),
     )
-    assert tk_ckpt(["diff", str(unbroken / "checkpoints"), url]) == 0
+    assert tk_ckpt(["diff", str(tmp_path / "saved"), url]) == 0
     assert [row["step"] for row in history(killed)] == [4, 8, 12]
     assert history(killed) == history(unbroken)
