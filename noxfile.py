@@ -223,7 +223,8 @@ def types(session):
     install(session, "mypy", "deptry")
     session.run("mypy", *map(str, sorted(ROOT.glob("packages/*/src/tk_*"))))
     # Extras are imported by name, so they look unused. boto3 brings botocore and urllib3.
-    rules = "--ignore=DEP002", "--per-rule-ignores=DEP003=botocore|urllib3"
+    # transformers is imported only for a model that is already one of its own.
+    rules = "--ignore=DEP002", "--per-rule-ignores=DEP003=botocore|urllib3|transformers"
     for name in SIX:
         with session.chdir(ROOT / "packages" / name):
             session.run("deptry", "src", *rules, silent=True)
