@@ -363,3 +363,17 @@ def test_a_mix_of_many_sources_in_a_bucket_has_one_pool_of_threads(tmp_path, buc
     proxy.fault = count
     list(Loader(mix, 16, shuffle=True, seed=0).steps(1))
     assert 8 < max(counts) <= 32
+
+
+class Masked(Tokens):
+    def __getitem__(self, index):
+        return super().__getitem__(index) * (torch.rand(9) > 0.5)
+
+
+def test_a_subclass_that_draws_is_seeded_for_each_sample_also_in_a_mix(tmp_path):
+    path = bare(tmp_path / "a.bin")
+    plain, masked = (kind(path, 8, dtype="uint16") for kind in (Tokens, Masked))
+    for dataset in masked, Mix({"plain": (plain, 1), "masked": (masked, 1)}):
+        small, large = (torch.cat(list(Loader(dataset, n).steps(12 // n))) for n in (2, 12))
+        assert torch.equal(small, large)
+        assert (large == 0).sum() > 9

@@ -83,10 +83,13 @@ class _Joined(ConcatDataset[Any], StoredDataset):
         pairs = zip(datasets, sources, strict=True)
         stored = [(member, source) for member, source in pairs if isinstance(member, StoredDataset)]
         self._reads_ahead = any(member._reads_ahead for member, _ in stored)
-        self._has_only_rows = sum(m._column_types is not None for m, _ in stored) == len(datasets)
+        self._runs_user_code = sum(not m._needs_seeds() for m, _ in stored) < len(datasets)
         # The sources share one budget, which each fills at the rate of its weight.
         rate = math.fsum(source.weight / m._horizon for m, source in stored if m._horizon)
         self._horizon = math.ceil(1 / rate) if rate else 0
+
+    def _needs_seeds(self) -> bool:
+        return self._runs_user_code
 
     def _identify(self, index: int) -> tuple[str, int]:
         number = bisect.bisect_right(self.cumulative_sizes, index)
@@ -106,9 +109,6 @@ class _Joined(ConcatDataset[Any], StoredDataset):
             if isinstance(member := self.datasets[number], StoredDataset):
                 start = self.cumulative_sizes[number] - self._sources[number].length
                 member._read_ahead(indices[places] - start)
-
-    def _read_unseeded(self, indices: Indices) -> list[Any] | None:
-        return list(map(self.__getitem__, indices.tolist())) if self._has_only_rows else None
 
     def _stop_reading_ahead(self) -> None:
         for member in self.datasets:

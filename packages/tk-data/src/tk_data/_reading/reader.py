@@ -104,8 +104,8 @@ class Reader:
         collator, samples = collate.Collator(len(piece.indices), allocate), None
         if self._batched:
             samples = self._read_together(piece)
-        elif isinstance(self.dataset, StoredDataset):
-            samples = self.dataset._read_unseeded(piece.indices)
+        elif isinstance(self.dataset, StoredDataset) and not self.dataset._needs_seeds():
+            samples = self.dataset._read_many(piece.indices)
         if samples is None:
             fresh = self._read_each(piece, self.dataset.__getitem__)
             samples = list(fresh if self._collate else map(collator.absorb, fresh))

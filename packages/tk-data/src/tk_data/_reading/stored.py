@@ -23,6 +23,10 @@ class StoredDataset(Dataset[Any]):
     _horizon = 0  # How far it is worth looking for blocks, in samples of the order over all ranks.
     _column_types: Mapping[str, str] | None = None  # Only if its samples are untouched rows.
 
+    def _needs_seeds(self) -> bool:
+        """Tell whether reading a sample may run code of the user's."""
+        return self._column_types is None
+
     def _identify(self, index: int) -> Any:
         """Return what `Loader.indices` shows for a sample."""
         return index
@@ -36,9 +40,9 @@ class StoredDataset(Dataset[Any]):
     def _stop_reading_ahead(self) -> None:
         pass
 
-    def _read_unseeded(self, indices: Indices) -> list[Any] | None:
-        """Return the samples if reading them runs no code of the user's, and so needs no seeds."""
-        return None
+    def _read_many(self, indices: Indices) -> list[Any]:
+        """Return samples that need no seeds."""
+        return list(map(self.__getitem__, indices.tolist()))
 
 
 class FileDataset(StoredDataset):

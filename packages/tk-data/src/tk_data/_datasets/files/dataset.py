@@ -81,8 +81,8 @@ class Files(FileDataset):
         is_plain = self.transform is None and inherits(self, Files, "__getitem__", "__len__")
         return self._rows.types if is_plain and not hasattr(self, "__getitems__") else None
 
-    def _read_unseeded(self, indices: Indices) -> list[Any] | None:
-        return None if self._column_types is None else self._rows.get_many(indices)
+    def _read_many(self, indices: Indices) -> list[Any]:
+        return self._rows.get_many(indices)
 
     def _read_ahead(self, indices: Indices) -> None:
         self._rows.read_ahead(indices)

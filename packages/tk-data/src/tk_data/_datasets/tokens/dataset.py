@@ -116,8 +116,11 @@ class Tokens(FileDataset):
         self._files[number] = check_same(file, look_up([file.url])[file.url], self._headers[number])
         return self._read_local(number, start, size)
 
+    def _needs_seeds(self) -> bool:
+        return type(self).__getitem__ is not Tokens.__getitem__
+
     def _read_ahead(self, indices: Indices) -> None:
-        if type(self).__getitem__ is not Tokens.__getitem__:  # A subclass may read other samples.
+        if self._needs_seeds():  # A subclass may read other samples.
             return
         for index in indices.tolist():
             number, start, size = self._locate(index)
