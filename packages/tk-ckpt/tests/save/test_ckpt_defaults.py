@@ -90,6 +90,19 @@ def test_after_a_final_evaluation_a_rerun_changes_nothing_and_an_extension_is_ex
     _rerun_and_extend(tmp_path)
 
 
+@pytest.mark.parametrize("draws", [(0, 0, 0), (2, 0, 0), (0, 0, 2), (0, 1, 0), (0, 1, 1)])
+def test_numpy_is_saved_as_at_the_last_step_however_seldom_it_is_used(tmp_path, draws):
+    """Normal values come in pairs, so every second one leaves the bit generator as it is."""
+    np.random.seed(0)
+    with Checkpointer(tmp_path, training()) as checkpoints:
+        for step, count in enumerate(draws, 1):
+            np.random.randn(count)
+            checkpoints.maybe_save(step)
+        expected = np.random.randn(3).tolist()
+    assert restore(tmp_path, training()) == 3
+    assert np.random.randn(3).tolist() == expected
+
+
 def _last_step_on_ranks(root):
     _rerun_and_extend(
         root / "ddp", lambda m: DistributedDataParallel(m, find_unused_parameters=True)

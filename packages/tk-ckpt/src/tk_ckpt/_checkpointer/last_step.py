@@ -6,6 +6,7 @@ the little that such code changes, and the save puts it back for a moment.
 """
 
 import contextlib
+import ctypes
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +21,7 @@ from tk_ckpt._state.objects import is_stateful
 from tk_ckpt._state.per_rank import PerRank
 
 _MOST_FIELDS = 100  # A larger dict is data, and holds no count of epochs.
+_MT19937_BYTES = 4 * (624 + 1)  # Its words and its position.
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]  # A getter and its setter.
 
@@ -73,6 +75,22 @@ class LastStep:
             yield
 
 
+class _NumpyState:
+    """NumPy's global state is slow to read, and its ctypes interface shows when it has changed."""
+
+    _raw: bytes | None = None
+    _state: Any = None
+
+    def get(self) -> Any:
+        bits, raw = np.random.get_bit_generator(), None  # type: ignore[attr-defined]
+        if type(bits) is np.random.MT19937:
+            raw = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+        # A cached Gaussian is the one value that is drawn without changing those bytes.
+        if raw is None or raw != self._raw or self._state["has_gauss"]:
+            self._state, self._raw = np.random.get_state(legacy=False), raw
+        return self._state
+
+
 def _generators(state: Mapping[str, Any], weights: Weights) -> list[Accessors]:
     own = [value.obj if isinstance(value, PerRank) else value for value in state.values()]
     found: list[Accessors] = [
@@ -83,7 +101,7 @@ def _generators(state: Mapping[str, Any], weights: Weights) -> list[Accessors]:
         gpus = torch.cuda.default_generators  # Empty until CUDA has started.
         found += [(one.get_state, one.set_state) for one in (torch.default_generator, *gpus)]
         found.append((random.getstate, random.setstate))
-        found.append((functools.partial(np.random.get_state, legacy=False), np.random.set_state))
+        found.append((_NumpyState().get, np.random.set_state))
     return found
 
 
