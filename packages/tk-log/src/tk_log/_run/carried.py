@@ -1,12 +1,15 @@
 """The rows that travel in a Run's state, for a job that comes back with an empty disk."""
 
 import dataclasses
+import re
 import time
 import zlib
 
 from tk_log._format.rows import decode, encode
 
 _CHUNK_BYTES = 256 << 10
+# A row as `Run.log` writes it, which need not be parsed: its step, any time, and the rest.
+_OWN_ROW = re.compile(rb'(\{"step": -?\d+)(?:, "time": [\d.]+)?(\}\n|, "(?!time").*\}\n)')
 
 
 @dataclasses.dataclass
@@ -41,6 +44,8 @@ class Carried:
 
 
 def without_time(line: bytes) -> bytes:
+    if own := _OWN_ROW.fullmatch(line):
+        return own[1] + own[2]
     if row := decode(line):
         return encode({"step": row["step"]} | {k: v for k, v in row.items() if k != "time"})
     return line.rstrip() + b"\n"
@@ -50,6 +55,8 @@ def with_times(lines: list[bytes]) -> list[bytes]:
     """Date rows a microsecond apart up to now, since readers expect rising times."""
     start = time.time() - len(lines) * 1e-6
     return [
-        encode({"step": 0, "time": start + index * 1e-6} | row) if (row := decode(line)) else line
+        b'%b, "time": %.6f%b' % (own[1], start + index * 1e-6, own[2])
+        if (own := _OWN_ROW.fullmatch(line))
+        else line
         for index, line in enumerate(lines)
     ]
