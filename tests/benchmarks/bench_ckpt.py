@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import gc
 import itertools
-import logging
 import mmap
 import os
 import shutil
@@ -305,7 +304,6 @@ def measure_size(directory, count, numbers):
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch.distributed")
     describe_machine()
-    logging.getLogger("tk").addHandler(logging.NullHandler())  # Or each restore prints a line.
     parts = {part.__name__: part for part in (block, durable, guard, restore, idle, scale, small)}
     for name in [word for word in sys.argv[1:] if word != "--small"] or parts:
         with tempfile.TemporaryDirectory() as folder:

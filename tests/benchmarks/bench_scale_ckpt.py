@@ -13,7 +13,6 @@ import collections
 import contextlib
 import functools
 import gc
-import logging
 import os
 import queue
 import random
@@ -261,7 +260,6 @@ def stop(failure):
 
 if __name__ == "__main__":
     describe_machine()
-    logging.getLogger("tk").addHandler(logging.NullHandler())  # Or each restore prints a line.
     gc.disable()
     sys.setswitchinterval(1)  # Or threads that wait for the interpreter lock would keep waking.
     threading.excepthook = stop

@@ -1,10 +1,13 @@
 """Timing and reporting shared by the benchmarks."""
 
+import logging
 import os
 import statistics
 import time
 
 import torch
+
+logging.getLogger("tk").addHandler(logging.NullHandler())  # Or each restore prints a line.
 
 
 def describe_machine():
