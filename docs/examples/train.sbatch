@@ -40,9 +40,14 @@ on_sigterm() {
 trap on_sigterm TERM
 
 # SIGUSR1 is ignored until a Checkpointer catches it, so status 138 always means "saved".
-srun --kill-on-bad-exit bash -c 'trap "" USR1; exec python "$@"' python "$@" &
+messages=$(mktemp) # srun's own.
+srun --kill-on-bad-exit bash -c 'trap "" USR1; exec python "$@" 2>&1' python "$@" 2>"$messages" &
 # `wait` returns early for a trap.
 while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done
+# Once a rank has exited, srun ends the slower ones, and reports their signal as its status.
+grep -q "Exited with exit code 138" "$messages" && status=138
+cat "$messages" >&2
+rm -f "$messages"
 
 # "Incomplete" leaves alone a job that was cancelled a moment ago.
 if ((status == 0)); then

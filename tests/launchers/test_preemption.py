@@ -15,7 +15,7 @@ OPTIONS += ["--context", 16, "--layers", 1, "--workers", 1]
 
 # While the file `slow` exists, this reports its first step and dawdles, so no signal is late.
 PACED = """
-import gc, os, pathlib, runpy, sys, time
+import atexit, gc, os, pathlib, runpy, sys, time
 import tk_all as tk
 
 maybe_save, attempt = tk.Checkpointer.maybe_save, os.environ.get("SLURM_RESTART_COUNT", "0")
@@ -28,6 +28,8 @@ def maybe_save_slowly(self, step, *args, **options):
         time.sleep(1)
 
 tk.Checkpointer.maybe_save = maybe_save_slowly
+if (attempt, os.environ["SLURM_PROCID"]) == ("3", "1"):
+    atexit.register(time.sleep, 20)  # So srun has to end this rank, after the other has saved.
 gc.freeze()  # Or each exit would spend a second on torch's objects.
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
