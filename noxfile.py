@@ -163,7 +163,7 @@ def add_package_session(package):
 def examples(session):
     """Train, kill, resume and drill the examples."""
     install_together(session)
-    pytest(session, "tests/integration/examples")
+    pytest(session, "tests/integration/examples", "-m", "not long")
 
 
 @nox.session(tags=SIX)
@@ -194,7 +194,7 @@ def simulated_gpus(session):
     if lacking:
         (session.error if os.environ.get("CI") else session.skip)(lacking.strip())
     session.env["TK_REQUIRE_GPUS"] = "4"
-    pytest(session, "tests/gpu", "-m", "gpus", under=SIMULATOR)
+    pytest(session, "tests/gpu", "-m", "gpus and not long", under=SIMULATOR)
 
 
 @nox.session
@@ -202,7 +202,7 @@ def integration(session):
     """Test the packages together: meshes, drills, the manual's code, GPU tests on gloo."""
     install_together(session)
     folders = "tests/integration", "--ignore=tests/integration/examples", "tests/soak", "tests/gpu"
-    pytest(session, *folders, "tests/released", "-m", "not gpus")
+    pytest(session, *folders, "tests/released", "-m", "not gpus and not long")
 
 
 for name in ["tk-ckpt", "tk-data", "tk-log", "tk-optim", "tk-seed"]:
@@ -274,17 +274,20 @@ def hub(session):
 def gpu(session):
     """Test on CUDA. Fewer GPUs than TK_REQUIRE_GPUS (default: 3) fail, and do not skip."""
     session.env["TK_REQUIRE_GPUS"] = os.environ.get("TK_REQUIRE_GPUS", "3")
+    session.env["TK_FULL_SWEEP"] = "1"
     install_together(session)
     pytest(session, "tests/gpu", spread=False)
 
 
 @nox.session(default=False)
 def sweep(session):
-    """Run every case of the long sweeps, of which the other sessions run a seeded sample."""
+    """Run every case of the long sweeps, of which other sessions run a sample, and long tests."""
     install_together(session)
     session.env["TK_FULL_SWEEP"] = "1"
+    chosen = "-m", "sweep or long", "--timeout=7200"
     for folder in [*PACKAGE_TESTS, "tests/integration"]:
-        pytest(session, folder, "-m", "sweep", "--timeout=7200", success_codes=[0, NO_TESTS])
+        pytest(session, folder, *chosen, success_codes=[0, NO_TESTS])
+    pytest(session, "tests/gpu", *chosen, under=SIMULATOR)
 
 
 @nox.session(default=False)

@@ -5,12 +5,15 @@ import pytest
 import mesh_job
 from ranks import run_alone, run_ranks
 
+LAYOUTS = mesh_job.MESHES if mesh_job.FULL_SWEEP else ["fsdp2", "tp", "pp"]
 
+
+@pytest.mark.sweep
 @pytest.mark.gpus(4)
 @pytest.mark.timeout(900)
 def test_each_layout_has_the_plain_gradient_resumes_exactly_and_restores_elsewhere(tmp_path):
     expected = {"mlp": run_alone(mesh_job.plain_gradients, "mlp", "cuda")}
-    mesh_job.check([("mlp", layout) for layout in mesh_job.MESHES], "cuda", tmp_path, expected)
+    mesh_job.check([("mlp", layout) for layout in LAYOUTS], "cuda", tmp_path, expected)
 
 
 @pytest.mark.gpus(3)

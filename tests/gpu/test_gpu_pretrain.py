@@ -31,5 +31,6 @@ def on_a_mesh(bucket, folder):
 
 
 @pytest.mark.timeout(1300)
+@pytest.mark.long
 def test_two_by_two_mesh_survives_lost_machines(bucket, tmp_path):
     run_alone(on_a_mesh, bucket, tmp_path, timeout=1200)

@@ -65,6 +65,7 @@ def test_accumulating_run_moves_from_three_ranks_to_two(tmp_path, backend):
 
 
 @pytest.mark.gpus(3)
+@pytest.mark.long
 def test_demo_trains_on_gpus_is_killed_and_goes_on_with_three_ranks(tmp_path):
     runs = tmp_path / "runs"
     assert succeed(sys.executable, EXAMPLES / "demo.py", runs).count(": yes") == 4
@@ -73,6 +74,7 @@ def test_demo_trains_on_gpus_is_killed_and_goes_on_with_three_ranks(tmp_path):
 
 
 @pytest.mark.gpus(3)
+@pytest.mark.long
 @pytest.mark.parametrize(
     "example", [[*CONVOLUTIONAL, "--epochs", 1], [*TRANSFORMER, "--steps", 11]], ids=["conv", "gpt"]
 )

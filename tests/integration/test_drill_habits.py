@@ -100,6 +100,7 @@ def test_habit_that_breaks_the_promise_fails_with_the_evidence(drill, habits):
         assert variable in variables(output)[: 1 if habits in FIRST else None], output
 
 
+@pytest.mark.long
 def test_rows_that_differ_are_found_under_torchrun(drill):
     imports = ["torch.distributed.launcher"]
     code, output = drill("without meters", "times", launcher=torchrun(3), kills=1, imports=imports)

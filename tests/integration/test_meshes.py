@@ -1,7 +1,5 @@
 """Every kind of parallelism: gradients, exact resume, other meshes, one process and export."""
 
-import os
-
 import pytest
 import safetensors.torch
 import torch
@@ -22,8 +20,10 @@ pytestmark = [
     pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="no FSDP2 on the CPU"),
 ]
 
-LLAMAS = mesh_job.MESHES if os.environ.get("TK_FULL_SWEEP") == "1" else ["fsdp2+tp"]
-CASES = [("mlp", layout) for layout in mesh_job.MESHES] + [("llama", layout) for layout in LLAMAS]
+# Between them, this sample and that of tests/gpu have every layout.
+CASES = [("mlp", "ddp"), ("mlp", "hsdp"), ("mlp", "fsdp2+pp"), ("llama", "fsdp2+tp")]
+if mesh_job.FULL_SWEEP:
+    CASES = [(kind, layout) for kind in mesh_job.MODELS for layout in mesh_job.MESHES]
 
 
 def gradients():

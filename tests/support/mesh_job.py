@@ -29,6 +29,7 @@ MESHES = {
     "pp": {"pp": 2, "dp": 2},
     "fsdp2+pp": {"pp": 2, "dp": 2},
 }
+FULL_SWEEP = os.environ.get("TK_FULL_SWEEP") == "1"
 
 
 class Block(nn.Module):

@@ -42,6 +42,7 @@ def assert_same_training(first, second):
     assert same_checkpoint(first, second, "model", "optimizer", "scheduler", "loader")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ranks", [2, 3, 4, 6])
 def test_every_world_size_ends_with_the_same_bits(on_one_rank, tmp_path, ranks):
     train("digits.py", tmp_path, *TWELVE, ranks=ranks)

@@ -38,6 +38,7 @@ def test_killed_on_three_ranks_it_resumes_exactly_and_goes_on_with_two(tmp_path,
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.long
 def test_compiled_model_resumes_exactly(tmp_path):
     options = [*TINY, "--compile", "--layers", 1]
     train(SCRIPT, tmp_path / "unbroken", *options)

@@ -97,6 +97,7 @@ def on_a_mesh(bucket, folder):
     assert on_four.rows[-1]["held_out_tokens"] == alone.rows[-1]["held_out_tokens"]
 
 
+@pytest.mark.long
 def test_two_by_two_mesh_survives_lost_machines_and_learns_as_one_process_does(bucket, tmp_path):
     run_alone(on_a_mesh, bucket, tmp_path, timeout=1200)
 
