@@ -163,6 +163,9 @@ class FsdpParameter:
         self.shard_dim: int = inner.fsdp_placement.dim
         self.shard_shape: torch.Size = inner.sharded_size
         self.padded_length: int = inner.padded_sharded_param_size.numel()
+        # From torch 2.16, FSDP2 has no place for `held_gradient` but the gradient of `gathered`.
+        self._has_place = "unsharded_accumulated_grad" in vars(inner)
+        self._held: Tensor | None = None
 
     @property
     def gathered(self) -> nn.Parameter | None:
@@ -172,11 +175,20 @@ class FsdpParameter:
     @property
     def held_gradient(self) -> Tensor | None:
         """What FSDP2 has accumulated while it was told not to reduce."""
-        return cast(Tensor | None, self._inner.unsharded_accumulated_grad)
+        return self._inner.unsharded_accumulated_grad if self._has_place else self._held
 
     @held_gradient.setter
     def held_gradient(self, gradient: Tensor | None) -> None:
-        self._inner.unsharded_accumulated_grad = gradient
+        if self._has_place:
+            self._inner.unsharded_accumulated_grad = gradient
+        else:
+            self._held = gradient
+
+    def release_gradient(self) -> None:
+        """Put `held_gradient` where FSDP2 will reduce it."""
+        gathered: Any = self.gathered
+        if (held := self._held) is not None:
+            gathered.grad, self._held = held.to(gathered.grad_dtype or held.dtype), None
 
     @property
     def has_unreduced_gradient(self) -> bool:

@@ -72,7 +72,7 @@ def ending(tmp_path):
 
     def ending(case, rank):
         log, code = ((tmp_path / f"{case}.{rank}.{kind}").read_text() for kind in ("log", "code"))
-        return log, int(code)
+        return log.partition("nanobind: leaked")[0], int(code)  # Triton's, with torch 2.16.
 
     return ending
 

@@ -258,6 +258,8 @@ class StockUnit(UnitSums):
             if self.unit.reduces and one.held_gradient is None:
                 # FSDP2 would skip an unused gradient, and shift the rest on this rank.
                 one.held_gradient = torch.zeros_like(parameter, dtype=one.reduce_dtype)
+            if self.unit.reduces:
+                one.release_gradient()
 
     def _move_aside(self) -> None:
         """A pipeline schedule divides whatever it finds in `.grad`."""
@@ -268,5 +270,7 @@ class StockUnit(UnitSums):
 
     def _means(self) -> Sequence[Tensor | None]:
         self._move_aside()
+        for one in self._parameters:
+            one.release_gradient()
         share = self._shared.share
         return [None if total is None else total.div_(share) for total in self._totals]
