@@ -87,10 +87,15 @@ class WorkerGroup:
         self._workers: list[_Worker] = []
         self.due: deque[tuple[int, int, Slot]] = deque()  # Each request's worker, batch and slot.
         self._idle = pool.idle.setdefault(os.getpid(), [])
-        self.stop = functools.partial(_stop, self._workers, self._idle, os.getpid())
+        self._stop = functools.partial(_stop, self._workers, self._idle, os.getpid())
         # In case Ctrl-C comes as `stop` begins, and for the exit, where multiprocessing would wait
         # for a SIGTERM to end them.
-        Finalize(self, self.stop, exitpriority=10)
+        self._finalizer = Finalize(self, self._stop, exitpriority=10)
+
+    def stop(self) -> None:
+        if self._workers:  # At exit the finalizer has run, and multiprocessing may be gone.
+            self._stop()
+            self._finalizer.cancel()  # Python would drop a Ctrl-C that came while it ran.
 
     def request(self, number: int, batch: int) -> None:
         if number == len(self._workers):
